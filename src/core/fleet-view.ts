@@ -1,0 +1,61 @@
+/** What the core is told about the fleet. The fleet decides; the core only follows. */
+
+export type NodeMode =
+  /** No links. Those that exist are dropped, and their unconfirmed publishes replayed elsewhere. */
+  | "down"
+  /** Links, topology and consumers, but no publishes: it may not yet route as the home does. */
+  | "joining"
+  | "up"
+  /** As `up`, but under a resource alarm, so `by: message` traffic avoids it. */
+  | "blocked"
+  /** As `joining`, for a node that is being emptied or has been. */
+  | "draining";
+
+export interface NodeView {
+  readonly name: string;
+  /** The same on every proxy, letters and digits only. Keys hash on it and reply addresses carry it. */
+  readonly id: string;
+  readonly mode: NodeMode;
+  /** Changes when links must move: the broker restarted, or another address of its cluster took over. */
+  readonly generation: number;
+}
+
+export interface FleetView {
+  /** An `up` or `blocked` node. Undefined means an outage, so a move must go straight from one to the next. */
+  readonly home: string | undefined;
+  /** Why there is no home, for the clients that are closed over it. */
+  readonly reason: string;
+  readonly nodes: readonly NodeView[];
+}
+
+type Arguments = Readonly<Record<string, unknown>>;
+
+export interface PolicyDefinition {
+  readonly vhost: string;
+  readonly pattern: string;
+  readonly "apply-to": string;
+  readonly priority: number;
+  readonly definition: Arguments;
+}
+
+/** The home's topology, in the management API's own shape, exclusive queues included. */
+export interface Topology {
+  readonly queues: readonly { vhost: string; name: string; type?: string; arguments: Arguments }[];
+  readonly exchanges: readonly { vhost: string; name: string; arguments: Arguments }[];
+  readonly bindings: readonly {
+    vhost: string;
+    source: string;
+    destination: string;
+    destination_type: string;
+  }[];
+  readonly policies: readonly PolicyDefinition[];
+  readonly operatorPolicies: readonly PolicyDefinition[];
+}
+
+export interface SpreadRule {
+  /** Shell globs. One that is absent matches everything. */
+  readonly vhost?: string | undefined;
+  readonly exchange?: string | undefined;
+  readonly routingKey?: string | undefined;
+  readonly by: "message" | "routing-key" | "vhost";
+}

@@ -1,0 +1,16 @@
+import type { FleetView, Topology } from "../core/fleet-view.ts";
+
+/** What the fleet needs from the side of the proxy that carries clients. */
+export interface Traffic {
+  /** Takes effect before it returns. Never call it from inside `suspect` or `repair`: use a microtask. */
+  setFleet(view: FleetView): void;
+  /** The home's topology, from a read that began `ageMs` ago. */
+  setTopology(topology: Topology, ageMs: number): void;
+  /**
+   * Resolves once every client has its link, exclusive queues and consumers on the node, or has been
+   * closed for failing to within the core's own deadline. Also resolves when the node goes down.
+   */
+  attached(node: string): Promise<void>;
+  /** Publishes sent to the node that it has not confirmed yet. */
+  unconfirmed(node: string): number;
+}
