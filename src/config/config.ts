@@ -1,0 +1,84 @@
+/** Reads a config. Errors name keys and positions and never quote a value, since it may be a secret. */
+
+import { readFile } from "node:fs/promises";
+import { parseDocument } from "yaml";
+import type { z } from "zod";
+import { codeOf, messageOf, UserError } from "../support/errors.ts";
+import { type Environment, type Path, substitute } from "./environment.ts";
+import { type Config, configSchema } from "./schema.ts";
+
+export { type Config, configJsonSchema, type NodeConfig } from "./schema.ts";
+export type { NodeAddress } from "./values.ts";
+
+const MAX_PROBLEMS_SHOWN = 5;
+
+const FILE_PROBLEMS: Readonly<Record<string, string>> = {
+  ENOENT: "there is no such file",
+  EISDIR: "it is a folder, not a file",
+  EACCES: "this user may not read it",
+};
+
+const YAML_PROBLEMS: Readonly<Record<string, string>> = {
+  DUPLICATE_KEY: "a key is given twice",
+  TAB_AS_INDENT: "indent with spaces, not tabs",
+  MULTIPLE_DOCS: "a second document starts here",
+  BAD_INDENT: "the indentation is wrong, or a bracket is not closed",
+};
+const YAML_ADVICE = "check the indentation, and quote any value that has * ! : # or ${VAR} in it";
+
+export async function loadConfig(file: string, env: Environment = process.env): Promise<Config> {
+  try {
+    return parseConfig(parseYaml(await readFile(file, "utf8")), env);
+  } catch (error) {
+    throw new UserError(`${file}: ${FILE_PROBLEMS[codeOf(error) ?? ""] ?? messageOf(error)}`);
+  }
+}
+
+/** Takes the file's own shape, such as `{ nodes: [{ name, url }], health: { downAfter: "2s" } }`. */
+export function parseConfig(input: unknown, env: Environment = process.env): Config {
+  const problems: string[] = [];
+  const substituted = substitute(input, env, (path, problem) => problems.push(`${keyName(path)} ${problem}`));
+  if (problems.length > 0) throw refusal(problems);
+
+  const result = configSchema.safeParse(substituted, { reportInput: true });
+  if (!result.success) throw refusal(result.error.issues.map(describe));
+  return result.data;
+}
+
+function parseYaml(text: string): unknown {
+  if (text.includes("\0")) throw new UserError("it is not UTF-8 text; save it as UTF-8");
+  const document = parseDocument(text.replace(/^\uFEFF/, ""), { merge: true, logLevel: "error" });
+  const [problem] = [...document.errors, ...document.warnings];
+  if (problem) {
+    const advice = YAML_PROBLEMS[problem.code] ?? YAML_ADVICE;
+    throw new UserError(`line ${problem.linePos?.[0].line} is not valid YAML: ${advice}`);
+  }
+  try {
+    return document.toJS() ?? {};
+  } catch {
+    throw new UserError("a YAML alias cannot be resolved: quote any value that starts with *");
+  }
+}
+
+function describe(issue: z.core.$ZodIssue): string {
+  if (issue.code === "unrecognized_keys") {
+    // Broken quoting can make a key of a piece of a URL.
+    const keys = issue.keys.map((key) =>
+      keyName([...issue.path, /^[\w.-]{1,40}$/.test(key) ? key : "<text>"]),
+    );
+    return `unknown key ${keys.join(", ")}: ${keyName(issue.path)} takes ${issue.message}`;
+  }
+  const missing = issue.code !== "custom" && issue.input === undefined;
+  return `${keyName(issue.path)} ${missing ? "is missing: it takes" : "takes"} ${issue.message}`;
+}
+
+function keyName(path: Path): string {
+  const parts = path.map((key) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`));
+  return parts.join("").replace(/^\./, "") || "the config";
+}
+
+function refusal(problems: readonly string[]): UserError {
+  const shown = problems.slice(0, MAX_PROBLEMS_SHOWN);
+  if (problems.length > shown.length) shown.push(`and ${problems.length - shown.length} more`);
+  return new UserError(shown.join("; "));
+}

@@ -1,0 +1,130 @@
+/** The config file's keys and defaults. Every message here completes the sentence "KEY takes ...". */
+
+import { z } from "zod";
+import { formatAddress } from "../support/address.ts";
+import { LOG_LEVELS } from "../support/log.ts";
+import { address, count, duration, managementUrls, networks, nodeUrls, scalar, size } from "./values.ts";
+import type { NodeAddress } from "./values.ts";
+
+export interface NodeConfig {
+  readonly name: string;
+  /** One for a single broker, several for a cluster. */
+  readonly addresses: readonly NodeAddress[];
+  readonly username: string;
+  readonly password: string;
+  readonly vhost: string;
+  /** Base URLs, with no trailing slash. */
+  readonly management: readonly string[];
+}
+
+function section<Shape extends z.ZodRawShape>(shape: Shape): z.ZodObject<Shape, z.core.$strict> {
+  return z.strictObject(shape, `the keys ${Object.keys(shape).join(", ")}`);
+}
+
+function choice<const Values extends readonly string[]>(values: Values): z.ZodType<Values[number]> {
+  return z.enum(values, `one of ${values.join(", ")}`);
+}
+
+const node = section({
+  name: scalar("up to 64 letters, digits and . _ - @", (text) =>
+    /^\w[\w.@-]{0,63}$/.test(text) ? text : undefined,
+  ).describe("The node's name in logs, metrics and commands."),
+  url: nodeUrls.describe("The broker, or each broker of a cluster. Its login only probes, syncs and drains."),
+  management: managementUrls
+    .optional()
+    .describe("The management API. By default the same host: port 15672, or HTTPS on 15671 for amqps."),
+}).transform(({ name, url: urls, management }, context): NodeConfig => {
+  const login = urls.find((url) => url.login)?.login ?? { username: "guest", password: "guest" };
+  const vhost = urls.find((url) => url.vhost)?.vhost ?? "/";
+  const agree = urls.every(
+    (url) => JSON.stringify(url.login ?? login) === JSON.stringify(login) && (url.vhost ?? vhost) === vhost,
+  );
+  if (!agree) {
+    context.addIssue({ code: "custom", path: ["url"], message: "URLs that share one login and vhost" });
+  }
+  const addresses = urls.map((url) => url.address);
+  return { name, addresses, ...login, vhost, management: management ?? addresses.map(defaultManagement) };
+});
+
+function defaultManagement({ host, tls }: NodeAddress): string {
+  // A login that is protected over AMQP must not cross the same network in the clear over HTTP.
+  return `${tls ? "https" : "http"}://${formatAddress({ host, port: tls ? 15671 : 15672 })}`;
+}
+
+const NODES = "a list of one or more nodes, each with a name and a url";
+const nodes = z
+  .array(node, NODES)
+  .min(1, NODES)
+  .superRefine(
+    (list, context) => {
+      const refuse = (path: (string | number)[], message: string): void =>
+        context.addIssue({ code: "custom", path, message });
+      const owners = new Map<string, number>();
+      list.forEach(({ name, addresses }, index) => {
+        const first = list.findIndex((other) => other.name === name);
+        if (first < index) refuse([index, "name"], `a name of its own, and nodes[${first}] has this one`);
+        for (const text of addresses.map(formatAddress)) {
+          const owner = owners.get(text) ?? index;
+          if (owner < index) refuse([index, "url"], `an address of its own, and nodes[${owner}] has ${text}`);
+          owners.set(text, owner);
+        }
+      });
+    },
+    { when: ({ issues }) => issues.length === 0 },
+  );
+
+const glob = z.string('a shell glob in quotes, such as "jobs.*"').optional();
+const spreadRule = section({
+  vhost: glob,
+  exchange: glob,
+  routingKey: glob,
+  by: choice(["message", "routing-key", "vhost"]),
+});
+
+const TOKEN = "text of at least 16 characters, with no spaces";
+const USERS = "a list of user names, such as [guest], or []";
+
+export const configSchema = section({
+  listen: address.prefault("127.0.0.1:5672").describe("Where AMQP clients connect."),
+  admin: address.prefault("127.0.0.1:15680").describe("Where the health checks and the API are served."),
+  adminToken: z
+    .string(TOKEN)
+    .regex(/^[!-~]{16,}$/, TOKEN)
+    .optional()
+    .describe("Guards the API when the admin address is not loopback."),
+  managementListen: address.optional().describe("Forwards RabbitMQ's own UI and API to the current home."),
+  nodes: nodes.describe("The independent RabbitMQ nodes behind the proxy."),
+  spread: z
+    .array(spreadRule, 'a list of rules, such as [{ routingKey: "jobs.*", by: message }]')
+    .default([])
+    .describe("Which publishes are spread over the nodes. The first rule that matches wins."),
+  health: section({
+    downAfter: duration.prefault("2s").describe("How long a node may be silent before it is down."),
+    holdFor: duration.prefault("30s").describe("How long clients are kept while no node is left."),
+  })
+    .transform(({ downAfter, holdFor }) => ({ downAfterMs: downAfter, holdForMs: holdFor }))
+    .prefault({}),
+  loopbackUsers: z
+    .array(z.string("a user name"), USERS)
+    .default(["guest"])
+    .describe("Users who may connect only from the proxy's own machine."),
+  limits: section({
+    clientBytes: size.prefault("8M").describe("What is held for one client before it is slowed."),
+    processBytes: size.prefault("512M").describe("What is held for all clients before they are slowed."),
+    messageBytes: size.prefault("128M").describe("The largest message body."),
+    connections: count.prefault(10_000).describe("The most clients at one time."),
+    connectionsPerSecond: count.optional().describe("The most new clients in a second."),
+  }).prefault({}),
+  shutdownTimeout: duration.prefault("10s").describe("How long SIGTERM waits for work to finish."),
+  proxyProtocol: section({
+    from: networks.describe("The balancers whose connections start with a PROXY header."),
+  }).optional(),
+  logLevel: choice(LOG_LEVELS).default("info"),
+}).transform(({ shutdownTimeout, ...rest }) => ({ ...rest, shutdownTimeoutMs: shutdownTimeout }));
+
+export type Config = Readonly<z.output<typeof configSchema>>;
+
+/** Describes the file as it is written, for editors. */
+export function configJsonSchema(): object {
+  return z.toJSONSchema(configSchema, { io: "input" });
+}
