@@ -1,0 +1,45 @@
+import { existsSync } from "node:fs";
+import { readFile, writeFile } from "node:fs/promises";
+import { delimiter, dirname, join } from "node:path";
+import { fetchDebianPackages, findProgram, type Progress } from "./debian-packages.ts";
+
+/** The real scripts. Those that Linux packages put on the PATH insist on the system's own user and folders. */
+const SCRIPTS = "usr/lib/rabbitmq/bin";
+const ERLANG = "usr/lib/erlang";
+
+export interface RabbitInstall {
+  /** The folder of `rabbitmq-server` and `rabbitmqctl`. */
+  readonly scripts: string;
+  /** Finds `erl` and `epmd`. */
+  readonly env: Readonly<Record<string, string>>;
+}
+
+/** The machine's RabbitMQ, or else the distribution's packages, fetched on first use. */
+export async function obtainRabbit(progress?: Progress): Promise<RabbitInstall> {
+  const installed = findProgram("rabbitmq-server", `/${SCRIPTS}`) ?? findProgram("rabbitmq-server");
+  if (installed) return { scripts: dirname(installed), env: { PATH: process.env["PATH"] ?? "" } };
+
+  const { root, env } = await fetchDebianPackages(["rabbitmq-server"], { progress, prepare: relocateErlang });
+  const erlang = join(root, ERLANG);
+  return {
+    scripts: join(root, SCRIPTS),
+    env: existsSync(join(erlang, "bin/erl"))
+      ? { ...env, PATH: join(erlang, "bin") + delimiter + env.PATH }
+      : // The machine has Erlang itself, and only the libraries it lacked were fetched.
+        { ...env, ERL_LIBS: join(erlang, "lib") },
+  };
+}
+
+async function relocateErlang(root: string): Promise<void> {
+  const launcher = join(root, ERLANG, "bin/erl");
+  if (!existsSync(launcher)) return;
+  const script = await readFile(launcher, "utf8");
+  const relative = 'ROOTDIR="$(dirname "$(dirname "$(readlink -f "$0")")")"';
+  await writeFile(
+    launcher,
+    script.replace(/^BINDIR=/m, (line) => `${relative}\n${line}`),
+  );
+  // Erlang starts further emulators through the copy beside its binaries.
+  const [, erts] = /^BINDIR=.*\/(erts-[\d.]+)\/bin/m.exec(script) ?? [];
+  await writeFile(join(root, ERLANG, `${erts}/bin/erl`), '#!/bin/sh\nexec "${0%/*}/../../bin/erl" "$@"\n');
+}
