@@ -1,0 +1,4 @@
+import { afterAll } from "vitest";
+import { cleanup } from "./cleanup.ts";
+
+afterAll(cleanup);

@@ -1,0 +1,7 @@
+import { run } from "../../src/local/child.ts";
+import { obtainRabbit } from "../../src/local/rabbit-install.ts";
+
+/** Tests run the built CLI, as users do. */
+export default async function setup() {
+  await Promise.all([run(["npm", "run", "--silent", "build"]), obtainRabbit()]);
+}
