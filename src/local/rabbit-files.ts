@@ -26,7 +26,7 @@ export interface RabbitSettings {
   readonly clusterSeed: string | undefined;
 }
 
-/** One scheduler that never spins and is bound to no core, since many brokers share the machine. */
+/** One scheduler that never spins, since many brokers share the machine. */
 const EMULATOR = "+S 1:1 +SDcpu 1:1 +SDio 4 +sbwt none +sbwtdcpu none +sbwtdio none";
 const LOOPBACK_DISTRIBUTION = "-kernel inet_dist_use_interface {127,0,0,1}";
 
@@ -34,6 +34,8 @@ export function rabbitEnvironment({ erlangName, dir, ports }: RabbitSettings): R
   return {
     HOME: dir,
     LANG: "C.UTF-8",
+    // Read by every emulator, including those that the broker starts.
+    ERL_ZFLAGS: `${EMULATOR} ${LOOPBACK_DISTRIBUTION} -start_epmd false`,
     ERL_EPMD_ADDRESS: "127.0.0.1",
     ERL_EPMD_PORT: String(ports.epmd),
     ERL_CRASH_DUMP_SECONDS: "0",
@@ -49,8 +51,8 @@ export function rabbitEnvironment({ erlangName, dir, ports }: RabbitSettings): R
     RABBITMQ_LOG_BASE: dir,
     RABBITMQ_LOGS: join(dir, "rabbit.log"),
     RABBITMQ_PID_FILE: join(dir, "pid"),
-    RABBITMQ_SERVER_ERL_ARGS: `${EMULATOR} ${LOOPBACK_DISTRIBUTION}`,
-    RABBITMQ_CTL_ERL_ARGS: `${EMULATOR} ${LOOPBACK_DISTRIBUTION}`,
+    RABBITMQ_SCHEDULER_BIND_TYPE: "u",
+    RABBITMQ_MAX_NUMBER_OF_PROCESSES: "262144",
     RABBITMQ_CTL_DIST_PORT_MIN: "0",
     RABBITMQ_CTL_DIST_PORT_MAX: "0",
   };

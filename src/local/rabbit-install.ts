@@ -39,7 +39,7 @@ async function relocateErlang(root: string): Promise<void> {
     launcher,
     script.replace(/^BINDIR=/m, (line) => `${relative}\n${line}`),
   );
-  // Erlang starts further emulators through the copy beside its binaries.
+  // The broker runs the launcher beside the binaries only to start epmd, which is running by then.
   const [, erts] = /^BINDIR=.*\/(erts-[\d.]+)\/bin/m.exec(script) ?? [];
-  await writeFile(join(root, ERLANG, `${erts}/bin/erl`), '#!/bin/sh\nexec "${0%/*}/../../bin/erl" "$@"\n');
+  await writeFile(join(root, ERLANG, `${erts}/bin/erl`), "#!/bin/sh\n");
 }

@@ -138,7 +138,7 @@ export class Rabbit {
     await this.#broker?.kill();
   }
 
-  /** A graceful shutdown, which closes connections with 320. */
+  /** A graceful shutdown. Connections close with 320 at once; the management plugin then idles for 5 s. */
   async stop(): Promise<void> {
     await this.#broker?.stop(STOP_TIMEOUT_MS);
   }
