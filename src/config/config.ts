@@ -16,6 +16,7 @@ const FILE_PROBLEMS: Readonly<Record<string, string>> = {
   ENOENT: "there is no such file",
   EISDIR: "it is a folder, not a file",
   EACCES: "this user may not read it",
+  ERR_ENCODING_INVALID_ENCODED_DATA: "it is not UTF-8 text; save it as UTF-8",
 };
 
 const YAML_PROBLEMS: Readonly<Record<string, string>> = {
@@ -28,7 +29,7 @@ const YAML_ADVICE = "check the indentation, and quote any value that has * ! : #
 
 export async function loadConfig(file: string, env: Environment = process.env): Promise<Config> {
   try {
-    return parseConfig(parseYaml(await readFile(file, "utf8")), env);
+    return parseConfig(parseYaml(decode(await readFile(file))), env);
   } catch (error) {
     throw new UserError(`${file}: ${FILE_PROBLEMS[codeOf(error) ?? ""] ?? messageOf(error)}`);
   }
@@ -45,19 +46,33 @@ export function parseConfig(input: unknown, env: Environment = process.env): Con
   return result.data;
 }
 
+/** YAML allows UTF-16, which is what Windows PowerShell writes. A wrong guess would garble a password. */
+function decode(bytes: Buffer): string {
+  const encoding = bytes[0] === 0xff ? "utf-16le" : bytes[0] === 0xfe ? "utf-16be" : "utf-8";
+  return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+}
+
 function parseYaml(text: string): unknown {
-  if (text.includes("\0")) throw new UserError("it is not UTF-8 text; save it as UTF-8");
-  const document = parseDocument(text.replace(/^\uFEFF/, ""), { merge: true, logLevel: "error" });
+  const document = parseDocument(text.replace(/\r\n?/g, "\n"), { merge: true, logLevel: "error" });
   const [problem] = [...document.errors, ...document.warnings];
   if (problem) {
-    const advice = YAML_PROBLEMS[problem.code] ?? YAML_ADVICE;
+    const pasted = text.includes("\u00a0")
+      ? "; the file has no-break spaces, which YAML does not take as spaces"
+      : "";
+    const advice = (YAML_PROBLEMS[problem.code] ?? YAML_ADVICE) + pasted;
     throw new UserError(`line ${problem.linePos?.[0].line} is not valid YAML: ${advice}`);
   }
   try {
-    return document.toJS() ?? {};
+    return withoutEmptySections(document.toJS() ?? {});
   } catch {
     throw new UserError("a YAML alias cannot be resolved: quote any value that starts with *");
   }
+}
+
+/** A section whose lines are all commented out means its defaults. An empty token or user list does not. */
+function withoutEmptySections(config: Record<string, unknown>): unknown {
+  for (const key of ["health", "limits", "spread"]) if (config[key] === null) delete config[key];
+  return config;
 }
 
 function describe(issue: z.core.$ZodIssue): string {

@@ -27,10 +27,14 @@ export function scalar<T>(takes: string, parse: (text: string) => T | undefined)
 }
 
 export function oneOrMore<T>(takes: string, parse: (text: string) => T | undefined): z.ZodType<T[]> {
-  return z
-    .union([z.string(), z.array(z.string()).min(1, takes)], takes)
-    .transform((input) => [input].flat())
-    .pipe(z.array(scalar(takes, parse)) as z.ZodType<T[], string[]>);
+  return z.union([z.string(), z.array(z.string()).min(1, takes)], takes).transform((input, context) =>
+    [input].flat().map((text, index) => {
+      const value = parse(text);
+      const path = Array.isArray(input) ? [index] : [];
+      if (value === undefined) context.addIssue({ code: "custom", message: takes, path });
+      return value ?? z.NEVER;
+    }),
+  );
 }
 
 export const address = scalar("HOST:PORT, such as 127.0.0.1:5672 or [::1]:5672", parseAddress);
