@@ -1,0 +1,28 @@
+#!/usr/bin/env node
+/** Each command imports its heavy code inside its action, so `--help` and the other commands stay quick. */
+
+import { readFileSync } from "node:fs";
+import { Command } from "commander";
+import { UserError } from "../support/errors.ts";
+import { example } from "./options.ts";
+
+const FLUSH_TIMEOUT_MS = 1000;
+
+const { version } = JSON.parse(readFileSync(new URL("../../package.json", import.meta.url), "utf8")) as {
+  version: string;
+};
+
+const program = new Command("warren")
+  .description("One AMQP 0-9-1 address in front of many RabbitMQ nodes.")
+  .version(version)
+  .addHelpText("after", example("warren dev"));
+
+try {
+  await program.parseAsync();
+} catch (error) {
+  if (!(error instanceof UserError)) throw error;
+  // Whatever the command had started by then would keep the process alive.
+  process.stderr.on("error", () => {});
+  process.stderr.write(`error: ${error.message.replace(/\s*[\r\n]\s*/g, " ")}\n`, () => process.exit(1));
+  setTimeout(() => process.exit(1), FLUSH_TIMEOUT_MS);
+}
