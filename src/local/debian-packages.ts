@@ -1,7 +1,7 @@
 /** Unpacks Debian or Ubuntu packages into the cache folder. It needs no root and changes nothing else. */
 
 import { createHash } from "node:crypto";
-import { accessSync, constants, existsSync } from "node:fs";
+import { accessSync, constants, existsSync, statSync } from "node:fs";
 import { mkdir, mkdtemp, readdir, readFile, rename, rm, writeFile } from "node:fs/promises";
 import { delimiter, dirname, join } from "node:path";
 import { messageOf, UserError } from "../support/errors.ts";
@@ -9,6 +9,7 @@ import { run } from "./child.ts";
 import { cacheDir } from "./folders.ts";
 
 const APT_TIMEOUT_MS = 15 * 60_000;
+const ABANDONED_AFTER_MS = 4 * APT_TIMEOUT_MS;
 const SEARCH_PATH = [process.env["PATH"], "/usr/sbin", "/sbin"].filter(Boolean).join(delimiter);
 
 export type Progress = (line: string) => void;
@@ -101,6 +102,7 @@ async function unpack(packages: readonly string[], root: string, options: FetchO
   const { progress = (line) => console.error(line), prepare } = options;
   progress(`Fetching ${packages.join(", ")} into ${dirname(root)}, once and without root`);
   await mkdir(dirname(root), { recursive: true });
+  await removeAbandoned(dirname(root));
   const work = await mkdtemp(`${root}.partial-`);
   try {
     for (const folder of ["lists/partial", "archives/partial", "root"]) {
@@ -114,7 +116,8 @@ async function unpack(packages: readonly string[], root: string, options: FetchO
         onLine: (line) => /^(Get:|Err:|Need to get|Fetched)/.test(line) && progress(`  ${line}`),
       });
     // The machine's own lists may be missing, or name versions that the mirror has dropped.
-    await apt("update");
+    // One broken source fails the update, though the others may have all that is needed.
+    await apt("update").catch((error: unknown) => progress(`  ${messageOf(error)}`));
     await apt("install", "--download-only", "--no-install-recommends", ...packages);
 
     const archives = (await readdir(join(work, "archives"))).filter((file) => file.endsWith(".deb"));
@@ -125,6 +128,16 @@ async function unpack(packages: readonly string[], root: string, options: FetchO
     await rename(join(work, "root"), root);
   } finally {
     await rm(work, { recursive: true, force: true });
+  }
+}
+
+/** What a fetch leaves when its process is killed. */
+async function removeAbandoned(cache: string): Promise<void> {
+  for (const name of (await readdir(cache)).filter((entry) => entry.includes(".partial-"))) {
+    const stats = statSync(join(cache, name), { throwIfNoEntry: false });
+    if (stats && Date.now() - stats.mtimeMs > ABANDONED_AFTER_MS) {
+      await rm(join(cache, name), { recursive: true, force: true });
+    }
   }
 }
 

@@ -2,7 +2,7 @@
 
 import { randomBytes } from "node:crypto";
 import { existsSync } from "node:fs";
-import { rm, writeFile } from "node:fs/promises";
+import { mkdir, rm, writeFile } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { connect } from "amqplib";
@@ -123,14 +123,22 @@ export class Rabbit {
 
   /** Starts it on the same ports and data. If it is running, this only waits until it answers. */
   async start(): Promise<void> {
-    const startedOnce = join(this.dir, "data", "started-once");
-    if (!this.running) await writeRabbitFiles(this.#settings, !existsSync(startedOnce));
+    const data = join(this.dir, "data");
+    // A first start that was cut short leaves half a database, with nothing of the user's in it.
+    const unfinished = join(data, "first-start");
+    if (!this.running) {
+      if (existsSync(unfinished)) await this.wipe();
+      const isNew = !existsSync(data);
+      await writeRabbitFiles(this.#settings, isNew);
+      await mkdir(data, { recursive: true });
+      if (isNew) await writeFile(unfinished, "");
+    }
     if (this.#closed) throw new Error(`RabbitMQ node ${this.name} is closed`);
     if (!this.#broker?.running) {
       this.#broker = new Child(this.#command("rabbitmq-server"), { env: this.#env, cwd: this.dir });
     }
     await this.#untilAnswering(this.#broker);
-    await writeFile(startedOnce, "");
+    await rm(unfinished, { force: true });
   }
 
   /** SIGKILL. The signal is sent before this returns. */
@@ -210,10 +218,16 @@ export class Rabbit {
     }
     const reason = broker.running
       ? `no answer in ${START_TIMEOUT_MS / 1000} s (${problem})`
-      : lastLines(broker.output);
+      : firstErrors(broker.output);
     await broker.kill();
     throw new UserError(
       `RabbitMQ node ${this.name} did not start: ${reason}. See ${join(this.dir, "rabbit.log")}`,
     );
   }
+}
+
+/** A failed boot gives its cause first, and then pages of crash reports. */
+function firstErrors(output: string): string {
+  const errors = [...output.matchAll(/\[error\] <[\d.]+> +(\S.*)/g)].map(([, text]) => text);
+  return errors.slice(0, 4).join(" ") || lastLines(output);
 }

@@ -44,6 +44,8 @@ export function createLog({ level = "info", stream = process.stdout, format }: L
     { write },
   );
 
+  // Node writes to a terminal synchronously, so Ctrl-S or a hung SSH session would stop the process.
+  (stream as { _handle?: { setBlocking?(blocking: boolean): void } })._handle?.setBlocking?.(false);
   // Each failed write is counted by its own callback.
   stream.on("error", () => {});
   stream.on("drain", () => {

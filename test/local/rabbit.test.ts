@@ -19,8 +19,7 @@ test("guest and warren can both log in to a fresh vhost", async () => {
 
 test("a killed node keeps its port and its data, and a wiped one starts afresh", async () => {
   const users = async () => (await node.api<{ name: string }[]>("GET", "/users")).map(({ name }) => name);
-  await node.api("DELETE", "/users/guest");
-  await node.ctl("eval", "disk_log:sync(latest_log).");
+  await node.ctl("delete_user", "guest");
   await node.kill();
   expect(await tryReservePort(node.port)).toBe(false);
   await node.start();
