@@ -1,0 +1,89 @@
+/** Looks into, and rewrites, a whole message: a method frame, a header frame and body frames in a row. */
+
+import {
+  BODY_FRAME,
+  FRAME_OVERHEAD,
+  HEADER_FRAME,
+  PAYLOAD_OFFSET,
+  frame,
+  frameEnd,
+  readLong,
+  readShort,
+} from "./frames.ts";
+import { type Method, encodeMethod } from "./methods.ts";
+import { type Field, findField } from "./tables.ts";
+
+const FLAGS_OFFSET = PAYLOAD_OFFSET + 12;
+const CONTENT_TYPE = 0x8000;
+const CONTENT_ENCODING = 0x4000;
+const HEADERS = 0x2000;
+const DELIVERY_MODE = 0x1000;
+const PRIORITY = 0x0800;
+const CORRELATION_ID = 0x0400;
+const REPLY_TO = 0x0200;
+
+/** Where the headers property is, or would be, in the header frame at `header`. */
+function headersOffset(bytes: Buffer, header: number, flags: number): number {
+  let offset = header + FLAGS_OFFSET + 2;
+  if (flags & CONTENT_TYPE) offset += 1 + (bytes[offset] ?? 0);
+  if (flags & CONTENT_ENCODING) offset += 1 + (bytes[offset] ?? 0);
+  return offset;
+}
+
+export function findHeader(bytes: Buffer, start: number, name: string): Field | undefined {
+  const header = frameEnd(bytes, start);
+  const flags = readShort(bytes, header + FLAGS_OFFSET);
+  if (!(flags & HEADERS)) return undefined;
+  const table = headersOffset(bytes, header, flags) + 4;
+  const limit = frameEnd(bytes, header) - 1;
+  if (table > limit) return undefined;
+  return findField(bytes, name, table, Math.min(limit, table + readLong(bytes, table - 4)));
+}
+
+/** The offset of the `reply_to` short string, or -1. */
+export function replyToOffset(bytes: Buffer, start: number): number {
+  const header = frameEnd(bytes, start);
+  const flags = readShort(bytes, header + FLAGS_OFFSET);
+  if (!(flags & REPLY_TO)) return -1;
+  let offset = headersOffset(bytes, header, flags);
+  if (flags & HEADERS) offset += 4 + readLong(bytes, offset);
+  if (flags & DELIVERY_MODE) offset += 1;
+  if (flags & PRIORITY) offset += 1;
+  if (flags & CORRELATION_ID) offset += 1 + (bytes[offset] ?? 0);
+  return offset + (bytes[offset] ?? 0) < frameEnd(bytes, header) - 1 ? offset : -1;
+}
+
+/** A copy of a message that has a `reply_to`, with another value there. */
+export function withReplyTo(message: Buffer, replyTo: string): Buffer {
+  const header = frameEnd(message, 0);
+  const body = frameEnd(message, header);
+  const offset = replyToOffset(message, 0);
+  const payload = Buffer.concat([
+    message.subarray(header + PAYLOAD_OFFSET, offset),
+    Buffer.from(String.fromCharCode(replyTo.length) + replyTo, "latin1"),
+    message.subarray(offset + 1 + message[offset]!, body - 1),
+  ]);
+  const rewritten = frame(HEADER_FRAME, readShort(message, 1), payload);
+  return Buffer.concat([message.subarray(0, header), rewritten, message.subarray(body)]);
+}
+
+/** A copy of a message under another method. */
+export function withMethod(message: Buffer, method: Method): Buffer {
+  return Buffer.concat([encodeMethod(readShort(message, 1), method), message.subarray(frameEnd(message, 0))]);
+}
+
+/** A copy whose body frames are all full but the last: some clients count on that. */
+export function reframe(message: Buffer, frameMax: number): Buffer {
+  const first = frameEnd(message, frameEnd(message, 0));
+  const pieces: Buffer[] = [];
+  for (let offset = first; offset < message.length; offset = frameEnd(message, offset)) {
+    pieces.push(message.subarray(offset + PAYLOAD_OFFSET, frameEnd(message, offset) - 1));
+  }
+  const body = Buffer.concat(pieces);
+  const frames = [message.subarray(0, first)];
+  const step = frameMax - FRAME_OVERHEAD;
+  for (let offset = 0; offset < body.length; offset += step) {
+    frames.push(frame(BODY_FRAME, readShort(message, 1), body.subarray(offset, offset + step)));
+  }
+  return Buffer.concat(frames);
+}

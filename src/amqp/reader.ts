@@ -1,0 +1,228 @@
+import {
+  BODY_FRAME,
+  FRAME_END,
+  FRAME_OVERHEAD,
+  HEADER_FRAME,
+  HEARTBEAT_FRAME,
+  METHOD_FRAME,
+  PAYLOAD_OFFSET,
+  copyOf,
+  frameEnd,
+  methodIdAt,
+  readLong,
+  readLongLong,
+  readShort,
+} from "./frames.ts";
+import { DELIVER, EMPTY, GET_OK, PUBLISH, RETURN } from "./methods.ts";
+import { refuse } from "./refusal.ts";
+
+export interface CommandSink {
+  /**
+   * A method frame and, if it has content, its header and body frames, in a row in `bytes`.
+   * `bytes` is either the chunk that was pushed or a buffer that the reader will not touch again.
+   */
+  command(channel: number, bytes: Buffer, start: number, end: number): void;
+  /** A message over the limit. Its body is skipped without being stored. */
+  oversized(channel: number, sizeBytes: number): void;
+}
+
+/** A message whose frames were split over chunks or interleaved with other frames. */
+interface Assembly {
+  /** Undefined while an oversized body is skipped. */
+  bytes: Buffer | undefined;
+  length: number;
+  /** Body bytes still to come, or -1 before the header. */
+  remaining: number;
+}
+
+const BASIC_CLASS = 60;
+const SMALLEST_HEADER_PAYLOAD = 14;
+/** An assembly grows with what arrives, so a header that claims a huge body reserves no more than this. */
+const FIRST_RESERVE_BYTES = 256 * 1024;
+
+function hasContent(id: number): boolean {
+  return id === PUBLISH || id === DELIVER || id === RETURN || id === GET_OK;
+}
+
+/** Cuts a byte stream into whole commands. It throws a `Refusal` on a framing error, and is then spent. */
+export class CommandReader {
+  /** The largest payload taken. RabbitMQ lets a payload reach `frame_max`, 8 bytes over the rule. */
+  frameMax: number;
+  /** Memory held for frames and messages that are not yet whole. */
+  storedBytes = 0;
+  private readonly sink: CommandSink;
+  private readonly messageMaxBytes: number;
+  private assemblies: Map<number, Assembly> | undefined;
+  private partial = EMPTY;
+  private partialLength = 0;
+  private stopped = false;
+
+  constructor(sink: CommandSink, frameMax: number, messageMaxBytes: number) {
+    this.sink = sink;
+    this.frameMax = frameMax;
+    this.messageMaxBytes = messageMaxBytes;
+  }
+
+  /** Drops what is incomplete and ignores what follows, also the rest of a chunk being read. */
+  stop(): void {
+    this.stopped = true;
+    this.assemblies = undefined;
+    this.partial = EMPTY;
+    this.partialLength = this.storedBytes = 0;
+  }
+
+  push(chunk: Buffer, start = 0, end: number = chunk.length): void {
+    let offset = start;
+    while (offset < end && !this.stopped) {
+      if (this.partialLength > 0 || offset + PAYLOAD_OFFSET > end || frameEnd(chunk, offset) > end) {
+        offset = this.gather(chunk, offset, end);
+      } else {
+        offset = this.readFrame(chunk, offset, end);
+      }
+    }
+  }
+
+  /** Collects a frame that straddles chunks: first its head, which gives its size, then the rest. */
+  private gather(chunk: Buffer, offset: number, end: number): number {
+    if (this.partialLength === 0) this.resizePartial(PAYLOAD_OFFSET);
+    const taken = Math.min(end - offset, this.partial.length - this.partialLength);
+    this.partialLength += chunk.copy(this.partial, this.partialLength, offset, offset + taken);
+    const partial = this.partial;
+    if (this.partialLength === PAYLOAD_OFFSET && partial.length === PAYLOAD_OFFSET) {
+      this.checkHead(partial, 0);
+      this.resizePartial(frameEnd(partial, 0));
+      this.partial.set(partial);
+    } else if (this.partialLength === partial.length) {
+      this.resizePartial(0);
+      this.partialLength = 0;
+      this.readFrame(partial, 0, partial.length);
+    }
+    return offset + taken;
+  }
+
+  private resizePartial(sizeBytes: number): void {
+    this.storedBytes += sizeBytes - this.partial.length;
+    this.partial = sizeBytes === 0 ? EMPTY : Buffer.allocUnsafe(sizeBytes);
+  }
+
+  private checkHead(bytes: Buffer, start: number): void {
+    const type = bytes[start]!;
+    const size = readLong(bytes, start + 3);
+    if (size > this.frameMax) {
+      const most = this.frameMax - FRAME_OVERHEAD;
+      refuse("FRAME_ERROR", `type ${type}, all octets = <<>>: {frame_too_large,${size},${most}}`);
+    }
+    if ((type < METHOD_FRAME || type > BODY_FRAME) && type !== HEARTBEAT_FRAME) {
+      refuse("FRAME_ERROR", `type ${type}: unknown_frame`);
+    }
+  }
+
+  /** Reads the frame at `start`, or the whole message that it begins, and returns the offset past it. */
+  private readFrame(bytes: Buffer, start: number, limit: number): number {
+    this.checkHead(bytes, start);
+    const type = bytes[start]!;
+    const channel = readShort(bytes, start + 1);
+    const end = frameEnd(bytes, start);
+    if (bytes[end - 1] !== FRAME_END) {
+      refuse("FRAME_ERROR", `type ${type}: {invalid_frame_end_marker,${bytes[end - 1]}}`);
+    }
+    if (type === HEARTBEAT_FRAME) {
+      if (channel !== 0) refuse("UNEXPECTED_FRAME", `heartbeat on channel ${channel}`);
+      return end;
+    }
+    const assembly = this.assemblies?.get(channel);
+    if (assembly) {
+      this.extend(channel, assembly, bytes, start, end);
+      return end;
+    }
+    if (type !== METHOD_FRAME)
+      refuse("UNEXPECTED_FRAME", "expected method frame, got non method frame instead");
+    if (end - start < FRAME_OVERHEAD + 4) refuse("FRAME_ERROR", "type 1: unknown_frame");
+    const commandEnd = hasContent(methodIdAt(bytes, start))
+      ? this.wholeContent(channel, bytes, end, limit)
+      : end;
+    if (commandEnd > 0) {
+      this.sink.command(channel, bytes, start, commandEnd);
+      return commandEnd;
+    }
+    this.assemblies ??= new Map();
+    this.assemblies.set(channel, { bytes: copyOf(bytes, start, end), length: end - start, remaining: -1 });
+    this.storedBytes += end - start;
+    return end;
+  }
+
+  /** The end of the content at `header` if it is all there, in a row and well formed; otherwise -1. */
+  private wholeContent(channel: number, bytes: Buffer, header: number, limit: number): number {
+    let offset = this.wholeFrame(HEADER_FRAME, channel, bytes, header, limit);
+    if (offset - header < FRAME_OVERHEAD + SMALLEST_HEADER_PAYLOAD) return -1;
+    let remaining = readLongLong(bytes, header + PAYLOAD_OFFSET + 4);
+    if (remaining > this.messageMaxBytes || readShort(bytes, header + PAYLOAD_OFFSET) !== BASIC_CLASS)
+      return -1;
+    while (remaining > 0) {
+      const end = this.wholeFrame(BODY_FRAME, channel, bytes, offset, limit);
+      if (end < 0) return -1;
+      remaining -= end - offset - FRAME_OVERHEAD;
+      offset = end;
+    }
+    return remaining === 0 ? offset : -1;
+  }
+
+  private wholeFrame(type: number, channel: number, bytes: Buffer, start: number, limit: number): number {
+    if (start + PAYLOAD_OFFSET > limit || bytes[start] !== type || readShort(bytes, start + 1) !== channel)
+      return -1;
+    const end = frameEnd(bytes, start);
+    return end <= limit && end - start - FRAME_OVERHEAD <= this.frameMax && bytes[end - 1] === FRAME_END
+      ? end
+      : -1;
+  }
+
+  private extend(channel: number, assembly: Assembly, bytes: Buffer, start: number, end: number): void {
+    const size = end - start - FRAME_OVERHEAD;
+    if (assembly.remaining >= 0) {
+      if (bytes[start] !== BODY_FRAME) {
+        refuse("UNEXPECTED_FRAME", "expected content body, got non content body frame instead", PUBLISH);
+      }
+      if (size > assembly.remaining) refuse("FRAME_ERROR", "body is longer than its header says", PUBLISH);
+      assembly.remaining -= size;
+    } else {
+      const isHeader = bytes[start] === HEADER_FRAME && size >= SMALLEST_HEADER_PAYLOAD;
+      const classId = readShort(bytes, start + PAYLOAD_OFFSET);
+      if (!isHeader || classId !== BASIC_CLASS) {
+        const got = isHeader ? `one for class ${classId}` : "non content header frame";
+        refuse("UNEXPECTED_FRAME", `expected content header for class 60, got ${got} instead`, PUBLISH);
+      }
+      assembly.remaining = readLongLong(bytes, start + PAYLOAD_OFFSET + 4);
+      if (assembly.remaining > this.messageMaxBytes) {
+        this.storedBytes -= assembly.bytes!.length;
+        assembly.bytes = undefined;
+        this.sink.oversized(channel, assembly.remaining);
+        return;
+      }
+    }
+    if (assembly.bytes && size > 0) this.append(assembly, assembly.bytes, bytes, start, end);
+    if (assembly.remaining > 0) return;
+    this.assemblies!.delete(channel);
+    if (this.assemblies!.size === 0) this.assemblies = undefined;
+    if (!assembly.bytes) return;
+    this.storedBytes -= assembly.bytes.length;
+    this.sink.command(channel, assembly.bytes, 0, assembly.length);
+  }
+
+  private append(assembly: Assembly, current: Buffer, bytes: Buffer, start: number, end: number): void {
+    const needed = assembly.length + end - start;
+    let target = current;
+    if (needed > current.length) {
+      const framesLeft = Math.ceil(assembly.remaining / (this.frameMax - FRAME_OVERHEAD));
+      const expected = assembly.remaining + framesLeft * FRAME_OVERHEAD;
+      // Small body frames overrun the estimate; a margin keeps that from costing a copy for each.
+      const margin = bytes[start] === BODY_FRAME && assembly.remaining > 0 ? needed >>> 3 : 0;
+      target = Buffer.allocUnsafe(
+        needed + Math.min(expected + margin, Math.max(needed, FIRST_RESERVE_BYTES)),
+      );
+      current.copy(target, 0, 0, assembly.length);
+      this.storedBytes += target.length - current.length;
+      assembly.bytes = target;
+    }
+    assembly.length += bytes.copy(target, assembly.length, start, end);
+  }
+}

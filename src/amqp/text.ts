@@ -1,0 +1,24 @@
+/**
+ * Short strings are held as one character per byte, so that a name that is not valid UTF-8 still
+ * goes out as it came in. These convert at the edges: logs, config and the management API.
+ */
+
+export function toText(wire: string): string {
+  return Buffer.from(wire, "latin1").toString("utf8");
+}
+
+export function fromText(text: string): string {
+  return Buffer.from(text, "utf8").toString("latin1");
+}
+
+/** Whether `bytes` holds `wire` at `offset`. Allocates nothing. */
+export function holdsAt(bytes: Buffer, offset: number, wire: string): boolean {
+  for (let index = 0; index < wire.length; index++) {
+    if (bytes[offset + index] !== wire.charCodeAt(index)) return false;
+  }
+  return true;
+}
+
+export function shortStringAt(bytes: Buffer, offset: number): string {
+  return bytes.toString("latin1", offset + 1, offset + 1 + bytes[offset]!);
+}

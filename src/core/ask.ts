@@ -1,0 +1,104 @@
+/** The ways in which a synchronous method reaches the nodes. */
+
+import { EMPTY, type Method } from "../amqp/methods.ts";
+import { Refusal } from "../amqp/refusal.ts";
+import { toText } from "../amqp/text.ts";
+import type { Call, Task } from "./call.ts";
+import type { Channel } from "./channel.ts";
+import type { Lane } from "./lane.ts";
+import { FOLLOWER_REPLY_MS } from "./limits.ts";
+import type { Link } from "./link.ts";
+import type { Node } from "./node.ts";
+
+/** A method, or a way to start a call that gives undefined while the lane is not ready for it. */
+export type Request = Method | ((lane: Lane) => Call | undefined);
+
+function start(lane: Lane | undefined, request: Request): Call | undefined {
+  return lane && (typeof request === "function" ? request(lane) : lane.call(request));
+}
+
+export function passiveDeclare(queue: string): Method<"queue.declare"> {
+  const flags = { passive: true, durable: false, exclusive: false, autoDelete: false, nowait: false };
+  return { name: "queue.declare", ticket: 0, queue, ...flags, arguments: EMPTY };
+}
+
+export function passiveExchange(exchange: string): Method<"exchange.declare"> {
+  const flags = { passive: true, durable: false, autoDelete: false, internal: false, nowait: false };
+  return { name: "exchange.declare", ticket: 0, exchange, type: "", ...flags, arguments: EMPTY };
+}
+
+/** Asks the home, and the next home if that one fails first. Its refusal is thrown as the client's answer. */
+export function* askHome(channel: Channel, request: Request): Task<Call> {
+  for (;;) {
+    const { home } = channel.hub;
+    const call = home && start(channel.laneOn(home), request);
+    if (!call) {
+      if (home && channel.client.links.gaveUpOn(home)) channel.client.links.throwFinal(home);
+      yield;
+      continue;
+    }
+    call.decisive = true;
+    while (!call.done) yield;
+    if (call.refusal) throw new Refusal(call.refusal);
+    if (call.reply) return call;
+  }
+}
+
+/** Asks one node, if it can answer. A refusal costs only the lane. */
+export function* askNode(channel: Channel, node: Node, request: Request): Task<Call | undefined> {
+  let lane = channel.laneOn(node);
+  for (; !lane; lane = channel.laneOn(node)) {
+    if (!channel.client.links.isComing(node)) return undefined;
+    yield;
+  }
+  const call = lane.link.blocked === undefined ? start(lane, request) : undefined;
+  while (call && !call.done) yield;
+  return call;
+}
+
+/**
+ * Asks every node that is not down, but for the one that answered first, and returns their answers.
+ * One that refuses, or cannot be reached while it is up, is sent for repair.
+ */
+export function* askOthers(channel: Channel, asked: Node, request: Request): Task<Call[]> {
+  const { hub, client } = channel;
+  if (hub.nodes.length === 1 && hub.nodes[0] === asked) return [];
+  const calls = new Map<Node, Call>();
+  const deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
+  for (;;) {
+    const awaited: Node[] = [];
+    for (const node of hub.nodes) {
+      if (node === asked || node.mode === "down") continue;
+      let call = calls.get(node);
+      if (!call || call.lost) call = start(channel.laneOn(node), request);
+      if (call) calls.set(node, call);
+      // A link under an alarm is not read. It will get to the method, in order, once the alarm clears.
+      if (!call || (!call.done && call.lane.link.blocked === undefined)) awaited.push(node);
+    }
+    if (hub.nowMs >= deadlineMs || !awaited.some((node) => client.links.isComing(node))) {
+      for (const node of awaited) hub.disagree(node, "it missed a method that the home accepted");
+      break;
+    }
+    yield;
+  }
+  for (const [node, { refusal }] of calls) {
+    if (refusal && node === hub.home) throw new Refusal(refusal);
+  }
+  return [...calls.values()].filter((call) => call.reply);
+}
+
+/** Asks on a lane of its own, so that a refusal closes nothing else and blames no one. */
+export function* askAside(link: Link, method: Method, wake: () => void): Task<Call | undefined> {
+  let lane = link.openLane(0xffff, { wake });
+  for (; !lane; lane = link.openLane(0xffff, { wake })) {
+    if (link.stage !== "open" || !link.hasClosingLane) return undefined;
+    yield;
+  }
+  const call = lane.call(method, () => lane.close());
+  while (!call.done) yield;
+  return call;
+}
+
+export function describeRefusal(call: Call): string {
+  return `it refused what the home accepted: ${toText(call.refusal!.replyText)}`;
+}

@@ -1,0 +1,41 @@
+import type { Method } from "../amqp/methods.ts";
+import type { Channel } from "./channel.ts";
+import type { Delivery } from "./deliveries.ts";
+import { Fifo } from "./fifo.ts";
+import type { Node } from "./node.ts";
+import { REPLY_QUEUE } from "./reply-address.ts";
+
+/** What a client asked for with one `basic.consume`. It runs on every node. */
+export class Consumer {
+  readonly channel: Channel;
+  readonly method: Method<"basic.consume">;
+  readonly tag: string;
+  readonly queue: string;
+  readonly noAck: boolean;
+  /** Direct replies use up no delivery tag. */
+  readonly takesReplies: boolean;
+  /** The channel's per-consumer limit when it began; 0 for none. */
+  readonly prefetch: number;
+  /** A quorum queue refuses a consumer that begins under a global limit, but not one that began before it. */
+  readonly beganUnderGlobal: boolean;
+  /** `stopping`: cancelled on the nodes, while the client still takes what is on its way. */
+  state: "active" | "stopping" | "ended" = "active";
+  /** Deliveries that the client has and has not settled. */
+  unacked = 0;
+  readonly parked = new Fifo<Delivery>();
+  nextParkedCheckMs = 0;
+  /** Nodes that have refused or cancelled it. */
+  failures:
+    Map<Node, { readonly sinceMs: number; readonly retryAtMs: number; readonly text: string }> | undefined;
+
+  constructor(channel: Channel, method: Method<"basic.consume">) {
+    this.channel = channel;
+    this.method = method;
+    this.tag = method.consumerTag;
+    this.queue = method.queue;
+    this.noAck = method.noAck;
+    this.takesReplies = method.queue === REPLY_QUEUE;
+    this.prefetch = channel.deliveries.prefetch;
+    this.beganUnderGlobal = channel.deliveries.globalPrefetch > 0;
+  }
+}

@@ -1,0 +1,64 @@
+/** All that the core needs from outside. The proxy gives it sockets and clocks; the simulator, models. */
+
+import type { SpreadRule } from "./fleet-view.ts";
+
+/** A byte stream as the core writes to it. No method calls back into the core before it returns. */
+export interface Transport {
+  /** Keeps `bytes` only if `backlogBytes` is above zero afterwards. */
+  write(bytes: Buffer): void;
+  /** Written, and not yet taken by the system. */
+  backlogBytes(): number;
+  pause(): void;
+  resume(): void;
+  /** Closes once the backlog is written. */
+  end(): void;
+  destroy(): void;
+}
+
+/** The core's end of a byte stream. */
+export interface Peer {
+  /** A client keeps parts of `chunk`. A link keeps none, so its chunks may share one buffer. */
+  receive(chunk: Buffer, length?: number): void;
+  /** The backlog has been written. */
+  drained(): void;
+  closed(cause: string): void;
+}
+
+export interface Credentials {
+  readonly username: string;
+  readonly password: string;
+}
+
+/** What the listener knows of a client. */
+export interface Origin {
+  readonly address: string;
+  readonly loopback: boolean;
+  /** Its verified certificate, and the broker login that SASL EXTERNAL maps it to, if any. */
+  readonly certificate?: { readonly identity: string; readonly login: Credentials | undefined };
+}
+
+export interface Host {
+  connect(node: string, peer: Peer): Transport;
+  /** Real elapsed time. Deadlines run on `Hub.nowMs`, which skips time in which the process was stalled. */
+  clockMs(): number;
+  /** Unique, and fit for a queue name. */
+  randomName(): string;
+  /** Asks for one call of `Hub.flush`, soon. */
+  scheduleFlush(): void;
+  /** A link broke: the node may have failed. */
+  suspect(node: string): void;
+  /** The node refused what the home accepted. It takes no publishes until the next view says so. */
+  repair(node: string, reason: string): void;
+  log(level: "debug" | "info" | "warn" | "error", fields: object, message: string): void;
+}
+
+export interface Settings {
+  readonly spread: readonly SpreadRule[];
+  readonly loopbackUsers: readonly string[];
+  readonly holdForMs: number;
+  /** Unconfirmed publishes and waiting commands of one client, past which it is not read. */
+  readonly clientBytes: number;
+  /** The same over all clients; and, apart from that, parked, uncommitted and unread bytes over all clients. */
+  readonly processBytes: number;
+  readonly messageBytes: number;
+}

@@ -1,0 +1,205 @@
+import type { Method } from "../amqp/methods.ts";
+import { type CloseReason, reason } from "../amqp/refusal.ts";
+import { fromText } from "../amqp/text.ts";
+import { Catalog, type Declaration } from "./catalog.ts";
+import { Client } from "./client.ts";
+import type { FleetView, Topology } from "./fleet-view.ts";
+import type { Host, Origin, Settings, Transport } from "./host.ts";
+import { LinkPool } from "./link-pool.ts";
+import { Node } from "./node.ts";
+import { type Rule, compileRule, hashOf } from "./placement.ts";
+import { QueueIndex } from "./queue-index.ts";
+import { windDownClient } from "./shutdown.ts";
+import { Stats } from "./stats.ts";
+import { Outbox } from "./wire.ts";
+
+/** The core's entry point: all clients of one proxy, and what they share. Time and bytes come from its driver. */
+export class Hub {
+  readonly host: Host;
+  readonly outbox: Outbox;
+  readonly clients = new Set<Client>();
+  readonly pool: LinkPool = new LinkPool(this);
+  readonly catalog = new Catalog();
+  readonly queues = new QueueIndex();
+  readonly stats = new Stats();
+  settings: Settings;
+  rules: readonly Rule[];
+  nodes: readonly Node[] = [];
+  home: Node | undefined;
+  /** Nodes that are not down. */
+  reachableCount = 0;
+  /** The index of the node that last took a `by: message` publish. */
+  rotation = -1;
+  /** The home's, as last seen. */
+  serverProperties: Buffer | undefined;
+  /** The sum of all ticks. */
+  nowMs = 0;
+  heldBytes = 0;
+  stopping = false;
+  private stop = { fromMs: 0, withinMs: 0 };
+  private outage = { sinceMs: 0, text: "no node has been reached yet" };
+
+  constructor(host: Host, settings: Settings) {
+    this.host = host;
+    this.outbox = new Outbox(host);
+    this.settings = settings;
+    this.rules = settings.spread.map(compileRule);
+  }
+
+  configure(settings: Settings): void {
+    this.rules = settings.spread.map(compileRule);
+    this.settings = settings;
+  }
+
+  accept(transport: Transport, origin: Origin): Client {
+    const client = new Client(this, transport, origin);
+    this.clients.add(client);
+    return client;
+  }
+
+  /** What one client may hold. Once half the process's limit is in use, the other half is shared out evenly. */
+  get allowanceBytes(): number {
+    const { clientBytes, processBytes } = this.settings;
+    const half = processBytes / 2;
+    return this.heldBytes < half ? clientBytes : Math.min(clientBytes, half / this.clients.size);
+  }
+
+  get outageMs(): number {
+    return this.home ? 0 : this.nowMs - this.outage.sinceMs;
+  }
+
+  outageReason(): CloseReason {
+    return reason("CONNECTION_FORCED", `no node is up: ${fromText(this.outage.text)}`);
+  }
+
+  setFleet(view: FleetView): void {
+    const known = new Map(this.nodes.map((node) => [node.name, node]));
+    const failed: Node[] = [];
+    this.nodes = view.nodes.map(({ name, id, mode, generation }) => {
+      const node = known.get(name) ?? new Node(name);
+      known.delete(name);
+      if (node.mode !== "down" && (mode === "down" || generation !== node.generation)) failed.push(node);
+      return Object.assign(node, { id, seed: hashOf(id), mode, generation });
+    });
+    for (const removed of known.values()) failed.push(Object.assign(removed, { mode: "down" }));
+    this.reachableCount = this.nodes.filter((node) => node.mode !== "down").length;
+    const previous = this.home;
+    this.home = this.nodes.find((node) => node.name === view.home);
+    this.outage = { sinceMs: previous ? this.nowMs : this.outage.sinceMs, text: view.reason };
+
+    for (const node of failed) this.pool.drop(node);
+    for (const client of this.clients) {
+      this.guard(client, () => {
+        if (this.home && !previous && client.owned.hasTransient) {
+          client.close(
+            reason("CONNECTION_FORCED", "every node was down: declare non-durable topology again"),
+          );
+        }
+        client.links.drop(failed);
+        for (const { consumers } of client.channels) consumers.fleetChanged(failed);
+        client.wake();
+      });
+    }
+  }
+
+  setTopology(topology: Topology, ageMs: number): void {
+    this.catalog.replace(topology, this.host.clockMs() - ageMs);
+  }
+
+  isAttached(name: string): boolean {
+    const node = this.nodes.find((each) => each.name === name);
+    return !node || node.mode === "down" || [...this.clients].every((client) => client.isAttached(node));
+  }
+
+  /** The home has accepted a client's change of topology. */
+  accepted(client: Client, method: Method): void {
+    client.owned.accepted(method);
+    if (method.name === "exchange.delete") {
+      for (const { vhost, owned } of this.clients) {
+        if (owned.hasTransient && vhost === client.vhost) owned.exchangeDeleted(method.exchange);
+      }
+    }
+    const declares =
+      (method.name === "queue.declare" || method.name === "exchange.declare") && !method.passive;
+    if (
+      this.nodes.length > 1 &&
+      (declares || method.name === "queue.bind" || method.name === "exchange.bind")
+    ) {
+      this.catalog.declared(client.vhost, method as Declaration, this.host.clockMs());
+    }
+  }
+
+  /** A node does not match the home. It takes no publishes from this moment until the fleet says so. */
+  disagree(node: Node, why: string): void {
+    if (node === this.home || node.mode === "down") return;
+    if (node.takesPublishes) node.mode = "joining";
+    this.host.repair(node.name, why);
+  }
+
+  /** Takes no new work and closes every client, gently at first, within the time given. */
+  shutDown(withinMs: number): void {
+    this.stopping = true;
+    this.stop = { fromMs: this.nowMs, withinMs };
+    this.tick(0);
+  }
+
+  /** Closes every socket now. */
+  destroy(): void {
+    let unconfirmed = 0;
+    for (const client of this.clients) {
+      for (const channel of client.channels) unconfirmed += channel.publisher.pending;
+      for (const { wire } of [client, ...client.links.all()]) wire.destroy();
+    }
+    this.clients.clear();
+    for (const node of this.nodes) this.pool.drop(node);
+    for (const node of this.nodes) node.mode = "down";
+    if (unconfirmed > 0)
+      this.host.log("warn", { unconfirmed }, "stopped with publishes that no node had confirmed");
+  }
+
+  tick(elapsedMs: number): void {
+    this.nowMs += elapsedMs;
+    const hasGivenUp = this.outageMs > this.settings.holdForMs;
+    let burdenBytes = 0;
+    for (const client of this.clients) {
+      try {
+        if (hasGivenUp && !client.handshake) client.abandon(this.outageReason());
+        if (this.stopping) windDownClient(client, (this.nowMs - this.stop.fromMs) / this.stop.withinMs);
+        client.tick();
+      } catch (error) {
+        client.broken(error);
+      }
+      burdenBytes += client.burdenBytes;
+    }
+    this.pool.tick();
+    if (burdenBytes > this.settings.processBytes) this.shed(burdenBytes);
+  }
+
+  /** Closes the clients that weigh most. Their parked and unread messages go back to the nodes. */
+  private shed(totalBytes: number): void {
+    let excessBytes = totalBytes - this.settings.processBytes;
+    for (const client of [...this.clients].sort((a, b) => b.burdenBytes - a.burdenBytes)) {
+      if (excessBytes <= 0) return;
+      excessBytes -= client.burdenBytes;
+      const text = `${client.burdenBytes} bytes of unread, prefetched or uncommitted messages exceed limits.processBytes`;
+      this.guard(client, () => {
+        client.close(reason("RESOURCE_ERROR", text));
+        client.hangUp();
+      });
+    }
+  }
+
+  /** Runs work for one client. Whatever it throws ends that client and nothing else. */
+  guard(client: Client, work: () => void): void {
+    try {
+      work();
+    } catch (error) {
+      client.broken(error);
+    }
+  }
+
+  reportBroken(error: unknown, fields: object): void {
+    this.stats.brokenInvariants++;
+    this.host.log("error", { ...fields, err: error }, "broken invariant");
+  }
+}

@@ -1,0 +1,61 @@
+/** Every fixed bound and deadline of the core. Those that an operator can set are in `Settings`. */
+
+const KiB = 1024;
+const MiB = 1024 * KiB;
+
+/** How often the driver should call `Hub.tick`, and so the precision of every deadline. */
+export const TICK_MS = 100;
+
+/** From a client's first byte to `connection.open-ok`. RabbitMQ allows the same. */
+export const HANDSHAKE_MS = 10_000;
+/** The largest frame before `connection.tune-ok`. A client may send twice this ahead of `open-ok`. */
+export const HANDSHAKE_BYTES = 64 * KiB;
+/** Once there has been no home for this long, a new client is refused at once and can try another proxy. */
+export const NO_HOME_REFUSAL_MS = 2000;
+export const SMALLEST_FRAME_MAX = 4096;
+/** Offered in place of a node's "no limit". */
+export const DEFAULT_FRAME_MAX = 128 * KiB;
+
+/** A close is answered by then, even if its publishes still wait for a node. They stay held. */
+export const CLOSE_MS = 5000;
+/** How long a peer has to answer our close, or to read our last bytes. */
+export const FAREWELL_MS = 2000;
+
+/** Until this age a client opens links only as it needs them. */
+export const YOUNG_CLIENT_MS = 1000;
+/** A link serves a next client only this long after its login, so a revoked one fails within that time. */
+export const LINK_REUSE_MS = 1000;
+export const LINK_HEARTBEAT_S = 20;
+export const LINK_RETRY_MS = 200;
+/** Logins under way on a node, past which those that no client waits for take turns. */
+export const BACKGROUND_LOGINS = 16;
+/** A link that breaks this often within `ATTACH_MS`, while its node stays up, closes its client. */
+export const LINK_BREAKS = 8;
+/** For a client's link, exclusive queues and consumers to be in place on a node that is not down. */
+export const ATTACH_MS = 30_000;
+export const ATTACH_RETRY_MS = 500;
+/** A node that refuses a login which the home accepted this recently is behind, and is repaired. */
+export const LOGIN_SYNC_MS = 15_000;
+/** For a node other than the home to answer a method, after which it is repaired instead. */
+export const FOLLOWER_REPLY_MS = 15_000;
+
+/** A message parked this long goes back to its node if another consumer could take it. */
+export const PARKED_MS = 1000;
+export const PARKED_CHECK_MS = 400;
+
+/** Output that a client has not read, past which its links are not read either. */
+export const OUTPUT_BYTES = 1 * MiB;
+/**
+ * The same while the client's own input is paused: one that cannot read until its write finishes needs
+ * its confirms read from the links. Past this, its input is paused too.
+ */
+export const STALLED_OUTPUT_BYTES = 32 * MiB;
+/** Charged for each held command on top of its size, for the objects that track it. */
+export const COMMAND_OVERHEAD_BYTES = 200;
+/** The publishes of one uncommitted transaction. */
+export const TRANSACTION_BYTES = 256 * MiB;
+
+/** Shared transient queues and exchanges remembered per client, oldest forgotten first. */
+export const REMEMBERED_DECLARES = 10_000;
+/** Entries in each cache of placement decisions or polling turns, and in the list of fresh declares. */
+export const CACHE_ENTRIES = 50_000;

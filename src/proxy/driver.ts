@@ -1,0 +1,101 @@
+import { randomBytes } from "node:crypto";
+import { setTimeout as sleep } from "node:timers/promises";
+import type { Config } from "../config/config.ts";
+import type { FleetView, Topology } from "../core/fleet-view.ts";
+import type { Host, Peer, Settings, Transport } from "../core/host.ts";
+import { Hub } from "../core/hub.ts";
+import { TICK_MS } from "../core/limits.ts";
+import { Fleet } from "../fleet/fleet.ts";
+import type { Traffic } from "../fleet/traffic.ts";
+import type { Log } from "../support/log.ts";
+import { connectLink } from "./sockets.ts";
+
+const POLL_MS = 20;
+
+export function settingsOf({ spread, loopbackUsers, health, limits }: Config): Settings {
+  const { clientBytes, processBytes, messageBytes } = limits;
+  return { spread, loopbackUsers, holdForMs: health.holdForMs, clientBytes, processBytes, messageBytes };
+}
+
+/** Gives the core its clocks, sockets and randomness, and stands between it and the fleet. */
+export class Driver implements Host, Traffic {
+  readonly hub: Hub;
+  readonly fleet: Fleet;
+  private readonly logger: Log;
+  private ticker: NodeJS.Timeout | undefined;
+
+  constructor(config: Config, log: Log) {
+    this.logger = log;
+    this.hub = new Hub(this, settingsOf(config));
+    this.fleet = new Fleet({ nodes: config.nodes, health: config.health, log, traffic: this });
+  }
+
+  async start(): Promise<void> {
+    let lastMs = performance.now();
+    this.ticker = setInterval(() => {
+      const nowMs = performance.now();
+      // Time in which this process was stalled must not count against its peers.
+      this.hub.tick(Math.min(nowMs - lastMs, 2 * TICK_MS));
+      lastMs = nowMs;
+    }, TICK_MS);
+    await this.fleet.start();
+  }
+
+  /** Lets clients finish for up to `withinMs`, then closes whatever is left. */
+  async stop(withinMs: number): Promise<void> {
+    const { hub } = this;
+    const deadlineMs = performance.now() + withinMs;
+    hub.shutDown(withinMs);
+    while (hub.clients.size + hub.pool.size > 0 && performance.now() < deadlineMs) await sleep(POLL_MS);
+    clearInterval(this.ticker);
+    hub.destroy();
+    await this.fleet.stop();
+  }
+
+  connect(node: string, peer: Peer): Transport {
+    return connectLink(this.fleet.address(node), peer);
+  }
+
+  clockMs(): number {
+    return performance.now();
+  }
+
+  randomName(): string {
+    return randomBytes(16).toString("base64url");
+  }
+
+  private readonly flush = (): void => this.hub.outbox.flush();
+
+  /** After every socket that is ready has been read, so that each gets one write for all of it. */
+  scheduleFlush(): void {
+    setImmediate(this.flush);
+  }
+
+  suspect(node: string): void {
+    this.fleet.suspect(node);
+  }
+
+  repair(node: string, reason: string): void {
+    this.fleet.repair(node, reason);
+  }
+
+  log(level: "debug" | "info" | "warn" | "error", fields: object, message: string): void {
+    this.logger[level](fields, message);
+  }
+
+  setFleet(view: FleetView): void {
+    this.hub.setFleet(view);
+  }
+
+  setTopology(topology: Topology, ageMs: number): void {
+    this.hub.setTopology(topology, ageMs);
+  }
+
+  async attached(node: string): Promise<void> {
+    while (!this.hub.isAttached(node)) await sleep(POLL_MS);
+  }
+
+  unconfirmed(node: string): number {
+    return this.hub.nodes.find(({ name }) => name === node)?.unconfirmed ?? 0;
+  }
+}

@@ -1,0 +1,78 @@
+/** Joins sockets to the core. */
+
+import { type Socket, connect } from "node:net";
+import type { Peer, Transport } from "../core/host.ts";
+import type { Address } from "../support/address.ts";
+import { messageOf } from "../support/errors.ts";
+
+/** Links keep nothing of what they read, so they all read into this. */
+const LINK_READ_BUFFER = Buffer.allocUnsafeSlow(256 * 1024);
+
+export class SocketTransport implements Transport {
+  protected readonly socket: Socket;
+  private peer: Peer | undefined;
+  private awaitsDrain = false;
+
+  constructor(socket: Socket) {
+    this.socket = socket;
+  }
+
+  /** Tells the peer when the socket ends. Feeding it input is left to the caller. */
+  bind(peer: Peer): this {
+    this.peer = peer;
+    this.socket.on("error", (error) => peer.closed(messageOf(error)));
+    this.socket.on("end", () => peer.closed("it closed the connection"));
+    this.socket.on("close", () => peer.closed("the connection closed"));
+    return this;
+  }
+
+  write(bytes: Buffer): void {
+    if (this.socket.write(bytes) || this.awaitsDrain) return;
+    this.awaitsDrain = true;
+    this.socket.once("drain", () => {
+      this.awaitsDrain = false;
+      this.peer?.drained();
+    });
+  }
+
+  backlogBytes(): number {
+    return this.socket.writableLength;
+  }
+
+  pause(): void {
+    this.socket.pause();
+  }
+
+  resume(): void {
+    this.socket.resume();
+  }
+
+  end(): void {
+    this.socket.end();
+  }
+
+  destroy(): void {
+    this.socket.destroy();
+  }
+}
+
+class LinkTransport extends SocketTransport {
+  /**
+   * A reset discards what the system has not sent. After a plain close it would keep trying, and a stale
+   * purge or unbind could reach the node when the network heals.
+   */
+  override destroy(): void {
+    const { socket } = this;
+    if (socket.connecting || socket.destroyed || socket.writableEnded) socket.destroy();
+    else socket.resetAndDestroy();
+  }
+}
+
+export function connectLink({ host, port }: Address, peer: Peer): Transport {
+  const callback = (length: number): boolean => {
+    peer.receive(LINK_READ_BUFFER, length);
+    return true;
+  };
+  const socket = connect({ host, port, noDelay: true, onread: { buffer: LINK_READ_BUFFER, callback } });
+  return new LinkTransport(socket).bind(peer);
+}
