@@ -4,7 +4,9 @@
 import { readFileSync } from "node:fs";
 import { Command } from "commander";
 import { UserError } from "../support/errors.ts";
+import { addDev } from "./dev.ts";
 import { example } from "./options.ts";
+import { addProxy } from "./proxy.ts";
 
 const FLUSH_TIMEOUT_MS = 1000;
 
@@ -16,6 +18,9 @@ const program = new Command("warren")
   .description("One AMQP 0-9-1 address in front of many RabbitMQ nodes.")
   .version(version)
   .addHelpText("after", example("warren dev"));
+
+addDev(program);
+addProxy(program);
 
 try {
   await program.parseAsync();

@@ -1,0 +1,114 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { type Config, parseConfig } from "../config/config.ts";
+import { startDevNodes } from "../local/dev-nodes.ts";
+import { checkFree } from "../local/ports.ts";
+import { ADMIN, type Rabbit } from "../local/rabbit.ts";
+import { formatAddress } from "../support/address.ts";
+import { messageOf, UserError } from "../support/errors.ts";
+import { createLog } from "../support/log.ts";
+import type { DevOptions } from "./dev.ts";
+import { type Service, startService } from "./service.ts";
+import { stopRequested } from "./signals.ts";
+
+const READY_TIMEOUT_MS = 30_000;
+const REVIVE_AFTER_MS = 5000;
+const WATCH_INTERVAL_MS = 100;
+const LOG_DRAIN_TIMEOUT_MS = 500;
+
+const say = (text: string): void => void process.stdout.write(`${text}\n`);
+
+/** The brokers are tied to this process, so any way out of it ends them too. */
+export async function runDev(options: DevOptions): Promise<void> {
+  const stopping = stopRequested(["SIGINT", "SIGTERM", "SIGHUP"]);
+  const log = createLog({ level: "warn", format: readableLine });
+  // Before the nodes, which take seconds to start.
+  for (const key of ["listen", "admin"] as const) {
+    await checkFree(options[key]).catch((error: unknown) => {
+      throw new UserError(`${messageOf(error)}; choose another with --${key}`);
+    });
+  }
+
+  const starting = startDevNodes({ dir: options.dir, count: options.nodes, progress: say });
+  const nodes = await Promise.race([starting, stopping.then(() => undefined)]);
+  if (!nodes) process.exit(0);
+  const service = await startService(devConfig(options, nodes), log);
+  await Promise.race([untilUp(service), stopping]);
+  say(welcome(service, nodes));
+  log.level = "info";
+
+  const reviving = new AbortController();
+  for (const node of nodes) void keepReviving(node, reviving.signal);
+  await stopping;
+  reviving.abort();
+
+  say("\nStopping the nodes. Their data is kept.");
+  await service.shutdown();
+  await Promise.all(nodes.map((node) => node.stop().then(() => node.close())));
+  await log.drain(LOG_DRAIN_TIMEOUT_MS);
+  process.exit(0);
+}
+
+function devConfig({ listen, admin }: DevOptions, nodes: readonly Rabbit[]): Config {
+  return parseConfig({
+    listen: formatAddress(listen),
+    admin: formatAddress(admin),
+    nodes: nodes.map(({ name, url, managementUrl }) => ({ name, url, management: managementUrl })),
+    // Both passwords are public, and --listen may be any address.
+    loopbackUsers: ["guest", ADMIN.username],
+  });
+}
+
+/** Gives up quietly: by then the log has said what keeps a node out. */
+async function untilUp({ proxy }: Service): Promise<void> {
+  const deadlineMs = performance.now() + READY_TIMEOUT_MS;
+  const joining = (): boolean =>
+    proxy.fleet.nodes().some(({ state }) => state === "down" || state === "syncing");
+  while ((!proxy.ready() || joining()) && performance.now() < deadlineMs) await sleep(WATCH_INTERVAL_MS);
+}
+
+/** Brings back a node that the user killed, so that both halves of a failover can be seen. */
+async function keepReviving(node: Rabbit, stopped: AbortSignal): Promise<void> {
+  while (!stopped.aborted) {
+    await sleep(WATCH_INTERVAL_MS);
+    if (node.running || stopped.aborted) continue;
+    say(`Node ${node.name} has ended. It starts again in ${REVIVE_AFTER_MS / 1000} s.`);
+    await sleep(REVIVE_AFTER_MS);
+    if (stopped.aborted) return;
+    await node.start().then(
+      () => say(`Node ${node.name} is running again as process ${node.pid}.`),
+      (error: unknown) => stopped.aborted || say(messageOf(error)),
+    );
+  }
+}
+
+function welcome({ proxy, adminAddress }: Service, nodes: readonly Rabbit[]): string {
+  const home = proxy.fleet.nodes().find((node) => node.home)?.name;
+  const running = nodes.filter((node) => node.running);
+  const victim = running.find(({ name }) => name === home);
+  return [
+    "",
+    `Warren is ${proxy.ready() ? "ready" : "not ready yet"} at amqp://guest:guest@${formatAddress(proxy.address)}`,
+    "",
+    ...running.map(
+      ({ name, host, port, managementUrl, pid }) =>
+        `  node ${name}   ${host}:${port}   ${managementUrl}   process ${pid}${name === home ? "   home" : ""}`,
+    ),
+    "",
+    "Next:",
+    "  Connect any AMQP 0-9-1 client to that URL.",
+    `  See the nodes:  curl http://${formatAddress(adminAddress)}/api/nodes`,
+    ...(victim && nodes.length > 1
+      ? [`  Kill the home:  kill -9 ${victim.pid}   (your client carries on)`]
+      : []),
+    "  Stop with Ctrl-C.",
+    "",
+  ].join("\n");
+}
+
+/** Values stay JSON, so a client's text cannot forge a line or drive the terminal. */
+function readableLine(line: string): string {
+  const { time, level, msg, ...fields } = JSON.parse(line) as Record<string, unknown>;
+  const details = Object.entries(fields).map(([key, value]) => ` ${key}=${JSON.stringify(value)}`);
+  const clock = new Date(String(time)).toTimeString().slice(0, 8);
+  return `${clock} ${String(level)} ${JSON.stringify(msg ?? "").slice(1, -1)}${details.join("")}\n`;
+}

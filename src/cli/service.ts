@@ -1,0 +1,24 @@
+import { createAdminApp, serveAdmin } from "../admin/admin.ts";
+import type { Config } from "../config/config.ts";
+import { type RunningProxy, startProxy } from "../proxy/proxy.ts";
+import { type Address, formatAddress } from "../support/address.ts";
+import type { Log } from "../support/log.ts";
+
+/** The proxy with its admin server: what both `warren proxy` and `warren dev` run. */
+export interface Service {
+  readonly proxy: RunningProxy;
+  readonly adminAddress: Address;
+  shutdown(): Promise<void>;
+}
+
+export async function startService(config: Config, log: Log): Promise<Service> {
+  const proxy = await startProxy(config, log);
+  const admin = await serveAdmin(createAdminApp(proxy, log), config.admin, log);
+  log.info({ listen: formatAddress(proxy.address), admin: formatAddress(admin.address) }, "started");
+  return {
+    proxy,
+    adminAddress: admin.address,
+    // The admin server goes last, so that a balancer sees /readyz fail while work finishes.
+    shutdown: () => proxy.shutdown().finally(() => admin.close()),
+  };
+}
