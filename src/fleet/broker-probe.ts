@@ -1,6 +1,8 @@
 import type { Channel, ChannelModel } from "amqplib";
-import type { NodeConfig } from "./options.ts";
-import { connectAmqp, formatAddress, messageOf, type Address } from "./connect.ts";
+import type { NodeAddress, NodeConfig } from "../config/config.ts";
+import { formatAddress } from "../support/address.ts";
+import { messageOf } from "../support/errors.ts";
+import { connectAmqp, loginAdvice } from "./connect.ts";
 
 const TICK_MS = 100;
 /** A longer tick means that the proxy was stalled, which says nothing about the broker. */
@@ -11,6 +13,7 @@ const REDIAL_MS = 250;
 const REDIAL_REFUSED_MS = 2000;
 /** No broker dies and boots this fast, so one that answers again within it is the same process. */
 const SHORTEST_RESTART_MS = 1500;
+const MAX_QUICK_LOSSES = 3;
 const GOODBYE_MS = 250;
 
 /** One connection attempt and its life. Results reach the probe only while this is its current one. */
@@ -33,9 +36,11 @@ export class BrokerProbe {
   reason = "not probed yet";
   /** Rises whenever the broker may be another process than the one that answered before. */
   incarnation = 0;
+  /** The broker runs, and turned the login down. */
+  refused = false;
   version = "";
 
-  readonly address: Address;
+  readonly address: NodeAddress;
   readonly #node: () => NodeConfig;
   readonly #downAfterMs: () => number;
   readonly #changed: () => void;
@@ -44,14 +49,21 @@ export class BrokerProbe {
   #tickedAt = performance.now();
   #answeredAt = 0;
   #dialAt = 0;
+  /** Connections that broke before their first ping, in a row. Bounds the immediate redials. */
+  #quickLosses = 0;
 
-  constructor(address: Address, node: () => NodeConfig, downAfterMs: () => number, changed: () => void) {
+  constructor(address: NodeAddress, node: () => NodeConfig, downAfterMs: () => number, changed: () => void) {
     this.address = address;
     this.#node = node;
     this.#downAfterMs = downAfterMs;
     this.#changed = changed;
     this.#timer = setInterval(() => this.#tick(), TICK_MS);
     this.#dial();
+  }
+
+  /** False while a broken connection is being made again, when `alive` is in doubt. */
+  get connected(): boolean {
+    return this.#session?.channel !== undefined;
   }
 
   probeNow(): void {
@@ -109,10 +121,10 @@ export class BrokerProbe {
     this.version = connection.connection.serverProperties.version;
     const same = this.alive === true && performance.now() - this.#answeredAt < SHORTEST_RESTART_MS;
     this.#heard(session);
-    if (same) return;
     this.alive = true;
+    this.refused = false;
     this.reason = "";
-    this.incarnation++;
+    if (!same) this.incarnation++;
     this.#changed();
   }
 
@@ -139,31 +151,23 @@ export class BrokerProbe {
   #lost(session: Session, error: unknown): void {
     if (session !== this.#session) return;
     const text = messageOf(error);
-    const { username, vhost } = this.#node();
+    const advice = loginAdvice(error, this.#node());
     if (/\b320\b.*(shutdown|maintenance)/is.test(text)) {
       this.#fail(/maintenance/i.test(text) ? "is in maintenance mode" : "is shutting down", REDIAL_MS);
-    } else if (session.channel && (session.answered || ++this.#quickLosses <= 3)) {
+    } else if (session.channel && (session.answered || ++this.#quickLosses <= MAX_QUICK_LOSSES)) {
       // One broken socket proves nothing. The next attempt decides.
       if (session.answered) this.#quickLosses = 0;
       session.abort.abort();
       this.#dial();
-    } else if (/ACCESS.REFUSED/.test(text)) {
-      this.#fail(`refused the login of user "${username}": check the node's url`, REDIAL_REFUSED_MS);
-    } else if (text.includes("Expected ConnectionOpenOk")) {
-      this.#fail(
-        `refused user "${username}" on vhost "${vhost}": check that the vhost exists, and run ` +
-          `rabbitmqctl set_permissions -p '${vhost}' '${username}' '.*' '.*' '.*'`,
-        REDIAL_REFUSED_MS,
-      );
+    } else if (advice) {
+      this.#fail(advice, REDIAL_REFUSED_MS, true);
     } else {
       this.#fail(`is unreachable (${text})`, REDIAL_MS);
     }
   }
 
-  /** Connections that broke before their first ping, in a row. Bounds the immediate redials. */
-  #quickLosses = 0;
-
-  #fail(why: string, redialMs: number): void {
+  #fail(why: string, redialMs: number, refused = false): void {
+    this.refused = refused;
     this.#session?.abort.abort();
     this.#session = undefined;
     this.#dialAt = performance.now() + redialMs;

@@ -1,11 +1,12 @@
+import { connect as connectTcp, isIP, type Socket } from "node:net";
+import { connect as connectTls, type ConnectionOptions } from "node:tls";
 import { connect, type ChannelModel } from "amqplib";
-import type { NodeConfig } from "./options.ts";
-
-export type Address = NodeConfig["addresses"][number];
+import type { NodeAddress, NodeConfig } from "../config/config.ts";
+import { messageOf } from "../support/errors.ts";
 
 export interface Dial {
   readonly node: NodeConfig;
-  readonly address: Address;
+  readonly address: NodeAddress;
   readonly vhost?: string;
   /** Shown in RabbitMQ's list of connections. */
   readonly purpose: string;
@@ -13,9 +14,22 @@ export interface Dial {
   readonly signal: AbortSignal;
 }
 
-/** Every AMQP connection that the fleet makes under its own login starts here. */
+/** The socket options of every AMQP connection that the fleet makes under its own login. */
+function socketOptionsFor(_node: NodeConfig, { host }: NodeAddress): ConnectionOptions & { noDelay: true } {
+  return { noDelay: true, ...(isIP(host) === 0 && { servername: host }) };
+}
+
+export function connectSocket(node: NodeConfig, address: NodeAddress): Socket {
+  const options = { ...socketOptionsFor(node, address), host: address.host, port: address.port };
+  return (address.tls ? connectTls(options) : connectTcp(options)).setNoDelay(true);
+}
+
 export async function connectAmqp({ node, address, vhost, purpose, signal }: Dial): Promise<ChannelModel> {
-  const socketOptions = { noDelay: true, signal, clientProperties: { connection_name: `warren ${purpose}` } };
+  const socketOptions = {
+    ...socketOptionsFor(node, address),
+    signal,
+    clientProperties: { connection_name: `warren ${purpose}` },
+  };
   const connection = await connect(
     {
       protocol: address.tls ? "amqps" : "amqp",
@@ -32,11 +46,40 @@ export async function connectAmqp({ node, address, vhost, purpose, signal }: Dia
   return connection;
 }
 
-export function formatAddress({ host, port }: Address): string {
-  return `${host.includes(":") ? `[${host}]` : host}:${port}`;
+/** Runs `work` on a connection that ends with it, or when the time is up. */
+export async function withAmqp<T>(
+  dial: Omit<Dial, "signal">,
+  timeoutMs: number,
+  work: (connection: ChannelModel) => Promise<T>,
+): Promise<T> {
+  const abort = new AbortController();
+  const deadline = setTimeout(() => abort.abort(), timeoutMs);
+  let connection: ChannelModel | undefined;
+  try {
+    connection = await connectAmqp({ ...dial, signal: abort.signal });
+    return await work(connection);
+  } finally {
+    await connection?.close().catch(() => {});
+    clearTimeout(deadline);
+    abort.abort();
+  }
 }
 
-export function messageOf(error: unknown): string {
-  if (error instanceof AggregateError && error.errors.length > 0) return messageOf(error.errors[0]);
-  return error instanceof Error ? error.message : String(error);
+/** What to do about a login that a broker turned down, or undefined if the error is another. */
+export function loginAdvice(error: unknown, node: NodeConfig, vhost = node.vhost): string | undefined {
+  const text = messageOf(error);
+  if (/Handshake terminated.*ACCESS.REFUSED/.test(text)) {
+    return `refused the login of user "${node.username}": check the user and password in the node's url`;
+  }
+  if (!text.includes("Expected ConnectionOpenOk")) return undefined;
+  return `refused user "${node.username}" on vhost "${vhost}": check that the vhost exists, and ${grantAdvice(node, vhost)}`;
+}
+
+export function grantAdvice({ username }: NodeConfig, vhost: string): string {
+  return `run rabbitmqctl set_permissions -p ${shellWord(vhost)} ${shellWord(username)} '.*' '.*' '.*'`;
+}
+
+/** People paste advice into a shell. */
+export function shellWord(text: string): string {
+  return /^[\w./@-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
 }

@@ -1,148 +1,318 @@
-import { createHash } from "node:crypto";
-import type { Health, NodeConfig } from "./options.ts";
-import type { NodeMode } from "../core/fleet-view.ts";
-import type { Logger as Log } from "pino";
-import { formatAddress, type Address } from "./connect.ts";
-import { Probe } from "./probe.ts";
+import { isDeepStrictEqual } from "node:util";
+import type { Config, NodeAddress, NodeConfig } from "../config/config.ts";
+import { UserError } from "../support/errors.ts";
+import type { Log } from "../support/log.ts";
+import type { Depths } from "./depths.ts";
+import { countQueues, Drainer } from "./drain.ts";
+import { Starter } from "./founding.ts";
+import { flush, Joiner } from "./join.ts";
+import { Journal, type FleetEvent, type LoopFailure } from "./journal.ts";
+import { exchangeAll, watch } from "./keeper.ts";
+import type { Management } from "./management.ts";
+import { Member, Visit } from "./member.ts";
+import { adopt, drain, promote, undrain, type Adoption } from "./operator.ts";
+import { topologyOf } from "./reader.ts";
+import { checkEntry, release } from "./reload.ts";
+import { Roster } from "./roster.ts";
+import { driftOf, stateOf, statusOf, type NodeDrift, type NodeStatus } from "./status.ts";
 import type { Traffic } from "./traffic.ts";
+
+export type { Adoption, FleetEvent, LoopFailure, NodeDrift, NodeStatus };
+
+const CLOCK_MS = 200;
+const SYNC_EVERY_MS = 5000;
+/** Reading definitions may take up only one part in this many of a broker's time. */
+const SYNC_COST_SHARE = 25;
+const LONGEST_SYNC_GAP_MS = 60_000;
+const DEPTHS_FRESH_MS = 2000;
 
 export interface FleetOptions {
   readonly nodes: readonly NodeConfig[];
-  readonly health: Health;
+  readonly health: Config["health"];
   readonly log: Log;
   readonly traffic: Traffic;
 }
 
-export interface NodeStatus {
-  readonly name: string;
-  readonly state: "down" | "syncing" | "up" | "blocked" | "draining" | "drained";
-  readonly reason: string;
-  readonly home: boolean;
-  readonly address: string;
+/** An edit of the home's definitions that is under way. */
+export interface Edit {
+  readonly management: Management;
+  /** Resolves once every node that is up has the edit. */
+  spread(): Promise<void>;
 }
 
-interface Member {
-  readonly name: string;
-  readonly probe: Probe;
-  mode: NodeMode;
-  life: number;
-  /** Names the join in progress, so that the result of an earlier one is ignored. */
-  join: number;
-}
-
-/** Decides which nodes serve and which is the home, and tells the side that carries clients. */
+/** Decides which nodes serve and which is the home, keeps them alike, and tells the core. */
 export class Fleet {
-  #options: FleetOptions;
-  #members: Member[] = [];
-  #home: Member | undefined;
+  readonly #nodes: readonly NodeConfig[];
+  readonly #journal: Journal;
+  readonly #roster: Roster;
+  readonly #abort = new AbortController();
+  readonly #reported = new WeakMap<Member, string>();
+  /** Reloads and operators' commands, which take turns. */
+  #commands: Promise<unknown> = Promise.resolve();
+  #counting: { at: number; done: Promise<unknown> } | undefined;
+  #syncedAt = performance.now();
+  #viewOwed = false;
 
-  constructor(options: FleetOptions) {
-    this.#options = options;
+  constructor({ nodes, health, log, traffic }: FleetOptions) {
+    this.#nodes = nodes;
+    this.#journal = new Journal(log);
+    this.#roster = new Roster(health, nodes.length === 1, this.#journal, traffic, () => this.#report());
   }
 
+  /** Returns without waiting for any node. */
   async start(): Promise<void> {
-    this.#members = this.#options.nodes.map((node) => {
-      const probe = new Probe(
-        node,
-        () => this.#options.health.downAfterMs,
-        () => this.#probed(member),
-      );
-      const member: Member = { name: node.name, probe, mode: "down", life: 0, join: 0 };
-      return member;
-    });
-    this.#publish();
+    const roster = this.#roster;
+    const { signal } = this.#abort;
+    const starter = new Starter(roster);
+    roster.members = this.#nodes.map((config) => this.#newMember(config));
+    roster.decide();
+    this.#journal.run({ name: "start", signal, bell: roster.startBell, turn: () => starter.turn() });
+    this.#journal.run({ name: "clock", signal, turn: async () => this.#tick() });
   }
 
   async stop(): Promise<void> {
-    await Promise.all(this.#members.map(({ probe }) => probe.stop()));
+    this.#abort.abort();
+    this.#roster.stopped = true;
+    await Promise.all(this.#roster.members.map((member) => this.#retire(member)));
   }
 
-  async reconfigure(nodes: readonly NodeConfig[], health: Health): Promise<void> {
-    if (JSON.stringify(nodes) !== JSON.stringify(this.#options.nodes)) {
-      throw new Error("changing the nodes needs a restart");
-    }
-    this.#options = { ...this.#options, health };
+  /** Throws a UserError, having changed nothing, if the list is refused. */
+  reconfigure(nodes: readonly NodeConfig[], health: Config["health"]): Promise<void> {
+    return this.#inTurn(async () => {
+      const roster = this.#roster;
+      const growing = roster.lone && nodes.length > 1;
+      const entries = nodes.map((config) => {
+        const member = roster.members.find(({ name }) => name === config.name);
+        return {
+          member,
+          config: member && isDeepStrictEqual(member.config, config) ? member.config : config,
+        };
+      });
+      const leaving = roster.members.filter((member) => !entries.some((entry) => entry.member === member));
+      for (const { member, config } of entries) {
+        if (member && (growing || config !== member.config))
+          await checkEntry(member, config, growing || !roster.lone);
+      }
+      await release(roster, leaving);
+
+      roster.health = health;
+      roster.members = entries.map(({ member, config }) => member ?? this.#newMember(config));
+      const ending = leaving.map((member) => this.#retire(member));
+      for (const { member, config } of entries) {
+        if (!member || member.config === config) continue;
+        member.config = config;
+        ending.push(member.probe.reconfigure(config));
+      }
+      for (const { name } of leaving) this.#journal.note("info", name, `node ${name} was removed`);
+      if (growing) roster.grow();
+      roster.decide();
+      await Promise.all(ending);
+    });
   }
 
-  address(name: string): Address {
-    return this.#member(name).probe.address;
+  /** Where new links go. */
+  address(name: string): NodeAddress {
+    return this.#roster.member(name).probe.address;
   }
 
+  /** A client's link broke, so the node is probed now. */
   suspect(name: string): void {
-    this.#member(name).probe.probeNow();
+    this.#find(name)?.probe.probeNow();
   }
 
+  /** The node refused what the home accepted. It takes no publishes until it has been compared again. */
   repair(name: string, reason: string): void {
-    const member = this.#member(name);
-    this.#options.log.warn({ node: name, reason }, "node disagrees with the home");
-    if (member.mode === "up" && member !== this.#home) member.mode = "joining";
-    queueMicrotask(() => (member.mode === "joining" ? this.#join(member) : this.#publish()));
+    const visit = this.#find(name)?.visit;
+    if (visit && visit !== this.#roster.home) {
+      if (visit.stage === "admitted") {
+        visit.stage = "attached";
+        visit.reason = `it refused what the home accepted: ${reason}`;
+      }
+      visit.repairs++;
+      visit.wantSync();
+    }
+    if (this.#viewOwed) return;
+    this.#viewOwed = true;
+    queueMicrotask(() => {
+      this.#viewOwed = false;
+      this.#roster.decide(true);
+    });
   }
 
   ready(): boolean {
-    return this.#home !== undefined;
+    return this.#roster.home !== undefined;
+  }
+
+  /** Why the fleet is not ready, or nothing. */
+  reason(): string {
+    return this.#roster.reason;
   }
 
   nodes(): NodeStatus[] {
-    return this.#members.map((member) => ({
-      name: member.name,
-      state: member.mode === "joining" ? "syncing" : member.mode,
-      reason: member.mode === "down" ? member.probe.reason : "",
-      home: member === this.#home,
-      address: formatAddress(member.probe.address),
-    }));
+    return this.#roster.members.map((member) => statusOf(this.#roster, member));
   }
 
-  #member(name: string): Member {
-    const member = this.#members.find((other) => other.name === name);
-    if (!member) throw new Error(`no node is named "${name}"`);
+  /** The latest, oldest first. */
+  events(): FleetEvent[] {
+    return this.#journal.events();
+  }
+
+  /** The background loops that have thrown. */
+  failures(): LoopFailure[] {
+    return this.#journal.failures();
+  }
+
+  drift(): NodeDrift[] {
+    return this.#roster.members.map((member) => driftOf(this.#roster, member));
+  }
+
+  /** Each node's queues as last counted, also while it is down. It asks no node. */
+  depths(): { node: string; depths: Depths | undefined }[] {
+    return this.#roster.members.map(({ name, depths }) => ({ node: name, depths }));
+  }
+
+  /** Brings `depths` up to date for the nodes that answer. Callers share a count, so it may be polled. */
+  async countQueues(): Promise<void> {
+    if (!this.#counting || performance.now() > this.#counting.at) {
+      const began = performance.now();
+      const counting = {
+        at: Infinity,
+        done: Promise.allSettled(this.#roster.visits().map((visit) => countQueues(visit))),
+      };
+      this.#counting = counting;
+      await counting.done;
+      counting.at =
+        performance.now() + Math.max(DEPTHS_FRESH_MS, SYNC_COST_SHARE * (performance.now() - began));
+    }
+    await this.#counting.done;
+  }
+
+  /** Returns once publishes have stopped. `nodes` shows the progress. */
+  drain(name: string, move: boolean): Promise<void> {
+    return this.#inTurn(() => drain(this.#roster, this.#roster.member(name), move));
+  }
+
+  undrain(name: string): Promise<void> {
+    return this.#inTurn(() => undrain(this.#roster, this.#roster.member(name)));
+  }
+
+  promote(name: string): Promise<void> {
+    return this.#inTurn(() => promote(this.#roster, this.#roster.member(name)));
+  }
+
+  adopt(name: string, confirmed: boolean): Promise<Adoption> {
+    return this.#inTurn(() => adopt(this.#roster, this.#roster.member(name), confirmed));
+  }
+
+  /** The home's management API, for reading. */
+  management(): Management {
+    return this.#source().management;
+  }
+
+  /** The home's management API, for a write. */
+  async edit(): Promise<Edit> {
+    const roster = this.#roster;
+    // A write to a node that another proxy has just moved the home from would be undone.
+    if (!roster.lone) await exchangeAll(roster, [this.#source()]);
+    const home = this.#source();
+    const spread = async (): Promise<void> => {
+      if (roster.lone) return;
+      await flush(roster);
+      if (roster.source !== home)
+        throw new UserError("the home moved during this write, which may be lost: repeat it");
+    };
+    return { management: home.management, spread };
+  }
+
+  #source(): Visit {
+    const { source, reason } = this.#roster;
+    if (!source) throw new UserError(`there is no home: ${reason}`);
+    return source;
+  }
+
+  #find(name: string): Member | undefined {
+    return this.#roster.members.find((member) => member.name === name);
+  }
+
+  #inTurn<T>(command: () => Promise<T>): Promise<T> {
+    const result = this.#commands.then(command);
+    this.#commands = result.catch(() => {});
+    return result;
+  }
+
+  #newMember(config: NodeConfig): Member {
+    const member: Member = new Member(
+      config,
+      () => this.#roster.health.downAfterMs,
+      () => this.#probed(member),
+    );
+    if (this.#abort.signal.aborted) void member.probe.stop();
     return member;
   }
 
+  #retire(member: Member): Promise<void> {
+    member.visit?.end();
+    member.visit = undefined;
+    return member.probe.stop();
+  }
+
   #probed(member: Member): void {
-    const { alive, life, reason } = member.probe;
-    if (alive === false) {
-      this.#options.log.warn({ node: member.name, reason }, "node is down");
-      member.mode = "down";
-    } else if (alive && life !== member.life) {
-      member.life = life;
-      member.mode = "joining";
-      this.#join(member);
-      return;
+    const { alive, life } = member.probe;
+    if (member.visit && (!alive || member.visit.life !== life)) {
+      member.visit.end();
+      member.visit = undefined;
+      // A node that restarted unseen has been away like any other.
+      if (alive) this.#roster.decide();
     }
-    this.#publish();
+    if (alive) (member.visit ??= this.#newVisit(member)).follow();
+    this.#roster.decide();
   }
 
-  #join(member: Member): void {
-    const join = ++member.join;
-    this.#publish();
-    void this.#options.traffic.attached(member.name).then(() => {
-      if (join !== member.join || member.mode !== "joining") return;
-      member.mode = "up";
-      this.#options.log.info({ node: member.name }, "node is up");
-      this.#publish();
+  #newVisit(member: Member): Visit {
+    const roster = this.#roster;
+    const visit: Visit = new Visit(member, (snapshot, ageMs) => {
+      if (roster.source === visit && roster.members.length > 1)
+        roster.traffic.setTopology(topologyOf(snapshot), ageMs);
     });
+    const joiner = new Joiner(roster, visit);
+    const drainer = new Drainer(roster, visit);
+    const { name: node, signal } = visit;
+    // The loops start once the visit is in its place.
+    queueMicrotask(() => {
+      this.#journal.run({
+        name: "record",
+        node,
+        signal,
+        bell: visit.watchBell,
+        turn: () => watch(roster, visit),
+      });
+      this.#journal.run({ name: "sync", node, signal, bell: visit.syncBell, turn: () => joiner.turn() });
+      this.#journal.run({ name: "drain", node, signal, bell: visit.drainBell, turn: () => drainer.turn() });
+    });
+    return visit;
   }
 
-  #publish(): void {
-    const members = this.#members;
-    if (this.#home?.mode !== "up") {
-      const starting = members.every(({ join }) => join <= 1) && !this.#home;
-      const first = members.find(({ probe }) => probe.alive !== false);
-      const up = members.filter(({ mode }) => mode === "up");
-      this.#home = starting
-        ? up.find((member) => member === first)
-        : up.toSorted((a, b) => (a.name < b.name ? -1 : 1))[0];
+  #tick(): number {
+    const roster = this.#roster;
+    const now = performance.now();
+    const costMs = roster.source?.reader.costMs ?? 0;
+    const gapMs = Math.min(Math.max(SYNC_EVERY_MS, SYNC_COST_SHARE * costMs), LONGEST_SYNC_GAP_MS);
+    if (!roster.lone && now - this.#syncedAt >= gapMs) {
+      this.#syncedAt = now;
+      // They all ask at one time, and so share one read of the home.
+      for (const visit of roster.visits()) visit.wantSync(now);
     }
-    this.#options.traffic.setFleet({
-      home: this.#home?.name,
-      reason: this.#home ? "" : members.map(({ name, probe }) => `node ${name}: ${probe.reason}`).join("; "),
-      nodes: members.map(({ name, mode, probe }) => ({
-        name,
-        id: createHash("sha256").update(name).digest("hex").slice(0, 8),
-        mode,
-        generation: probe.generation,
-      })),
-    });
+    roster.decide();
+    return CLOCK_MS;
+  }
+
+  #report(): void {
+    for (const member of this.#roster.members) {
+      const { state, reason } = stateOf(this.#roster, member);
+      const message = `node ${member.name} is ${state}${reason && `: ${reason}`}`;
+      if (member.probe.alive === undefined || this.#reported.get(member) === message) continue;
+      this.#reported.set(member, message);
+      this.#journal.note(state === "down" || state === "blocked" ? "warn" : "info", member.name, message);
+    }
   }
 }

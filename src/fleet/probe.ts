@@ -1,8 +1,8 @@
-import type { NodeConfig } from "./options.ts";
+import type { NodeAddress, NodeConfig } from "../config/config.ts";
+import { formatAddress } from "../support/address.ts";
 import { BrokerProbe } from "./broker-probe.ts";
-import { formatAddress, type Address } from "./connect.ts";
 
-const keyOf = (address: Address): string => `${address.tls} ${formatAddress(address)}`;
+const keyOf = (address: NodeAddress): string => `${address.tls} ${formatAddress(address)}`;
 
 /**
  * Says whether a node is alive and which of its addresses links should use. All addresses of a cluster
@@ -29,8 +29,21 @@ export class Probe {
     this.#brokers = node.addresses.map((address) => this.#watch(address));
   }
 
-  get address(): Address {
+  get address(): NodeAddress {
     return (this.#current?.broker ?? this.#brokers[0]!).address;
+  }
+
+  /** The position of `address` in the node's list. */
+  get index(): number {
+    return this.#current ? this.#brokers.indexOf(this.#current.broker) : 0;
+  }
+
+  get connected(): boolean {
+    return this.#brokers.some((broker) => broker.connected);
+  }
+
+  get refused(): boolean {
+    return !this.alive && this.#brokers.some((broker) => broker.refused);
   }
 
   get version(): string {
@@ -67,7 +80,7 @@ export class Probe {
     await Promise.all(this.#brokers.map((broker) => broker.stop()));
   }
 
-  #watch(address: Address): BrokerProbe {
+  #watch(address: NodeAddress): BrokerProbe {
     return new BrokerProbe(
       address,
       () => this.#node,

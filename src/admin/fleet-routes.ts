@@ -1,0 +1,37 @@
+import { Hono, type Context } from "hono";
+import type { Fleet } from "../fleet/fleet.ts";
+import { UserError } from "../support/errors.ts";
+import { guard, type GuardConfig } from "./guard.ts";
+
+/** The calls behind `warren status`, `drain`, `undrain`, `promote` and `adopt`. */
+export function fleetRoutes(fleet: Fleet, config: () => GuardConfig): Hono {
+  const app = new Hono();
+  app.get("/api/fleet", (context) =>
+    context.json({
+      ready: fleet.ready(),
+      reason: fleet.reason(),
+      nodes: fleet.nodes(),
+      drift: fleet.drift(),
+      failures: fleet.failures(),
+    }),
+  );
+  app.get("/api/events", (context) => context.json(fleet.events()));
+
+  const command = (verb: string, run: (name: string, context: Context) => Promise<object | void>): void => {
+    app.post(`/api/nodes/:name/${verb}`, guard(config), async (context) => {
+      const name = context.req.param("name") ?? "";
+      const status = (): object | undefined => fleet.nodes().find((node) => node.name === name);
+      try {
+        return context.json((await run(name, context)) ?? status());
+      } catch (error) {
+        if (!(error instanceof UserError)) throw error;
+        return context.json({ error: error.message }, status() ? 409 : 404);
+      }
+    });
+  };
+  command("drain", (name, { req }) => fleet.drain(name, req.query("move") === "true"));
+  command("undrain", (name) => fleet.undrain(name));
+  command("promote", (name) => fleet.promote(name));
+  command("adopt", (name, { req }) => fleet.adopt(name, req.query("yes") === "true"));
+  return app;
+}

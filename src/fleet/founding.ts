@@ -1,0 +1,170 @@
+/** How a proxy gets its first record: from the nodes, or by founding the fleet. */
+
+import { UserError } from "../support/errors.ts";
+import type { Item, Snapshot } from "./definitions.ts";
+import { claim, diskId, exchangeAll, identify } from "./keeper.ts";
+import { ManagementError } from "./management.ts";
+import { randomId, type Visit } from "./member.ts";
+import { unrelated } from "./plan.ts";
+import { chooseStart, fleetsOf, type Witness } from "./quorum.ts";
+import { NOTHING } from "./reader.ts";
+import { foundRecord, has, setMark, type FleetRecord } from "./record.ts";
+import type { Roster } from "./roster.ts";
+
+const RETRY_MS = 1000;
+/** Empty nodes that are no majority wait this long for the rest, which may have contents and be booting. */
+const EMPTY_GRACE_MS = 10_000;
+
+/** What the node holds that the home does not know of. */
+export function strangeTo(roster: Roster, home: Snapshot, node: Snapshot): Item[] {
+  const configs = roster.members.map(({ config }) => config);
+  return unrelated(home, node, {
+    users: ["guest", ...configs.map(({ username }) => username)],
+    vhosts: ["/", ...configs.map(({ vhost }) => vhost)],
+  });
+}
+
+export function witnesses(roster: Roster): Witness[] {
+  return roster.members.map(({ name, defaultTag, visit }) => ({
+    name,
+    tag: defaultTag,
+    found: visit?.found,
+  }));
+}
+
+/** Starts from a record that the nodes carry. */
+export function resume(roster: Roster, record: FleetRecord): void {
+  for (const visit of roster.visits()) identify(roster, visit, record);
+  roster.begin(record, true);
+}
+
+/** Starts a new fleet. The others are enrolled at once, which shows a proxy that founds it too its twin. */
+export async function found(roster: Roster, home: Visit, others: readonly Visit[]): Promise<void> {
+  const nodes = await Promise.all(
+    [home, ...others].map(async (visit) => ({
+      visit,
+      id: visit.found?.kind === "none" ? await diskId(visit) : randomId(),
+      tag: visit.member.defaultTag,
+    })),
+  );
+  const record = foundRecord(randomId(), Date.now(), nodes[0]!.id, nodes);
+  await claim(
+    home,
+    nodes[0]!.id,
+    () => record,
+    () => {
+      for (const { visit, id } of nodes) {
+        const taken = roster.visits().some((other) => other.id === id);
+        if (!taken) visit.id = visit.member.lastId = id;
+      }
+      roster.begin(record, true);
+    },
+  );
+  roster.journal.note("info", home.name, `founded the fleet on node ${home.name}`);
+}
+
+/** The loop that runs until there is a record. */
+export class Starter {
+  readonly #roster: Roster;
+  #emptySince: number | undefined;
+  #foundingAt = 0;
+
+  constructor(roster: Roster) {
+    this.#roster = roster;
+  }
+
+  async turn(): Promise<number> {
+    const roster = this.#roster;
+    if (roster.lone || roster.record) return RETRY_MS;
+    if (roster.source) return this.#grow(roster.source);
+    if (this.#pending()) return RETRY_MS;
+    const start = chooseStart(witnesses(roster));
+    if (start.kind === "resume") resume(roster, start.record);
+    else if (start.kind === "wait") this.#explain(start.reason);
+    // Founding reads every node's definitions, so it is not tried at each change.
+    else if (performance.now() >= this.#foundingAt) {
+      try {
+        await this.#tryFounding();
+      } catch (error) {
+        if (!(error instanceof UserError)) throw error;
+        this.#explain(error.message);
+      }
+      this.#foundingAt = performance.now() + RETRY_MS;
+    }
+    return RETRY_MS;
+  }
+
+  #pending(): boolean {
+    return this.#roster.members.some(({ probe, visit }) =>
+      visit ? !visit.found && !visit.trouble : probe.alive === undefined,
+    );
+  }
+
+  /** The node that served alone stays the home, unless another proxy has grown the fleet and moved it. */
+  async #grow(incumbent: Visit): Promise<number> {
+    const roster = this.#roster;
+    const own = incumbent.found;
+    if (this.#pending()) return RETRY_MS;
+    if (own?.kind === "record") {
+      const { record } =
+        fleetsOf(witnesses(roster)).find((fleet) => fleet.record.fleet === own.record.fleet) ?? own;
+      // If it is stale it has served apart from the recorded home, and may have what that lacks.
+      resume(roster, setMark(record, own.node, "diverged", has(record, own.node, "stale")));
+    } else if (own?.kind === "none" && performance.now() >= this.#foundingAt) {
+      this.#foundingAt = performance.now() + RETRY_MS;
+      await found(roster, incumbent, []).catch((error: unknown) => {
+        if (!(error instanceof UserError)) throw error;
+        this.#explain(error.message);
+      });
+    }
+    return RETRY_MS;
+  }
+
+  async #tryFounding(): Promise<void> {
+    const roster = this.#roster;
+    const visits = roster.visits().filter((visit) => visit.found);
+    const contents = await Promise.all(visits.map(({ reader }) => reader.snapshot()));
+    const filled = visits.filter((_, index) => strangeTo(roster, NOTHING, contents[index]!).length > 0);
+    if (filled.length === 0) this.#mayFoundOnEmpty(visits.length);
+
+    const covers = (ours: Snapshot): boolean =>
+      contents.every((theirs) => strangeTo(roster, ours, theirs).length === 0);
+    const home = visits[contents.findIndex(covers)];
+    if (!home) {
+      const names = filled.map(({ name }) => name).join(", ");
+      throw new UserError(
+        `nodes ${names} have different contents and no record: \`warren promote NODE\` chooses the home`,
+      );
+    }
+    // Another proxy may have founded the fleet, and begun to copy, while the definitions were read.
+    const read = await exchangeAll(roster, visits);
+    if (read.includes(false)) throw new ManagementError("a node's record could not be read");
+    if (roster.record || visits.some((visit) => visit.found?.kind !== "none")) return;
+    await found(
+      roster,
+      home,
+      visits.filter((visit) => visit !== home),
+    );
+  }
+
+  /** Serving from an empty node is wrong if one that could not be read has the contents. */
+  #mayFoundOnEmpty(answering: number): void {
+    const { members } = this.#roster;
+    const unread = members.find(({ visit, probe }) => probe.refused || (visit && !visit.found));
+    if (unread) throw new UserError(`the other nodes are empty, and node ${unread.name} cannot be read`);
+    this.#emptySince ??= performance.now();
+    if (answering * 2 <= members.length && performance.now() - this.#emptySince < EMPTY_GRACE_MS) {
+      throw new UserError(
+        `the nodes that answer are empty, so the others get ${EMPTY_GRACE_MS / 1000} s to start`,
+      );
+    }
+  }
+
+  #explain(reason: string): void {
+    const roster = this.#roster;
+    if (reason === roster.startReason) return;
+    roster.startReason = reason;
+    roster.decide();
+    roster.journal.note("warn", undefined, `cannot serve yet: ${reason}`);
+  }
+}

@@ -1,0 +1,147 @@
+import { createHash, randomBytes } from "node:crypto";
+import type { NodeConfig } from "../config/config.ts";
+import { Bell } from "./bell.ts";
+import type { Snapshot } from "./definitions.ts";
+import type { Depths, Endpoint } from "./depths.ts";
+import type { DrainProgress } from "./drain.ts";
+import { Management } from "./management.ts";
+import { Probe } from "./probe.ts";
+import { Reader } from "./reader.ts";
+import type { Found } from "./record.ts";
+import { Sync, type Drift } from "./sync.ts";
+
+export function hashId(text: string): string {
+  return createHash("sha256").update(text).digest("hex").slice(0, 12);
+}
+
+export function randomId(): string {
+  return randomBytes(6).toString("hex");
+}
+
+/** A node in the config. What is here outlasts the node's absences. */
+export class Member {
+  config: NodeConfig;
+  readonly probe: Probe;
+  /** Undefined while the node is down. */
+  visit: Visit | undefined;
+  /** Its id in the record when it was last seen. */
+  lastId: string | undefined;
+  /** As last seen. */
+  depths: Depths | undefined;
+  /** It takes no publishes, because a reload is about to remove it. */
+  leaving = false;
+  /** Its drain carries messages that no one consumes to the home. */
+  moving = false;
+  /** Queues whose messages the home refused. They are tried again when the operator asks again. */
+  readonly unmovable = new Set<string>();
+
+  constructor(config: NodeConfig, downAfterMs: () => number, changed: () => void) {
+    this.config = config;
+    this.probe = new Probe(config, downAfterMs, changed);
+  }
+
+  get name(): string {
+    return this.config.name;
+  }
+
+  /** The id that keys hash on, unless the record has another. A fleet of one has only this. */
+  get defaultTag(): string {
+    return hashId(this.name);
+  }
+}
+
+export type Stage =
+  /** Clients have no links to it. */
+  | "apart"
+  | "attaching"
+  | "attached"
+  /** It routes as the home does. */
+  | "admitted";
+
+/**
+ * One unbroken stay of a node, from answering the probe to failing it. Everything learnt in that time is
+ * here and dies with it, so a late result from an earlier stay can change nothing.
+ */
+export class Visit {
+  readonly member: Member;
+  readonly life: number;
+  readonly reader: Reader;
+  readonly sync: Sync;
+  readonly watchBell = new Bell();
+  readonly syncBell = new Bell();
+  readonly drainBell = new Bell();
+  management: Management;
+
+  /** Its id in this fleet's record. Undefined until it has shown that it belongs, or has been enrolled. */
+  id: string | undefined;
+  /** The Erlang names of its brokers. */
+  brokers: readonly string[] | undefined;
+  found: Found | undefined;
+  /** Why its record cannot be read or written now. */
+  trouble: string | undefined;
+  /** Why its last comparison with the home failed. */
+  syncTrouble: string | undefined;
+  alarm: string | undefined;
+  stage: Stage = "apart";
+  /** Why it is not admitted. */
+  reason = "reading its record";
+  /** Its first attempt to join has ended, well or not. */
+  tried = false;
+  /** Rises with each disagreement that a client meets. A comparison that began earlier proves nothing. */
+  repairs = 0;
+  drift: readonly Drift[] = [];
+  comparedAt: string | undefined;
+  /** When a comparison was last asked for, if none has begun since. */
+  wantedAt: number | undefined;
+  /** Told whether the next comparison to begin left the node like the home. */
+  waiters: ((synced: boolean) => void)[] = [];
+  progress: DrainProgress | undefined;
+  /** Reads and writes of its record, which take turns. */
+  exchanges: Promise<unknown> = Promise.resolve();
+
+  readonly #abort = new AbortController();
+  #connectedFor: { generation: number; config: NodeConfig };
+
+  constructor(member: Member, onRead: (snapshot: Snapshot, ageMs: number) => void) {
+    this.member = member;
+    this.life = member.probe.life;
+    this.management = new Management(member.config, member.probe.index);
+    this.#connectedFor = { generation: member.probe.generation, config: member.config };
+    this.reader = new Reader(() => this.management, onRead);
+    this.sync = new Sync(this);
+  }
+
+  get name(): string {
+    return this.member.name;
+  }
+
+  get signal(): AbortSignal {
+    return this.#abort.signal;
+  }
+
+  get endpoint(): Endpoint {
+    return { node: this.member.config, address: this.member.probe.address };
+  }
+
+  /** Follows a cluster to another of its brokers, or the config to a new login. */
+  follow(): void {
+    const { config, probe } = this.member;
+    if (this.#connectedFor.generation === probe.generation && this.#connectedFor.config === config) return;
+    this.#connectedFor = { generation: probe.generation, config };
+    this.management.close();
+    this.management = new Management(config, probe.index);
+    this.brokers = undefined;
+    this.wantSync();
+  }
+
+  wantSync(at = performance.now()): void {
+    this.wantedAt = at;
+    this.syncBell.ring();
+  }
+
+  end(): void {
+    this.#abort.abort();
+    this.management.close();
+    for (const waiter of this.waiters.splice(0)) waiter(false);
+  }
+}

@@ -1,0 +1,164 @@
+/** What an operator can tell the fleet. Each refusal is a UserError that says what to do instead. */
+
+import { UserError } from "../support/errors.ts";
+import { describe } from "./definitions.ts";
+import { found, resume, witnesses } from "./founding.ts";
+import { flush } from "./join.ts";
+import { claim, enlist, exchange, exchangeAll, identify } from "./keeper.ts";
+import { randomId, type Member, type Visit } from "./member.ts";
+import { plan } from "./plan.ts";
+import { fleetsOf } from "./quorum.ts";
+import { enrol, has, moveHome, reconcile, setMark, type FleetRecord } from "./record.ts";
+import type { Roster } from "./roster.ts";
+
+export interface Adoption {
+  readonly node: string;
+  readonly adopted: boolean;
+  /** What sync removes from the node, or overwrites on it. A queue that holds messages is only unbound. */
+  readonly removes: readonly string[];
+}
+
+export async function drain(roster: Roster, member: Member, move: boolean): Promise<void> {
+  const id = await recordedId(roster, member);
+  if (!roster.has(member, "draining")) {
+    const { home, source } = roster;
+    if (!home)
+      throw new UserError(`there is no home to take the publishes of node ${member.name}: ${roster.reason}`);
+    const next = source === member.visit ? await successor(roster, member) : undefined;
+    roster.change((record) => setMark(next ? moveHome(record, next.id!) : record, id, "draining", true));
+    roster.journal.note("info", member.name, `an operator drains node ${member.name}`);
+  }
+  member.moving ||= move;
+  member.unmovable.clear();
+  await save(roster);
+}
+
+export async function undrain(roster: Roster, member: Member): Promise<void> {
+  const id = await recordedId(roster, member);
+  member.moving = false;
+  if (!roster.has(member, "draining")) return;
+  roster.change((record) => setMark(record, id, "draining", false));
+  roster.journal.note("info", member.name, `an operator undrained node ${member.name}`);
+  await save(roster);
+}
+
+/** Makes the node the home as it is, whatever the rules say. */
+export async function promote(roster: Roster, member: Member): Promise<void> {
+  const visit = await reach(roster, member);
+  if (roster.lone) return;
+  if (!roster.record) {
+    const { found: own } = visit;
+    const fleet = fleetsOf(witnesses(roster)).find(
+      ({ record }) => own?.kind === "record" && record.fleet === own.record.fleet,
+    );
+    if (fleet) {
+      identify(roster, visit, fleet.record);
+      resume(roster, enthrone(fleet.record, visit.id!));
+    } else await found(roster, visit, []);
+  } else if (visit.id) {
+    // A node that serves becomes the home with all that the present one has.
+    if (roster.source && !roster.has(member, "stale")) {
+      await flush(roster);
+      if (roster.has(member, "stale"))
+        throw new UserError(`node ${member.name} could not be synced: ${visit.reason}`);
+    }
+    roster.change((record) => enthrone(record, visit.id!));
+  } else {
+    // Its contents have nothing to do with the others', so each keeps its own until it is adopted.
+    const id = randomId();
+    const tag = roster.tagOf(member);
+    const taken = (record: FleetRecord): FleetRecord =>
+      record.nodes.reduce(
+        (sum, other) => setMark(sum, other.id, "diverged", true),
+        enthrone(enrol(record, id, tag), id),
+      );
+    await claim(
+      visit,
+      id,
+      () => taken(roster.record!),
+      (written) => roster.change((record) => reconcile(record, written)),
+    );
+  }
+  member.moving = false;
+  roster.journal.note("warn", member.name, `an operator made node ${member.name} the home`);
+  await save(roster);
+}
+
+/** Lets sync make a node with contents of its own like the home. Without `confirmed`, it only lists them. */
+export async function adopt(roster: Roster, member: Member, confirmed: boolean): Promise<Adoption> {
+  const visit = await reach(roster, member);
+  const { source } = roster;
+  if (!source) throw new UserError(`there is no home to copy from: ${roster.reason}`);
+  if (roster.lone || (visit.id && !roster.has(member, "diverged"))) {
+    throw new UserError(`node ${member.name} already belongs to the fleet`);
+  }
+  const [home, node] = await Promise.all([source.reader.snapshot(), visit.reader.snapshot()]);
+  const removes = plan(home, node, { login: member.config.username, diverged: false })
+    .filter(({ action }) => action === "remove" || action === "replace" || action === "copy")
+    .flatMap((step) => (step.node ? [describe(step.node)] : []));
+  if (confirmed) {
+    if (visit.id) roster.change((record) => setMark(record, visit.id!, "diverged", false));
+    else await enlist(roster, visit, randomId());
+    roster.journal.note("warn", member.name, `an operator adopted node ${member.name}`);
+    await save(roster);
+  }
+  return { node: member.name, adopted: confirmed, removes };
+}
+
+/** Syncs, and resolves to the node that can then take over from the home. */
+export async function successor(roster: Roster, member: Member): Promise<Visit> {
+  const next = (): Visit => {
+    const visit = roster.successors().find(({ stage }) => stage === "admitted");
+    if (!visit) throw new UserError(`node ${member.name} is the home, and no other node is up to take over`);
+    return visit;
+  };
+  next();
+  await flush(roster);
+  if (roster.source !== member.visit) throw new UserError("the home moved meanwhile: try again");
+  return next();
+}
+
+/** A stale home has another history than the rest, so they must be synced from it before they serve. */
+function enthrone(before: FleetRecord, id: string): FleetRecord {
+  let record = before.home.node === id && !has(before, id, "stale") ? before : moveHome(before, id);
+  for (const other of before.nodes) {
+    record = setMark(record, other.id, "diverged", false);
+    if (has(before, id, "stale")) record = setMark(record, other.id, "stale", other.id !== id);
+  }
+  return setMark(record, id, "draining", false);
+}
+
+async function reach(roster: Roster, member: Member): Promise<Visit> {
+  const { visit, name, probe } = member;
+  if (!visit) throw new UserError(`node ${name} is down: ${probe.reason}`);
+  if (roster.lone) return visit;
+  await exchangeAll(roster, readable(roster));
+  if (!(await exchange(roster, visit)) && visit.found?.kind !== "unreadable") {
+    throw new UserError(`node ${name}: ${visit.trouble}`);
+  }
+  return visit;
+}
+
+async function recordedId(roster: Roster, member: Member): Promise<string> {
+  if (roster.lone) throw new UserError(`node ${member.name} is the only node: add another first`);
+  await exchangeAll(roster, readable(roster));
+  if (!roster.record) throw new UserError(`the fleet has not started: ${roster.reason}`);
+  const id = roster.idOf(member);
+  if (id === undefined) {
+    const why = member.visit?.reason ?? member.probe.reason;
+    throw new UserError(`node ${member.name} has not joined the fleet: ${why}`);
+  }
+  return id;
+}
+
+/** Other proxies learn of a change only from the nodes. */
+async function save(roster: Roster): Promise<void> {
+  const visits = roster.visits().filter(({ id }) => id);
+  if ((await exchangeAll(roster, visits)).includes(true)) return;
+  const why = visits[0]?.trouble ?? "no node answers";
+  throw new UserError(`this proxy obeys, but others will not until it can write the record: ${why}`);
+}
+
+function readable(roster: Roster): Visit[] {
+  return roster.visits().filter(({ trouble }) => !trouble);
+}

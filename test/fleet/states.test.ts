@@ -1,0 +1,260 @@
+import { afterEach, beforeAll, describe, expect, test } from "vitest";
+import { ADMIN, nodeEntry, type Rabbit, reservePort, startNodes, until } from "../support/index.ts";
+import {
+  addUser,
+  definitions,
+  endTest,
+  fill,
+  names,
+  open,
+  recordOn,
+  reset,
+  startFleet,
+  startPair,
+} from "./harness.ts";
+import { Relay } from "./relay.ts";
+
+let a: Rabbit, b: Rabbit, c: Rabbit;
+
+beforeAll(async () => {
+  [a, b, c] = await startNodes(3);
+});
+
+afterEach(async () => {
+  await endTest();
+  await Promise.all([a, b, c].map(reset));
+});
+
+describe("starting", () => {
+  test("nodes with different contents wait for promote, and the other keeps its own", async () => {
+    await (await open(a.url)).channel.assertQueue("one");
+    await (await open(b.url)).channel.assertQueue("two");
+    const fleet = await startFleet([a, b]);
+    await fleet.when(() => /different contents.*warren promote/.test(fleet.reason()));
+    await fleet.promote("b");
+    await fleet.when(() => fleet.home() === "b");
+    await fleet.says("a", /warren adopt a/);
+    expect(await names(a, "/queues")).toEqual(["one"]);
+  });
+
+  test("two proxies that found the fleet at once, in different orders, end with one fleet and one home", async () => {
+    const fleets = await Promise.all([startFleet([a, b, c]), startFleet([c, b, a])]);
+    await fleets[1].when(async () => {
+      const records = await Promise.all([a, b, c].map(recordOn));
+      const agreed = new Set(records.map(({ fleet, home }) => fleet + home.node)).size === 1;
+      return (
+        agreed &&
+        fleets[0].home() === fleets[1].home() &&
+        fleets.every((fleet) => fleet.nodes().every(({ state }) => state === "up"))
+      );
+    });
+    const ids = fleets.map(({ views }) =>
+      Object.fromEntries(views.at(-1)!.nodes.map(({ name, id }) => [name, id])),
+    );
+    expect(ids[0]).toEqual(ids[1]);
+  });
+
+  test.each(["first", "last"])(
+    "growing by a reload keeps the old node, listed %s, as the home and keeps its id",
+    async (place) => {
+      const fleet = await startFleet([b]);
+      await fleet.allUp();
+      expect(await recordOn(b)).toBeUndefined();
+      const serving = fleet.views.length - 1;
+      await fleet.reload(place === "first" ? [b, a] : [a, b]);
+      await fleet.allUp();
+      const seen = fleet.views
+        .slice(serving)
+        .map(({ home, nodes }) => JSON.stringify([home, nodes.find(({ name }) => name === "b")]));
+      expect(new Set(seen)).toEqual(new Set([seen[0]]));
+      expect(fleet.home()).toBe("b");
+    },
+  );
+
+  test("a stale node alone does not serve until it is promoted", async () => {
+    const { fleet, toA, toB } = await startPair(a, b);
+    toB.refuse();
+    await fleet.state("b", "down");
+    toA.refuse();
+    await fleet.state("a", "down");
+    toB.heal();
+    await fleet.when(() => /node b is stale.*warren promote/.test(fleet.reason()));
+    expect(fleet.ready()).toBe(false);
+    await fleet.promote("b");
+    await fleet.when(() => fleet.home() === "b");
+  });
+
+  test("after two histories meet, nothing is removed until an operator chooses", async () => {
+    await addUser(a, "fired", "secret");
+    const { fleet, toA, toB } = await startPair(a, b);
+    toB.refuse();
+    await (await open(a.url)).channel.assertQueue("declared-meanwhile");
+    await a.api("DELETE", "/users/fired");
+    await until(async () => (await recordOn(a)).nodes.some((node) => node.stale.set));
+    await fleet.stop();
+    const before = await definitions(a);
+
+    toA.refuse();
+    toB.heal();
+    const next = await startFleet([toA.entry, toB.entry]);
+    await next.when(() => next.home() === "b");
+    toA.heal();
+    await next.says("a", /served apart.*warren promote/);
+    expect(await definitions(a)).toEqual(before);
+
+    await next.promote("a");
+    await next.allUp();
+    expect(next.home()).toBe("a");
+    expect(await definitions(b)).toEqual(before);
+  });
+
+  test("says what to enable or grant", async () => {
+    await (await open(a.url)).channel.assertQueue("ours");
+    await addUser(c, "plain", "hunter2");
+    const plain = {
+      ...nodeEntry(c),
+      url: c.url.replace(`${ADMIN.username}:${ADMIN.password}`, "plain:hunter2"),
+    };
+    const first = await startFleet([
+      a,
+      { ...nodeEntry(b), management: `http://127.0.0.1:${await reservePort()}` },
+      plain,
+    ]);
+    await first.says("b", /rabbitmq-plugins enable rabbitmq_management/);
+    await first.says("c", /rabbitmqctl set_user_tags plain administrator/);
+    await c.api("PUT", "/users/plain", { password: "hunter2", tags: "monitoring" });
+    const second = await startFleet([
+      a,
+      { ...nodeEntry(b), url: b.url.replace(ADMIN.password, "hunter2") },
+      plain,
+    ]);
+    await second.says("b", /refused the login of user "warren"/);
+    await second.says("c", /rabbitmqctl set_user_tags plain administrator/);
+    const shown = JSON.stringify([first, second].map((fleet) => [fleet.nodes(), fleet.events()]));
+    expect(shown).not.toMatch(/hunter2|warren-secret/);
+  });
+});
+
+describe("node states", () => {
+  test("a lone broken probe socket changes nothing", async () => {
+    const { fleet, toA } = await startPair(a, b);
+    const probePort = async () =>
+      (await a.ctl("list_connections", "peer_port", "client_properties")).match(
+        /^\d+(?=.*warren probe)/m,
+      )?.[0];
+    const [views, before] = [fleet.views.length, await probePort()];
+    toA.breakSockets();
+    await until(async () => ![before, undefined].includes(await probePort()));
+    expect(fleet.views.slice(views)).toEqual([]);
+  });
+
+  test("a proxy that is overruled about the home stops serving, and does not move it again", async () => {
+    const [toA, toB] = [await Relay.to(a), await Relay.to(b)];
+    const first = await startFleet([toA.entry, b, c]);
+    await first.allUp();
+    const second = await startFleet([a, toB.entry, c]);
+    await second.allUp();
+    toA.refuse();
+    await second.when(() => second.home() === "b" && second.node("a").state === "up");
+    toB.refuse();
+    await first.when(() => /another proxy keeps the home/.test(first.reason()));
+    expect([first.ready(), second.home()]).toEqual([false, "a"]);
+    toA.heal();
+    await first.when(() => first.home() === "a");
+  });
+
+  test("an alarm blocks a node, and the home stays", async () => {
+    const { fleet } = await startPair(a, b);
+    await a.ctl("set_vm_memory_high_watermark", "0");
+    await fleet.state("a", "blocked");
+    await a.ctl("set_vm_memory_high_watermark", "0.4");
+    await fleet.state("a", "up");
+    expect(new Set(fleet.views.flatMap(({ home }) => home ?? []))).toEqual(new Set(["a"]));
+  });
+
+  test("R1: a join that ends after its node has failed again admits nothing", async () => {
+    const toB = await Relay.to(b);
+    const joins: (() => void)[] = [];
+    let holding = true;
+    const attached = (name: string) =>
+      name === "b" && holding ? new Promise<void>((resolve) => joins.push(resolve)) : Promise.resolve();
+    const fleet = await startFleet([a, toB.entry], { attached });
+    await fleet.when(() => joins.length === 1);
+    toB.refuse();
+    await fleet.state("b", "down");
+    toB.heal();
+    await fleet.when(() => joins.length === 2);
+    holding = false;
+    joins[0]();
+    // Several comparisons' worth of calls to the nodes, in which a join that went on would have ended.
+    for (let round = 0; round < 10; round++) await fleet.synced();
+    expect(fleet.node("b")).toMatchObject({ state: "syncing", reason: "attaching clients" });
+    expect(fleet.views.map(({ nodes }) => nodes[1].mode)).not.toContain("up");
+    joins[1]();
+    await fleet.allUp();
+  });
+
+  test("K3: a loop that throws names its node, shows as failing, and restarts", async () => {
+    let broken = true;
+    const attached = (name: string) => {
+      if (name === "b" && broken) throw new TypeError("a bug");
+      return Promise.resolve();
+    };
+    const fleet = await startFleet([a, b], { attached });
+    await fleet.when(() => fleet.failures()[0]?.count >= 2);
+    expect(fleet.failures()).toMatchObject([{ loop: "sync", node: "b", error: "a bug", failing: true }]);
+    expect(fleet.events().filter(({ level }) => level === "error")).toMatchObject([
+      { message: expect.stringMatching(/sync loop of node b.*a bug/) },
+    ]);
+    broken = false;
+    await fleet.allUp();
+    await fleet.when(() => !fleet.failures()[0].failing);
+  });
+
+  test("K4: the record carries a version, and a newer one is never overwritten", async () => {
+    const { fleet, toB } = await startPair(a, b);
+    expect((await recordOn(b)).version).toBe(1);
+    toB.refuse();
+    await fleet.state("b", "down");
+    const newer = { version: 2, shape: "unknown" };
+    await b.api("PUT", "/global-parameters/warren", { value: newer });
+    toB.heal();
+    await fleet.says("b", /version 2.*upgrade Warren/);
+    await expect(fleet.adopt("b", true)).rejects.toThrow(/version 2/);
+    await expect(fleet.promote("b")).rejects.toThrow(/version 2/);
+    await fleet.synced();
+    expect(await recordOn(b)).toEqual(newer);
+  });
+});
+
+describe("a reload", () => {
+  test("that would remove a node with messages is refused, also while that node is down", async () => {
+    await (await open(a.url)).channel.assertQueue("jobs");
+    const { fleet, toA, toB } = await startPair(a, b);
+    await fill((await open(b.url)).channel, "jobs", 3);
+    const views = fleet.views.length;
+    await expect(fleet.reload([toA.entry, c])).rejects.toThrow(
+      "node b holds 3 messages: run `warren drain b`",
+    );
+    expect(fleet.views.slice(views)).toEqual([]);
+    toB.refuse();
+    await fleet.state("b", "down");
+    await expect(fleet.reload([toA.entry])).rejects.toThrow(/when last seen.*warren drain b/);
+    await fleet.drain("b", false);
+    await fleet.reload([toA.entry]);
+    expect(fleet.nodes()).toMatchObject([{ name: "a", state: "up" }]);
+  });
+
+  test("that removes an empty home hands over first, and one with a wrong entry changes nothing", async () => {
+    const fleet = await startFleet([a, b]);
+    await fleet.allUp();
+    const views = fleet.views.length;
+    await expect(
+      fleet.reload([a, { ...nodeEntry(b), url: b.url.replace(ADMIN.password, "x") }]),
+    ).rejects.toThrow(/node b: refused the login/);
+    await expect(fleet.reload([a, nodeEntry(c, "b")])).rejects.toThrow(/another broker.*warren drain b/);
+    expect(fleet.views.slice(views)).toEqual([]);
+    await fleet.reload([b]);
+    expect(new Set(fleet.views.slice(views).map(({ home }) => home))).toEqual(new Set(["b"]));
+  });
+});

@@ -1,0 +1,240 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { afterEach, beforeAll, expect, test } from "vitest";
+import { type Rabbit, startNodes, until } from "../support/index.ts";
+import {
+  addUser,
+  canLogIn,
+  definitions,
+  endTest,
+  fill,
+  names,
+  open,
+  recordOn,
+  reset,
+  startFleet,
+  startPair,
+} from "./harness.ts";
+import { Relay } from "./relay.ts";
+
+let a: Rabbit, b: Rabbit, c: Rabbit;
+
+beforeAll(async () => {
+  [a, b, c] = await startNodes(3);
+});
+
+afterEach(async () => {
+  await endTest();
+  await Promise.all([a, b, c].map(reset));
+});
+
+test("copies every kind of definition, and later removes it", async () => {
+  const vhost = encodeURIComponent("two words/é");
+  const huge = { arguments: { "x-max-length-bytes": { "!": "long", value: 2n ** 63n - 1n } } };
+  await a.api("PUT", `/vhosts/${vhost}`, { description: "second" });
+  await addUser(a, "app", "secret");
+  await a.api("PUT", "/user-limits/app/max-connections", { value: 5 });
+  await a.api("PUT", `/permissions/${vhost}/app`, { configure: "^app", write: ".*", read: ".*" });
+  await a.api("PUT", "/topic-permissions/%2F/app", { exchange: "amq.topic", write: "^a", read: "^b" });
+  await a.api("PUT", "/policies/%2F/ttl", { pattern: "^t", definition: { "message-ttl": 9000 } });
+  await a.api("PUT", "/operator-policies/%2F/cap", { pattern: "^t", definition: { "max-length": 9 } });
+  await a.api("PUT", `/vhost-limits/${vhost}/max-queues`, { value: 50 });
+  await a.api("PUT", "/global-parameters/team", { value: { name: "ops" } });
+  const { channel } = await open(`${a.url}/${vhost}`);
+  await channel.assertExchange("in/box?#", "headers", { alternateExchange: "amq.fanout" });
+  await channel.assertQueue("a b%2F", { durable: false, autoDelete: true, maxPriority: 3 });
+  await channel.assertQueue("huge", huge);
+  await channel.assertQueue("quorum", { arguments: { "x-queue-type": "quorum" } });
+  await channel.bindQueue("a b%2F", "in/box?#", "k/1 #", { "x-match": "any", n: 1, list: [1, "x"] });
+  await channel.bindQueue("huge", "amq.topic", "");
+  await channel.bindExchange("in/box?#", "amq.direct", "key");
+
+  const fleet = await startFleet([b, a]);
+  await fleet.allUp();
+  expect(fleet.home()).toBe("a");
+  expect(await definitions(b)).toEqual(await definitions(a));
+  expect(await canLogIn(b.port, "app", "secret")).toBe(true);
+  await (await open(`${b.url}/${vhost}`)).channel.assertQueue("huge", huge);
+
+  const settled = fleet.views.length;
+  await a.api("PUT", "/user-limits/app/max-channels", { value: 7 });
+  await a.api("DELETE", "/user-limits/app/max-connections");
+  await a.api("DELETE", "/topic-permissions/%2F/app");
+  await a.api("DELETE", `/permissions/${vhost}/app`);
+  await a.api("DELETE", "/policies/%2F/ttl");
+  await a.api("DELETE", "/operator-policies/%2F/cap");
+  await a.api("DELETE", `/vhost-limits/${vhost}/max-queues`);
+  await a.api("DELETE", "/global-parameters/team");
+  await channel.unbindQueue("huge", "amq.topic", "");
+  await channel.deleteExchange("in/box?#");
+  await channel.deleteQueue("a b%2F");
+  await channel.deleteQueue("quorum");
+  await expect.poll(() => definitions(b), { interval: 500 }).toEqual(await definitions(a));
+  expect(fleet.views.slice(settled)).toEqual([]);
+});
+
+test("never deletes a message, acked or not, and reports the queue that it unbinds", async () => {
+  const { channel } = await open(a.url);
+  const holding = ["quorum", "ready", "unacked"];
+  for (const queue of [...holding, "empty"]) {
+    await channel.assertQueue(queue, { arguments: queue === "quorum" ? { "x-queue-type": "quorum" } : {} });
+    await channel.bindQueue(queue, "amq.fanout", "");
+  }
+  const { fleet, toB } = await startPair(a, b);
+  toB.refuse();
+  await fleet.state("b", "down");
+  const onB = await open(b.url);
+  for (const queue of holding) await fill(onB.channel, queue, 1);
+  await onB.channel.get("unacked");
+  await onB.channel.get("quorum");
+  for (const queue of await names(a, "/queues")) await channel.deleteQueue(queue);
+  toB.heal();
+  await fleet.allUp();
+
+  expect(await names(b, "/queues")).toEqual(holding);
+  expect((await definitions(b)).bindings).toEqual([]);
+  expect(fleet.drift()[1].differences).toContain(
+    'queue "unacked" in vhost "/" is not on the home: it holds messages',
+  );
+  await onB.channel.close();
+  const again = await open(b.url);
+  for (const queue of holding) await until(() => again.channel.get(queue));
+});
+
+test("a queue declared anew with other arguments is replaced once it is empty", async () => {
+  const { channel } = await open(a.url);
+  await channel.assertQueue("jobs");
+  const { fleet } = await startPair(a, b);
+  const onB = await open(b.url);
+  await fill(onB.channel, "jobs", 1);
+  await channel.deleteQueue("jobs");
+  await channel.assertQueue("jobs", { maxLength: 5 });
+  await fleet.synced();
+  expect(fleet.node("b")).toMatchObject({
+    state: "syncing",
+    stale: true,
+    reason: expect.stringMatching(/"jobs".*holds messages/),
+  });
+  expect(await onB.channel.get("jobs", { noAck: true })).toBeTruthy();
+  await fleet.allUp();
+  expect(await definitions(b)).toEqual(await definitions(a));
+});
+
+test("reports, with its content, what it undoes on a former home", async () => {
+  const { fleet, toA } = await startPair(a, b);
+  toA.refuse();
+  await fleet.when(() => fleet.home() === "b");
+  await a.api("PUT", "/policies/%2F/late", { pattern: "^x", definition: { "max-length": 77 } });
+  toA.heal();
+  await fleet.allUp();
+  expect(fleet.home()).toBe("b");
+  expect(fleet.events()).toContainEqual(
+    expect.objectContaining({
+      level: "warn",
+      node: "a",
+      details: [expect.stringMatching(/removed policy "late".*"max-length":77/)],
+    }),
+  );
+});
+
+test("leaves a node with unrelated contents untouched until it is adopted", async () => {
+  await (await open(a.url)).channel.assertQueue("ours");
+  await (await open(c.url)).channel.assertQueue("theirs");
+  await addUser(c, "stranger", "secret");
+  const before = await definitions(c);
+  const fleet = await startFleet([a, b]);
+  await fleet.allUp();
+  await fleet.reload([a, b, c]);
+  await fleet.says("c", /contents of its own.*warren adopt c/);
+  await fleet.synced();
+
+  const { removes } = await fleet.adopt("c", false);
+  expect(removes).toEqual(
+    expect.arrayContaining([
+      expect.stringMatching(/^queue "theirs"/),
+      expect.stringMatching(/^user "stranger"/),
+    ]),
+  );
+  expect(await definitions(c)).toEqual(before);
+  expect(await recordOn(c)).toBeUndefined();
+  expect(fleet.views.flatMap(({ nodes }) => nodes[2]?.mode ?? [])).not.toContain("joining");
+
+  await fleet.adopt("c", true);
+  await fleet.allUp();
+  expect(await definitions(c)).toEqual(await definitions(a));
+});
+
+test("a node seeded with an export of the home, record and all, joins under its own id", async () => {
+  await (await open(a.url)).channel.assertQueue("ours");
+  const fleet = await startFleet([a, b]);
+  await fleet.allUp();
+  const { queues, global_parameters } = await a.api<any>("GET", "/definitions");
+  await c.api("POST", "/definitions", {
+    queues,
+    global_parameters: global_parameters.filter(({ name }) => name === "warren"),
+  });
+  await fleet.reload([c, a, b]);
+  await fleet.allUp();
+  expect((await recordOn(c)).node).not.toBe((await recordOn(a)).node);
+});
+
+test("a direct client's exclusive queue keeps publishes from the other node, which can still take over", async () => {
+  await (await open(a.url)).channel.assertQueue("tap", { exclusive: true });
+  const toA = await Relay.to(a);
+  const fleet = await startFleet([toA.entry, b]);
+  await fleet.says("b", /exclusive queue "tap".*only its client/);
+  await fleet.when(() => fleet.ready());
+  const before = fleet.views.length;
+  toA.refuse();
+  await fleet.when(() => fleet.home() === "b");
+  expect(fleet.views.slice(before).map(({ home }) => home)).not.toContain(undefined);
+});
+
+test("a repair stops publishes at once, always answers with a view, and mends the node", async () => {
+  await (await open(a.url)).channel.assertQueue("jobs");
+  const { fleet } = await startPair(a, b);
+  await b.api("DELETE", "/queues/%2F/jobs");
+  const before = fleet.views.length;
+  for (let count = 0; count < 1000; count++) fleet.repair("b", "no queue 'jobs'");
+  expect(fleet.node("b").state).toBe("syncing");
+  expect(fleet.views).toHaveLength(before);
+  await sleep(0);
+  expect(fleet.views.slice(before).map(({ nodes }) => nodes[1].mode)).toEqual(["joining"]);
+  await fleet.allUp();
+  expect(await names(b, "/queues")).toEqual(["jobs"]);
+});
+
+test("does not flap over topology that changes on the home first and on the node a moment later", async () => {
+  const { fleet } = await startPair(a, b);
+  const [home, node] = [(await open(a.url)).channel, (await open(b.url)).channel];
+  const both = async (action: (channel: typeof home) => Promise<unknown>) => {
+    await action(home);
+    await sleep(3);
+    await action(node);
+  };
+  await both((channel) => channel.assertQueue("steady"));
+  const views = fleet.views.length;
+  let churning = true;
+  const churn = async (step: (round: number) => Promise<void>) => {
+    for (let round = 0; churning; round++) await step(round);
+  };
+  const churners = Promise.all([
+    churn(async (round) => {
+      await both((channel) => channel.assertQueue(`short${round}`, { durable: false }));
+      await both((channel) => channel.bindQueue(`short${round}`, "amq.fanout", ""));
+      await both((channel) => channel.deleteQueue(`short${round}`));
+    }),
+    churn(async () => {
+      await both((channel) => channel.bindQueue("steady", "amq.direct", "toggled"));
+      const routed = await node.assertQueue("steady");
+      node.publish("amq.direct", "toggled", Buffer.from("x"));
+      await node.waitForConfirms();
+      expect((await node.assertQueue("steady")).messageCount).toBe(routed.messageCount + 1);
+      await both((channel) => channel.unbindQueue("steady", "amq.direct", "toggled"));
+    }),
+  ]);
+  for (let round = 0; round < 20; round++) await fleet.synced();
+  churning = false;
+  await churners;
+  expect(fleet.views.slice(views)).toEqual([]);
+  expect(await names(b, "/queues")).toEqual(["steady"]);
+});
