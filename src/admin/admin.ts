@@ -5,6 +5,7 @@ import type { RunningProxy } from "../proxy/proxy.ts";
 import type { Address } from "../support/address.ts";
 import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
+import { fleetRoutes } from "./fleet-routes.ts";
 
 const MAX_CONNECTIONS = 1024;
 const REQUEST_TIMEOUT_MS = 10_000;
@@ -16,13 +17,21 @@ export interface RunningAdmin {
 
 export function createAdminApp(proxy: RunningProxy, log: Log): Hono {
   const app = new Hono();
-  app.get("/healthz", (context) => context.text("ok\n"));
+  // A failing loop restarts by itself and stops no traffic, so it must not get the process restarted.
+  app.get("/healthz", (context) => {
+    const failing = proxy.fleet.failures().filter((failure) => failure.failing);
+    return context.text(`${failing.map((failure) => `degraded: ${failure.message}`).join("\n") || "ok"}\n`);
+  });
   app.get("/readyz", (context) =>
     proxy.ready() ? context.text("ready\n") : context.text("not ready\n", 503),
   );
   app.get("/api/nodes", (context) => context.json(proxy.fleet.nodes()));
   app.get("/api/process", (context) =>
     context.json({ rssBytes: process.memoryUsage.rss(), droppedLogLines: log.droppedLines() }),
+  );
+  app.route(
+    "/",
+    fleetRoutes(proxy.fleet, () => proxy.config()),
   );
   app.onError((error, context) => {
     log.error({ err: error, path: context.req.path }, "an admin request failed");

@@ -1,6 +1,6 @@
 /** What the commands that talk to a running proxy share. */
 
-import { Command, Option } from "commander";
+import { type Command, Option } from "commander";
 import { type Address, formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
 import { addressOption } from "./options.ts";
@@ -14,7 +14,7 @@ export interface AdminOptions {
   readonly json?: boolean;
 }
 
-export function adminCommand(name: string): Command {
+export function adminCommand(program: Command, name: string): Command {
   const admin = new Option(
     "--admin <host:port>",
     "a proxy's admin address; its token is read from WARREN_ADMIN_TOKEN",
@@ -22,7 +22,7 @@ export function adminCommand(name: string): Command {
     .env("WARREN_ADMIN")
     .argParser(addressOption)
     .default({ host: "127.0.0.1", port: 15680 }, "127.0.0.1:15680");
-  return new Command(name).addOption(admin).option("--json", "print JSON");
+  return program.command(name).addOption(admin).option("--json", "print JSON");
 }
 
 export function nodePath(name: string, verb: string): string {

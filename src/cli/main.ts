@@ -4,9 +4,14 @@
 import { readFileSync } from "node:fs";
 import { Command } from "commander";
 import { UserError } from "../support/errors.ts";
+import { addAdopt } from "./adopt.ts";
 import { addDev } from "./dev.ts";
+import { addDrain } from "./drain.ts";
 import { example } from "./options.ts";
+import { addPromote } from "./promote.ts";
 import { addProxy } from "./proxy.ts";
+import { addStatus } from "./status.ts";
+import { addUndrain } from "./undrain.ts";
 
 const FLUSH_TIMEOUT_MS = 1000;
 
@@ -21,6 +26,11 @@ const program = new Command("warren")
 
 addDev(program);
 addProxy(program);
+addStatus(program);
+addDrain(program);
+addUndrain(program);
+addPromote(program);
+addAdopt(program);
 
 try {
   await program.parseAsync();

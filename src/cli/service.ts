@@ -1,7 +1,9 @@
 import { createAdminApp, serveAdmin } from "../admin/admin.ts";
 import type { Config } from "../config/config.ts";
+import { createManagementListener } from "../fleet/management-listener.ts";
 import { type RunningProxy, startProxy } from "../proxy/proxy.ts";
 import { type Address, formatAddress } from "../support/address.ts";
+import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
 
 /** The proxy with its admin server: what both `warren proxy` and `warren dev` run. */
@@ -14,11 +16,18 @@ export interface Service {
 export async function startService(config: Config, log: Log): Promise<Service> {
   const proxy = await startProxy(config, log);
   const admin = await serveAdmin(createAdminApp(proxy, log), config.admin, log);
+  const management = createManagementListener(proxy.fleet, () => proxy.config().loopbackUsers);
+  if (config.managementListen) await listen(management, config.managementListen);
+  management.on("error", (error) => log.error({ err: error }, "managementListen cannot accept a connection"));
   log.info({ listen: formatAddress(proxy.address), admin: formatAddress(admin.address) }, "started");
   return {
     proxy,
     adminAddress: admin.address,
     // The admin server goes last, so that a balancer sees /readyz fail while work finishes.
-    shutdown: () => proxy.shutdown().finally(() => admin.close()),
+    shutdown: () =>
+      proxy.shutdown().finally(() => {
+        management.close().closeAllConnections();
+        admin.close();
+      }),
   };
 }

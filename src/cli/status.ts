@@ -1,3 +1,4 @@
+import type { Command } from "commander";
 import type { LoopFailure, NodeDrift, NodeStatus } from "../fleet/fleet.ts";
 import { adminCommand, type AdminOptions, callAdmin, show } from "./admin-client.ts";
 import { example } from "./options.ts";
@@ -10,37 +11,36 @@ interface FleetStatus {
   readonly failures: readonly LoopFailure[];
 }
 
-export const statusCommand = adminCommand("status")
-  .description("Show each node's state and which is the home. Exits with 1 if clients cannot be served.")
-  .addHelpText("after", example("warren status", "warren status --admin proxy-1:15680 --json"))
-  .action(async (options: AdminOptions) => {
-    const { ready, reason, nodes, drift, failures } = await callAdmin<FleetStatus>(
-      options,
-      "GET",
-      "/api/fleet",
-    );
-    const rows = nodes.map((node) => [
-      node.name,
-      node.state +
-        (node.home ? " (home)" : node.draining && !node.state.startsWith("drain") ? " (drained)" : ""),
-      node.address,
-      String(node.messages ?? "-"),
-      node.reason,
-    ]);
-    show(
-      options,
-      nodes,
-      ...table([["NODE", "STATE", "ADDRESS", "MESSAGES", "REASON"], ...rows]),
-      ...drift.flatMap(({ node, differences }) => differences.map((what) => `On node ${node}, ${what}`)),
-      ...failures
-        .filter(({ failing }) => failing)
-        .map(
-          ({ loop, node, error }) => `The ${loop} loop${node ? ` of node ${node}` : ""} is failing: ${error}`,
-        ),
-      ...(ready ? [] : [`Not serving: ${reason}`]),
-    );
-    if (!ready) process.exitCode = 1;
-  });
+export function addStatus(program: Command): void {
+  adminCommand(program, "status")
+    .summary("show each node's state")
+    .description("Show each node's state and which is the home. Exits with 1 if clients cannot be served.")
+    .addHelpText("after", example("warren status", "warren status --admin proxy-1:15680 --json"))
+    .action(async (options: AdminOptions) => {
+      const { ready, reason, nodes, drift, failures } = await callAdmin<FleetStatus>(
+        options,
+        "GET",
+        "/api/fleet",
+      );
+      const rows = nodes.map((node) => [
+        node.name,
+        node.state +
+          (node.home ? " (home)" : node.draining && !node.state.startsWith("drain") ? " (drained)" : ""),
+        node.address,
+        String(node.messages ?? "-"),
+        node.reason,
+      ]);
+      show(
+        options,
+        nodes,
+        ...table([["NODE", "STATE", "ADDRESS", "MESSAGES", "REASON"], ...rows]),
+        ...drift.flatMap(({ node, differences }) => differences.map((what) => `On node ${node}, ${what}`)),
+        ...failures.flatMap(({ failing, message }) => (failing ? [`Degraded: ${message}`] : [])),
+        ...(ready ? [] : [`Not serving: ${reason}`]),
+      );
+      if (!ready) process.exitCode = 1;
+    });
+}
 
 function table(rows: readonly string[][]): string[] {
   const width = (column: number): number => Math.max(...rows.map((row) => row[column]!.length));

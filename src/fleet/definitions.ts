@@ -85,7 +85,12 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
   users: {
     list: "/users",
     key: (row) => [row.name],
-    content: (row) => [row["password_hash"], row["password_hash"] && row["hashing_algorithm"], tagsOf(row), limitsOf(row)],
+    content: (row) => [
+      row["password_hash"],
+      row["password_hash"] && row["hashing_algorithm"],
+      tagsOf(row),
+      limitsOf(row),
+    ],
     path: (row) => path`/users/${row.name}`,
     label: (row) => `user ${quote(row.name)}`,
   },

@@ -309,10 +309,9 @@ export class Fleet {
   #report(): void {
     for (const member of this.#roster.members) {
       const { state, reason } = stateOf(this.#roster, member);
-      const message = `node ${member.name} is ${state}${reason && `: ${reason}`}`;
-      if (member.probe.alive === undefined || this.#reported.get(member) === message) continue;
-      this.#reported.set(member, message);
-      this.#journal.note(state === "down" || state === "blocked" ? "warn" : "info", member.name, message);
+      if (member.probe.alive === undefined || this.#reported.get(member) === state + reason) continue;
+      this.#reported.set(member, state + reason);
+      this.#journal.state(member.name, state, reason);
     }
   }
 }

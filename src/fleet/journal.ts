@@ -22,6 +22,8 @@ export interface LoopFailure {
   /** The node it was working on. */
   readonly node: string | undefined;
   readonly error: string;
+  /** All three in one line. */
+  readonly message: string;
   readonly time: string;
   readonly count: number;
   /** False once the loop has done a turn of its work since. */
@@ -58,17 +60,14 @@ export class Journal {
     return [...this.#failures.values()];
   }
 
+  state(node: string, state: string, reason: string): void {
+    const level = state === "down" || state === "blocked" ? "warn" : "info";
+    this.#remember(level, node, `node ${node} is ${state}${reason && `: ${reason}`}`, []);
+    this.log[level]({ node, ...(reason && { reason }) }, `node is ${state}`);
+  }
+
   note(level: FleetEvent["level"], node: string | undefined, message: string, details: string[] = []): void {
-    const time = new Date().toISOString();
-    this.#events.push({
-      id: ++this.#lastId,
-      time,
-      level,
-      node,
-      message,
-      details: abridge(details, MAX_DETAILS),
-    });
-    if (this.#events.length > MAX_EVENTS) this.#events.shift();
+    this.#remember(level, node, message, abridge(details, MAX_DETAILS));
     this.log[level]({ node }, message);
     // The log may be the only place left that says what was undone, so it gets every line.
     for (const detail of details) this.log[level]({ node }, detail);
@@ -87,6 +86,11 @@ export class Journal {
     } catch (error) {
       this.#failed(name, undefined, error);
     }
+  }
+
+  #remember(level: FleetEvent["level"], node: string | undefined, message: string, details: string[]): void {
+    this.#events.push({ id: ++this.#lastId, time: new Date().toISOString(), level, node, message, details });
+    if (this.#events.length > MAX_EVENTS) this.#events.shift();
   }
 
   async #repeat({ name, node, signal, bell = new Bell(), turn }: Loop): Promise<void> {
@@ -109,14 +113,19 @@ export class Journal {
     const last = this.#failures.get(key);
     const error = messageOf(thrown);
     const count = (last?.count ?? 0) + 1;
-    this.#failures.set(key, { loop, node, error, time: new Date().toISOString(), count, failing: true });
+    const message = `the ${loop} loop${node ? ` of node ${node}` : ""} failed and restarts: ${error}`;
+    this.#failures.set(key, {
+      loop,
+      node,
+      error,
+      message,
+      time: new Date().toISOString(),
+      count,
+      failing: true,
+    });
     if (this.#failures.size > MAX_FAILURES) this.#failures.delete(this.#failures.keys().next().value!);
     if (last?.failing && last.error === error) return;
-    this.note(
-      "error",
-      node,
-      `the ${loop} loop${node ? ` of node ${node}` : ""} failed and restarts: ${error}`,
-    );
+    this.note("error", node, message);
     this.log.error({ loop, node, err: thrown }, "where it failed");
   }
 

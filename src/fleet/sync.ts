@@ -2,7 +2,16 @@
 
 import { confirm } from "./confirm.ts";
 import { grantAdvice } from "./connect.ts";
-import { describe, importable, KINDS, labelOf, limitsOf, queueKey, SHAPES, type Item } from "./definitions.ts";
+import {
+  describe,
+  importable,
+  KINDS,
+  labelOf,
+  limitsOf,
+  queueKey,
+  SHAPES,
+  type Item,
+} from "./definitions.ts";
 import {
   countOverAmqp,
   mayHoldMessages,

@@ -11,6 +11,8 @@ export interface RunningProxy {
   readonly address: Address;
   readonly fleet: Fleet;
   readonly hub: Hub;
+  /** The config in force. */
+  config(): Config;
   /** Whether a new client would be served. */
   ready(): boolean;
   /** Applies the whole config, or throws and applies none of it. */
@@ -34,6 +36,7 @@ export async function startProxy(initial: Config, log: Log): Promise<RunningProx
     address,
     fleet,
     hub,
+    config: () => config,
     ready: () => !hub.stopping && fleet.ready(),
     async reload(next) {
       await fleet.reconfigure(next.nodes, next.health);
