@@ -94,7 +94,7 @@ export function* askAside(link: Link, method: Method, wake: () => void): Task<Ca
     if (link.stage !== "open" || !link.hasClosingLane) return undefined;
     yield;
   }
-  const call = lane.call(method, () => lane.close());
+  const call = lane.call(method, () => lane.close({ wake }));
   while (!call.done) yield;
   return call;
 }

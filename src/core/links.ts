@@ -174,6 +174,7 @@ export class Links implements LinkOwner {
       this.client.close(reason("CONNECTION_FORCED", `the link to node ${link.node.name} broke, ${lost}`));
     }
     attachment.broke = false;
+    this.failing(attachment, "it did not answer", 0);
     attachment.restoring = this.client.owned.restore(link);
     this.restore(attachment, link);
   }
