@@ -5,12 +5,13 @@ import type { Address } from "../support/address.ts";
 import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
 import { Driver, settingsOf } from "./driver.ts";
-import { createListener } from "./listener.ts";
+import { Gate, admit } from "./listener.ts";
 
 export interface RunningProxy {
   readonly address: Address;
   readonly fleet: Fleet;
   readonly hub: Hub;
+  readonly gate: Gate;
   /** The config in force. */
   config(): Config;
   /** Whether a new client would be served. */
@@ -26,8 +27,8 @@ export async function startProxy(initial: Config, log: Log): Promise<RunningProx
   let config = initial;
   const driver = new Driver(config, log);
   const { hub, fleet } = driver;
-  const server = createListener(hub);
-  server.maxConnections = config.limits.connections;
+  const gate = new Gate(config, log);
+  const server = gate.createServer((socket, origin) => admit(hub, socket, origin));
   const address = await listen(server, config.listen);
   server.on("error", (error) => log.error({ err: error }, "cannot accept a connection"));
   await driver.start();
@@ -36,12 +37,13 @@ export async function startProxy(initial: Config, log: Log): Promise<RunningProx
     address,
     fleet,
     hub,
+    gate,
     config: () => config,
     ready: () => !hub.stopping && fleet.ready(),
     async reload(next) {
       await fleet.reconfigure(next.nodes, next.health);
       hub.configure(settingsOf(next));
-      server.maxConnections = next.limits.connections;
+      gate.configure(next);
       config = next;
     },
     async shutdown() {
