@@ -26,6 +26,7 @@ export function createAdminApp(proxy: RunningProxy, log: Log): Hono {
     proxy.ready() ? context.text("ready\n") : context.text("not ready\n", 503),
   );
   app.get("/api/nodes", (context) => context.json(proxy.fleet.nodes()));
+  app.get("/api/certificates", (context) => context.json(proxy.certificates()));
   app.get("/api/process", (context) =>
     context.json({ rssBytes: process.memoryUsage.rss(), droppedLogLines: log.droppedLines() }),
   );

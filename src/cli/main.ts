@@ -5,6 +5,7 @@ import { readFileSync } from "node:fs";
 import { Command } from "commander";
 import { UserError } from "../support/errors.ts";
 import { addAdopt } from "./adopt.ts";
+import { addCerts } from "./certs.ts";
 import { addDev } from "./dev.ts";
 import { addDrain } from "./drain.ts";
 import { example } from "./options.ts";
@@ -31,6 +32,7 @@ addDrain(program);
 addUndrain(program);
 addPromote(program);
 addAdopt(program);
+addCerts(program);
 
 try {
   await program.parseAsync();

@@ -1,6 +1,8 @@
 import type { Command } from "commander";
 import type { LoopFailure, NodeDrift, NodeStatus } from "../fleet/fleet.ts";
+import type { CertificateStatus } from "../proxy/tls.ts";
 import { adminCommand, type AdminOptions, callAdmin, show } from "./admin-client.ts";
+import { certificateLines } from "./certs-status.ts";
 import { example } from "./options.ts";
 
 interface FleetStatus {
@@ -22,6 +24,7 @@ export function addStatus(program: Command): void {
         "GET",
         "/api/fleet",
       );
+      const certificates = await callAdmin<CertificateStatus[]>(options, "GET", "/api/certificates");
       const rows = nodes.map((node) => [
         node.name,
         node.state +
@@ -34,6 +37,7 @@ export function addStatus(program: Command): void {
         options,
         nodes,
         ...table([["NODE", "STATE", "ADDRESS", "MESSAGES", "REASON"], ...rows]),
+        ...certificates.flatMap(certificateLines),
         ...drift.flatMap(({ node, differences }) => differences.map((what) => `On node ${node}, ${what}`)),
         ...failures.flatMap(({ failing, message }) => (failing ? [`Degraded: ${message}`] : [])),
         ...(ready ? [] : [`Not serving: ${reason}`]),

@@ -1,11 +1,13 @@
 /** Reads a config. Errors name keys and positions and never quote a value, since it may be a secret. */
 
 import { readFile } from "node:fs/promises";
+import { dirname } from "node:path";
 import { parseDocument } from "yaml";
 import type { z } from "zod";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
 import { type Environment, type Path, substitute } from "./environment.ts";
 import { type Config, configSchema } from "./schema.ts";
+import { resolveTlsPaths } from "./tls.ts";
 
 export { type Config, configJsonSchema, type NodeConfig } from "./schema.ts";
 export type { NodeAddress } from "./values.ts";
@@ -29,7 +31,7 @@ const YAML_ADVICE = "check the indentation, and quote any value that has * ! : #
 
 export async function loadConfig(file: string, env: Environment = process.env): Promise<Config> {
   try {
-    return parseConfig(parseYaml(decode(await readFile(file))), env);
+    return resolveTlsPaths(parseConfig(parseYaml(decode(await readFile(file))), env), dirname(file));
   } catch (error) {
     throw new UserError(`${file}: ${FILE_PROBLEMS[codeOf(error) ?? ""] ?? messageOf(error)}`);
   }

@@ -1,9 +1,21 @@
 /** The config file's keys and defaults. Every message here completes the sentence "KEY takes ...". */
 
 import { z } from "zod";
+import type { Dialer } from "../certs/dialer.ts";
 import { formatAddress } from "../support/address.ts";
 import { LOG_LEVELS } from "../support/log.ts";
-import { address, count, duration, managementUrls, networks, nodeUrls, scalar, size } from "./values.ts";
+import { nodeTls, tls } from "./tls.ts";
+import {
+  address,
+  count,
+  duration,
+  managementUrls,
+  networks,
+  nodeUrls,
+  scalar,
+  section,
+  size,
+} from "./values.ts";
 import type { NodeAddress } from "./values.ts";
 
 export interface NodeConfig {
@@ -15,10 +27,8 @@ export interface NodeConfig {
   readonly vhost: string;
   /** Base URLs, with no trailing slash. */
   readonly management: readonly string[];
-}
-
-function section<Shape extends z.ZodRawShape>(shape: Shape): z.ZodObject<Shape, z.core.$strict> {
-  return z.strictObject(shape, `the keys ${Object.keys(shape).join(", ")}`);
+  /** Carries `nodeTls`. The running proxy adds it. */
+  readonly dialer?: Dialer;
 }
 
 function choice<const Values extends readonly string[]>(values: Values): z.ZodType<Values[number]> {
@@ -81,11 +91,14 @@ const spreadRule = section({
   by: choice(["message", "routing-key", "vhost"]),
 });
 
+const DEFAULT_LISTEN = { host: "127.0.0.1", port: 5672 };
 const TOKEN = "text of at least 16 characters, with no spaces";
 const USERS = "a list of user names, such as [guest], or []";
 
 export const configSchema = section({
-  listen: address.prefault("127.0.0.1:5672").describe("Where AMQP clients connect."),
+  listen: address
+    .optional()
+    .describe("Where AMQP clients connect. By default 127.0.0.1:5672, or nowhere with tls.clientCa."),
   admin: address.prefault("127.0.0.1:15680").describe("Where the health checks and the API are served."),
   adminToken: z
     .string(TOKEN)
@@ -119,8 +132,23 @@ export const configSchema = section({
   proxyProtocol: section({
     from: networks.describe("The balancers whose connections start with a PROXY header."),
   }).optional(),
+  tls: tls.optional().describe("The listener for AMQPS clients."),
+  nodeTls: nodeTls.optional().describe("The CA and certificate for amqps:// and https:// nodes."),
   logLevel: choice(LOG_LEVELS).default("info"),
-}).transform(({ shutdownTimeout, ...rest }) => ({ ...rest, shutdownTimeoutMs: shutdownTimeout }));
+}).transform(({ shutdownTimeout, ...rest }, context) => {
+  const isSecure = (entry: NodeConfig): boolean =>
+    entry.addresses.some((one) => one.tls) || entry.management.some((url) => url.startsWith("https:"));
+  if (rest.nodeTls && !rest.nodes.some(isSecure)) {
+    context.addIssue({
+      code: "custom",
+      path: ["nodeTls"],
+      message: "effect only on amqps:// and https:// URLs, and no node has one",
+    });
+  }
+  // A port that nobody asked for must not be a way round the certificates.
+  const listen = rest.listen ?? (rest.tls?.clientCa === undefined ? DEFAULT_LISTEN : undefined);
+  return { ...rest, listen, shutdownTimeoutMs: shutdownTimeout };
+});
 
 export type Config = Readonly<z.output<typeof configSchema>>;
 

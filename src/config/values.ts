@@ -17,6 +17,10 @@ export interface NodeUrl {
   readonly vhost: string | undefined;
 }
 
+export function section<Shape extends z.ZodRawShape>(shape: Shape): z.ZodObject<Shape, z.core.$strict> {
+  return z.strictObject(shape, `the keys ${Object.keys(shape).join(", ")}`);
+}
+
 /** YAML makes numbers of some scalars and `${VAR}` makes text of all, so either is read as text. */
 export function scalar<T>(takes: string, parse: (text: string) => T | undefined): z.ZodType<T> {
   return z.union([z.string(), z.number()], takes).transform((input, context) => {

@@ -1,6 +1,7 @@
-import { connect as connectTcp, isIP, type Socket } from "node:net";
+import { connect as connectTcp, type Socket } from "node:net";
 import { connect as connectTls, type ConnectionOptions } from "node:tls";
 import { connect, type ChannelModel } from "amqplib";
+import { Dialer, socketOf } from "../certs/dialer.ts";
 import type { NodeAddress, NodeConfig } from "../config/config.ts";
 import { messageOf } from "../support/errors.ts";
 
@@ -14,14 +15,22 @@ export interface Dial {
   readonly signal: AbortSignal;
 }
 
+const PUBLIC_CAS = new Dialer(() => undefined);
+
+export function dialerOf(node: NodeConfig): Dialer {
+  return node.dialer ?? PUBLIC_CAS;
+}
+
 /** The socket options of every AMQP connection that the fleet makes under its own login. */
-function socketOptionsFor(_node: NodeConfig, { host }: NodeAddress): ConnectionOptions & { noDelay: true } {
-  return { noDelay: true, ...(isIP(host) === 0 && { servername: host }) };
+function socketOptionsFor(node: NodeConfig, { host }: NodeAddress): ConnectionOptions & { noDelay: true } {
+  return { noDelay: true, ...dialerOf(node).options(host) };
 }
 
 export function connectSocket(node: NodeConfig, address: NodeAddress): Socket {
   const options = { ...socketOptionsFor(node, address), host: address.host, port: address.port };
-  return (address.tls ? connectTls(options) : connectTcp(options)).setNoDelay(true);
+  const socket = address.tls ? connectTls(options) : connectTcp(options);
+  dialerOf(node).watch(socket);
+  return socket.setNoDelay(true);
 }
 
 export async function connectAmqp({ node, address, vhost, purpose, signal }: Dial): Promise<ChannelModel> {
@@ -43,6 +52,7 @@ export async function connectAmqp({ node, address, vhost, purpose, signal }: Dia
   );
   // The same error also arrives with "close", and through every call that was waiting.
   connection.on("error", () => {});
+  dialerOf(node).watch(socketOf(connection));
   return connection;
 }
 

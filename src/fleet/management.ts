@@ -1,8 +1,8 @@
-import { Agent, type Dispatcher } from "undici";
+import { Agent, buildConnector, type Dispatcher } from "undici";
 import type { NodeConfig } from "../config/config.ts";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
 import { MiB } from "../support/units.ts";
-import { shellWord } from "./connect.ts";
+import { dialerOf, shellWord } from "./connect.ts";
 
 const CONNECT_TIMEOUT_MS = 5000;
 const DEFAULT_TIMEOUT_MS = 60_000;
@@ -20,8 +20,17 @@ export class ManagementError extends UserError {
 }
 
 /** Every HTTP connection to a node starts here. */
-export function managementAgent(_node: NodeConfig): Agent {
-  return new Agent({ connect: { timeout: CONNECT_TIMEOUT_MS }, maxResponseSize: MAX_RESPONSE_BYTES });
+export function managementAgent(node: NodeConfig): Agent {
+  const dialer = dialerOf(node);
+  const connect: buildConnector.connector = (target, done) => {
+    const options = { ...dialer.options(target.hostname), timeout: CONNECT_TIMEOUT_MS };
+    // undici would verify the name in the Host header, which through managementListen is the caller's.
+    buildConnector(options)({ ...target, servername: undefined }, (...result) => {
+      if (result[1]) dialer.watch(result[1]);
+      done(...result);
+    });
+  };
+  return new Agent({ connect, maxResponseSize: MAX_RESPONSE_BYTES });
 }
 
 /** Builds a path below /api, escaping each value as one segment. */

@@ -1,5 +1,6 @@
 import { randomBytes } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
+import type { Dialer } from "../certs/dialer.ts";
 import type { Config } from "../config/config.ts";
 import type { FleetView, Topology } from "../core/fleet-view.ts";
 import type { Host, Peer, Settings, Transport } from "../core/host.ts";
@@ -22,9 +23,11 @@ export class Driver implements Host, Traffic {
   readonly hub: Hub;
   readonly fleet: Fleet;
   private readonly logger: Log;
+  private readonly dialer: Dialer;
   private ticker: NodeJS.Timeout | undefined;
 
-  constructor(config: Config, log: Log) {
+  constructor(config: Config, log: Log, dialer: Dialer) {
+    this.dialer = dialer;
     this.logger = log;
     this.hub = new Hub(this, settingsOf(config));
     this.fleet = new Fleet({ nodes: config.nodes, health: config.health, log, traffic: this });
@@ -53,7 +56,7 @@ export class Driver implements Host, Traffic {
   }
 
   connect(node: string, peer: Peer): Transport {
-    return connectLink(this.fleet.address(node), peer);
+    return connectLink(this.fleet.address(node), peer, this.dialer);
   }
 
   clockMs(): number {

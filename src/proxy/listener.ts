@@ -2,6 +2,7 @@
 
 import { BlockList, type Server, type Socket, createServer, isIPv6 } from "node:net";
 import type { Config } from "../config/config.ts";
+import type { Client } from "../core/client.ts";
 import type { Origin } from "../core/host.ts";
 import type { Hub } from "../core/hub.ts";
 import { HANDSHAKE_MS } from "../core/limits.ts";
@@ -123,11 +124,12 @@ export class Gate {
 }
 
 /** Hands a connected socket to the core. */
-export function admit(hub: Hub, socket: Socket, origin: Origin): void {
+export function admit(hub: Hub, socket: Socket, origin: Origin): Client {
   const transport = new SocketTransport(socket);
   const client = hub.accept(transport, origin);
   transport.bind(client);
   socket.on("data", (chunk: Buffer) => client.receive(chunk));
+  return client;
 }
 
 function originOf({ host, port }: Address): Origin {

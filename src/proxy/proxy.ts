@@ -6,14 +6,19 @@ import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
 import { Driver, settingsOf } from "./driver.ts";
 import { Gate, admit } from "./listener.ts";
+import { type CertificateStatus, ProxyTls } from "./tls.ts";
 
 export interface RunningProxy {
+  /** The plain listener's, or the TLS listener's if that is the only one. */
   readonly address: Address;
+  readonly tlsAddress: Address | undefined;
   readonly fleet: Fleet;
   readonly hub: Hub;
   readonly gate: Gate;
   /** The config in force. */
   config(): Config;
+  /** One entry for `tls` and one for `nodeTls`, if the config has them. */
+  certificates(): CertificateStatus[];
   /** Whether a new client would be served. */
   ready(): boolean;
   /** Applies the whole config, or throws and applies none of it. */
@@ -25,29 +30,34 @@ export interface RunningProxy {
 /** Resolves once it listens, whether or not a node is up. */
 export async function startProxy(initial: Config, log: Log): Promise<RunningProxy> {
   let config = initial;
-  const driver = new Driver(config, log);
+  const tls = await ProxyTls.open(config, log);
+  const driver = new Driver({ ...config, nodes: tls.nodesOf(config) }, log, tls.dialer);
   const { hub, fleet } = driver;
   const gate = new Gate(config, log);
   const server = gate.createServer((socket, origin) => admit(hub, socket, origin));
-  const address = await listen(server, config.listen);
+  const plainAddress = config.listen && (await listen(server, config.listen));
   server.on("error", (error) => log.error({ err: error }, "cannot accept a connection"));
+  await tls.listen(hub, gate);
   await driver.start();
 
   return {
-    address,
+    address: plainAddress ?? tls.address!,
+    tlsAddress: tls.address,
+    certificates: () => tls.status(),
     fleet,
     hub,
     gate,
     config: () => config,
-    ready: () => !hub.stopping && fleet.ready(),
+    ready: () => !hub.stopping && fleet.ready() && (plainAddress !== undefined || !tls.expired),
     async reload(next) {
-      await fleet.reconfigure(next.nodes, next.health);
+      await tls.reload(next, () => fleet.reconfigure(tls.nodesOf(next), next.health));
       hub.configure(settingsOf(next));
       gate.configure(next);
       config = next;
     },
     async shutdown() {
       server.close();
+      tls.close();
       await driver.stop(config.shutdownTimeoutMs);
     },
   };

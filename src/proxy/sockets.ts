@@ -1,8 +1,10 @@
 /** Joins sockets to the core. */
 
 import { type Socket, connect } from "node:net";
+import { connect as connectTls } from "node:tls";
+import type { Dialer } from "../certs/dialer.ts";
+import type { NodeAddress } from "../config/config.ts";
 import type { Peer, Transport } from "../core/host.ts";
-import type { Address } from "../support/address.ts";
 import { messageOf } from "../support/errors.ts";
 
 /** Links keep nothing of what they read, so they all read into this. */
@@ -57,18 +59,33 @@ export class SocketTransport implements Transport {
 }
 
 class LinkTransport extends SocketTransport {
+  /** The socket itself, or the one under its TLS. */
+  private readonly tcp: Socket;
+
+  constructor(socket: Socket, tcp: Socket = socket) {
+    super(socket);
+    this.tcp = tcp;
+  }
+
   /**
    * A reset discards what the system has not sent. After a plain close it would keep trying, and a stale
    * purge or unbind could reach the node when the network heals.
    */
   override destroy(): void {
-    const { socket } = this;
-    if (socket.connecting || socket.destroyed || socket.writableEnded) socket.destroy();
-    else socket.resetAndDestroy();
+    const { socket, tcp } = this;
+    if (!tcp.connecting && !tcp.destroyed && !socket.destroyed && !socket.writableEnded)
+      tcp.resetAndDestroy();
+    socket.destroy();
   }
 }
 
-export function connectLink({ host, port }: Address, peer: Peer): Transport {
+export function connectLink({ host, port, tls }: NodeAddress, peer: Peer, dialer: Dialer): Transport {
+  if (tls) {
+    const tcp = connect({ host, port, noDelay: true });
+    const secure = connectTls({ ...dialer.options(host), host, socket: tcp });
+    dialer.watch(secure.on("data", (chunk: Buffer) => peer.receive(chunk)));
+    return new LinkTransport(secure, tcp).bind(peer);
+  }
   const callback = (length: number): boolean => {
     peer.receive(LINK_READ_BUFFER, length);
     return true;

@@ -1,0 +1,112 @@
+/** A set of TLS files, read and validated. Node accepts most broken sets, and then fails every handshake. */
+
+import type { KeyObject, X509Certificate } from "node:crypto";
+import { createSecureContext, type SecureContext, type SecureContextOptions } from "node:tls";
+import { messageOf, UserError } from "../support/errors.ts";
+import { authorityId, CLIENT_AUTH, dateProblem, hasSigned, SERVER_AUTH } from "./certificate.ts";
+import { readText } from "./files.ts";
+import {
+  type Certificates,
+  certificatesPem,
+  parseCertificates,
+  parsePrivateKey,
+  privateKeyPem,
+} from "./pem.ts";
+
+/** Paths. `cert` and `key` come together, and may be one file. */
+export interface TlsFiles {
+  readonly cert?: string | undefined;
+  readonly key?: string | undefined;
+  readonly ca?: string | undefined;
+}
+
+/** The text of each file. */
+export type Contents = TlsFiles;
+
+export type Role = "server" | "client";
+
+export interface Material {
+  /** Our own certificate. */
+  readonly leaf: X509Certificate | undefined;
+  readonly trust: Trust | undefined;
+  /** Complete, since `setSecureContext` resets whatever is left out. */
+  readonly options: SecureContextOptions;
+  readonly context: SecureContext;
+}
+
+export interface Trust {
+  readonly certificates: readonly X509Certificate[];
+  /** By `authorityId`. OpenSSL trusts an intermediate CA only by way of one of these. */
+  readonly roots: ReadonlyMap<string, X509Certificate>;
+}
+
+export async function readContents({ cert, key, ca }: TlsFiles): Promise<Contents> {
+  const read = async (file: string | undefined): Promise<string | undefined> =>
+    file === undefined ? undefined : readText(file);
+  const certText = await read(cert);
+  return { cert: certText, key: key === cert ? certText : await read(key), ca: await read(ca) };
+}
+
+/** Throws an error that names the file at fault. */
+export function toMaterial(files: TlsFiles, contents: Contents, role: Role): Material {
+  const trust = files.ca === undefined ? undefined : parseTrust(contents.ca!, files.ca);
+  const options: SecureContextOptions = { minVersion: "TLSv1.2" };
+  if (trust) options.ca = certificatesPem(trust.certificates);
+  if (files.cert === undefined)
+    return { leaf: undefined, trust, options, context: createSecureContext(options) };
+
+  const certificates = parseCertificates(contents.cert!, files.cert);
+  const key = parsePrivateKey(contents.key!, files.key!);
+  const chain = checkChain(certificates, key, { source: files.cert, keySource: files.key!, role });
+  Object.assign(options, { cert: certificatesPem(chain), key: privateKeyPem(key) });
+  try {
+    return { leaf: chain[0], trust, options, context: createSecureContext(options) };
+  } catch (error) {
+    throw new UserError(`${files.cert}: OpenSSL refuses it: ${messageOf(error)}`);
+  }
+}
+
+export function parseTrust(text: string, source: string): Trust {
+  const certificates = parseCertificates(text, source);
+  const roots = certificates.filter(({ subject, issuer }) => subject === issuer);
+  if (roots.length === 0) {
+    throw new UserError(
+      `${source}: it holds no root CA; add the self-signed certificate at the top of the chain`,
+    );
+  }
+  if (roots.every(dateProblem)) throw new UserError(`${source}: the CA ${dateProblem(roots[0]!)}`);
+  return { certificates, roots: new Map(roots.map((root) => [authorityId(root), root])) };
+}
+
+interface ChainCheck {
+  readonly source: string;
+  readonly keySource: string;
+  readonly role: Role | undefined;
+}
+
+/** Returns the chain with the key's own certificate first. */
+export function checkChain(
+  certificates: Certificates,
+  key: KeyObject,
+  { source, keySource, role }: ChainCheck,
+): Certificates {
+  const leaf = certificates.find((certificate) => certificate.checkPrivateKey(key));
+  if (!leaf) throw new UserError(`${source}: the certificate does not match the key in ${keySource}`);
+  const problem = dateProblem(leaf);
+  if (problem) throw new UserError(`${source}: the certificate ${problem}`);
+  const purposes = leaf.keyUsage as string[] | undefined;
+  if (role && purposes && !purposes.includes(role === "server" ? SERVER_AUTH : CLIENT_AUTH)) {
+    const advice = role === "server" ? "; issue it with a host name" : "";
+    throw new UserError(`${source}: the certificate is not for a ${role}${advice}`);
+  }
+
+  const rest = certificates.filter((certificate) => certificate !== leaf);
+  const issuers = rest.filter((certificate) => hasSigned(certificate, leaf));
+  if (rest.length > 0 && issuers.length === 0) {
+    throw new UserError(`${source}: no other certificate in it signed the one for the key`);
+  }
+  if (issuers.length > 0 && issuers.every(dateProblem)) {
+    throw new UserError(`${source}: the CA certificate in it ${dateProblem(issuers[0]!)}`);
+  }
+  return [leaf, ...rest];
+}
