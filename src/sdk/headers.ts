@@ -1,0 +1,108 @@
+/** The headers that the SDK writes. They are a stored format. */
+
+import { invalid } from "./checks.ts";
+import { HEADER_DEPTH, SHORT_STRING_BYTES } from "./limits.ts";
+import { DELAY_HEADER_PREFIX } from "./routes.ts";
+import type { Headers } from "./types.ts";
+
+export const FORMAT_VERSION = 1;
+
+export const HEADER = {
+  /** On every message that has any of the others, except for `key` alone. */
+  format: "x-warren-format",
+  key: "x-warren-key",
+  topic: "x-warren-topic",
+  expiresAt: "x-warren-expires-at",
+  /** The attempts that have failed. */
+  attempts: "x-warren-attempts",
+  reason: "x-warren-reason",
+  error: "x-warren-error",
+  stderr: "x-warren-stderr",
+  failedAt: "x-warren-failed-at",
+  userId: "x-warren-user-id",
+  dropped: "x-warren-dropped-headers",
+} as const;
+
+/** These tell of one journey. With `x-death` the broker would take a second one for a loop, and drop it. */
+const OF_ONE_JOURNEY = new Set<string>([
+  HEADER.format,
+  HEADER.expiresAt,
+  HEADER.attempts,
+  HEADER.reason,
+  HEADER.error,
+  HEADER.stderr,
+  HEADER.failedAt,
+  "x-death",
+  "x-delivery-count",
+  ...["first", "last"].flatMap((end) => ["exchange", "queue", "reason"].map((of) => `x-${end}-death-${of}`)),
+]);
+
+/** The headers that go on when a message is published again, as a copy or by a handler that forwards them. */
+export function lastingHeaders(headers: Headers): Record<string, unknown> {
+  const lasting = ([name]: [string, unknown]): boolean =>
+    !OF_ONE_JOURNEY.has(name) && !name.startsWith(DELAY_HEADER_PREFIX);
+  return Object.fromEntries(Object.entries(headers).filter(lasting));
+}
+
+export function isFromLaterVersion(headers: Headers): boolean {
+  const version = headers[HEADER.format];
+  return typeof version === "number" && version > FORMAT_VERSION;
+}
+
+export function attemptOf(headers: Headers): number {
+  const failed = headers[HEADER.attempts];
+  return typeof failed === "number" && Number.isSafeInteger(failed) && failed > 0 ? failed + 1 : 1;
+}
+
+/** Other clients may give a key as a number or as bytes. */
+export function textOf(value: unknown): string | undefined {
+  if (typeof value === "string") return value;
+  return typeof value === "number" || Buffer.isBuffer(value) ? value.toString() : undefined;
+}
+
+/** At least the size of a header on the wire. It throws for one that cannot be sent as it is. */
+export function headerBytes(name: string, value: unknown, depth = 0, header: string = name): number {
+  const nameBytes = Buffer.byteLength(name);
+  const refuse = (problem: string): never => {
+    throw invalid(`the header "${header.slice(0, 64)}" ${problem}`);
+  };
+  if (nameBytes > SHORT_STRING_BYTES) refuse(`has a name of over ${SHORT_STRING_BYTES} bytes`);
+  if (typeof value === "string" || Buffer.isBuffer(value)) return nameBytes + 6 + Buffer.byteLength(value);
+  // RabbitMQ closes the whole connection over NaN or an infinity.
+  if (typeof value === "number") return Number.isFinite(value) ? nameBytes + 10 : refuse(`holds ${value}`);
+  if (typeof value === "boolean" || value === null || value === undefined) return nameBytes + 3;
+  if (typeof value !== "object") return refuse(`holds a ${typeof value}, which AMQP cannot carry`);
+  const kind = Object.prototype.toString.call(value).slice(8, -1);
+  if (kind !== "Object" && kind !== "Array") refuse(`holds a ${kind}, which AMQP cannot carry`);
+  if (depth >= HEADER_DEPTH) refuse(`is nested more than ${HEADER_DEPTH} deep`);
+  let sizeBytes = nameBytes + 6;
+  for (const [key, item] of Object.entries(value)) {
+    sizeBytes += headerBytes(kind === "Array" ? "" : key, item, depth + 1, header);
+  }
+  return sizeBytes;
+}
+
+export function tableBytes(headers: Headers): number {
+  let sizeBytes = 0;
+  for (const name in headers) sizeBytes += headerBytes(name, headers[name]);
+  return sizeBytes;
+}
+
+/** The start of a text, cut between characters. */
+export function head(text: string, maxBytes: number): string {
+  const bytes = Buffer.from(text.slice(0, maxBytes));
+  let end = Math.min(bytes.length, maxBytes);
+  while (isContinuation(bytes[end])) end--;
+  return bytes.toString("utf8", 0, end);
+}
+
+export function tail(text: string, maxBytes: number): string {
+  const bytes = Buffer.from(text.slice(-maxBytes));
+  let start = Math.max(0, bytes.length - maxBytes);
+  while (isContinuation(bytes[start])) start++;
+  return bytes.toString("utf8", start);
+}
+
+function isContinuation(byte: number | undefined): boolean {
+  return byte !== undefined && (byte & 0xc0) === 0x80;
+}

@@ -1,0 +1,70 @@
+/** Every default and fixed bound of the SDK. */
+
+import { KiB, MiB } from "../support/units.ts";
+
+const DAY_MS = 86_400_000;
+
+export const CONNECT_TIMEOUT_MS = 10_000;
+/** A silent peer is noticed within three of these, which leaves a send time to try the next URL. */
+export const HEARTBEAT_S = 5;
+export const FIRST_BACKOFF_MS = 100;
+export const MAX_BACKOFF_MS = 2000;
+/** For the answer to a method, after which the connection is dropped. The proxy may wait 15 s for a node. */
+export const REPLY_TIMEOUT_MS = 30_000;
+export const CLOSE_TIMEOUT_MS = 30_000;
+/** For the last round trip of a channel or a connection, even once the time to close has run out. */
+export const FAREWELL_MS = 1000;
+/** Node fires a longer timer at once. */
+export const MAX_TIMEOUT_MS: number = 24 * DAY_MS;
+
+export const SEND_TIMEOUT_MS = 30_000;
+export const SEND_BUFFER_BYTES: number = 256 * MiB;
+/** Charged for each held message on top of its size, for the objects that track it. */
+export const SEND_OVERHEAD_BYTES = 512;
+/** Published and not yet confirmed. A send that has not left can still be called off for certain. */
+export const WINDOW_MESSAGES = 4096;
+export const WINDOW_BYTES: number = 16 * MiB;
+
+/** AMQP's short string. */
+export const SHORT_STRING_BYTES = 255;
+/** Leaves room for the longest suffix of a delay queue. */
+export const NAME_BYTES = 230;
+export const KEY_BYTES: number = KiB;
+export const HEADER_BYTES: number = 32 * KiB;
+export const HEADER_DEPTH = 32;
+/** Of a retry or a dead letter. amqplib encodes at most 64 KiB, and the broker adds its own on the way. */
+export const COPY_HEADER_BYTES: number = 48 * KiB;
+/** The most that a content header frame holds besides its headers. */
+export const PROPERTY_BYTES: number = 2 * KiB + 512;
+export const ERROR_BYTES: number = 2 * KiB;
+export const STDERR_BYTES: number = 8 * KiB;
+
+export const MAX_DELAY_MS: number = 30 * DAY_MS;
+/** RabbitMQ 3.10 refuses a longer time to live. */
+export const MAX_TTL_MS: number = 49 * DAY_MS;
+export const DELAY_STEP_MS = 10;
+/** The broker tells nobody when a deleted delay queue loses a message, so they are declared this often. */
+export const DELAY_DECLARE_MS = 5000;
+export const REMEMBERED_DECLARES = 10_000;
+
+export const HANDLER_TIMEOUT_MS = 30_000;
+/** An aborted handler has this long to stop, and to say why, before the next one takes its place. */
+export const ABORT_GRACE_MS = 1000;
+/** `basic.qos` holds 16 bits. */
+export const MAX_PREFETCH = 65_535;
+export const ATTEMPTS = 5;
+export const RETRY_DELAY_MS = 1000;
+export const MAX_RETRY_DELAY_MS = 600_000;
+export const REQUEUE_DELAY_MS = 100;
+export const REPLAY_BATCH = 256;
+
+export const RETENTION_MS = 3_600_000;
+export const MAX_RETENTION_MS: number = 365 * DAY_MS;
+export const REMEMBERED_IDS = 200_000;
+/** A `Map` holds 2^24 entries, deleted ones included until it is rebuilt. */
+export const MAX_REMEMBERED_IDS = 8_000_000;
+export const LEASE_MS = 30_000;
+export const MIN_LEASE_MS = 500;
+export const REDIS_TIMEOUT_MS = 2000;
+/** Between two tries of a claim or a Redis command. */
+export const CLAIM_RETRY_MS = 100;

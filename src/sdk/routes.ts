@@ -1,0 +1,110 @@
+/** The queues and exchanges that the SDK keeps on a broker. Their names are a stored format. */
+
+import { DELAY_DECLARE_MS, DELAY_STEP_MS } from "./limits.ts";
+import type { Need } from "./topology.ts";
+
+const TOPICS = "warren.topics";
+/** Delayed topic messages arrive here, so that one which no group wants by then is kept. */
+const DUE_TOPICS = "warren.topics.due";
+/** A headers exchange ignores names that start with "x-". */
+export const DELAY_HEADER_PREFIX = "warren-delay-";
+
+export interface Route {
+  /** For errors, such as `the queue "orders"`. */
+  readonly label: string;
+  readonly exchange: string;
+  readonly routingKey: string;
+  readonly needs: readonly Need[];
+  /** Steer the message through its delay queues. */
+  readonly headers?: Readonly<Record<string, string>>;
+}
+
+export function deadQueueOf(queue: string): string {
+  return `${queue}.dead`;
+}
+
+function queueNeed(name: string): Need & { kind: "queue" } {
+  return { id: `q${name}`, kind: "queue", name };
+}
+
+function exchangeNeed(name: string, type: string): Need & { kind: "exchange" } {
+  return { id: `e${name}`, kind: "exchange", name, type };
+}
+
+function bindingNeed(name: string, exchange: string, pattern: string): Need & { kind: "binding" } {
+  return { id: `b${name}\n${exchange}\n${pattern}`, kind: "binding", name, exchange, pattern };
+}
+
+const UNCLAIMED = deadQueueOf(TOPICS);
+const DUE_TOPIC_NEEDS: readonly Need[] = [
+  queueNeed(UNCLAIMED),
+  exchangeNeed(UNCLAIMED, "fanout"),
+  bindingNeed(UNCLAIMED, UNCLAIMED, ""),
+  { ...exchangeNeed(DUE_TOPICS, "topic"), args: { "alternate-exchange": UNCLAIMED } },
+];
+
+export function consumerNeeds(queue: string, topics: readonly string[]): Need[] {
+  // Reading dead letters should not leave a "dead.dead" behind. It is still made if one fails.
+  const queues = queue.endsWith(".dead") ? [queue] : [queue, deadQueueOf(queue)];
+  return [
+    ...queues.map(queueNeed),
+    ...(topics.length > 0 ? [exchangeNeed(TOPICS, "topic"), ...DUE_TOPIC_NEEDS] : []),
+    ...topics.flatMap((topic) => [TOPICS, DUE_TOPICS].map((exchange) => bindingNeed(queue, exchange, topic))),
+  ];
+}
+
+export function queueRoute(queue: string, delayMs = 0): Route {
+  const label = `the queue "${queue}"`;
+  if (delayMs === 0) return { label, exchange: "", routingKey: queue, needs: [queueNeed(queue)] };
+  // The broker cannot return a delayed message, so its queue is looked for each time.
+  const needs = [{ ...queueNeed(queue), maxAgeMs: 0 }];
+  return delayed(queue, { label, exchange: "", routingKey: queue, needs }, delayMs);
+}
+
+export function topicRoute(topic: string, delayMs = 0): Route {
+  const route = { label: `the topic "${topic}"`, routingKey: topic };
+  if (delayMs === 0) return { ...route, exchange: TOPICS, needs: [exchangeNeed(TOPICS, "topic")] };
+  const needs = DUE_TOPIC_NEEDS.map((need) => ({ ...need, maxAgeMs: DELAY_DECLARE_MS }));
+  return delayed(TOPICS, { ...route, exchange: DUE_TOPICS, needs }, delayMs);
+}
+
+/** A delay's decimal digits: 16,500 ms is 10,000, then 6,000, then 500. */
+export function hopsOf(delayMs: number): number[] {
+  const digits = String(Math.ceil(delayMs / DELAY_STEP_MS) * DELAY_STEP_MS).split("");
+  return digits.map((digit, index) => Number(digit) * 10 ** (digits.length - 1 - index)).filter(Boolean);
+}
+
+/**
+ * The message waits in one queue for each hop. All in a queue wait equally long, so none is held up by a
+ * longer one, and any delays at all need at most 18 queues for each power of ten. No delay queue has
+ * `x-expires`, which would delete it with messages inside.
+ */
+function delayed(owner: string, destination: Route, delayMs: number): Route {
+  const entrance = `${owner}.delay`;
+  const hops = hopsOf(delayMs);
+  const headers: Record<string, string> = {};
+  const needs: Need[] = [];
+  let exchange = entrance;
+  let header = `${DELAY_HEADER_PREFIX}first`;
+  for (const [index, hopMs] of hops.entries()) {
+    const isLast = index === hops.length - 1;
+    const hop = isLast ? `${hopMs}` : `${hopMs}.on`;
+    const queue = `${entrance}.${hop}`;
+    const place = `e${String(hopMs).length - 1}`;
+    const next = isLast ? destination.exchange : `${entrance}.${place}`;
+    headers[header] = hop;
+    needs.push(
+      exchangeNeed(exchange, "headers"),
+      { ...queueNeed(queue), args: { "x-message-ttl": hopMs, "x-dead-letter-exchange": next } },
+      { ...bindingNeed(queue, exchange, ""), args: { "x-match": "all", [header]: hop } },
+    );
+    exchange = next;
+    header = DELAY_HEADER_PREFIX + place;
+  }
+  return {
+    ...destination,
+    exchange: entrance,
+    headers,
+    needs: [...destination.needs, ...needs.map((need) => ({ ...need, maxAgeMs: DELAY_DECLARE_MS }))],
+  };
+}
