@@ -33,7 +33,8 @@ export function* askHome(channel: Channel, request: Request): Task<Call> {
     const { home } = channel.hub;
     const call = home && start(channel.laneOn(home), request);
     if (!call) {
-      if (home && channel.client.links.gaveUpOn(home)) channel.client.links.throwFinal(home);
+      const final = home && channel.client.links.gaveUpOn(home);
+      if (final) throw new Refusal(final);
       yield;
       continue;
     }

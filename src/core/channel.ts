@@ -174,8 +174,9 @@ export class Channel implements LaneOwner {
 
   /** A method that is under way still reaches every node, or the nodes would drift apart. */
   private fail(closeReason: CloseReason): void {
-    this.dropCommands();
-    if (closeReason.replyCode >= 500 || closeReason.replyCode === 320) return this.client.close(closeReason);
+    // What follows a refused command is void. A timeout refuses none.
+    if (closeReason.classId !== 0) this.dropCommands();
+    if (closeReason.replyCode >= 500) return this.client.close(closeReason);
     this.failure ??= closeReason;
     this.finish();
   }

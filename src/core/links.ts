@@ -1,4 +1,4 @@
-import { type CloseReason, Refusal, reason } from "../amqp/refusal.ts";
+import { type CloseReason, reason } from "../amqp/refusal.ts";
 import { toText } from "../amqp/text.ts";
 import type { Task } from "./call.ts";
 import type { Channel } from "./channel.ts";
@@ -108,12 +108,9 @@ export class Links implements LinkOwner {
     return node.mode !== "down" && !this.released && !attachment?.final && !attachment?.behind;
   }
 
-  gaveUpOn(node: Node): boolean {
-    return this.attachments.get(node)?.final !== undefined;
-  }
-
-  throwFinal(node: Node): never {
-    throw new Refusal({ ...this.attachments.get(node)!.final!, replyCode: 320 });
+  /** Why there will be no link to the node. The client has been closed with it. */
+  gaveUpOn(node: Node): CloseReason | undefined {
+    return this.attachments.get(node)?.final;
   }
 
   isRestored(node: Node): boolean {

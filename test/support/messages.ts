@@ -1,0 +1,57 @@
+/** Builds and takes apart the frames of a message. */
+
+import { BODY_FRAME, HEADER_FRAME, frame, frameEnd } from "../../src/amqp/frames.ts";
+import { encodeMethod, type Method } from "../../src/amqp/methods.ts";
+
+/** `properties` is the flags and the property list, as they lie in a header frame. */
+export function encodeMessage(channel: number, method: Method, properties: Buffer, body: Buffer, frameMax: number) {
+  const head = Buffer.alloc(12);
+  head.writeUInt16BE(60);
+  head.writeUInt32BE(body.length, 8);
+  const frames = [encodeMethod(channel, method), frame(HEADER_FRAME, channel, Buffer.concat([head, properties]))];
+  for (let offset = 0; offset < body.length; offset += frameMax - 8) {
+    frames.push(frame(BODY_FRAME, channel, body.subarray(offset, offset + frameMax - 8)));
+  }
+  return Buffer.concat(frames);
+}
+
+/** The content of the whole command between `start` and `end`, if it has any. */
+export function contentOf(bytes: Buffer, start: number, end: number) {
+  const header = frameEnd(bytes, start);
+  if (header === end) return undefined;
+  const pieces: Buffer[] = [];
+  for (let offset = frameEnd(bytes, header); offset < end; offset = frameEnd(bytes, offset)) {
+    pieces.push(bytes.subarray(offset + 7, frameEnd(bytes, offset) - 1));
+  }
+  return {
+    properties: Buffer.from(bytes.subarray(header + 19, frameEnd(bytes, header) - 1)),
+    body: Buffer.concat(pieces),
+    frameSizes: pieces.map((piece) => piece.length + 8),
+  };
+}
+
+interface Properties {
+  /** An encoded table. */
+  headers?: Buffer;
+  persistent?: boolean;
+  priority?: number;
+  replyTo?: string;
+  expiration?: string;
+  userId?: string;
+}
+
+export function encodeProperties({ headers, persistent, priority, replyTo, expiration, userId }: Properties) {
+  const parts: Buffer[] = [Buffer.alloc(2)];
+  const add = (flag: number, ...bytes: Buffer[]) => {
+    parts[0].writeUInt16BE(parts[0].readUInt16BE() | flag);
+    parts.push(...bytes);
+  };
+  const short = (text: string) => Buffer.from(String.fromCharCode(text.length) + text, "latin1");
+  if (headers) add(0x2000, Buffer.from([0, 0, headers.length >> 8, headers.length]), headers);
+  if (persistent) add(0x1000, Buffer.from([2]));
+  if (priority !== undefined) add(0x0800, Buffer.from([priority]));
+  if (replyTo !== undefined) add(0x0200, short(replyTo));
+  if (expiration !== undefined) add(0x0100, short(expiration));
+  if (userId !== undefined) add(0x0010, short(userId));
+  return Buffer.concat(parts);
+}
