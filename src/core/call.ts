@@ -11,7 +11,7 @@ export type Task<Result = void> = Generator<void, Result, void>;
 /** One synchronous method on a lane, and what became of it. */
 export class Call {
   readonly lane: Lane;
-  readonly id: number;
+  readonly method: Method;
   /** The lane's first publish sent after this call. A node that refuses the call never reads those. */
   readonly nextSequence: number;
   done = false;
@@ -25,13 +25,28 @@ export class Call {
 
   constructor(lane: Lane, method: Method, nextSequence: number) {
     this.lane = lane;
-    this.id = idOf(method.name);
+    this.method = method;
     this.nextSequence = nextSequence;
   }
 
   /** Its lane went before an answer came. */
   get lost(): boolean {
     return this.done && !this.reply && !this.refusal;
+  }
+
+  isAnsweredBy({ name }: Method): boolean {
+    return (
+      name === `${this.method.name}-ok` || (name === "basic.get-empty" && this.method.name === "basic.get")
+    );
+  }
+
+  /** Which of a lane's unanswered calls a close is about, if any. */
+  static blame(calls: readonly Call[], { classId, methodId, replyText }: CloseReason): Call | undefined {
+    const suspects = calls.filter(({ method }) => idOf(method.name) === ((classId << 16) | methodId));
+    return (
+      suspects.find(({ method }) => "queue" in method && replyText.includes(`'${method.queue}'`)) ??
+      suspects[0]
+    );
   }
 
   finish(): void {

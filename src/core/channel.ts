@@ -178,6 +178,7 @@ export class Channel implements LaneOwner {
     if (closeReason.classId !== 0) this.dropCommands();
     if (closeReason.replyCode >= 500) return this.client.close(closeReason);
     this.failure ??= closeReason;
+    this.consumers.retired = true;
     this.finish();
   }
 
@@ -293,7 +294,8 @@ export class Channel implements LaneOwner {
     if (culprit) {
       // Before the client's own error, a publish was routed, and replaying it could only duplicate it.
       this.publisher.reclaim(lane, culprit.decisive ? culprit.nextSequence : 0);
-      if (!culprit.decisive) this.hub.disagree(lane.node, describeRefusal(culprit));
+      if (culprit.decisive) this.consumers.retired = true;
+      else this.hub.disagree(lane.node, describeRefusal(culprit));
     } else if (!closeReason) {
       this.publisher.reclaim(lane, lane.link.poisoned ? Infinity : 0);
     } else if (closeReason.classId === 0 && oldestIsParked) {

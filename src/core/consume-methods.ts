@@ -11,6 +11,7 @@ import { Consumer } from "./consumer.ts";
 import { Delivery } from "./deliveries.ts";
 import type { Lane } from "./lane.ts";
 import type { Node } from "./node.ts";
+import { REPLY_QUEUE } from "./reply-address.ts";
 import { messageCount, queueNamed } from "./topology-methods.ts";
 
 export function* setQos(channel: Channel, method: Method<"basic.qos">): Task<Method> {
@@ -31,6 +32,9 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
   const queue = queueNamed(channel, method);
   const consumerTag = method.consumerTag || `amq.ctag-${hub.host.randomName()}`;
   if (consumers.byTag.has(consumerTag)) {
+    // A second consumer of direct replies has an error of its own.
+    if (queue === REPLY_QUEUE && consumers.byTag.get(consumerTag)!.takesReplies)
+      yield* askHome(channel, { ...method, nowait: false });
     refuse("NOT_ALLOWED", `attempt to reuse consumer tag '${consumerTag}'`, idOf(method.name));
   }
   const isStream =

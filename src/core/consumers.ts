@@ -10,6 +10,8 @@ import type { Node } from "./node.ts";
 export class Consumers {
   /** Some consumer may be missing from some node. */
   incomplete = false;
+  /** The channel has failed, so a consumer that has lost its lane stays off the node. */
+  retired = false;
   readonly byTag = new Map<string, Consumer>();
   private readonly channel: Channel;
   /** `basic.consume` and `basic.cancel` calls that no node has answered yet. */
@@ -42,7 +44,7 @@ export class Consumers {
 
   attachEverywhere(): void {
     this.incomplete = false;
-    if (![...this.byTag.values()].some(({ state }) => state === "active")) return;
+    if (this.retired || ![...this.byTag.values()].some(({ state }) => state === "active")) return;
     for (const node of this.channel.hub.nodes) {
       if (node.mode === "down") continue;
       const lane = this.channel.laneOn(node, false);
@@ -52,6 +54,7 @@ export class Consumers {
   }
 
   attachAll(lane: Lane): void {
+    if (this.retired) return;
     for (const consumer of this.byTag.values()) {
       const present = lane.consumers.get(consumer.tag);
       if (consumer.state !== "active" || present === consumer) continue;

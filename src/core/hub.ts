@@ -36,6 +36,8 @@ export class Hub {
   nowMs = 0;
   heldBytes = 0;
   stopping = false;
+  /** While there is no home: the nodes that have kept running since there last was one. */
+  private survivors = new Set<Node>();
   private stop = { fromMs: 0, withinMs: 0 };
   private outage = { sinceMs: 0, text: "no node has been reached yet" };
 
@@ -86,11 +88,15 @@ export class Hub {
     const previous = this.home;
     this.home = this.nodes.find((node) => node.name === view.home);
     this.outage = { sinceMs: previous ? this.nowMs : this.outage.sinceMs, text: view.reason };
+    if (previous) this.survivors = new Set(this.nodes);
+    for (const node of this.survivors)
+      if (node.mode === "down" || failed.includes(node)) this.survivors.delete(node);
+    const forgotTransient = !previous && this.home && !this.survivors.has(this.home);
 
     for (const node of failed) this.pool.drop(node);
     for (const client of this.clients) {
       this.guard(client, () => {
-        if (this.home && !previous && client.owned.hasTransient) {
+        if (forgotTransient && client.owned.hasTransient) {
           client.close(
             reason("CONNECTION_FORCED", "every node was down: declare non-durable topology again"),
           );

@@ -59,10 +59,6 @@ export class Lane {
     this.onlyPublished = true;
   }
 
-  get lastCall(): Call | undefined {
-    return this.calls.at(-1);
-  }
-
   call(method: Method, onDone?: (call: Call) => void): Call {
     const call = new Call(this, method, this.nextSequence);
     call.onDone = onDone;
@@ -149,7 +145,9 @@ export class Lane {
       this.link.wire.method(this.number, { name: "channel.close-ok" });
       return this.end(method);
     }
-    const call = this.calls.shift();
+    // Answers are not in order: consume-ok and cancel-ok come from the queue, and later ones overtake them.
+    const index = this.calls.findIndex((each) => each.isAnsweredBy(method));
+    const call = index < 0 ? undefined : this.calls.splice(index, 1)[0];
     if (!call) throw new Error(`node ${this.node.name} sent ${method.name}, which answers nothing`);
     call.reply = method;
     if (id === GET_OK) call.message = copyOf(bytes, start, end);
@@ -171,8 +169,7 @@ export class Lane {
     this.owner = undefined;
     this.calls = [];
     this.link.release(this);
-    const blamed = reason && (reason.classId << 16) | reason.methodId;
-    const culprit = calls[0]?.id === blamed ? calls[0] : undefined;
+    const culprit = reason && Call.blame(calls, reason);
     if (culprit) culprit.refusal = reason;
     if (wasOpen) owner?.lost?.(this, reason, culprit);
     for (const call of calls) call.finish();

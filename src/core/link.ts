@@ -1,11 +1,11 @@
 import { PROTOCOL_HEADER } from "../amqp/frames.ts";
-import { type Method, decodeMethod } from "../amqp/methods.ts";
+import { type Method, type MethodName, decodeMethod } from "../amqp/methods.ts";
 import { CommandReader, type CommandSink } from "../amqp/reader.ts";
 import { type CloseReason, NORMAL_CLOSE, Refusal } from "../amqp/refusal.ts";
 import type { Peer } from "./host.ts";
 import type { Hub } from "./hub.ts";
 import { Lane, type LaneOwner } from "./lane.ts";
-import { FAREWELL_MS, HANDSHAKE_MS, LINK_HEARTBEAT_S } from "./limits.ts";
+import { FAREWELL_MS, HANDSHAKE_MS, LINK_HEARTBEAT_S, SMALLEST_FRAME_MAX } from "./limits.ts";
 import type { Login } from "./login.ts";
 import type { Node } from "./node.ts";
 import { Wire } from "./wire.ts";
@@ -32,6 +32,13 @@ export interface LinkOwner {
 
 type Stage =
   "connecting" | "greeted" | "authenticating" | "authenticated" | "opening" | "open" | "closing" | "gone";
+
+/** The stage in which each of a node's handshake methods is due. */
+const HANDSHAKE_STAGES: Partial<Record<MethodName, Stage>> = {
+  "connection.start": "connecting",
+  "connection.tune": "authenticating",
+  "connection.open-ok": "opening",
+};
 
 /** A node may send a header frame of any size that another client was allowed to publish. */
 const LARGEST_FRAME_BYTES = 128 * 1024 * 1024;
@@ -120,6 +127,8 @@ export class Link implements Peer, CommandSink {
   }
 
   private connectionMethod(method: Method): void {
+    const expected = HANDSHAKE_STAGES[method.name] ?? this.stage;
+    if (expected !== this.stage) return this.closed(`it sent ${method.name} out of turn`);
     switch (method.name) {
       case "connection.close":
         this.wire.method(0, { name: "connection.close-ok" });
@@ -167,7 +176,7 @@ export class Link implements Peer, CommandSink {
     } else if (this.stage === "authenticated" && session) {
       // The client's own frame size, where the node allows it, lets bodies pass in their frames.
       const { channelMax, frameMax } = this.tune!;
-      this.frameMax = Math.min(session.frameMax, frameMax || Infinity);
+      this.frameMax = Math.max(SMALLEST_FRAME_MAX, Math.min(session.frameMax, frameMax || Infinity));
       this.wire.heartbeatMs = LINK_HEARTBEAT_S * 1000;
       this.wire.method(0, {
         name: "connection.tune-ok",

@@ -11,14 +11,14 @@ import { REPLY_QUEUE, untagReplyAddress } from "./reply-address.ts";
 /** RabbitMQ reserves `amq.gen-`, and each node would pick another name. */
 const GENERATED_PREFIX = "warren.gen-";
 
-/** RabbitMQ drops line breaks from names. */
+/** RabbitMQ drops line breaks from a name that is declared, bound or deleted. */
 function clean(name: string): string {
   return name.replace(/[\r\n]/g, "");
 }
 
 /** An empty name means the queue last declared on the channel, which a rebuilt lane would not know. */
 export function queueNamed(channel: Channel, method: Method & { queue: string }): string {
-  if (method.queue !== "") return clean(method.queue);
+  if (method.queue !== "") return method.queue;
   return channel.lastQueue || refuse("NOT_FOUND", "no previously declared queue", idOf(method.name));
 }
 
@@ -61,7 +61,7 @@ export function* changeBinding(
   channel: Channel,
   method: Method<"queue.bind" | "queue.unbind">,
 ): Task<Method> {
-  const queue = queueNamed(channel, method);
+  const queue = clean(queueNamed(channel, method));
   const routingKey = method.queue === "" && method.routingKey === "" ? queue : method.routingKey;
   const resolved = { ...method, queue, routingKey, exchange: clean(method.exchange), nowait: false };
   return (yield* change(channel, resolved))[0]!.reply!;
@@ -119,7 +119,7 @@ export function* purgeQueue(channel: Channel, method: Method<"queue.purge">): Ta
 
 export function* deleteQueue(channel: Channel, method: Method<"queue.delete">): Task<Method> {
   const { hub, client } = channel;
-  const resolved = { ...method, queue: queueNamed(channel, method), nowait: false };
+  const resolved = { ...method, queue: clean(queueNamed(channel, method)), nowait: false };
   if ((method.ifEmpty || method.ifUnused) && hub.nodes.length > 1) yield* checkDeletable(channel, resolved);
   const calls = yield* change(channel, resolved, { ...resolved, ifUnused: false });
   const messageCount = totalMessages(calls) + hub.queues.purgeParked(client.vhost, resolved.queue);

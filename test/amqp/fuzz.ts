@@ -5,21 +5,30 @@ import { PROTOCOL_HEADER } from "../../src/amqp/frames.ts";
 import { EMPTY, encodeMethod } from "../../src/amqp/methods.ts";
 import { Refusal } from "../../src/amqp/refusal.ts";
 import { decodeTable, encodeTable, findField, stringOf } from "../../src/amqp/tables.ts";
-import type { Peer } from "../../src/core/host.ts";
 import { Hub } from "../../src/core/hub.ts";
+import type { Link } from "../../src/core/link.ts";
 import { encodeMessage, encodeProperties } from "../support/messages.ts";
 import { Random } from "../support/random.ts";
 import { entries, method } from "./arbitraries.ts";
 
 const tables = fc.sample(entries, { seed: 1, numRuns: 300 }).map(encodeTable);
-const keyed = fc.sample(entries, { seed: 2, numRuns: 100 }).map((list) => encodeTable(list.map(([, field]) => ["x-warren-key", field])));
+const keyed = fc
+  .sample(entries, { seed: 2, numRuns: 100 })
+  .map((list) => encodeTable(list.map(([, field]) => ["x-warren-key", field])));
 const methods = fc.sample(method, { seed: 3, numRuns: 1000 });
 
-const NODE_HANDSHAKE = [
-  encodeMethod(0, { name: "connection.start", major: 0, minor: 9, properties: EMPTY, mechanisms: EMPTY, locales: EMPTY }),
-  encodeMethod(0, { name: "connection.tune", channelMax: 0, frameMax: 131072, heartbeat: 0 }),
-  encodeMethod(0, { name: "connection.open-ok", knownHosts: "" }),
-];
+const NODE_HANDSHAKE = {
+  connecting: encodeMethod(0, {
+    name: "connection.start",
+    major: 0,
+    minor: 9,
+    properties: EMPTY,
+    mechanisms: EMPTY,
+    locales: EMPTY,
+  }),
+  authenticating: encodeMethod(0, { name: "connection.tune", channelMax: 0, frameMax: 131072, heartbeat: 0 }),
+  opening: encodeMethod(0, { name: "connection.open-ok", knownHosts: "" }),
+};
 
 function damage(random: Random, original: Buffer) {
   let bytes = Buffer.from(original);
@@ -40,7 +49,13 @@ function clientStream(random: Random) {
   const mechanism = amqplain ? "AMQPLAIN" : "PLAIN";
   const handshake = Buffer.concat([
     PROTOCOL_HEADER,
-    encodeMethod(0, { name: "connection.start-ok", properties: random.pick(tables), mechanism, response, locale: "" }),
+    encodeMethod(0, {
+      name: "connection.start-ok",
+      properties: random.pick(tables),
+      mechanism,
+      response,
+      locale: "",
+    }),
     encodeMethod(0, { name: "connection.tune-ok", channelMax: 9, frameMax: 8192, heartbeat: 0 }),
     encodeMethod(0, { name: "connection.open", vhost: "/", capabilities: "", insist: false }),
     encodeMethod(1, { name: "channel.open", outOfBand: "" }),
@@ -48,22 +63,32 @@ function clientStream(random: Random) {
   const commands = Array.from({ length: 4 }, () => {
     if (random.chance(0.3)) return encodeMethod(random.below(2), random.pick(methods));
     const routingKey = random.pick(["q", "amq.rabbitmq.reply-to.@a@x", "amq.rabbitmq.reply-to.@"]);
-    const publish = { name: "basic.publish", ticket: 0, exchange: "", routingKey, mandatory: false, immediate: false } as const;
+    const publish = {
+      name: "basic.publish",
+      ticket: 0,
+      exchange: "",
+      routingKey,
+      mandatory: false,
+      immediate: false,
+    } as const;
     const properties = encodeProperties({ headers: damage(random, random.pick(keyed)), replyTo: "r" });
     return encodeMessage(1, publish, properties, Buffer.alloc(random.below(60)), 28);
   });
-  return Buffer.concat([random.chance(0.2) ? damage(random, handshake) : handshake, damage(random, Buffer.concat(commands))]);
+  return Buffer.concat([
+    random.chance(0.2) ? damage(random, handshake) : handshake,
+    damage(random, Buffer.concat(commands)),
+  ]);
 }
 
 /** One core takes all the runs, so whatever a run leaves behind is found. Its nodes log in, then say nothing. */
 export function fuzz(firstSeed: number, runs: number) {
   const counts = { refused: 0, accepted: 0 };
   const transport = { write() {}, backlogBytes: () => 0, pause() {}, resume() {}, end() {}, destroy() {} };
-  const links: Peer[] = [];
+  const links: Link[] = [];
   let failure: unknown;
   const hub = new Hub(
     {
-      connect: (_, peer) => (links.push(peer), transport),
+      connect: (_, peer) => (links.push(peer as Link), transport),
       clockMs: () => hub.nowMs,
       randomName: () => "name",
       scheduleFlush() {},
@@ -71,7 +96,14 @@ export function fuzz(firstSeed: number, runs: number) {
       repair() {},
       log: (level, fields: { err?: unknown }) => (failure ??= level === "error" ? fields.err : undefined),
     },
-    { spread: [{ routingKey: "q*", by: "routing-key" }], loopbackUsers: [], holdForMs: 0, clientBytes: 1e6, processBytes: 1e8, messageBytes: 1e6 },
+    {
+      spread: [{ routingKey: "q*", by: "routing-key" }],
+      loopbackUsers: [],
+      holdForMs: 0,
+      clientBytes: 1e6,
+      processBytes: 1e8,
+      messageBytes: 1e6,
+    },
   );
   const setNodes = (mode: "up" | "down") => {
     const nodes = ["a", "b"].map((name) => ({ name, id: name, mode, generation: 0 }));
@@ -91,9 +123,11 @@ export function fuzz(firstSeed: number, runs: number) {
     setNodes("up");
     const client = hub.accept(transport, { address: "fuzz", loopback: true });
     const stream = clientStream(random);
-    for (let offset = 0; offset < stream.length; ) {
+    for (let offset = 0; offset < stream.length;) {
       client.receive(stream.subarray(offset, (offset += 1 + random.below(600))));
-      for (let link = links.pop(); link; link = links.pop()) for (const frame of NODE_HANDSHAKE) link.receive(frame);
+      for (const link of links) {
+        while (link.stage in NODE_HANDSHAKE) link.receive(NODE_HANDSHAKE[link.stage]);
+      }
     }
     counts[client.isRunning ? "accepted" : "refused"]++;
     client.closed();

@@ -66,22 +66,39 @@ export class ModelClient {
     switch (method.name) {
       case "connection.start": {
         const response = Buffer.from("\0app\0secret");
-        return this.send(0, { name: "connection.start-ok", properties: PROPERTIES, mechanism: "PLAIN", response, locale: "" });
+        return this.send(0, {
+          name: "connection.start-ok",
+          properties: PROPERTIES,
+          mechanism: "PLAIN",
+          response,
+          locale: "",
+        });
       }
       case "connection.tune":
-        this.send(0, { name: "connection.tune-ok", channelMax: 8, frameMax: Math.min(FRAME_MAX, method.frameMax), heartbeat: 0 });
+        this.send(0, {
+          name: "connection.tune-ok",
+          channelMax: 8,
+          frameMax: Math.min(FRAME_MAX, method.frameMax),
+          heartbeat: 0,
+        });
         this.frameMax = Math.min(FRAME_MAX, method.frameMax);
         return this.send(0, { name: "connection.open", vhost: "/", capabilities: "", insist: false });
       case "connection.open-ok":
         this.state = "open";
         return;
       case "connection.close":
-        this.world.check((this.lostLinks && this.askedForExclusive) || this.state === "opening", `${this.name} was closed: ${method.replyText}`);
+        this.world.check(
+          (this.lostLinks && this.askedForExclusive) || this.state === "opening",
+          `${this.name} was closed: ${method.replyText}`,
+        );
         for (const channel of this.channels.values()) channel.forgive();
         this.send(0, { name: "connection.close-ok" });
         return this.hangUp();
       default:
-        this.world.check(method.name === "connection.close-ok" && this.state === "closing", `unexpected ${method.name}`);
+        this.world.check(
+          method.name === "connection.close-ok" && this.state === "closing",
+          `unexpected ${method.name}`,
+        );
         return this.hangUp();
     }
   }
@@ -166,9 +183,13 @@ export class ClientChannel {
   consume(queue: string) {
     const flags = { noLocal: false, noAck: false, exclusive: false, nowait: false };
     // A cancelled tag comes back, to catch anything that still answers to it.
-    const used = [...this.consumers.keys(), ...this.calls.map((call) => "consumerTag" in call && call.consumerTag)];
+    const used = [
+      ...this.consumers.keys(),
+      ...this.calls.map((call) => "consumerTag" in call && call.consumerTag),
+    ];
     const consumerTag = ["x", "y", "z"].find((tag) => !used.includes(tag));
-    if (consumerTag) this.call({ name: "basic.consume", ticket: 0, queue, consumerTag, ...flags, arguments: EMPTY });
+    if (consumerTag)
+      this.call({ name: "basic.consume", ticket: 0, queue, consumerTag, ...flags, arguments: EMPTY });
   }
 
   close() {
@@ -185,8 +206,21 @@ export class ClientChannel {
     random.weighted<() => void>([
       [30, () => this.publishSome(queue)],
       [this.unacked.size > 0 ? 25 : 0, () => this.settleSome()],
-      [sync(8), () => this.call({ name: "basic.qos", prefetchSize: 0, prefetchCount: random.below(4), global: random.chance(0.3) })],
-      [sync(8), () => this.consume(this.client.exclusiveQueue && random.chance(0.3) ? this.client.exclusiveQueue : queue)],
+      [
+        sync(8),
+        () =>
+          this.call({
+            name: "basic.qos",
+            prefetchSize: 0,
+            prefetchCount: random.below(4),
+            global: random.chance(0.3),
+          }),
+      ],
+      [
+        sync(8),
+        () =>
+          this.consume(this.client.exclusiveQueue && random.chance(0.3) ? this.client.exclusiveQueue : queue),
+      ],
       [sync(2), () => this.cancel()],
       [sync(3), () => this.call({ name: "basic.get", ticket: 0, queue, noAck: false })],
       [sync(2), () => this.call({ ...passiveDeclare(queue), passive: false, durable: true })],
@@ -251,9 +285,18 @@ export class ClientChannel {
     const ordered = key !== undefined || routingKey !== "spread";
     const body = world.newMessage(ordered ? `${client.name} ${this.serial} ${routingKey} ${key}` : undefined);
     const headers = key === undefined ? undefined : encodeTable([["x-warren-key", stringField(key)]]);
-    const method = { name: "basic.publish", ticket: 0, exchange, routingKey, mandatory: false, immediate: false } as const;
+    const method = {
+      name: "basic.publish",
+      ticket: 0,
+      exchange,
+      routingKey,
+      mandatory: false,
+      immediate: false,
+    } as const;
     world.note(`${client.name} →`, this.number, method, idIn(body));
-    client.endpoint.write(encodeMessage(this.number, method, encodeProperties({ headers }), body, client.frameMax));
+    client.endpoint.write(
+      encodeMessage(this.number, method, encodeProperties({ headers }), body, client.frameMax),
+    );
     if (this.confirming) this.unconfirmed.set(++this.sequence, idIn(body));
     return idIn(body);
   }
@@ -271,7 +314,10 @@ export class ClientChannel {
       if (!requeue) this.world.settledByClient.add(id);
     }
     const fields = { deliveryTag, multiple };
-    this.client.send(this.number, requeue ? { name: "basic.nack", ...fields, requeue } : { name: "basic.ack", ...fields });
+    this.client.send(
+      this.number,
+      requeue ? { name: "basic.nack", ...fields, requeue } : { name: "basic.ack", ...fields },
+    );
   }
 
   get isTransactional() {
@@ -294,7 +340,8 @@ export class ClientChannel {
       return;
     }
     const call = this.calls.shift();
-    const answers = method.name === `${call?.name}-ok` || (call?.name === "basic.get" && method.name === "basic.get-empty");
+    const answers =
+      method.name === `${call?.name}-ok` || (call?.name === "basic.get" && method.name === "basic.get-empty");
     // A close that has waited long enough is answered ahead of the calls before it.
     const closesEarly = method.name === "channel.close-ok" && this.calls.at(-1)?.name === "channel.close";
     world.check(answers || closesEarly, `${where} got ${method.name} for ${call?.name}`);
@@ -303,7 +350,12 @@ export class ClientChannel {
       this.globalPrefetch = call.global ? call.prefetchCount : 0;
       if (!call.global) this.prefetch = call.prefetchCount;
     } else if (call?.name === "basic.consume") {
-      this.consumers.set(call.consumerTag, { queue: call.queue, prefetch: this.prefetch, unacked: 0, cancelled: false });
+      this.consumers.set(call.consumerTag, {
+        queue: call.queue,
+        prefetch: this.prefetch,
+        unacked: 0,
+        cancelled: false,
+      });
     } else if (call?.name === "basic.cancel") this.consumers.delete(call.consumerTag);
     else if (method.name === "queue.declare-ok" && method.queue.startsWith("warren.gen-")) {
       client.exclusiveQueue = method.queue;
@@ -314,7 +366,10 @@ export class ClientChannel {
 
   private confirmed({ name, deliveryTag, multiple }: Method<"basic.ack" | "basic.nack">, where: string) {
     const { world } = this;
-    world.check(this.unconfirmed.has(deliveryTag), `${where}: publish ${deliveryTag} was settled twice, or never sent`);
+    world.check(
+      this.unconfirmed.has(deliveryTag),
+      `${where}: publish ${deliveryTag} was settled twice, or never sent`,
+    );
     for (const [sequence, id] of this.unconfirmed) {
       if (sequence !== deliveryTag && !(multiple && sequence < deliveryTag)) continue;
       this.unconfirmed.delete(sequence);
@@ -323,7 +378,11 @@ export class ClientChannel {
     }
   }
 
-  private delivered(method: Method<"basic.deliver" | "basic.get-ok">, content: NonNullable<ReturnType<typeof contentOf>>, where: string) {
+  private delivered(
+    method: Method<"basic.deliver" | "basic.get-ok">,
+    content: NonNullable<ReturnType<typeof contentOf>>,
+    where: string,
+  ) {
     const { world } = this;
     world.checkBody(content.body);
     const short = content.frameSizes.slice(0, -1).some((size) => size !== this.client.frameMax);
@@ -334,7 +393,10 @@ export class ClientChannel {
     if (method.name === "basic.get-ok") return;
     world.check(consumer, `${where} got a delivery for no consumer`);
     const { prefetch } = consumer!;
-    world.check(++consumer!.unacked <= (prefetch || Infinity), `${where}: a consumer is over its prefetch of ${prefetch}`);
+    world.check(
+      ++consumer!.unacked <= (prefetch || Infinity),
+      `${where}: a consumer is over its prefetch of ${prefetch}`,
+    );
     const total = [...this.unacked.values()].filter((each) => each.consumer).length;
     world.check(total <= (this.globalPrefetch || Infinity), `${where} is over its global prefetch`);
   }

@@ -91,7 +91,7 @@ export class ModelNode {
     if (!this.running || this.frozen) return false;
     let worked = false;
     for (const connection of this.connections) {
-      for (const channel of connection.channels.values()) worked = channel.confirmSome() || worked;
+      for (const channel of connection.channels.values()) worked = channel.answerSome() || worked;
     }
     for (const queue of this.queues.values()) {
       while (queue.ready.length > 0) {
@@ -130,7 +130,14 @@ class Connection {
     const skip = Math.min(8 - this.header, chunk.length);
     this.header += skip;
     if (skip > 0 && this.header === 8) {
-      this.send(0, { name: "connection.start", major: 0, minor: 9, properties: EMPTY, mechanisms: EMPTY, locales: EMPTY });
+      this.send(0, {
+        name: "connection.start",
+        major: 0,
+        minor: 9,
+        properties: EMPTY,
+        mechanisms: EMPTY,
+        locales: EMPTY,
+      });
     }
     this.reader.push(chunk, skip);
   }
@@ -144,7 +151,8 @@ class Connection {
     this.endpoint.destroy();
     this.node.connections.delete(this);
     for (const channel of this.channels.values()) channel.release();
-    for (const queue of this.node.queues.values()) if (queue.owner === this) this.node.queues.delete(queue.name);
+    for (const queue of this.node.queues.values())
+      if (queue.owner === this) this.node.queues.delete(queue.name);
   }
 
   command(number: number, bytes: Buffer, start: number, end: number) {
@@ -177,6 +185,8 @@ class NodeChannel {
   closing = false;
   unacked = new Map<number, { queue: Queue; message: Message; consumer?: NodeConsumer }>();
   private consumers = new Map<string, NodeConsumer>();
+  /** Answers that come from a queue, and that later ones overtake. */
+  private late: Method[] = [];
   private confirming = false;
   private unconfirmed: { sequence: number; id: number; message?: Message }[] = [];
   private sequence = 0;
@@ -208,6 +218,7 @@ class NodeChannel {
     for (const tag of this.unacked.keys()) this.requeue(tag);
     for (const tag of this.consumers.keys()) this.cancel(tag);
     this.unconfirmed = [];
+    this.late = [];
   }
 
   private take(tag: number) {
@@ -241,7 +252,12 @@ class NodeChannel {
     const message = queue.ready.shift()!;
     this.unacked.set(++this.tag, { queue, message, consumer });
     if (consumer) consumer.unacked++;
-    const fields = { deliveryTag: this.tag, redelivered: message.redelivered, exchange: "", routingKey: queue.name };
+    const fields = {
+      deliveryTag: this.tag,
+      redelivered: message.redelivered,
+      exchange: "",
+      routingKey: queue.name,
+    };
     const method: Method = consumer
       ? { name: "basic.deliver", consumerTag: consumer.tag, ...fields }
       : { name: "basic.get-ok", ...fields, messageCount: queue.ready.length };
@@ -250,10 +266,12 @@ class NodeChannel {
     endpoint.write(encodeMessage(this.number, method, message.properties, message.body, frameMax));
   }
 
-  /** Late, and sometimes out of order. */
-  confirmSome() {
+  /** Confirms are late, and sometimes out of order. */
+  answerSome() {
     const { random } = this.world;
-    if (this.unconfirmed.length === 0) return false;
+    const late = this.late.splice(0);
+    for (const method of late) this.send(method);
+    if (this.unconfirmed.length === 0) return late.length > 0;
     const index = random.below(this.unconfirmed.length);
     const multiple = random.chance(0.6);
     const settled = multiple ? this.unconfirmed.splice(0, index + 1) : this.unconfirmed.splice(index, 1);
@@ -263,7 +281,11 @@ class NodeChannel {
       if (message && !nack) message.stored = true;
       (nack ? this.world.nackedByNode : this.world.confirmedByNode).add(id);
     }
-    this.send(nack ? { name: "basic.nack", deliveryTag, multiple, requeue: false } : { name: "basic.ack", deliveryTag, multiple });
+    this.send(
+      nack
+        ? { name: "basic.nack", deliveryTag, multiple, requeue: false }
+        : { name: "basic.ack", deliveryTag, multiple },
+    );
     return true;
   }
 
@@ -280,7 +302,9 @@ class NodeChannel {
     let queue: Queue | undefined;
     if ("queue" in method) {
       const creates = method.name === "queue.declare" && !method.passive;
-      queue = creates ? node.declare(method.queue, method.exclusive ? connection : undefined) : node.queues.get(method.queue);
+      queue = creates
+        ? node.declare(method.queue, method.exclusive ? connection : undefined)
+        : node.queues.get(method.queue);
       if (!queue) return this.refuse("NOT_FOUND", `no queue '${method.queue}'`, id);
       if (queue.owner && queue.owner !== connection) return this.refuse("PRECONDITION_FAILED", "locked", id);
     }
@@ -301,27 +325,40 @@ class NodeChannel {
         return this.send({ name: "basic.qos-ok" });
       case "basic.consume": {
         world.check(!this.consumers.has(method.consumerTag), `node ${node.name} saw a consumer tag reused`);
-        const consumer = { channel: this, tag: method.consumerTag, queue: queue!, prefetch: this.prefetch, unacked: 0 };
+        const consumer = {
+          channel: this,
+          tag: method.consumerTag,
+          queue: queue!,
+          prefetch: this.prefetch,
+          unacked: 0,
+        };
         this.consumers.set(consumer.tag, consumer);
         queue!.consumers.push(consumer);
-        return this.send({ name: "basic.consume-ok", consumerTag: consumer.tag });
+        return void this.late.push({ name: "basic.consume-ok", consumerTag: consumer.tag });
       }
       case "basic.cancel":
         this.cancel(method.consumerTag);
-        return this.send({ name: "basic.cancel-ok", consumerTag: method.consumerTag });
+        return void this.late.push({ name: "basic.cancel-ok", consumerTag: method.consumerTag });
       case "basic.get":
-        return queue!.ready.length > 0 ? this.deliver(queue!) : this.send({ name: "basic.get-empty", clusterId: "" });
+        return queue!.ready.length > 0
+          ? this.deliver(queue!)
+          : this.send({ name: "basic.get-empty", clusterId: "" });
       case "basic.publish":
         return this.publish(method, content!);
       case "basic.ack":
       case "basic.nack": {
         const last = method.deliveryTag;
         world.check(this.unacked.has(last), `node ${node.name} got an ack for unknown tag ${last}`);
-        for (const tag of method.multiple ? [...this.unacked.keys()].filter((each) => each <= last) : [last]) {
+        for (const tag of method.multiple
+          ? [...this.unacked.keys()].filter((each) => each <= last)
+          : [last]) {
           if (method.name === "basic.nack" && method.requeue) this.requeue(tag);
           else {
             const { id: messageId } = this.take(tag).message;
-            world.check(world.settledByClient.has(messageId), `message ${messageId} was acked, and by no client`);
+            world.check(
+              world.settledByClient.has(messageId),
+              `message ${messageId} was acked, and by no client`,
+            );
           }
         }
         return;
@@ -331,7 +368,10 @@ class NodeChannel {
     }
   }
 
-  private publish(method: Method<"basic.publish">, { body, properties }: { body: Buffer; properties: Buffer }) {
+  private publish(
+    method: Method<"basic.publish">,
+    { body, properties }: { body: Buffer; properties: Buffer },
+  ) {
     const { world, node, connection } = this;
     world.check(this.confirming, "a lane published outside confirm mode");
     if (method.exchange !== "") return this.refuse("NOT_FOUND", "no exchange", idOf(method.name));
@@ -340,7 +380,14 @@ class NodeChannel {
     world.check(queue, `node ${node.name} took message ${id} for queue ${method.routingKey}, which it lacks`);
     world.checkBody(body);
     world.enqueued(id);
-    const message = { id, ordinal: node.ordinal++, properties, body, stored: world.random.chance(0.5), redelivered: false };
+    const message = {
+      id,
+      ordinal: node.ordinal++,
+      properties,
+      body,
+      stored: world.random.chance(0.5),
+      redelivered: false,
+    };
     queue!.ready.push(message);
     this.unconfirmed.push({ sequence: ++this.sequence, id, message });
     if (node.alarm && !connection.blocked) {

@@ -4,7 +4,11 @@ import { parseArgs } from "node:util";
 import { simulate } from "./simulation.ts";
 
 const { values } = parseArgs({
-  options: { seeds: { type: "string", default: "100000" }, from: { type: "string", default: "0" }, seed: { type: "string" } },
+  options: {
+    seeds: { type: "string", default: "100000" },
+    from: { type: "string", default: "0" },
+    seed: { type: "string" },
+  },
 });
 const first = Number(values.seed ?? values.from);
 const count = values.seed ? 1 : Number(values.seeds);

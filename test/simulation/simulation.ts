@@ -96,8 +96,15 @@ class Simulation implements Host {
     this.home ??= this.members.find(({ mode }) => mode === "joining");
     if (this.home) this.home.mode = "up";
     else for (const client of this.clients) client.lostLinks = true;
-    const nodes = this.members.map(({ node: { name }, mode, generation }) => ({ name, id: name, mode, generation }));
-    this.world.note(`fleet: home ${this.home?.node.name}, ${nodes.map(({ name, mode }) => `${name} ${mode}`).join(", ")}`);
+    const nodes = this.members.map(({ node: { name }, mode, generation }) => ({
+      name,
+      id: name,
+      mode,
+      generation,
+    }));
+    this.world.note(
+      `fleet: home ${this.home?.node.name}, ${nodes.map(({ name, mode }) => `${name} ${mode}`).join(", ")}`,
+    );
     this.viewIsStale = false;
     this.hub.setFleet({ home: this.home?.node.name, reason: "simulated", nodes });
   }
@@ -109,7 +116,8 @@ class Simulation implements Host {
       const { node, mode } = member;
       const alive = node.running && !node.frozen;
       if (mode !== "down" && (!alive || member.failed)) member.mode = "down";
-      else if (mode === "down" && alive) Object.assign(member, { mode: "joining", generation: member.generation + 1, failed: false });
+      else if (mode === "down" && alive)
+        Object.assign(member, { mode: "joining", generation: member.generation + 1, failed: false });
       else if (mode === "joining" && !this.viewIsStale && this.hub.isAttached(node.name)) member.mode = "up";
       changed ||= mode !== member.mode;
     }
@@ -173,7 +181,8 @@ class Simulation implements Host {
   private tick(elapsedMs: number) {
     this.world.nowMs += elapsedMs;
     for (const { node } of this.members) {
-      if (!node.frozen && this.world.nowMs % 5000 < elapsedMs) for (const { endpoint } of node.connections) endpoint.write(HEARTBEAT);
+      if (!node.frozen && this.world.nowMs % 5000 < elapsedMs)
+        for (const { endpoint } of node.connections) endpoint.write(HEARTBEAT);
     }
     this.hub.tick(elapsedMs);
   }
@@ -228,7 +237,9 @@ class Simulation implements Host {
   }
 
   private openChannels() {
-    return this.clients.filter(({ state }) => state === "open").flatMap(({ channels }) => [...channels.values()]);
+    return this.clients
+      .filter(({ state }) => state === "open")
+      .flatMap(({ channels }) => [...channels.values()]);
   }
 
   private queuesOnNodes() {
@@ -249,12 +260,20 @@ class Simulation implements Host {
       }
     };
     const isDrained = () => {
-      const consumed = this.openChannels().flatMap(({ consumers }) => [...consumers.values()].map(({ queue }) => queue));
+      const consumed = this.openChannels().flatMap(({ consumers }) =>
+        [...consumers.values()].map(({ queue }) => queue),
+      );
       return (
-        this.members.every(({ mode, node }) => mode === "up" && node.channels.every(({ unacked }) => unacked.size === 0)) &&
-        this.members.every(({ node }) => consumed.every((queue) => node.queues.get(queue)?.ready.length === 0)) &&
+        this.members.every(
+          ({ mode, node }) => mode === "up" && node.channels.every(({ unacked }) => unacked.size === 0),
+        ) &&
+        this.members.every(({ node }) =>
+          consumed.every((queue) => node.queues.get(queue)?.ready.length === 0),
+        ) &&
         this.clients.every(({ state }) => state === "open" || state === "closed") &&
-        this.openChannels().every(({ calls, unconfirmed, closing }) => !closing && calls.length + unconfirmed.size === 0)
+        this.openChannels().every(
+          ({ calls, unconfirmed, closing }) => !closing && calls.length + unconfirmed.size === 0,
+        )
       );
     };
     this.settle("answering every call and publish, and feeding the connected consumers", isDrained, ackAll);
@@ -273,13 +292,24 @@ class Simulation implements Host {
 
     for (const channel of this.openChannels()) channel.close();
     this.settle("closing the channels", () => this.openChannels().length === 0);
-    world.check(this.members.every(({ node }) => node.channels.length === 0), "a lane outlived its channel");
-    const isBare = [...hub.clients].every((client) => client.channels.size + client.heldBytes + client.storedBytes === 0);
+    world.check(
+      this.members.every(({ node }) => node.channels.length === 0),
+      "a lane outlived its channel",
+    );
+    const isBare = [...hub.clients].every(
+      (client) => client.channels.size + client.heldBytes + client.storedBytes === 0,
+    );
     world.check(isBare && hub.queues.size + hub.heldBytes === 0, "state outlived its channel");
     for (const client of this.clients) if (client.state === "open") client.close();
     this.settle("closing the clients", () => hub.clients.size + hub.pool.size === 0);
-    world.check(hub.nodes.every((node) => node.unconfirmed === 0 && node.links === 0 && node.logins === 0), "a node's counts are off");
-    world.check(this.queuesOnNodes().every(({ owner }) => !owner), "an exclusive queue outlived its client");
+    world.check(
+      hub.nodes.every((node) => node.unconfirmed === 0 && node.links === 0 && node.logins === 0),
+      "a node's counts are off",
+    );
+    world.check(
+      this.queuesOnNodes().every(({ owner }) => !owner),
+      "an exclusive queue outlived its client",
+    );
     return hub.stats;
   }
 }
@@ -297,6 +327,8 @@ export function simulate(seed: number, transcriptLines = 120) {
     }
     const { violation, transcript } = again.world;
     const tail = transcript.slice(-transcriptLines).join("\n");
-    throw new Error(`seed ${seed}: ${violation ?? (cause as Error).stack}\n${tail}\nIn full: npm run simulate -- --seed ${seed}`);
+    throw new Error(
+      `seed ${seed}: ${violation ?? (cause as Error).stack}\n${tail}\nIn full: npm run simulate -- --seed ${seed}`,
+    );
   }
 }

@@ -62,7 +62,8 @@ export class World {
 
   checkBody(body: Buffer) {
     const id = idIn(body);
-    const intact = body.length === this.messages[id]?.size && body.subarray(4).equals(Buffer.alloc(body.length - 4, id));
+    const intact =
+      body.length === this.messages[id]?.size && body.subarray(4).equals(Buffer.alloc(body.length - 4, id));
     this.check(intact, `message ${id} is damaged`);
   }
 

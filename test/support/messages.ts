@@ -4,11 +4,20 @@ import { BODY_FRAME, HEADER_FRAME, frame, frameEnd } from "../../src/amqp/frames
 import { encodeMethod, type Method } from "../../src/amqp/methods.ts";
 
 /** `properties` is the flags and the property list, as they lie in a header frame. */
-export function encodeMessage(channel: number, method: Method, properties: Buffer, body: Buffer, frameMax: number) {
+export function encodeMessage(
+  channel: number,
+  method: Method,
+  properties: Buffer,
+  body: Buffer,
+  frameMax: number,
+) {
   const head = Buffer.alloc(12);
   head.writeUInt16BE(60);
   head.writeUInt32BE(body.length, 8);
-  const frames = [encodeMethod(channel, method), frame(HEADER_FRAME, channel, Buffer.concat([head, properties]))];
+  const frames = [
+    encodeMethod(channel, method),
+    frame(HEADER_FRAME, channel, Buffer.concat([head, properties])),
+  ];
   for (let offset = 0; offset < body.length; offset += frameMax - 8) {
     frames.push(frame(BODY_FRAME, channel, body.subarray(offset, offset + frameMax - 8)));
   }

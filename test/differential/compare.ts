@@ -1,0 +1,241 @@
+/** Runs one seeded program, step by step, against a broker and against Warren, and compares all they send. */
+
+import { createHash } from "node:crypto";
+import { setTimeout as sleep } from "node:timers/promises";
+import type { Method } from "../../src/amqp/methods.ts";
+import { NORMAL_CLOSE } from "../../src/amqp/refusal.ts";
+import { ADMIN } from "../../src/local/rabbit.ts";
+import { encodeMessage } from "../support/messages.ts";
+import { Random } from "../support/random.ts";
+import { type ChannelView, Program, REPLY_ADDRESS, type Step } from "./program.ts";
+import { type Received, Session } from "./session.ts";
+
+const CLIENTS = 2;
+const CHANNELS = 2;
+const AGREE_WITHIN_MS = 3000;
+const ADDRESS = /amq\.rabbitmq\.reply-to\.[\w@+/=.-]+/;
+const BARRIER = { name: "channel.flow", active: true } as const;
+
+/** One broker, or Warren, with the program's clients on it. */
+class Side {
+  sessions: Session[] = [];
+  /** Normalised lines since the last step, by client, channel and stream. */
+  lines = new Map<string, string[]>();
+  private names = new Map<string, string>();
+  /** By client and channel. */
+  private channels = new Map<
+    string,
+    ChannelView & { address?: string; published: number; unconfirmed: Set<number> }
+  >();
+
+  constructor(private readonly port: number) {}
+
+  view(client: number, channel: number) {
+    return this.channels.get(`${client}.${channel}`)!;
+  }
+
+  async reopen(client: number, channel: number, frameMax: number) {
+    if (!this.sessions[client]?.open) {
+      this.sessions[client] = new Session(this.port, frameMax);
+      await this.sessions[client].logIn(ADMIN.username, ADMIN.password, "/");
+    }
+    if (this.sessions[client].channels.has(channel)) return;
+    this.collect();
+    await this.sessions[client].call(channel, { name: "channel.open", outOfBand: "" });
+    this.channels.set(`${client}.${channel}`, {
+      tags: [],
+      consumers: [],
+      hasReplyAddress: false,
+      published: 0,
+      unconfirmed: new Set(),
+    });
+  }
+
+  async perform(client: number, channel: number, { method, content }: Step) {
+    const session = this.sessions[client];
+    const view = this.view(client, channel);
+    if (method.name === "basic.publish") {
+      const routingKey = method.routingKey === REPLY_ADDRESS ? view.address! : method.routingKey;
+      session.write(
+        encodeMessage(
+          channel,
+          { ...method, routingKey },
+          content!.properties,
+          content!.body,
+          session.frameMax,
+        ),
+      );
+      if (view.mode === "confirm") view.unconfirmed.add(++view.published);
+    } else if (/ack|reject|async/.test(method.name) || ("nowait" in method && method.nowait)) {
+      session.send(channel, method);
+    } else {
+      await session.call(method.name === "connection.close" ? 0 : channel, method);
+    }
+    if (method.name === "connection.close") await session.waitFor(() => false);
+    if (method.name === "confirm.select") view.mode = "confirm";
+    if (method.name === "tx.select") view.mode = "tx";
+    if (method.name === "basic.consume" && method.consumerTag) view.consumers.push(method.consumerTag);
+    if (method.name === "basic.cancel")
+      view.consumers = view.consumers.filter((tag) => tag !== method.consumerTag);
+    if ("deliveryTag" in method) {
+      const multiple = "multiple" in method && method.multiple;
+      view.tags = view.tags.filter(
+        (tag) => tag !== method.deliveryTag && !(multiple && tag < (method.deliveryTag || Infinity)),
+      );
+    }
+    if (method.name.startsWith("basic.recover")) view.tags = [];
+    if (session.channels.has(channel)) await session.callQuietly(channel, BARRIER);
+    await session.waitFor(
+      () => (this.collect(), view.unconfirmed.size === 0 || !session.channels.has(channel)),
+    );
+  }
+
+  /** A round trip on every channel, until two in a row bring nothing. */
+  async rest() {
+    for (let quiet = 0; quiet < 2;) {
+      await Promise.all(
+        this.sessions.map(async (session) => {
+          for (const channel of session.channels) await session.callQuietly(channel, BARRIER);
+          if (session.inbox.some(({ method }) => method.name === "connection.close"))
+            await session.waitFor(() => false);
+        }),
+      );
+      quiet = this.collect() ? 0 : quiet + 1;
+    }
+  }
+
+  private collect() {
+    let any = false;
+    this.sessions.forEach((session, client) => {
+      if (session.open && session.inbox.some(({ method }) => method.name === "connection.close")) return;
+      for (const received of session.inbox.splice(0)) {
+        any = true;
+        this.record(client, received);
+      }
+    });
+    return any;
+  }
+
+  private record(client: number, { channel, method, content }: Received) {
+    const view = this.view(client, channel);
+    const add = (stream: string, line: string) => {
+      const key = `client ${client} channel ${channel} ${stream}`;
+      this.lines.set(key, [...(this.lines.get(key) ?? []), line]);
+    };
+    if (method.name === "basic.ack" || method.name === "basic.nack") {
+      const covered = [...view.unconfirmed].filter((each) =>
+        method.multiple ? each <= method.deliveryTag : each === method.deliveryTag,
+      );
+      if (covered.length === 0) add("confirms", `${method.name} ${method.deliveryTag} settles nothing`);
+      for (const sequence of covered) {
+        view.unconfirmed.delete(sequence);
+        add("confirms", `${method.name} ${sequence}`);
+      }
+      return;
+    }
+    let line = this.normalise(show(method));
+    if (content) {
+      const properties = content.properties.toString("latin1");
+      const address = ADDRESS.exec(properties)?.[0];
+      if (address)
+        Object.assign(view, {
+          address: address.slice(0, properties.charCodeAt(properties.indexOf(address) - 1)),
+          hasReplyAddress: method.name !== "basic.return",
+        });
+      const plain = address
+        ? properties.replace(new RegExp(`[^]${ADDRESS.source}`), REPLY_ADDRESS)
+        : properties;
+      const digest = createHash("sha256").update(content.body).digest("hex").slice(0, 8);
+      line += ` ${JSON.stringify(plain)} ${content.body.toString("latin1", 0, 6)} ${digest} [${content.frameSizes.join()}]`;
+    }
+    if ("deliveryTag" in method && !("consumerTag" in method && method.consumerTag === "replies"))
+      view.tags.push(method.deliveryTag);
+    // A queue's own messages and a channel's answers come from different processes, in no fixed order.
+    add(
+      method.name === "basic.deliver"
+        ? "deliveries"
+        : method.name === "basic.cancel"
+          ? `cancel of ${this.normalise(method.consumerTag)}`
+          : "answers",
+      line,
+    );
+  }
+
+  private normalise(text: string) {
+    return text
+      .replace(ADDRESS, REPLY_ADDRESS)
+      .replace(/(?:amq|warren)\.(gen|ctag)-[\w-]{22}/g, (name, kind) => {
+        if (!this.names.has(name)) this.names.set(name, `<${kind} ${this.names.size}>`);
+        return this.names.get(name)!;
+      });
+  }
+
+  text() {
+    return [...this.lines]
+      .sort(([a], [b]) => a.localeCompare(b))
+      .flatMap(([key, lines]) => lines.map((line) => `    ${key}: ${line}`))
+      .join("\n");
+  }
+}
+
+function show({ name, ...fields }: Method) {
+  const shown = Object.entries(fields).map(([key, value]) => [
+    key,
+    Buffer.isBuffer(value) ? value.toString("hex") : value,
+  ]);
+  return [
+    name,
+    ...shown.filter(([, value]) => value).map(([key, value]) => `${key}=${JSON.stringify(value)}`),
+  ].join(" ");
+}
+
+/** Resolves to the number of lines compared, or rejects with the transcript up to the first difference. */
+export async function compare(seed: number, steps: number, brokerPort: number, warrenPort: number) {
+  const random = new Random(seed);
+  const program = new Program(random, `s${seed}`);
+  const sides = [new Side(brokerPort), new Side(warrenPort)];
+  const [broker, warren] = sides;
+  const both = (work: (side: Side) => Promise<unknown>) => Promise.all(sides.map(work));
+  const transcript: string[] = [];
+  let compared = 0;
+
+  const run = async (client: number, channel: number, choose: () => Step) => {
+    const frameMax = random.pick([4096, 131072]);
+    await both((side) => side.reopen(client, channel, frameMax));
+    const step = choose();
+    transcript.push(`client ${client} channel ${channel}: ${show(step.method)}`);
+    await both((side) => side.perform(client, channel, step).then(() => side.rest()));
+    // No round trip proves that a queue has nothing more to send, so the slower side gets time to catch up.
+    for (const deadlineMs = Date.now() + AGREE_WITHIN_MS; broker.text() !== warren.text(); await sleep(10)) {
+      if (Date.now() > deadlineMs)
+        throw new Error(`RabbitMQ sent\n${broker.text()}\nWarren sent\n${warren.text()}`);
+      await both((side) => side.rest());
+    }
+    if (broker.lines.size > 0) transcript.push(broker.text());
+    compared += [...broker.lines.values()].flat().length;
+    for (const side of sides) side.lines.clear();
+  };
+
+  const close = { method: { name: "connection.close", ...NORMAL_CLOSE } } as const;
+  try {
+    for (const method of program.prelude()) await run(0, 1, () => ({ method }));
+    for (let step = 0; step < steps; step++) {
+      const [client, channel] = [random.below(CLIENTS), 1 + random.below(CHANNELS)];
+      await run(client, channel, () =>
+        random.chance(0.005) ? close : program.next(broker.view(client, channel)),
+      );
+    }
+    // What each queue still holds is part of the result.
+    for (let client = 0; client < CLIENTS; client++) await run(client, 1, () => close);
+    const flags = { ticket: 0, ifUnused: false, ifEmpty: false, nowait: false };
+    for (const queue of program.queues)
+      await run(0, 1, () => ({ method: { name: "queue.delete", queue, ...flags } }));
+    for (const exchange of program.exchanges)
+      await run(0, 1, () => ({ method: { name: "exchange.delete", exchange, ...flags } }));
+    return compared;
+  } catch (error) {
+    throw new Error(`seed ${seed}:\n${transcript.join("\n")}\n${(error as Error).message}`, { cause: error });
+  } finally {
+    await both((side) => Promise.all(side.sessions.map((session) => session.end())));
+  }
+}

@@ -1,0 +1,288 @@
+/** Picks a program's next step: mostly something valid, and often enough something that is not. */
+
+import { EMPTY, type Method } from "../../src/amqp/methods.ts";
+import { encodeTable, type Field, stringField, TRUE } from "../../src/amqp/tables.ts";
+import { encodeProperties } from "../support/messages.ts";
+import type { Random } from "../support/random.ts";
+
+export interface Step {
+  method: Method;
+  content?: { properties: Buffer; body: Buffer };
+}
+
+/** What a channel has seen, the same on both sides for as long as they agree. */
+export interface ChannelView {
+  tags: number[];
+  consumers: string[];
+  mode?: "confirm" | "tx";
+  /** A direct reply-to address that was delivered here: its index, for each side to look up. */
+  hasReplyAddress: boolean;
+}
+
+/** Stands for the direct reply-to address that the channel last received, which differs on each side. */
+export const REPLY_ADDRESS = "<reply address>";
+const REPLY_QUEUE = "amq.rabbitmq.reply-to";
+const integer = (value: number): Field => ({ type: "I", value: Buffer.from([0, 0, 0, value]) });
+
+export class Program {
+  readonly queues: string[];
+  readonly exchanges: string[];
+  private messages = 0;
+  private consumers = 0;
+
+  constructor(
+    private readonly random: Random,
+    prefix: string,
+  ) {
+    this.queues = ["plain", "short", "ranked", "single", "own", "brief", "caf\xc3\xa9"].map(
+      (name) => `${prefix}.${name}`,
+    );
+    this.exchanges = ["direct", "fanout", "topic"].map((name) => `${prefix}.${name}`);
+  }
+
+  /** Most of the topology, so that the program starts with something to work on. */
+  prelude(): Method[] {
+    const { random } = this;
+    return [
+      ...this.exchanges.map((exchange) => this.declareExchange(exchange)),
+      ...this.queues
+        .filter(() => random.chance(0.9))
+        .flatMap((queue) => [
+          this.declareQueue(queue),
+          {
+            name: "queue.bind",
+            ticket: 0,
+            queue,
+            ...this.route(),
+            exchange: random.pick(this.exchanges),
+            nowait: false,
+            arguments: EMPTY,
+          } as const,
+        ]),
+    ];
+  }
+
+  private rarely() {
+    return this.random.chance(0.04);
+  }
+
+  private queue() {
+    const { random, queues } = this;
+    if (this.rarely()) return random.pick(["", "", "missing", "amq.reserved", `${queues[0]}\r\n`]);
+    return random.chance(0.4) ? queues[0] : random.pick(queues);
+  }
+
+  private exchange() {
+    return this.rarely()
+      ? this.random.pick(["", "missing", "amq.reserved"])
+      : this.random.pick(this.exchanges);
+  }
+
+  private route() {
+    return { exchange: this.exchange(), routingKey: this.random.pick(["k", "k", "j", "#", ""]) };
+  }
+
+  private declareQueue(queue: string): Method<"queue.declare"> {
+    const kind = queue.split(".")[1];
+    const fields: Record<string, [string, Field][]> = {
+      short: [
+        ["x-max-length", integer(3)],
+        ["x-overflow", stringField("reject-publish")],
+      ],
+      ranked: [["x-max-priority", integer(3)]],
+      single: [["x-single-active-consumer", TRUE]],
+    };
+    const flags = {
+      durable: kind === "plain",
+      exclusive: kind === "own" || queue === "",
+      autoDelete: kind === "brief",
+    };
+    return {
+      name: "queue.declare",
+      ticket: 0,
+      queue,
+      passive: false,
+      ...flags,
+      nowait: false,
+      arguments: encodeTable(fields[kind] ?? []),
+    };
+  }
+
+  private declareExchange(exchange: string): Method<"exchange.declare"> {
+    const flags = { passive: false, durable: false, autoDelete: false, internal: false, nowait: false };
+    return {
+      name: "exchange.declare",
+      ticket: 0,
+      exchange,
+      type: exchange.split(".")[1] ?? "direct",
+      ...flags,
+      arguments: EMPTY,
+    };
+  }
+
+  private publish(view: ChannelView): Step {
+    const { random } = this;
+    const target = view.hasReplyAddress && random.chance(0.7) ? REPLY_ADDRESS : this.queue();
+    const route = random.chance(0.7) ? { exchange: "", routingKey: target } : this.route();
+    const size = random.chance(0.1) ? random.pick([0, 4088, 4089, 20_000]) : random.below(20);
+    const properties = encodeProperties({
+      headers: random.chance(0.3)
+        ? encodeTable([["big", { type: "l", value: Buffer.from("0020000000000001", "hex") }]])
+        : undefined,
+      persistent: random.chance(0.3),
+      priority: random.chance(0.5) ? random.below(4) : undefined,
+      replyTo: view.consumers.includes("replies")
+        ? REPLY_QUEUE
+        : random.chance(0.1)
+          ? "elsewhere"
+          : undefined,
+      // RabbitMQ checks these when a transaction publishes, and Warren when it commits.
+      userId: view.mode !== "tx" && this.rarely() ? random.pick(["warren", "stranger"]) : undefined,
+    });
+    const mandatory = view.mode !== "tx" && route.routingKey !== REPLY_ADDRESS && random.chance(0.3);
+    const method = { name: "basic.publish", ticket: 0, ...route, mandatory, immediate: false } as const;
+    return { method, content: { properties, body: Buffer.alloc(size, `m${this.messages++};`) } };
+  }
+
+  private settle(view: ChannelView): Method {
+    const { random } = this;
+    const deliveryTag =
+      this.rarely() || view.tags.length === 0 ? random.pick([0, 0, 1, 999]) : random.pick(view.tags);
+    const [multiple, requeue] = [random.chance(0.4), random.chance(0.5)];
+    return random.weighted<Method>([
+      [5, { name: "basic.ack", deliveryTag, multiple }],
+      [2, { name: "basic.nack", deliveryTag, multiple, requeue }],
+      [2, { name: "basic.reject", deliveryTag, requeue }],
+    ]);
+  }
+
+  private consume(view: ChannelView): Method {
+    const { random } = this;
+    const base = {
+      name: "basic.consume",
+      ticket: 0,
+      noLocal: false,
+      nowait: false,
+      arguments: EMPTY,
+    } as const;
+    if (random.chance(0.12))
+      return { ...base, queue: REPLY_QUEUE, consumerTag: "replies", noAck: !this.rarely(), exclusive: false };
+    const consumerTag = this.rarely() ? (random.pick(view.consumers) ?? "") : `c${this.consumers++}`;
+    // Among consumers of one priority, RabbitMQ's choice depends on timing.
+    const priority = encodeTable([["x-priority", integer(this.consumers)]]);
+    return {
+      ...base,
+      queue: this.queue(),
+      consumerTag,
+      noAck: random.chance(0.2),
+      exclusive: random.chance(0.1),
+      arguments: priority,
+    };
+  }
+
+  private invalid(): Method {
+    return this.random.pick<Method>([
+      { name: "channel.open", outOfBand: "" },
+      { name: "channel.flow", active: false },
+      { name: "basic.qos", prefetchSize: 1, prefetchCount: 0, global: false },
+      { name: "basic.recover", requeue: false },
+      { name: "basic.qos-ok" },
+      { name: "tx.commit" },
+      { name: "tx.rollback" },
+      { name: "tx.select" },
+      { name: "confirm.select", nowait: false },
+      {
+        name: "access.request",
+        realm: "",
+        exclusive: false,
+        passive: true,
+        active: true,
+        write: true,
+        read: true,
+      },
+      { ...this.declareQueue(this.queues[0]), durable: false },
+      { ...this.declareExchange(this.exchanges[0]), type: this.random.pick(["topic", "unheard-of"]) },
+    ]);
+  }
+
+  next(view: ChannelView): Step {
+    const { random } = this;
+    if (random.chance(0.33)) return this.publish(view);
+    const ticket = 0;
+    const nowait = random.chance(0.1);
+    const binding = () => ({
+      ticket,
+      destination: this.exchange(),
+      source: this.exchange(),
+      routingKey: "k",
+      nowait,
+      arguments: EMPTY,
+    });
+    const make = random.weighted<() => Method>([
+      [view.tags.length > 0 ? 30 : 0.5, () => this.settle(view)],
+      [10, () => ({ ...this.consume(view), nowait })],
+      [3, () => ({ name: "basic.cancel", consumerTag: random.pick(view.consumers) ?? "unknown", nowait })],
+      [8, () => ({ name: "basic.get", ticket, queue: this.queue(), noAck: random.chance(0.3) })],
+      [
+        6,
+        () => ({
+          name: "basic.qos",
+          prefetchSize: 0,
+          prefetchCount: random.below(3),
+          global: random.chance(0.25),
+        }),
+      ],
+      [1, () => ({ name: random.pick(["basic.recover", "basic.recover-async"] as const), requeue: true })],
+      [8, () => ({ ...this.declareQueue(this.queue()), passive: random.chance(0.3), nowait })],
+      [2, () => ({ ...this.declareQueue(""), autoDelete: random.chance(0.5) })],
+      [
+        3,
+        () => ({
+          name: "queue.bind",
+          ticket,
+          queue: this.queue(),
+          ...this.route(),
+          nowait,
+          arguments: EMPTY,
+        }),
+      ],
+      [1, () => ({ name: "queue.unbind", ticket, queue: this.queue(), ...this.route(), arguments: EMPTY })],
+      [1, () => ({ name: "queue.purge", ticket, queue: this.queue(), nowait })],
+      [
+        2,
+        () => ({
+          name: "queue.delete",
+          ticket,
+          queue: this.queue(),
+          ifUnused: random.chance(0.4),
+          ifEmpty: random.chance(0.4),
+          nowait,
+        }),
+      ],
+      [2, () => ({ ...this.declareExchange(this.exchange()), passive: random.chance(0.3), nowait })],
+      [
+        0.5,
+        () => ({
+          name: "exchange.delete",
+          ticket,
+          exchange: this.exchange(),
+          ifUnused: random.chance(0.5),
+          nowait,
+        }),
+      ],
+      [
+        1.5,
+        () => ({
+          name: random.pick(["exchange.bind", "exchange.bind", "exchange.unbind"] as const),
+          ...binding(),
+        }),
+      ],
+      [view.mode ? 0 : 5, () => ({ name: "confirm.select", nowait })],
+      [view.mode ? 0 : 2, () => ({ name: "tx.select" })],
+      [view.mode === "tx" ? 20 : 0, () => ({ name: random.chance(0.75) ? "tx.commit" : "tx.rollback" })],
+      [1.5, () => ({ name: "channel.close", replyCode: 200, replyText: "", classId: 0, methodId: 0 })],
+      [1.5, () => this.invalid()],
+    ]);
+    return { method: make() };
+  }
+}
