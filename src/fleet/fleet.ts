@@ -126,7 +126,7 @@ export class Fleet {
     if (visit && visit !== this.#roster.home) {
       if (visit.stage === "admitted") {
         visit.stage = "attached";
-        visit.reason = `it refused what the home accepted: ${reason}`;
+        visit.reason = reason;
       }
       visit.repairs++;
       visit.wantSync();

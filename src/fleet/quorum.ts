@@ -33,18 +33,21 @@ export function chooseStart(witnesses: readonly Witness[]): Start {
 
   const { record } = largest;
   const present: string[] = [];
-  let absent = 0;
+  let [silent, wiped] = [0, 0];
   for (const { tag, found } of witnesses) {
+    const entry = record.nodes.findLast((other) => other.tag === tag);
     if (found?.kind === "record" && found.record.fleet === record.fleet) {
       if (!has(record, found.node, "draining")) present.push(found.node);
-    } else if (found?.kind !== "none" && found?.kind !== "record") {
-      if (!record.nodes.findLast((entry) => entry.tag === tag)?.draining.set) absent++;
-    }
+    } else if (entry?.draining.set) continue;
+    else if (found?.kind !== "none" && found?.kind !== "record") silent++;
+    else if (entry) wiped++;
   }
+  // A wiped node has forgotten who is stale, so it cannot make up for one that is silent.
+  const absent = silent > 0 ? silent + wiped : 0;
   if (present.length < absent || present.length === 0) {
     const total = present.length + absent;
     return wait(
-      `only ${present.length} of ${total} undrained nodes answer, and half are needed; ${OVERRIDE}`,
+      `only ${present.length} of ${total} undrained nodes answer with their record, and half are needed; ${OVERRIDE}`,
     );
   }
   if (present.every((node) => has(record, node, "stale"))) {

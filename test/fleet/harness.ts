@@ -5,7 +5,8 @@ import { Fleet } from "../../src/fleet/fleet.ts";
 import type { Traffic } from "../../src/fleet/traffic.ts";
 import { Rabbit } from "../../src/local/rabbit.ts";
 import { createLog } from "../../src/support/log.ts";
-import { ADMIN, nodeEntry, until, type Warren } from "../support/index.ts";
+import { ADMIN, nodeEntry, startWarren, until, type Warren } from "../support/index.ts";
+import { Ledger } from "./ledger.ts";
 import { Relay } from "./relay.ts";
 
 const log = createLog({ level: process.env.WARREN_TEST_LOG ? "info" : "silent" });
@@ -61,6 +62,18 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
     /** Resolves once every node has been compared with the home as it is now. */
     synced: async () => (await fleet.edit()).spread(),
   });
+}
+
+export async function startProxy(...args: Parameters<typeof startWarren>) {
+  const warren = await startWarren(...args);
+  afterTest(() => warren.kill());
+  return warren;
+}
+
+export function newLedger() {
+  const ledger = new Ledger();
+  afterTest(() => ledger.close());
+  return ledger;
 }
 
 export async function homeOf(warren: Warren) {

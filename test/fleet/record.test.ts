@@ -170,10 +170,14 @@ describe("a starting proxy", () => {
     });
   });
 
-  test("does not count drained nodes or wiped ones", () => {
+  test("does not count drained nodes", () => {
     expect(chooseStart(seeing({ a: setMark(whole, "b", "draining", true) })).kind).toBe("resume");
-    expect(chooseStart(seeing({ a: "none", b: whole })).kind).toBe("resume");
+  });
+
+  test("does not take a wiped node for a witness, or wait when all have answered", () => {
     expect(chooseStart(seeing({ a: "none" })).kind).toBe("wait");
+    expect(chooseStart(seeing({ a: "none", b: whole })).kind).toBe("wait");
+    expect(chooseStart(seeing({ a: "none", b: whole, c: "none" })).kind).toBe("resume");
   });
 
   test("needs one node that is not stale, by the word of any of them", () => {

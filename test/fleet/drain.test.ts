@@ -1,0 +1,171 @@
+import { afterEach, beforeAll, expect, test } from "vitest";
+import { ADMIN, type Rabbit, runCli, startNodes, until, type Warren } from "../support/index.ts";
+import { addUser, endTest, fill, homeOf, names, newLedger, open, reset, startProxy } from "./harness.ts";
+
+let a: Rabbit, b: Rabbit;
+
+beforeAll(async () => {
+  [a, b] = await startNodes(2);
+});
+
+afterEach(async () => {
+  await endTest();
+  await Promise.all([a, b].map(reset));
+});
+
+const cli = (warren: Warren, ...args: string[]) =>
+  runCli([...args, "--admin", `127.0.0.1:${warren.adminPort}`]);
+const reloads = (warren: Warren) => warren.logs.filter(({ msg }) => /^config (not )?reloaded/.test(msg));
+
+test("--move carries what no one consumes to the home as it was, and says why when it cannot", async () => {
+  const onA = (await open(a.url)).channel;
+  await onA.assertQueue("idle", { autoDelete: true });
+  await onA.assertQueue("copied");
+  await onA.assertQueue("bulk", { arguments: { "x-queue-type": "quorum" } });
+  await onA.assertQueue("signed");
+  await onA.bindQueue("idle", "amq.topic", "orders.*");
+  await onA.bindQueue("copied", "amq.topic", "audit");
+  await addUser(a, "app", "secret");
+  const warren = await startProxy({ nodes: [b, a] });
+  expect(await homeOf(warren)).toBe("a");
+
+  const big = Buffer.alloc(300_000, "body");
+  const headers = {
+    CC: ["audit"],
+    when: { "!": "timestamp", value: 7 },
+    id: { "!": "long", value: 2n ** 53n + 1n },
+  };
+  const properties = {
+    persistent: true,
+    priority: 3,
+    messageId: "m",
+    correlationId: "c",
+    replyTo: "r",
+    timestamp: 5,
+    type: "t",
+    headers,
+  };
+  onA.publish("amq.topic", "orders.new", big, properties);
+  await fill(onA, "bulk", 1000);
+  const original = await onA.get("copied", { noAck: true });
+  const app = (await open(a.url.replace(`${ADMIN.username}:${ADMIN.password}`, "app:secret"))).channel;
+  for (const userId of [undefined, "app"]) app.sendToQueue("signed", Buffer.from("x"), { userId });
+  await app.waitForConfirms();
+
+  const first = cli(warren, "drain", "a", "--move");
+  const advice = /set_user_tags warren administrator impersonator/;
+  await until(async () => advice.test(JSON.stringify(await warren.nodes())));
+  await b.api("PUT", "/users/warren", { password: ADMIN.password, tags: "administrator,impersonator" });
+  const second = await cli(warren, "drain", "a", "--move", "--json");
+  expect(JSON.parse(second.stdout)).toMatchObject({ state: "drained", drain: { moved: 1003 } });
+  expect(await first).toMatchObject({ code: 0, stdout: expect.stringContaining("1003 messages were moved") });
+
+  // Client libraries round this header, so it is read as text.
+  const exact = await fetch(`${b.managementUrl}/api/queues/%2F/idle/get`, {
+    method: "POST",
+    headers: { authorization: `Basic ${btoa(`${ADMIN.username}:${ADMIN.password}`)}` },
+    body: JSON.stringify({ count: 1, ackmode: "ack_requeue_true", encoding: "auto", truncate: 1 }),
+  });
+  expect(await exact.text()).toContain('"id":9007199254740993');
+  const onB = (await open(b.url)).channel;
+  const moved = await onB.get("idle");
+  expect(moved && [moved.fields.routingKey, moved.content.equals(big), moved.properties]).toEqual([
+    "orders.new",
+    true,
+    original && original.properties,
+  ]);
+  const counts = {};
+  for (const queue of ["copied", "bulk", "signed"])
+    counts[queue] = (await onB.checkQueue(queue)).messageCount;
+  expect(counts).toEqual({ copied: 0, bulk: 1000, signed: 2 });
+  expect((await names(b, "/exchanges")).filter((name) => name.startsWith("warren."))).toEqual([]);
+});
+
+test("status, promote and adopt say what they do and why they will not", async () => {
+  await (await open(a.url)).channel.assertQueue("ours");
+  await (await open(b.url)).channel.assertQueue("theirs\x1b[2J");
+  const warren = await startProxy({ nodes: [a, b] }, { waitFor: "alive" });
+  await expect
+    .poll(() => cli(warren, "status"))
+    .toMatchObject({ code: 1, stdout: expect.stringMatching(/Not serving: .*warren promote/) });
+  expect(await cli(warren, "promote", "z")).toMatchObject({
+    code: 1,
+    stderr: 'error: no node is named "z"; the nodes are a, b\n',
+  });
+  expect(await cli(warren, "promote", "a")).toMatchObject({ code: 0 });
+  await warren.untilState("a", "up");
+  expect(await cli(warren, "drain", "a")).toMatchObject({
+    code: 1,
+    stderr: expect.stringMatching(/no other node is up/),
+  });
+
+  const listed = await cli(warren, "adopt", "b");
+  expect(listed).toMatchObject({
+    code: 1,
+    stdout: expect.stringContaining('queue "theirs'),
+    stderr: expect.stringContaining("--yes"),
+  });
+  expect(listed.stdout).not.toContain("\x1b");
+  expect(await names(b, "/queues")).toHaveLength(1);
+  expect(await cli(warren, "adopt", "b", "--yes")).toMatchObject({ code: 0 });
+  await warren.untilState("b", "up");
+  expect(await names(b, "/queues")).toEqual(["ours"]);
+
+  expect(await cli(warren, "promote", "b")).toMatchObject({ code: 0 });
+  expect((await cli(warren, "status")).stdout).toMatch(/^a +up .*\nb +up \(home\) /m);
+  expect(JSON.parse((await cli(warren, "status", "--json")).stdout)).toMatchObject([
+    { name: "a" },
+    { name: "b", home: true },
+  ]);
+
+  const adminToken = "a-token-of-some-length";
+  warren.reload({ nodes: [a, b], adminToken });
+  await until(() => reloads(warren).length === 1);
+  expect(await cli(warren, "promote", "a")).toMatchObject({
+    code: 1,
+    stderr: expect.stringContaining("WARREN_ADMIN_TOKEN"),
+  });
+  expect(
+    await runCli(["promote", "a", "--admin", String(warren.adminPort)], {
+      env: { WARREN_ADMIN_TOKEN: adminToken },
+    }),
+  ).toMatchObject({ code: 0 });
+  await warren.kill();
+  expect(await cli(warren, "status")).toMatchObject({
+    code: 1,
+    stderr: expect.stringMatching(/^error: no proxy answers.*--admin\n$/),
+  });
+});
+
+test("an upgrade: an empty node is added, and the old one is drained and switched off, with no error, loss or duplicate", async () => {
+  const warren = await startProxy({ nodes: [b] });
+  const [work, news] = [newLedger(), newLedger()];
+  const setup = await work.channel(warren.url);
+  await setup.assertQueue("jobs");
+  await setup.assertQueue("backlog");
+  await fill(setup, "backlog", 500);
+  await work.consume(warren.url, "jobs");
+  await work.publish(warren.url, { routingKey: "jobs" }, 3);
+  await news.subscribe(warren.url, "amq.fanout");
+  await news.publish(warren.url, { exchange: "amq.fanout", routingKey: "" });
+
+  warren.reload({ nodes: [a, b] });
+  await warren.untilState("a", "up");
+  expect(await homeOf(warren)).toBe("b");
+  warren.reload({ nodes: [a] });
+  await until(() => reloads(warren).length === 2);
+  expect(reloads(warren)[1].reason).toMatch(/node b holds \d+ messages: run `warren drain b`/);
+
+  expect(await cli(warren, "drain", "b", "--move")).toMatchObject({
+    code: 0,
+    stdout: expect.stringContaining("can be switched off"),
+  });
+  await b.stop();
+  await warren.untilState("b", "down");
+  warren.reload({ nodes: [a] });
+  await until(async () => (await warren.nodes()).length === 1);
+  await Promise.all([work.flowing(), news.flowing()]);
+  expect((await setup.checkQueue("backlog")).messageCount).toBe(500);
+  for (const ledger of [work, news])
+    expect(await ledger.finish()).toEqual({ lost: 0, duplicated: 0, errors: [] });
+});
