@@ -6,11 +6,14 @@ import { Command } from "commander";
 import { UserError } from "../support/errors.ts";
 import { addAdopt } from "./adopt.ts";
 import { addCerts } from "./certs.ts";
+import { addConsume } from "./consume.ts";
 import { addDev } from "./dev.ts";
 import { addDrain } from "./drain.ts";
 import { example } from "./options.ts";
 import { addPromote } from "./promote.ts";
 import { addProxy } from "./proxy.ts";
+import { addReplay } from "./replay.ts";
+import { addSend } from "./send.ts";
 import { addStatus } from "./status.ts";
 import { addUndrain } from "./undrain.ts";
 
@@ -32,6 +35,9 @@ addDrain(program);
 addUndrain(program);
 addPromote(program);
 addAdopt(program);
+addSend(program);
+addConsume(program);
+addReplay(program);
 addCerts(program);
 
 try {

@@ -1,0 +1,87 @@
+import { isUtf8 } from "node:buffer";
+import type { Command } from "commander";
+import type { Client, Message } from "../sdk/index.ts";
+import { codeOf, messageOf, UserError } from "../support/errors.ts";
+import { type BrokerFlags, urlOption, withClient } from "./broker.ts";
+import { example, integerOption } from "./options.ts";
+import { stopRequested } from "./signals.ts";
+
+const PREFETCH = 100;
+const NEWLINE = Buffer.from("\n");
+
+interface Flags extends BrokerFlags {
+  readonly count?: number;
+  readonly json?: boolean;
+  readonly topic?: readonly string[];
+}
+
+export function addConsume(program: Command): void {
+  program
+    .command("consume")
+    .summary("print a queue's messages")
+    .description("Print each message's body on a line of its own, and ack it once it is written.")
+    .argument("<queue>")
+    .addOption(urlOption())
+    .option("-n, --count <n>", "stop after this many", integerOption(1, Number.MAX_SAFE_INTEGER))
+    .option("--json", "print a JSON object for each, with its id, attempt and properties")
+    .option(
+      "--topic <topic>",
+      "also receive this topic; repeatable",
+      (topic, before: string[] | undefined) => [...(before ?? []), topic],
+    )
+    .addHelpText("after", example("warren consume orders", "warren consume orders.dead --json --count 1"))
+    .action(async (queue: string, flags: Flags) => {
+      await withClient("consume", flags, (client) => consume(client, queue, flags));
+      // A write to a stalled reader would keep the process alive. Its message was not acked.
+      process.exit(0);
+    });
+}
+
+async function consume(
+  client: Client,
+  queue: string,
+  { count = Infinity, json, topic }: Flags,
+): Promise<void> {
+  const { RequeueError } = await import("../sdk/index.ts");
+  let left = count;
+  let finish!: (error?: Error) => void;
+  const finished = new Promise<Error | undefined>((resolve) => (finish = resolve));
+  void stopRequested().then(() => finish());
+  // Each failed write is told to its own callback.
+  process.stdout.on("error", () => {});
+
+  const print = async (message: Message): Promise<void> => {
+    if (left === 0) throw new RequeueError();
+    const line = json
+      ? `${JSON.stringify(describe(message))}\n`
+      : Buffer.concat([shown(message.raw), NEWLINE]);
+    const error = await new Promise<Error | null | undefined>((resolve) =>
+      process.stdout.write(line, resolve),
+    );
+    left = error ? 0 : left - 1;
+    if (left === 0) finish(error ?? undefined);
+    if (error) throw new RequeueError();
+  };
+  // A slow reader, such as a pager, is no failure of the message.
+  const options = {
+    decode: "bytes",
+    timeout: "24d",
+    prefetch: Math.min(count, PREFETCH),
+    topics: topic,
+  } as const;
+  await client.consumeMessage(queue, print, options);
+  const error = await finished;
+  if (error && codeOf(error) !== "EPIPE") throw new UserError(`cannot write the output: ${messageOf(error)}`);
+}
+
+/** A terminal would obey the control characters in a body. A pipe or a file gets the bytes themselves. */
+function shown(raw: Buffer): Buffer {
+  if (!process.stdout.isTTY) return raw;
+  const escape = (character: string): string => `\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}`;
+  return Buffer.from(raw.toString().replace(/(?![\n\t])\p{Cc}/gu, escape));
+}
+
+function describe({ messageId, attempt, redelivered, key, topic, properties, raw }: Message): object {
+  const body = isUtf8(raw) ? { body: raw.toString() } : { bodyBase64: raw.toString("base64") };
+  return { messageId, attempt, redelivered, key, topic, properties, ...body };
+}

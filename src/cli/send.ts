@@ -1,0 +1,167 @@
+import { type Command, InvalidArgumentError, Option } from "commander";
+import type { Client, SendOptions } from "../sdk/index.ts";
+import { messageOf, UserError } from "../support/errors.ts";
+import { MiB } from "../support/units.ts";
+import { type BrokerFlags, urlOption, withClient } from "./broker.ts";
+import { example } from "./options.ts";
+
+/** RabbitMQ 3's own default limit. */
+const MAX_BODY_BYTES = 128 * MiB;
+const WINDOW_MESSAGES = 2000;
+const WINDOW_BYTES = 32 * MiB;
+const NEWLINE = 0x0a;
+
+interface Flags extends BrokerFlags, Pick<SendOptions, "key" | "delay" | "ttl" | "topic" | "contentType"> {
+  readonly id?: string;
+  readonly header?: Readonly<Record<string, string>>;
+  readonly json?: boolean;
+  readonly whole?: boolean;
+}
+
+export function addSend(program: Command): void {
+  program
+    .command("send")
+    .summary("send messages to a queue")
+    .description(
+      "Send BODY, or each line of standard input that is not blank, and wait for the confirms. " +
+        "A JSON object or array goes as JSON, and anything else as text.",
+    )
+    .argument("<queue>")
+    .argument("[body]")
+    .addOption(urlOption())
+    .option("--topic", "the name is a topic, not a queue")
+    .option("--key <key>", "keep these messages in order")
+    .option(
+      "--id <id>",
+      "the message id; for lines, ID-1, ID-2 and so on, so that a second run is suppressed",
+    )
+    .option("--header <name=value>", "add a header; repeatable", headerOption)
+    .option("--delay <duration>", "hold the messages this long first, such as 30s")
+    .option("--ttl <duration>", "drop a message that no consumer has taken by then")
+    .option("--json", "refuse a body that is not JSON")
+    .addOption(new Option("--content-type <type>", "state the content type").conflicts("json"))
+    .option("--whole", "send all of standard input as one message, byte for byte")
+    .addHelpText(
+      "after",
+      example(`warren send orders '{"id":7}'`, "warren send orders --json < orders.jsonl"),
+    )
+    .action((queue: string, body: string | undefined, flags: Flags) => {
+      if (body !== undefined && flags.whole)
+        throw new UserError("--whole reads standard input, and takes no body");
+      return withClient("send", flags, async (client) => {
+        if (body === undefined && !flags.whole) return sendLines(client, queue, flags);
+        const whole = body ?? (await readWhole());
+        await client.sendMessage(queue, whole, sendOptions(whole, flags, flags.id));
+        console.log("sent 1 message");
+      });
+    });
+}
+
+function headerOption(text: string, before: Flags["header"]): Flags["header"] {
+  const [, name, value = ""] = /^([^=]+)=(.*)$/s.exec(text) ?? [];
+  if (name === undefined) throw new InvalidArgumentError("It takes NAME=VALUE.");
+  return { ...before, [name]: value };
+}
+
+function sendOptions(body: string | Buffer, flags: Flags, messageId: string | undefined): SendOptions {
+  const { key, delay, ttl, topic, header: headers } = flags;
+  return {
+    key,
+    delay,
+    ttl,
+    topic,
+    headers,
+    messageId,
+    contentType: flags.contentType ?? jsonType(body, flags),
+  };
+}
+
+/** The text is sent as it was typed: parsing and writing it again would round long numbers. */
+function jsonType(body: string | Buffer, { json }: Flags): string | undefined {
+  if (!json && (typeof body !== "string" || !/^\s*[[{]/.test(body))) return undefined;
+  try {
+    JSON.parse(typeof body === "string" ? body : new TextDecoder("utf-8", { fatal: true }).decode(body));
+    return "application/json";
+  } catch (error) {
+    if (json) throw new UserError(`the body is not JSON: ${messageOf(error)}`);
+    return undefined;
+  }
+}
+
+/** It stops reading at the first line that fails, and waits for those already on their way. */
+async function sendLines(client: Client, queue: string, flags: Flags): Promise<void> {
+  // Each call drops a byte order mark, so files that were joined with `cat` read well too.
+  const decoder = new TextDecoder("utf-8", { fatal: true });
+  const unconfirmed = new Set<Promise<unknown>>();
+  let unconfirmedBytes = 0;
+  let lineNumber = 0;
+  let sent = 0;
+  let failure: { readonly at: number; readonly error: unknown } | undefined;
+  const fail = (at: number, error: unknown): void => {
+    if (!failure || at < failure.at) failure = { at, error };
+    process.stdin.destroy();
+  };
+  try {
+    for await (const bytes of lines(process.stdin)) {
+      if (failure) break;
+      const body = decoder.decode(bytes).replace(/\r$/, "");
+      if (body.trim() !== "") {
+        const at = lineNumber + 1;
+        const options = sendOptions(body, flags, flags.id && `${flags.id}-${at}`);
+        const sending = client
+          .sendMessage(queue, body, options)
+          .then(
+            () => sent++,
+            (error: unknown) => fail(at, error),
+          )
+          .finally(() => {
+            unconfirmed.delete(sending);
+            unconfirmedBytes -= bytes.length;
+          });
+        unconfirmed.add(sending);
+        unconfirmedBytes += bytes.length;
+      }
+      lineNumber++;
+      if (unconfirmed.size >= WINDOW_MESSAGES || unconfirmedBytes >= WINDOW_BYTES)
+        await Promise.all(unconfirmed);
+    }
+  } catch (error) {
+    fail(lineNumber + 1, error);
+  }
+  await Promise.all(unconfirmed);
+  const total = `sent ${sent} message${sent === 1 ? "" : "s"}`;
+  if (failure) throw new UserError(`line ${failure.at}: ${messageOf(failure.error)} (${total} in all)`);
+  console.log(total);
+}
+
+/** `readline` has no limit on a line's length, and replaces bytes that are not UTF-8. */
+async function* lines(input: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
+  let parts: Buffer[] = [];
+  let sizeBytes = 0;
+  for await (let chunk of input) {
+    for (let end = chunk.indexOf(NEWLINE); end >= 0; end = chunk.indexOf(NEWLINE)) {
+      yield Buffer.concat([...parts, chunk.subarray(0, end)]);
+      parts = [];
+      sizeBytes = 0;
+      chunk = chunk.subarray(end + 1);
+    }
+    parts.push(chunk);
+    checkSize((sizeBytes += chunk.length));
+  }
+  yield Buffer.concat(parts);
+}
+
+async function readWhole(): Promise<Buffer> {
+  const parts: Buffer[] = [];
+  let sizeBytes = 0;
+  for await (const chunk of process.stdin as AsyncIterable<Buffer>) {
+    parts.push(chunk);
+    checkSize((sizeBytes += chunk.length));
+  }
+  return Buffer.concat(parts);
+}
+
+function checkSize(sizeBytes: number): void {
+  if (sizeBytes > MAX_BODY_BYTES)
+    throw new UserError(`a message may have at most ${MAX_BODY_BYTES / MiB} MiB`);
+}
