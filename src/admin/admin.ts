@@ -1,22 +1,75 @@
+import { readFileSync } from "node:fs";
 import type { Server } from "node:http";
+import { setTimeout as sleep } from "node:timers/promises";
 import { createAdaptorServer } from "@hono/node-server";
 import { Hono } from "hono";
+import { secureHeaders } from "hono/secure-headers";
 import type { RunningProxy } from "../proxy/proxy.ts";
 import type { Address } from "../support/address.ts";
 import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
+import { denialOf } from "./access.ts";
 import { fleetRoutes } from "./fleet-routes.ts";
+import { guard } from "./guard.ts";
+import { type Sample, recordHistory } from "./history.ts";
+import { QueueLister, listClients } from "./listings.ts";
+import { METRICS_TYPE, renderMetrics } from "./metrics.ts";
+import { overviewOf } from "./overview.ts";
 
 const MAX_CONNECTIONS = 1024;
 const REQUEST_TIMEOUT_MS = 10_000;
+/** After this, a node that is slow to count its queues is shown with its last count. */
+const COUNT_WAIT_MS = 1000;
+
+const BUNDLE = new URL("../../dist/admin/dashboard/", import.meta.url);
+const ASSETS = { "main.js": "text/javascript", "main.css": "text/css", "icon.svg": "image/svg+xml" };
+const CHALLENGE = { "www-authenticate": "Bearer" };
 
 export interface RunningAdmin {
   readonly address: Address;
   close(): void;
 }
 
-export function createAdminApp(proxy: RunningProxy, log: Log): Hono {
+/** `demo` holds the routes under `/api/demo`, which only `warren dev --demo` has. */
+export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Promise<RunningAdmin> {
+  const closed = new AbortController();
   const app = new Hono();
+  app.use(
+    secureHeaders({
+      contentSecurityPolicy: { defaultSrc: ["'self'"], baseUri: ["'none'"], frameAncestors: ["'none'"] },
+      strictTransportSecurity: false,
+      // Browsers ignore these over plain HTTP, and say so on the console.
+      crossOriginOpenerPolicy: false,
+      originAgentCluster: false,
+    }),
+  );
+  addHealth(app, proxy, log);
+  addDashboard(app, proxy);
+  addApi(app, proxy, log, recordHistory(proxy.hub, closed.signal), demo);
+  app.onError((error, context) => {
+    log.error({ err: error, path: context.req.path }, "an admin request failed");
+    return context.json({ error: "the request failed; the proxy's log says why" }, 500);
+  });
+
+  const server = createAdaptorServer({
+    fetch: app.fetch,
+    overrideGlobalObjects: false,
+    serverOptions: { requestTimeout: REQUEST_TIMEOUT_MS, connectionsCheckingInterval: 1000 },
+  }) as Server;
+  server.maxConnections = MAX_CONNECTIONS;
+  const address = await listen(server, proxy.config().admin);
+  // Such as running out of descriptors, which must not end the process that carries the traffic.
+  server.on("error", (error) => log.error({ err: error }, "the admin server cannot accept a connection"));
+  return {
+    address,
+    close() {
+      closed.abort();
+      server.close().closeAllConnections();
+    },
+  };
+}
+
+function addHealth(app: Hono, proxy: RunningProxy, log: Log): void {
   // A failing loop restarts by itself and stops no traffic, so it must not get the process restarted.
   app.get("/healthz", (context) => {
     const failing = proxy.fleet.failures().filter((failure) => failure.failing);
@@ -25,34 +78,52 @@ export function createAdminApp(proxy: RunningProxy, log: Log): Hono {
   app.get("/readyz", (context) =>
     proxy.ready() ? context.text("ready\n") : context.text("not ready\n", 503),
   );
-  app.get("/api/nodes", (context) => context.json(proxy.fleet.nodes()));
+  app.get("/metrics", (context) =>
+    context.body(renderMetrics(proxy, log), 200, { "content-type": METRICS_TYPE }),
+  );
+}
+
+function addDashboard(app: Hono, proxy: RunningProxy): void {
+  // Read once, so that an upgrade on disk cannot pair a new page with this process's API.
+  const read = (name: string): string => readFileSync(new URL(name, BUNDLE), "utf8");
+  const page = read("index.html");
+  // The page holds no data, and is also what asks for the token.
+  app.get("/", async (context) => {
+    const denial = await denialOf(context, proxy.config());
+    return context.html(page, denial?.status ?? 200, denial && CHALLENGE);
+  });
+  for (const [name, type] of Object.entries(ASSETS)) {
+    const text = read(name);
+    app.get(`/${name}`, (context) => context.body(text, 200, { "content-type": `${type}; charset=utf-8` }));
+  }
+}
+
+function addApi(app: Hono, proxy: RunningProxy, log: Log, history: readonly Sample[], demo?: Hono): void {
+  const { fleet, hub } = proxy;
+  const queues = new QueueLister();
+  app.use(
+    "/api/*",
+    guard(() => proxy.config()),
+    async (context, next) => {
+      context.header("cache-control", "no-store");
+      const denial = await denialOf(context, proxy.config());
+      return denial ? context.json({ error: denial.error }, denial.status, CHALLENGE) : next();
+    },
+  );
+  app.get("/api/nodes", (context) => context.json(fleet.nodes()));
+  app.get("/api/overview", (context) => context.json(overviewOf(proxy, history, demo !== undefined)));
+  app.get("/api/clients", (context) => context.json(listClients(hub, context.req.query("filter") ?? "")));
+  app.get("/api/queues", async (context) => {
+    await Promise.race([fleet.countQueues(), sleep(COUNT_WAIT_MS)]);
+    return context.json(queues.list(fleet.depths(), context.req.query("filter") ?? ""));
+  });
   app.get("/api/certificates", (context) => context.json(proxy.certificates()));
   app.get("/api/process", (context) =>
     context.json({ rssBytes: process.memoryUsage.rss(), droppedLogLines: log.droppedLines() }),
   );
   app.route(
     "/",
-    fleetRoutes(proxy.fleet, () => proxy.config()),
+    fleetRoutes(fleet, () => proxy.config()),
   );
-  app.onError((error, context) => {
-    log.error({ err: error, path: context.req.path }, "an admin request failed");
-    return context.json({ error: "the request failed; the proxy's log says why" }, 500);
-  });
-  return app;
-}
-
-export async function serveAdmin(app: Hono, address: Address, log: Log): Promise<RunningAdmin> {
-  const server = createAdaptorServer({
-    fetch: app.fetch,
-    overrideGlobalObjects: false,
-    serverOptions: { requestTimeout: REQUEST_TIMEOUT_MS, connectionsCheckingInterval: 1000 },
-  }) as Server;
-  server.maxConnections = MAX_CONNECTIONS;
-  const bound = await listen(server, address);
-  // Such as running out of descriptors, which must not end the process that carries the traffic.
-  server.on("error", (error) => log.error({ err: error }, "the admin server cannot accept a connection"));
-  return {
-    address: bound,
-    close: () => server.close().closeAllConnections(),
-  };
+  if (demo) app.route("/api/demo", demo);
 }

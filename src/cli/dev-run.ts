@@ -1,11 +1,14 @@
+import { randomBytes } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { type Config, parseConfig } from "../config/config.ts";
+import { Demo } from "../demo/demo.ts";
 import { startDevNodes } from "../local/dev-nodes.ts";
 import { checkFree } from "../local/ports.ts";
 import { ADMIN, type Rabbit } from "../local/rabbit.ts";
-import { formatAddress } from "../support/address.ts";
+import { type Address, formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
 import { createLog } from "../support/log.ts";
+import { isLoopback } from "../support/loopback.ts";
 import type { DevOptions } from "./dev.ts";
 import { type Service, startService } from "./service.ts";
 import { stopRequested } from "./signals.ts";
@@ -21,6 +24,9 @@ const say = (text: string): void => void process.stdout.write(`${text}\n`);
 export async function runDev(options: DevOptions): Promise<void> {
   const stopping = stopRequested(["SIGINT", "SIGTERM", "SIGHUP"]);
   const log = createLog({ level: "warn", format: readableLine });
+  if (options.demo && !isLoopback(reachable(options.listen).host)) {
+    throw new UserError("--demo connects over loopback: give --listen a loopback address, or 0.0.0.0");
+  }
   // Before the nodes, which take seconds to start.
   for (const key of ["listen", "admin"] as const) {
     await checkFree(options[key]).catch((error: unknown) => {
@@ -31,17 +37,25 @@ export async function runDev(options: DevOptions): Promise<void> {
   const starting = startDevNodes({ dir: options.dir, count: options.nodes, progress: say });
   const nodes = await Promise.race([starting, stopping.then(() => undefined)]);
   if (!nodes) process.exit(0);
-  const service = await startService(devConfig(options, nodes), log);
+  const demo = options.demo ? new Demo(nodes) : undefined;
+  const service = await startService(devConfig(options, nodes), log, demo?.routes);
+  const { proxy } = service;
   await Promise.race([untilUp(service), stopping]);
-  say(welcome(service, nodes));
+  const url = `amqp://${ADMIN.username}:${ADMIN.password}@${formatAddress(reachable(proxy.address))}`;
+  await Promise.race([demo?.start(url, proxy.fleet), stopping]).catch((error: unknown) => {
+    throw new UserError(`the demo's traffic cannot start: ${messageOf(error)}`);
+  });
+  say(welcome(service, nodes, demo !== undefined));
   log.level = "info";
 
   const reviving = new AbortController();
-  for (const node of nodes) void keepReviving(node, reviving.signal);
+  // In the demo, that is a button.
+  if (!demo) for (const node of nodes) void keepReviving(node, reviving.signal);
   await stopping;
   reviving.abort();
 
   say("\nStopping the nodes. Their data is kept.");
+  await demo?.stop();
   await service.shutdown();
   await Promise.all(nodes.map((node) => node.stop().then(() => node.close())));
   await log.drain(LOG_DRAIN_TIMEOUT_MS);
@@ -52,10 +66,16 @@ function devConfig({ listen, admin }: DevOptions, nodes: readonly Rabbit[]): Con
   return parseConfig({
     listen: formatAddress(listen),
     admin: formatAddress(admin),
+    ...(!isLoopback(admin.host) && { adminToken: randomBytes(16).toString("hex") }),
     nodes: nodes.map(({ name, url, managementUrl }) => ({ name, url, management: managementUrl })),
     // Both passwords are public, and --listen may be any address.
     loopbackUsers: ["guest", ADMIN.username],
   });
+}
+
+/** A listener on every address is reached from this machine over loopback. */
+function reachable({ host, port }: Address): Address {
+  return { host: host === "0.0.0.0" ? "127.0.0.1" : host === "::" ? "::1" : host, port };
 }
 
 /** Gives up quietly: by then the log has said what keeps a node out. */
@@ -81,13 +101,15 @@ async function keepReviving(node: Rabbit, stopped: AbortSignal): Promise<void> {
   }
 }
 
-function welcome({ proxy, adminAddress }: Service, nodes: readonly Rabbit[]): string {
+function welcome({ proxy, adminAddress }: Service, nodes: readonly Rabbit[], isDemo: boolean): string {
+  const { adminToken } = proxy.config();
+  const dashboard = `http://${formatAddress(reachable(adminAddress))}/${adminToken ? `#token=${adminToken}` : ""}`;
   const home = proxy.fleet.nodes().find((node) => node.home)?.name;
   const running = nodes.filter((node) => node.running);
   const victim = running.find(({ name }) => name === home);
   return [
     "",
-    `Warren is ${proxy.ready() ? "ready" : "not ready yet"} at amqp://guest:guest@${formatAddress(proxy.address)}`,
+    `Warren is ${proxy.ready() ? "ready" : "not ready yet"} at amqp://guest:guest@${formatAddress(reachable(proxy.address))}`,
     "",
     ...running.map(
       ({ name, host, port, managementUrl, pid }) =>
@@ -95,9 +117,9 @@ function welcome({ proxy, adminAddress }: Service, nodes: readonly Rabbit[]): st
     ),
     "",
     "Next:",
-    "  Connect any AMQP 0-9-1 client to that URL.",
-    `  See the nodes:  curl http://${formatAddress(adminAddress)}/api/nodes`,
-    ...(victim && nodes.length > 1
+    `  Open the dashboard${isDemo ? ", and kill a node" : ""}:  ${dashboard}`,
+    "  Connect any AMQP 0-9-1 client to the URL above.",
+    ...(victim && nodes.length > 1 && !isDemo
       ? [`  Kill the home:  kill -9 ${victim.pid}   (your client carries on)`]
       : []),
     "  Stop with Ctrl-C.",

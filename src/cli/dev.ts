@@ -11,6 +11,7 @@ export interface DevOptions {
   readonly listen: Address;
   readonly admin: Address;
   readonly dir: string;
+  readonly demo?: boolean;
 }
 
 export function addDev(program: Command): void {
@@ -19,19 +20,22 @@ export function addDev(program: Command): void {
 
   program
     .command("dev")
-    .summary("run local RabbitMQ nodes behind the proxy")
+    .summary("run local RabbitMQ nodes, the proxy and the dashboard")
     .description(
       "Run real RabbitMQ nodes on this machine behind the proxy. Ctrl-C stops them; their data is kept.",
     )
     .option("--nodes <count>", "how many nodes", integerOption(1, MAX_NODES), 3)
+    .option("--demo", "send traffic, and add buttons that kill, freeze and revive nodes")
     .addOption(address("--listen", "where AMQP clients connect", "127.0.0.1:5672"))
-    .addOption(address("--admin", "where the health checks and the API are served", "127.0.0.1:15680"))
+    .addOption(
+      address("--admin", "where the dashboard, the API and the metrics are served", "127.0.0.1:15680"),
+    )
     .option(
       "--dir <folder>",
       "where the nodes keep their data",
       (text) => resolve(text),
       join(dataDir(), "dev"),
     )
-    .addHelpText("after", example("warren dev", "warren dev --nodes 2 --listen 5673 --dir ./data"))
+    .addHelpText("after", example("warren dev --demo", "warren dev --nodes 2 --listen 5673 --dir ./data"))
     .action(async (options: DevOptions) => (await import("./dev-run.ts")).runDev(options));
 }

@@ -1,11 +1,12 @@
 #!/usr/bin/env node
 /** Each command imports its heavy code inside its action, so `--help` and the other commands stay quick. */
 
-import { readFileSync } from "node:fs";
 import { Command } from "commander";
 import { UserError } from "../support/errors.ts";
+import { VERSION } from "../support/version.ts";
 import { addAdopt } from "./adopt.ts";
 import { addCerts } from "./certs.ts";
+import { addCheck } from "./check.ts";
 import { addConsume } from "./consume.ts";
 import { addDev } from "./dev.ts";
 import { addDrain } from "./drain.ts";
@@ -19,17 +20,14 @@ import { addUndrain } from "./undrain.ts";
 
 const FLUSH_TIMEOUT_MS = 1000;
 
-const { version } = JSON.parse(readFileSync(new URL("../../package.json", import.meta.url), "utf8")) as {
-  version: string;
-};
-
 const program = new Command("warren")
   .description("One AMQP 0-9-1 address in front of many RabbitMQ nodes.")
-  .version(version)
-  .addHelpText("after", example("warren dev"));
+  .version(VERSION)
+  .addHelpText("after", example("warren dev --demo"));
 
 addDev(program);
 addProxy(program);
+addCheck(program);
 addStatus(program);
 addDrain(program);
 addUndrain(program);

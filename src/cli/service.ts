@@ -1,10 +1,12 @@
-import { createAdminApp, serveAdmin } from "../admin/admin.ts";
+import type { Hono } from "hono";
+import { serveAdmin } from "../admin/admin.ts";
 import type { Config } from "../config/config.ts";
 import { createManagementListener } from "../fleet/management-listener.ts";
 import { type RunningProxy, startProxy } from "../proxy/proxy.ts";
 import { type Address, formatAddress } from "../support/address.ts";
 import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
+import { isLoopback } from "../support/loopback.ts";
 
 /** The proxy with its admin server: what both `warren proxy` and `warren dev` run. */
 export interface Service {
@@ -13,9 +15,14 @@ export interface Service {
   shutdown(): Promise<void>;
 }
 
-export async function startService(config: Config, log: Log): Promise<Service> {
+export async function startService(config: Config, log: Log, demo?: Hono): Promise<Service> {
   const proxy = await startProxy(config, log);
-  const admin = await serveAdmin(createAdminApp(proxy, log), config.admin, log);
+  const admin = await serveAdmin(proxy, log, demo);
+  if (config.adminToken === undefined && !isLoopback(config.admin.host)) {
+    log.warn(
+      "the admin address is not loopback, so the dashboard and the API are off until adminToken is set",
+    );
+  }
   const management = createManagementListener(proxy.fleet, () => proxy.config().loopbackUsers);
   if (config.managementListen) await listen(management, config.managementListen);
   management.on("error", (error) => log.error({ err: error }, "managementListen cannot accept a connection"));

@@ -99,12 +99,14 @@ export const configSchema = section({
   listen: address
     .optional()
     .describe("Where AMQP clients connect. By default 127.0.0.1:5672, or nowhere with tls.clientCa."),
-  admin: address.prefault("127.0.0.1:15680").describe("Where the health checks and the API are served."),
+  admin: address
+    .prefault("127.0.0.1:15680")
+    .describe("Where the dashboard, the API, the metrics and the health checks are served."),
   adminToken: z
     .string(TOKEN)
     .regex(/^[!-~]{16,}$/, TOKEN)
     .optional()
-    .describe("Guards the API when the admin address is not loopback."),
+    .describe("Guards the dashboard and the API. Off loopback they need one."),
   managementListen: address.optional().describe("Forwards RabbitMQ's own UI and API to the current home."),
   nodes: nodes.describe("The independent RabbitMQ nodes behind the proxy."),
   spread: z

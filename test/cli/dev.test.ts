@@ -17,7 +17,7 @@ async function startDev(dir: string) {
   return {
     child,
     url: /amqp:\/\/\S+/.exec(child.output)![0],
-    nodesUrl: /curl (\S+)/.exec(child.output)![1],
+    nodesUrl: `${/dashboard: +(\S+)/.exec(child.output)![1]}api/nodes`,
     homePid: Number(/kill -9 (\d+)/.exec(child.output)![1]),
     nodeAddresses: child.output.match(/^ {2}node \w +\S+ +\S+/gm),
   };

@@ -51,6 +51,7 @@ export class Warren {
   /** The log's lines, over all restarts. Set WARREN_TEST_LOG=1 to see them as they come. */
   readonly logs: Record<string, any>[] = [];
   child!: Child;
+  private token: string | undefined;
 
   constructor(
     config: TestConfig,
@@ -68,6 +69,7 @@ export class Warren {
   }
 
   writeConfig(config: TestConfig) {
+    this.token = config.adminToken as string | undefined;
     const nodes = config.nodes.map((node) => (node instanceof Rabbit ? nodeEntry(node) : node));
     writeFileSync(this.configFile, stringify({ listen: this.port, admin: this.adminPort, ...config, nodes }));
   }
@@ -110,7 +112,7 @@ export class Warren {
 
   get(path: string) {
     return fetch(this.adminUrl + path, {
-      headers: { connection: "close" },
+      headers: { connection: "close", ...(this.token && { authorization: `Bearer ${this.token}` }) },
       signal: AbortSignal.timeout(30_000),
     });
   }

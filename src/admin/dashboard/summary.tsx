@@ -1,0 +1,69 @@
+/** One line that says whether all is well, and if not, what is wrong. */
+
+import type { VNode } from "preact";
+import { useEffect } from "preact/hooks";
+import type { Overview } from "../overview.ts";
+import type { ApiError } from "./api.ts";
+import { certificateWarning } from "./certificates.tsx";
+import { clock, sentence } from "./format.ts";
+import { Prose, type Tone } from "./parts.tsx";
+
+interface Verdict {
+  readonly tone: Tone;
+  readonly title: string;
+  readonly detail: string;
+}
+
+export function Summary({ overview, error }: { overview?: Overview; error?: ApiError }): VNode {
+  const { tone, title, detail } = verdictOf(overview, error);
+  useEffect(() => {
+    document.title = tone === "good" ? "Warren" : `${title} · Warren`;
+  }, [tone, title]);
+  return (
+    <p class={`summary ${tone}`} role="status">
+      <strong>{title}</strong>{" "}
+      <span>
+        <Prose text={detail} />
+      </span>
+    </p>
+  );
+}
+
+function verdictOf(overview: Overview | undefined, error: ApiError | undefined): Verdict {
+  if (error) {
+    const shown = overview ? ` What you see is from ${clock(overview.timeMs)}.` : "";
+    return { tone: "bad", title: "No contact", detail: `${sentence(error.message)}.${shown}` };
+  }
+  if (!overview) return { tone: "quiet", title: "Loading", detail: "" };
+  const { ready, reason, nodes, drift, failures, certificates, timeMs } = overview;
+  if (!ready) return { tone: "bad", title: "Not serving", detail: `${sentence(reason)}.` };
+
+  const away = nodes.filter(({ state }) => state !== "up");
+  const faults = [
+    ...nodes.flatMap((node) =>
+      node.state === "up" && node.reason ? [`node ${node.name} needs attention`] : [],
+    ),
+    ...nodes.flatMap(({ name, state, brokers }) =>
+      state === "up" && brokers.some(({ alive }) => !alive) ? [`a broker of node ${name} is down`] : [],
+    ),
+    ...drift.flatMap(({ node, differences }) =>
+      differences.length > 0 ? [`node ${node} differs from the home`] : [],
+    ),
+    ...failures.map(({ message }) => message),
+    ...certificates.flatMap((row) => certificateWarning(row, timeMs) ?? []),
+  ];
+  const notes = [...away.map(({ name, state }) => `node ${name} is ${state}`), ...faults];
+  if (notes.length === 0) {
+    const detail = nodes.length === 1 ? "The node is up." : `All ${nodes.length} nodes are up.`;
+    return { tone: "good", title: "Healthy", detail };
+  }
+  // A drained node is expected to be switched off.
+  const isPlanned = faults.length === 0 && away.every(({ draining }) => draining);
+  const served =
+    away.length > 0 ? ` Serving from ${nodes.length - away.length} of ${nodes.length} nodes.` : "";
+  return {
+    tone: isPlanned ? "busy" : "warn",
+    title: isPlanned ? "In maintenance" : "Degraded",
+    detail: `${sentence(notes.join("; "))}.${away.length < nodes.length ? served : ""}`,
+  };
+}

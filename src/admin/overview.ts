@@ -1,0 +1,58 @@
+/** All that the dashboard shows at a glance, in one answer. */
+
+import type { FleetEvent, LoopFailure, NodeDrift, NodeStatus } from "../fleet/fleet.ts";
+import type { RunningProxy } from "../proxy/proxy.ts";
+import { formatAddress } from "../support/address.ts";
+import { VERSION } from "../support/version.ts";
+import { type CertificateRow, certificateRows } from "./certificates.ts";
+import type { Sample } from "./history.ts";
+
+const MAX_EVENTS = 50;
+const STEP_MS = 5000;
+
+export interface Overview {
+  readonly version: string;
+  /** The proxy's clock, which the other times are to be compared with. */
+  readonly timeMs: number;
+  /** Where clients connect. */
+  readonly url: string;
+  readonly ready: boolean;
+  /** Why it is not ready. */
+  readonly reason: string;
+  readonly nodes: readonly NodeStatus[];
+  readonly drift: readonly NodeDrift[];
+  readonly failures: readonly LoopFailure[];
+  /** Newest first. */
+  readonly events: readonly FleetEvent[];
+  readonly certificates: readonly CertificateRow[];
+  readonly history: readonly Sample[];
+  /** Whether `/api/demo` exists. */
+  readonly demo: boolean;
+}
+
+export function overviewOf(proxy: RunningProxy, history: readonly Sample[], demo: boolean): Overview {
+  const { fleet } = proxy;
+  return {
+    version: VERSION,
+    timeMs: Date.now(),
+    url: `${proxy.config().listen ? "amqp" : "amqps"}://${formatAddress(proxy.address)}`,
+    ready: proxy.ready(),
+    reason: proxy.hub.stopping ? "the proxy is shutting down" : fleet.reason(),
+    nodes: fleet.nodes(),
+    drift: fleet.drift(),
+    failures: fleet.failures().filter(({ failing }) => failing),
+    events: withoutSteps(fleet.events()).slice(-MAX_EVENTS).reverse(),
+    certificates: certificateRows(proxy.certificates()),
+    history,
+    demo,
+  };
+}
+
+/** A join passes through several steps in a moment. Only one that it is in, or stayed in, is news. */
+function withoutSteps(events: readonly FleetEvent[]): FleetEvent[] {
+  return events.filter(({ node, message, time }, index) => {
+    if (!message.startsWith(`node ${node} is syncing`)) return true;
+    const next = events.slice(index + 1).find((later) => later.message.startsWith(`node ${node} is `));
+    return !next || Date.parse(next.time) - Date.parse(time) > STEP_MS;
+  });
+}

@@ -1,0 +1,72 @@
+/** `warren check`: whether a proxy would work with this config. It only reads, from files and from nodes. */
+
+import { existsSync } from "node:fs";
+import { dateProblem } from "../certs/certificate.ts";
+import { Dialer } from "../certs/dialer.ts";
+import { type Material, readContents, type Role, toMaterial } from "../certs/material.ts";
+import type { TlsOptions } from "../certs/options.ts";
+import { type Config, loadConfig } from "../config/config.ts";
+import { messageOf } from "../support/errors.ts";
+import { isLoopback } from "../support/loopback.ts";
+import { type Finding, Report } from "./finding.ts";
+import { compareNodes } from "./fleet.ts";
+import { checkNode } from "./node.ts";
+
+/** Throws a UserError if the file is not a valid config. */
+export async function checkConfig(file: string, offline: boolean): Promise<Finding[]> {
+  const config = await loadConfig(file);
+  const { tls, nodeTls } = config;
+  const report = new Report("config");
+  report.add("ok", `${file} is valid`);
+  checkAccess(config, report);
+  if (tls) await checkFiles("tls", { ...tls, ca: tls.clientCa }, "server", report);
+  const material = nodeTls && (await checkFiles("nodeTls", nodeTls, "client", report));
+  if (offline) return report.findings;
+  if (nodeTls && !material) {
+    report.add("warning", "the nodes were not tried: check again once the files of nodeTls are in place");
+    return report.findings;
+  }
+
+  const dialer = new Dialer(() => material);
+  const isLone = config.nodes.length === 1;
+  const nodes = await Promise.all(config.nodes.map((node) => checkNode({ ...node, dialer }, isLone)));
+  if (!isLone) compareNodes(nodes);
+  return [report, ...nodes.map((node) => node.report)].flatMap(({ findings }) => findings);
+}
+
+function checkAccess({ admin, adminToken, proxyProtocol }: Config, report: Report): void {
+  if (adminToken === undefined && !isLoopback(admin.host)) {
+    report.add("warning", "admin is not loopback, so the dashboard and the API are off: set adminToken");
+  }
+  if (proxyProtocol?.from.some((network) => /\/0+$/.test(network))) {
+    report.add("warning", "proxyProtocol.from lets any client claim any address: list only the balancers");
+  }
+}
+
+async function checkFiles(
+  key: string,
+  options: TlsOptions,
+  role: Role,
+  report: Report,
+): Promise<Material | undefined> {
+  const { cert, renew } = options;
+  if (renew && cert !== undefined && !existsSync(cert)) {
+    report.add("ok", `${key}.cert does not exist yet, and the proxy asks ${key}.renew for it as it starts`);
+    return undefined;
+  }
+  try {
+    const material = toMaterial(options, await readContents(options), role);
+    const { leaf } = material;
+    const problem = leaf && dateProblem(leaf);
+    if (problem) report.add(renew ? "warning" : "problem", `${key}.cert ${problem}: renew it`);
+    else
+      report.add(
+        "ok",
+        `the files of ${key} load${leaf ? `, and the certificate is valid until ${leaf.validTo}` : ""}`,
+      );
+    return material;
+  } catch (error) {
+    report.add("problem", messageOf(error));
+    return undefined;
+  }
+}

@@ -1,0 +1,208 @@
+/** Tries one node as the proxy would use it. */
+
+import { once } from "node:events";
+import type { NodeAddress, NodeConfig } from "../config/config.ts";
+import { connectSocket, grantAdvice, loginAdvice, shellWord, withAmqp } from "../fleet/connect.ts";
+import type { Snapshot } from "../fleet/definitions.ts";
+import { Management, ManagementError } from "../fleet/management.ts";
+import { Reader } from "../fleet/reader.ts";
+import { type Found, parseRecord, RECORD_NAME } from "../fleet/record.ts";
+import { formatAddress } from "../support/address.ts";
+import { codeOf, messageOf } from "../support/errors.ts";
+import { isLoopback } from "../support/loopback.ts";
+import { Report } from "./finding.ts";
+
+const TIMEOUT_MS = 5000;
+const QUICK = { timeoutMs: TIMEOUT_MS };
+const OLDEST_TESTED = "3.10";
+
+const SOCKET_ADVICE: Readonly<Record<string, string>> = {
+  ECONNREFUSED: "refuses connections: start RabbitMQ, or correct the port in the node's url",
+  ENOTFOUND: "does not resolve: correct the host in the node's url",
+  EAI_AGAIN: "does not resolve: correct the host in the node's url, or this machine's DNS",
+  ABORT_ERR: `does not answer in ${TIMEOUT_MS / 1000} s: check the host, and any firewall on the way`,
+  ERR_SSL_WRONG_VERSION_NUMBER: "does not speak TLS: use amqp://, or the node's TLS port",
+};
+
+/** What the management API showed. */
+export interface Contents {
+  /** Equal for the brokers of one cluster. */
+  readonly cluster: string;
+  readonly exchangeTypes: readonly string[];
+  readonly found: Found;
+  readonly snapshot: Snapshot;
+}
+
+export interface CheckedNode {
+  readonly config: NodeConfig;
+  readonly report: Report;
+  readonly version: string | undefined;
+  readonly contents: Contents | undefined;
+}
+
+interface Greeting {
+  readonly version: string;
+  readonly cluster_name?: string;
+}
+
+interface BrokerOverview {
+  readonly cluster_name: string;
+  readonly exchange_types: readonly { readonly name: string }[];
+}
+
+export async function checkNode(config: NodeConfig, isLone: boolean): Promise<CheckedNode> {
+  const report = new Report(`node ${config.name}`);
+  const greetings: Greeting[] = [];
+  for (const address of config.addresses) {
+    const greeting =
+      (await checkPort(config, address, report)) && (await checkLogin(config, address, report));
+    if (greeting) greetings.push(greeting);
+  }
+  const version = greetings[0]?.version;
+  if (version !== undefined && version.localeCompare(OLDEST_TESTED, "en", { numeric: true }) < 0) {
+    report.add(
+      "warning",
+      `Warren is not tested with RabbitMQ ${version}: upgrade to ${OLDEST_TESTED} or later`,
+    );
+  }
+
+  let contents: Contents | undefined;
+  for (const url of config.management) {
+    const management = new Management({ ...config, management: [url] });
+    try {
+      const overview = await checkManagement(config, management, greetings, report);
+      contents ??= await checkContents(config, management, overview, report);
+    } catch (error) {
+      if (!(error instanceof ManagementError)) throw error;
+      // One node alone is served without its management API. Only its queues go unseen.
+      report.add(isLone ? "warning" : "problem", error.message);
+    } finally {
+      management.close();
+    }
+  }
+  return { config, report, version, contents };
+}
+
+async function checkPort(config: NodeConfig, address: NodeAddress, report: Report): Promise<boolean> {
+  const socket = connectSocket(config, address).on("error", () => {});
+  try {
+    await once(socket, address.tls ? "secureConnect" : "connect", {
+      signal: AbortSignal.timeout(TIMEOUT_MS),
+    });
+    return true;
+  } catch (error) {
+    const other = address.tls
+      ? "check that nodeTls has the node's CA, and the url a name on its certificate"
+      : "check the node's url";
+    const advice = SOCKET_ADVICE[codeOf(error) ?? ""] ?? `cannot be reached (${messageOf(error)}): ${other}`;
+    report.add("problem", `${formatAddress(address)} ${advice}`);
+    return false;
+  } finally {
+    socket.destroy();
+  }
+}
+
+async function checkLogin(
+  node: NodeConfig,
+  address: NodeAddress,
+  report: Report,
+): Promise<Greeting | undefined> {
+  const where = formatAddress(address);
+  try {
+    const greeting: Greeting = await withAmqp(
+      { node, address, purpose: "check" },
+      TIMEOUT_MS,
+      ({ connection }) => Promise.resolve(connection.serverProperties),
+    );
+    report.add("ok", `${where} is RabbitMQ ${greeting.version}, and lets "${node.username}" in`);
+    return greeting;
+  } catch (error) {
+    const advice =
+      loginAdvice(error, node) ??
+      `does not complete an AMQP handshake (${messageOf(error)}): check that it is the node's ` +
+        `${address.tls ? "AMQPS port, and whether it needs nodeTls.cert" : "plain AMQP port"}`;
+    const isFarGuest = node.username === "guest" && !isLoopback(address.host);
+    report.add(
+      "problem",
+      `${where} ${advice}`,
+      isFarGuest ? ["RabbitMQ lets guest in only from its own machine"] : [],
+    );
+    return undefined;
+  }
+}
+
+async function checkManagement(
+  { username }: NodeConfig,
+  management: Management,
+  greetings: readonly Greeting[],
+  report: Report,
+): Promise<BrokerOverview> {
+  const { url } = management;
+  const user = await management.get<{ tags?: string | string[] }>("/whoami", QUICK);
+  if (user?.tags === undefined) {
+    throw new ManagementError(`${url} is not RabbitMQ's management API: correct the node's management URL`);
+  }
+  if (!String(user.tags).split(",").includes("administrator")) {
+    throw new ManagementError(
+      `user "${username}" is not an administrator: run rabbitmqctl set_user_tags ${shellWord(username)} administrator`,
+    );
+  }
+  const overview = (await management.get<BrokerOverview>("/overview", QUICK))!;
+  const stranger = greetings.find(({ cluster_name: name }) => name && name !== overview.cluster_name);
+  if (stranger) {
+    throw new ManagementError(
+      `${url} belongs to ${overview.cluster_name}, and the node's url to ${stranger.cluster_name}: ` +
+        "make both name the same broker or cluster",
+    );
+  }
+  report.add("ok", `${url} is its management API, and "${username}" an administrator`);
+  return overview;
+}
+
+async function checkContents(
+  config: NodeConfig,
+  management: Management,
+  overview: BrokerOverview,
+  report: Report,
+): Promise<Contents> {
+  await management.get("/health/checks/alarms", QUICK).catch((error: unknown) => {
+    if (!(error instanceof ManagementError) || error.status !== 503) throw error;
+    report.add(
+      "warning",
+      "a memory or disk alarm blocks its publishers: free memory or disk, or raise the limit",
+    );
+  });
+  const parameter = async (name: string): Promise<unknown> =>
+    (await management.get<{ value: unknown }>(`/global-parameters/${name}`, QUICK))?.value;
+  const brokers = (await management.list<{ name: string }>("/nodes?columns=name", QUICK)).map(
+    ({ name }) => name,
+  );
+  const snapshot = await new Reader(
+    () => management,
+    () => {},
+  ).snapshot();
+  checkPermissions(config, snapshot, report);
+  return {
+    cluster: JSON.stringify([await parameter("internal_cluster_id"), brokers.sort()]),
+    exchangeTypes: overview.exchange_types.map(({ name }) => name),
+    found: parseRecord(await parameter(RECORD_NAME), brokers),
+    snapshot,
+  };
+}
+
+/** Sync and drains touch the queues of every vhost. */
+function checkPermissions(config: NodeConfig, { vhosts, permissions }: Snapshot, report: Report): void {
+  const open = new Set<string>();
+  for (const { row } of permissions.values()) {
+    const isFull = ["configure", "write", "read"].every((key) => /^\^?\.[*+]\$?$/.test(String(row[key])));
+    if (row.user === config.username && isFull) open.add(row.vhost);
+  }
+  const closed = [...vhosts.values()].map(({ row }) => row.name).filter((name) => !open.has(name));
+  if (closed.length === 0)
+    return report.add("ok", `"${config.username}" has full permissions on every vhost`);
+  report.add(
+    "warning",
+    `"${config.username}" lacks permissions that sync and drains need: grant them`,
+    closed.map((vhost) => grantAdvice(config, vhost)),
+  );
+}
