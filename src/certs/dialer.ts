@@ -15,13 +15,13 @@ export class Dialer {
   }
 
   /** For one connection: the files may have changed by the next. */
-  options(host: string): ConnectionOptions {
+  options(host: string | undefined): ConnectionOptions {
     const secureContext = this.#material()?.context;
     return {
       // Said outright, or NODE_TLS_REJECT_UNAUTHORIZED could turn it off.
       rejectUnauthorized: true,
       ...(secureContext && { secureContext }),
-      ...(isIP(host) === 0 && { servername: host }),
+      ...(host !== undefined && isIP(host) === 0 && { servername: host }),
     };
   }
 

@@ -1,7 +1,6 @@
 /** How TLS files and their renewal are described, in the proxy's config, the SDK and on the command line. */
 
 import { isIP } from "node:net";
-import { UserError } from "../support/errors.ts";
 import { parseDurationMs } from "../support/units.ts";
 import type { TlsFiles } from "./material.ts";
 
@@ -83,9 +82,4 @@ export function optionsProblem({ cert, key, renew }: TlsOptions): OptionsProblem
   if (lifetime === undefined) return undefined;
   if (caDir === undefined) return problem("renew.lifetime", "effect only with caDir");
   return parseLifetimeMs(lifetime) ? undefined : problem("renew.lifetime", TAKES.lifetime);
-}
-
-export function checkOptions(options: TlsOptions): void {
-  const problem = optionsProblem(options);
-  if (problem) throw new UserError(`tls.${problem.path.join(".")} takes ${problem.takes}`);
 }

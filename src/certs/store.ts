@@ -5,7 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { messageOf, UserError } from "../support/errors.ts";
 import { type CertificateSummary, dateProblem, expiryMs, isoTime, summarize } from "./certificate.ts";
 import { type Contents, type Material, readContents, type Role, toMaterial } from "./material.ts";
-import { checkOptions, type TlsOptions } from "./options.ts";
+import type { TlsOptions } from "./options.ts";
 import {
   issuerTimeoutMs,
   MAX_ISSUER_TIMEOUT_MS,
@@ -61,7 +61,7 @@ export class CertificateStore {
   #reloadError: string | null = null;
   #toldExpired = false;
   #renewAtMs = Infinity;
-  #renewing = false;
+  #renewing: Promise<void> | undefined;
   #failuresInRow = 0;
   #renewalError: string | null = null;
 
@@ -73,9 +73,8 @@ export class CertificateStore {
     this.#file = cert ?? options.ca ?? "";
   }
 
-  /** Rejects, naming the file, unless there is a good set or the issuer gives one. */
+  /** Rejects, naming the file, unless there is a good set or the issuer gives one. See `optionsProblem` first. */
   static async open(options: TlsOptions, role: Role): Promise<CertificateStore> {
-    checkOptions(options);
     const store = new CertificateStore(options, role);
     await store.#ensureCertificate();
     store.#apply(await store.#read());
@@ -86,6 +85,11 @@ export class CertificateStore {
 
   get material(): Material {
     return this.#material;
+  }
+
+  /** Settles once no renewal is under way. It never rejects. */
+  get renewal(): Promise<void> {
+    return this.#renewing ?? Promise.resolve();
   }
 
   /** `reloaded` means that `material` has changed. Returns how to stop listening. */
@@ -119,10 +123,12 @@ export class CertificateStore {
 
   async #poll(): Promise<void> {
     for (;;) {
+      if (Date.now() >= this.#renewAtMs)
+        this.#renewing ??= this.#renew().finally(() => (this.#renewing = undefined));
       await sleep(POLL_MS, undefined, { ref: false });
       if (this.#closed.signal.aborted) return;
       await this.#enqueue(GRACE_MS);
-      if (!this.#renewing && Date.now() >= this.#renewAtMs) void this.#renew();
+      if (this.#closed.signal.aborted) return;
       const problem = this.#material.leaf && dateProblem(this.#material.leaf);
       if (problem && !this.#toldExpired) {
         this.#emit({ type: "expired", file: this.#file, reason: `the certificate in use ${problem}` });
@@ -205,7 +211,6 @@ export class CertificateStore {
 
   /** Runs beside the reloads, so that a slow issuer cannot delay the removal of a CA. */
   async #renew(): Promise<void> {
-    this.#renewing = true;
     const { cert, key, ca, renew } = this.#options;
     const { leaf, options } = this.#material;
     const remainingMs = (): number => expiryMs(leaf!) - Date.now();
@@ -241,7 +246,6 @@ export class CertificateStore {
     } finally {
       clearTimeout(timer);
       this.#closed.signal.removeEventListener("abort", abort);
-      this.#renewing = false;
     }
   }
 

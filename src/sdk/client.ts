@@ -35,6 +35,12 @@ class WarrenClient implements api.Client {
   readonly #replays = new Tally();
   readonly #closing = new AbortController();
   readonly #report = (status: api.Status): void => this.#emit("status", status);
+  /** A failing renewal harms nothing until the day it is too late, so it must not go unheard. */
+  readonly #reportTls = (status: api.Status): void => {
+    const isUnheard = this.#events.listenerCount("status") === 0;
+    if (status.type === "certificate-failed" && isUnheard) process.emitWarning(status.error);
+    this.#report(status);
+  };
   #dedup: Dedup | undefined;
   #released: Promise<void> | undefined;
 
@@ -52,12 +58,14 @@ class WarrenClient implements api.Client {
 
   async open(): Promise<void> {
     const { dedup, endpoints, tls, waitForBrokerMs, connectTimeoutMs } = this.#settings;
+    for (const files of [tls, dedup?.tls])
+      await files?.open(waitForBrokerMs, this.#reportTls, this.#closing.signal);
     await this.#sending.open(waitForBrokerMs);
     if (!dedup) return;
     let store: Store | undefined;
     if (dedup.redis) {
       const { RedisStore } = await import("./redis-store.ts");
-      const redis = new RedisStore(dedup.redis, tls, this.#report);
+      const redis = new RedisStore(dedup.redis, dedup.tls ?? tls, this.#report);
       await redis.open(connectTimeoutMs);
       store = redis;
     }
@@ -127,6 +135,8 @@ class WarrenClient implements api.Client {
     await Promise.all([...this.#consumers].map((consumer) => consumer.close({ timeout: timeoutMs })));
     const flushed = this.#replays.empty().then(() => this.#outbox.flushed());
     await settlesWithin(flushed, deadlineMs - performance.now());
+    for (const files of [this.#settings.tls, this.#settings.dedup?.tls])
+      await files?.close(deadlineMs - performance.now());
     await (this.#released ??= this.#release());
   }
 

@@ -1,6 +1,5 @@
-/** Where the SDK connects, and with what socket options. */
+/** Where the SDK connects. */
 
-import type { ConnectionOptions } from "node:tls";
 import type { Options } from "amqplib";
 import { formatAddress } from "../support/address.ts";
 import { WarrenError } from "./errors.ts";
@@ -22,14 +21,10 @@ export interface Endpoint {
   readonly address: string;
   readonly secure: boolean;
   readonly vhost: string;
+  /** Without one, a client certificate is the login, or else guest is. */
+  readonly hasLogin: boolean;
   readonly amqp: Options.Connect;
 }
-
-/** The TLS options of one new connection, to a broker or to Redis. It is asked again for every reconnect. */
-export type TlsSource = () => Promise<ConnectionOptions>;
-
-/** Stated outright, since NODE_TLS_REJECT_UNAUTHORIZED would otherwise turn verification off. */
-export const systemTls: TlsSource = () => Promise.resolve({ rejectUnauthorized: true });
 
 /** No error quotes the URL: when it is malformed, any part of it may be the password. */
 export function parseUrl(
@@ -93,6 +88,7 @@ function parseEndpoint(what: string, source: unknown): Endpoint {
     address: formatAddress(url),
     secure: url.secure,
     vhost,
+    hasLogin: !isGuest,
     amqp: {
       protocol: url.secure ? "amqps" : "amqp",
       hostname: url.host,

@@ -7,6 +7,7 @@ export type ErrorCode =
   | "INVALID_BODY"
   | "LOGIN_REFUSED"
   | "VHOST_REFUSED"
+  | "CERTIFICATE"
   | "UNREACHABLE"
   | "CONNECTION_LOST"
   | "REFUSED"

@@ -1,12 +1,11 @@
 /** The only module that loads ioredis, which alone follows a failover. The client imports it on demand. */
 
-import { isIP } from "node:net";
 import { Redis, type RedisOptions } from "ioredis";
 import { messageOf } from "../support/errors.ts";
 import type { Store } from "./dedup.ts";
-import type { TlsSource } from "./endpoint.ts";
 import { WarrenError } from "./errors.ts";
 import type { RedisTarget } from "./settings.ts";
+import type { ClientTls } from "./tls.ts";
 import type { Status } from "./types.ts";
 
 /** Each takes the key, the lease's value, and a time in milliseconds. */
@@ -56,12 +55,12 @@ function failoverOptions(timeoutMs: number): RedisOptions {
 export class RedisStore implements Store {
   readonly #redis: Redis;
   readonly #target: RedisTarget;
-  readonly #tls: TlsSource;
+  readonly #tls: ClientTls;
   readonly #report: (status: Status) => void;
   #problem: WarrenError | undefined;
   #isClosed = false;
 
-  constructor(target: RedisTarget, tls: TlsSource, report: (status: Status) => void) {
+  constructor(target: RedisTarget, tls: ClientTls, report: (status: Status) => void) {
     this.#target = target;
     this.#tls = tls;
     this.#report = report;
@@ -77,12 +76,9 @@ export class RedisStore implements Store {
     redis.on("close", () => this.#onProblem(new Error("the connection closed")));
     redis.on("ready", () => this.#onWorking());
     if (target.secure) {
-      // ioredis has no hook for this, but makes every reconnect through its own `connect`.
-      const connect = redis.connect.bind(redis);
-      redis.connect = async () => {
-        await this.#refreshTls();
-        if (!this.#isClosed) await connect();
-      };
+      this.#refreshTls();
+      tls.onChange(() => this.#refreshTls());
+      redis.on("connect", () => tls.dialer.watch(redis.stream));
     }
   }
 
@@ -149,17 +145,13 @@ export class RedisStore implements Store {
     }
   }
 
-  /** The one place where a new Redis connection's TLS options are made. ioredis reads these objects anew. */
-  async #refreshTls(): Promise<void> {
-    const { host, tls, sentinelTLS } = this.#redis.options;
-    try {
-      const options = await this.#tls();
-      const isNamed = !this.#target.options.sentinels && host !== undefined && !isIP(host);
-      Object.assign(tls!, options, isNamed && { servername: host });
-      Object.assign(sentinelTLS!, options);
-    } catch (error) {
-      this.#redis.emit("error", error);
-    }
+  /** ioredis reads these objects anew for each connection, also those to Sentinels that it never tells of. */
+  #refreshTls(): void {
+    const { tls, sentinelTLS } = this.#redis.options;
+    // Behind Sentinels the host varies, and Node verifies whichever one is dialled.
+    const options = this.#tls.dialer.options(this.#target.options.host);
+    Object.assign(tls!, options);
+    Object.assign(sentinelTLS!, options);
   }
 
   #onWorking(): void {

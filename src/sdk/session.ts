@@ -1,8 +1,17 @@
-import { type Channel, type ChannelModel, type ConfirmChannel, connect, type SocketOptions } from "amqplib";
+import {
+  type Channel,
+  type ChannelModel,
+  type ConfirmChannel,
+  connect,
+  credentials,
+  type SocketOptions,
+} from "amqplib";
+import { socketOf } from "../certs/dialer.ts";
 import { messageOf } from "../support/errors.ts";
-import type { Endpoint, TlsSource } from "./endpoint.ts";
+import type { Endpoint } from "./endpoint.ts";
 import { WarrenError } from "./errors.ts";
 import { FAREWELL_MS, REPLY_TIMEOUT_MS } from "./limits.ts";
+import type { ClientTls } from "./tls.ts";
 import { Topology } from "./topology.ts";
 import { onAbort, settlesWithin } from "./waits.ts";
 
@@ -10,13 +19,18 @@ export interface SessionSettings {
   readonly name: string | undefined;
   readonly connectTimeoutMs: number;
   readonly queueType: string | undefined;
-  readonly tls: TlsSource;
+  readonly tls: ClientTls;
+}
+
+function isExternal({ hasLogin }: Endpoint, { tls }: SessionSettings): boolean {
+  return !hasLogin && tls.hasCertificate;
 }
 
 /** The one place where a new AMQP connection's socket options are made. */
-async function socketOptions(endpoint: Endpoint, settings: SessionSettings): Promise<SocketOptions> {
+function socketOptions(endpoint: Endpoint, settings: SessionSettings): SocketOptions {
   return {
-    ...(endpoint.secure && (await settings.tls())),
+    ...(endpoint.secure && settings.tls.dialer.options(endpoint.amqp.hostname!)),
+    ...(isExternal(endpoint, settings) && { credentials: credentials.external() }),
     noDelay: true,
     keepAlive: true,
     keepAliveDelay: 30_000,
@@ -46,14 +60,14 @@ export class Session {
       onAbort(socket.signal, () => reject(socket.signal.reason)),
     );
     const opening = async (): Promise<Session> => {
-      const options = { ...(await socketOptions(endpoint, settings)), signal: socket.signal };
+      const options = { ...socketOptions(endpoint, settings), signal: socket.signal };
       socket.signal.throwIfAborted();
       return new Session(endpoint.address, await connect(endpoint.amqp, options), socket, settings);
     };
     try {
       return await Promise.race([opening(), gaveUp]);
     } catch (error) {
-      throw explain(endpoint, socket.signal.reason ?? error);
+      throw explain(endpoint, isExternal(endpoint, settings), socket.signal.reason ?? error);
     } finally {
       clearTimeout(timer);
       forget();
@@ -84,6 +98,7 @@ export class Session {
         socket.abort();
       });
     });
+    settings.tls.dialer.watch(socketOf(model));
   }
 
   /** Awaits the answer to a method. A broker that gives none loses the connection, which rejects the wait. */
@@ -126,9 +141,13 @@ export class Session {
   }
 }
 
-function explain(endpoint: Endpoint, error: unknown): WarrenError {
+function explain(endpoint: Endpoint, external: boolean, error: unknown): WarrenError {
   const { address, vhost, amqp } = endpoint;
   const message = messageOf(error);
+  if (external && /^Handshake terminated by server: 403|SASL mechanism/.test(message)) {
+    const advice = "map its identity to a login there, or put a login in the URL";
+    return new WarrenError("LOGIN_REFUSED", `${address} refused the certificate as a login: ${advice}`);
+  }
   if (message.startsWith("Handshake terminated by server: 403")) {
     const login = `the login of "${amqp.username}"`;
     return new WarrenError("LOGIN_REFUSED", `${address} refused ${login}: check the user name and password`);
@@ -138,5 +157,10 @@ function explain(endpoint: Endpoint, error: unknown): WarrenError {
     const causes = `it does not exist, "${amqp.username}" may not use it, or it takes no connections now`;
     return new WarrenError("VHOST_REFUSED", `${address} refused the vhost "${vhost}": ${causes}`);
   }
-  return new WarrenError("UNREACHABLE", `cannot connect to ${address}: ${message}`, { cause: error });
+  // In TLS 1.3 the client's handshake is over before the server has judged its certificate.
+  const wasCut = endpoint.secure && /closed abruptly|ECONNRESET|EPIPE/.test(message);
+  const hint = wasCut
+    ? "; it may need a client certificate, or have refused this one, and its log says why"
+    : "";
+  return new WarrenError("UNREACHABLE", `cannot connect to ${address}: ${message}${hint}`, { cause: error });
 }

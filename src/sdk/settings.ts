@@ -3,10 +3,11 @@
 import { formatAddress, parseAddress } from "../support/address.ts";
 import { brokerName, checkKeys, durationMs, integer, invalid, oneOf, optionalText, text } from "./checks.ts";
 import type { DedupSettings } from "./dedup.ts";
-import { type Endpoint, parseEndpoints, parseUrl, systemTls } from "./endpoint.ts";
+import { type Endpoint, parseEndpoints, parseUrl } from "./endpoint.ts";
 import { WarrenError } from "./errors.ts";
 import * as limits from "./limits.ts";
 import type { SessionSettings } from "./session.ts";
+import { ClientTls } from "./tls.ts";
 import type * as api from "./types.ts";
 
 const SENTINEL_PORT = 26_379;
@@ -31,7 +32,9 @@ export interface ClientSettings extends SessionSettings {
   readonly waitForBrokerMs: number;
   readonly sendTimeoutMs: number;
   readonly sendBufferBytes: number;
-  readonly dedup: (DedupSettings & { readonly redis: RedisTarget | undefined }) | undefined;
+  readonly dedup:
+    | (DedupSettings & { readonly redis: RedisTarget | undefined; readonly tls: ClientTls | undefined })
+    | undefined;
 }
 
 export interface ConsumerSettings<Body> {
@@ -52,6 +55,7 @@ export function clientSettings(options: api.ConnectOptions): ClientSettings {
   checkKeys("connect", options, {
     url: true,
     name: true,
+    tls: true,
     dedup: true,
     queueType: true,
     connectTimeout: true,
@@ -60,10 +64,14 @@ export function clientSettings(options: api.ConnectOptions): ClientSettings {
     sendBufferBytes: true,
   });
   const { queueType, dedup = {}, sendBufferBytes = limits.SEND_BUFFER_BYTES } = options;
+  const endpoints = parseEndpoints(options.url);
+  if (options.tls !== undefined && !endpoints.every(({ secure }) => secure)) {
+    throw invalid("tls is given, so every URL must start with amqps://");
+  }
   return {
-    endpoints: parseEndpoints(options.url),
+    endpoints,
     name: optionalText("name", options.name),
-    tls: systemTls,
+    tls: new ClientTls("tls", options.tls),
     queueType: queueType === undefined ? undefined : oneOf("queueType", queueType, ["classic", "quorum"]),
     connectTimeoutMs: durationMs("connectTimeout", options.connectTimeout ?? limits.CONNECT_TIMEOUT_MS),
     waitForBrokerMs: durationMs("waitForBroker", options.waitForBroker ?? 0, 0),
@@ -76,6 +84,7 @@ export function clientSettings(options: api.ConnectOptions): ClientSettings {
 function dedupSettings(options: api.DedupOptions): ClientSettings["dedup"] {
   checkKeys("dedup", options, {
     redis: true,
+    tls: true,
     retention: true,
     maxIds: true,
     lease: true,
@@ -91,16 +100,19 @@ function dedupSettings(options: api.DedupOptions): ClientSettings["dedup"] {
     100,
     864e5,
   );
+  const place =
+    redis === undefined ? undefined : typeof redis === "string" ? singleRedis(redis) : sentinelRedis(redis);
+  if (options.tls !== undefined && !place?.secure) {
+    throw invalid("dedup.tls is given, so dedup.redis must be a rediss:// URL or have tls: true");
+  }
   return {
     prefix,
+    tls: options.tls === undefined ? undefined : new ClientTls("dedup.tls", options.tls),
     retentionMs: durationMs("dedup.retention", retention, 1, limits.MAX_RETENTION_MS),
     maxIds: integer("dedup.maxIds", options.maxIds ?? limits.REMEMBERED_IDS, 1, limits.MAX_REMEMBERED_IDS),
     leaseMs: durationMs("dedup.lease", options.lease ?? limits.LEASE_MS, limits.MIN_LEASE_MS),
     handlesWithoutStore: oneOf("dedup.whenUnavailable", whenUnavailable, ["wait", "handle"]) === "handle",
-    redis:
-      redis === undefined
-        ? undefined
-        : { ...(typeof redis === "string" ? singleRedis(redis) : sentinelRedis(redis)), prefix, timeoutMs },
+    redis: place && { ...place, prefix, timeoutMs },
   };
 }
 

@@ -1,6 +1,9 @@
 /** The SDK's public types. `docs/sdk.md` is the manual. */
 
+import type { RenewOptions, TlsOptions } from "../certs/options.ts";
 import type { WarrenError } from "./errors.ts";
+
+export type { RenewOptions, TlsOptions };
 
 /** Milliseconds, or text with a unit: "250ms", "30s", "5m", "1h", "7d". */
 export type Duration = number | string;
@@ -10,6 +13,8 @@ export interface ConnectOptions {
   readonly url: string | readonly string[];
   /** Shown in RabbitMQ's list of connections. */
   readonly name?: string | undefined;
+  /** For `amqps://`: paths of PEM files, reloaded when they change. A URL with no login then uses EXTERNAL. */
+  readonly tls?: TlsOptions | undefined;
   /** In memory by default. `false` turns duplicate suppression off. */
   readonly dedup?: DedupOptions | false | undefined;
   /** For the queues that the SDK creates. The broker's default if absent. */
@@ -27,6 +32,8 @@ export interface ConnectOptions {
 export interface DedupOptions {
   /** A `redis://` or `rediss://` URL, or the Sentinels that know the master. */
   readonly redis?: string | SentinelOptions | undefined;
+  /** For Redis over TLS, if not the same files as for the broker. `{}` trusts the public CAs. */
+  readonly tls?: TlsOptions | undefined;
   /** How long a handled id is remembered. 1 h. */
   readonly retention?: Duration | undefined;
   /** The handled ids kept in this process, oldest forgotten first. 200,000. */
@@ -204,6 +211,13 @@ export type Status =
   | { readonly type: "consumer-interrupted"; readonly queue: string; readonly error: WarrenError }
   /** A retry or a dead letter could not be stored. The original is held, and the copy tried again. */
   | { readonly type: "copy-failed"; readonly queue: string; readonly error: WarrenError }
+  | {
+      readonly type: "certificate-reloaded" | "certificate-renewed";
+      readonly file: string;
+      readonly expiresAt: string | undefined;
+    }
+  /** New files are broken, a renewal failed, or the certificate has expired. The last good files stay in use. */
+  | { readonly type: "certificate-failed"; readonly file: string; readonly error: WarrenError }
   | { readonly type: "redis-connected" }
   | { readonly type: "redis-unavailable"; readonly error: WarrenError }
   /** The message was handled, but another consumer may handle it too, or already has. */

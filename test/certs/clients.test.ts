@@ -140,24 +140,6 @@ test("no certificate, another CA's and an expired one are refused, and the log s
   });
 });
 
-test("an expired certificate cannot resume a session, though its open connection stays", async () => {
-  const { warren, port, url } = await start();
-  const brief = await ca.issue("brief", { lifetimeMs: 6000 });
-  const versions = [{ maxVersion: "TLSv1.2" }, { maxVersion: "TLSv1.3" }];
-  const sessions = await Promise.all(versions.map((version) => greet(port, { ...brief.tls, ...version })));
-  const { channel } = await open(url, brief.tls);
-  await until(() => Date.now() > Date.parse(brief.leaf.validTo));
-
-  for (const [index, { session }] of sessions.entries()) {
-    expect(session).toBeDefined();
-    const seen = warren.logs.length;
-    await expect(greet(port, { ...brief.tls, ...versions[index], session })).rejects.toThrow();
-    await logged(warren, REFUSED, /certificate expired at/, seen);
-    await expect(greet(port, { ca: ca.pem, ...versions[index], session })).rejects.toThrow();
-  }
-  await channel.checkExchange("amq.direct");
-});
-
 test("denying an identity ends its connections and refuses new ones, and no one else's", async () => {
   const { warren, port, url, reload } = await start();
   const denied = await open(url, billing.tls);
@@ -244,23 +226,47 @@ test("a chain through an intermediate CA, from another tool, is accepted under i
   expect(await closed).toMatch(/its CA is no longer trusted/);
 });
 
-test("Q8: health checks log nothing, a PROXY header comes before TLS, and a stalled handshake is ended", async () => {
-  const { warren, port } = await start({}, { proxyProtocol: { from: ["127.0.0.1"] } });
-  const HEADER = "PROXY TCP4 203.0.113.9 127.0.0.1 4000 5671\r\n";
-  const dial = async (bytes: string) => {
-    const socket = connectTcp(port, "127.0.0.1").on("error", () => {});
-    await once(socket, "connect");
-    await new Promise((resolve) => socket.write(bytes, resolve));
-    return socket;
-  };
-  for (let check = 0; check < 60; check++) {
-    const socket = await dial(check % 3 === 0 ? HEADER : "");
-    if (check % 2 === 0) socket.resetAndDestroy();
-    else socket.end();
-  }
-  const stalled = await dial(`${HEADER}\x16\x03\x01`);
-  await greet(port, { ...billing.tls, socket: await dial(HEADER) });
-  await once(stalled.resume(), "close");
-  await logged(warren, REFUSED, /handshake took more than 10 s/);
-  expect(complaintsOf(warren)).toMatchObject([{ address: "203.0.113.9:4000" }]);
-});
+test.concurrent(
+  "Q8: health checks log nothing, a PROXY header comes before TLS, and a stalled handshake is ended",
+  async () => {
+    const { warren, port } = await start({}, { proxyProtocol: { from: ["127.0.0.1"] } });
+    const HEADER = "PROXY TCP4 203.0.113.9 127.0.0.1 4000 5671\r\n";
+    const dial = async (bytes: string) => {
+      const socket = connectTcp(port, "127.0.0.1").on("error", () => {});
+      await once(socket, "connect");
+      await new Promise((resolve) => socket.write(bytes, resolve));
+      return socket;
+    };
+    for (let check = 0; check < 60; check++) {
+      const socket = await dial(check % 3 === 0 ? HEADER : "");
+      if (check % 2 === 0) socket.resetAndDestroy();
+      else socket.end();
+    }
+    const stalled = await dial(`${HEADER}\x16\x03\x01`);
+    await greet(port, { ...billing.tls, socket: await dial(HEADER) });
+    await once(stalled.resume(), "close");
+    await logged(warren, REFUSED, /handshake took more than 10 s/);
+    expect(complaintsOf(warren)).toMatchObject([{ address: "203.0.113.9:4000" }]);
+  },
+);
+
+test.concurrent(
+  "an expired certificate cannot resume a session, though its open connection stays",
+  async () => {
+    const { warren, port, url } = await start();
+    const brief = await ca.issue("brief", { lifetimeMs: 10_000 });
+    const versions = [{ maxVersion: "TLSv1.2" }, { maxVersion: "TLSv1.3" }];
+    const sessions = await Promise.all(versions.map((version) => greet(port, { ...brief.tls, ...version })));
+    const { channel } = await open(url, brief.tls);
+    await until(() => Date.now() > Date.parse(brief.leaf.validTo));
+
+    for (const [index, { session }] of sessions.entries()) {
+      expect(session).toBeDefined();
+      const seen = warren.logs.length;
+      await expect(greet(port, { ...brief.tls, ...versions[index], session })).rejects.toThrow();
+      await logged(warren, REFUSED, /certificate expired at/, seen);
+      await expect(greet(port, { ca: ca.pem, ...versions[index], session })).rejects.toThrow();
+    }
+    await channel.checkExchange("amq.direct");
+  },
+);

@@ -7,7 +7,7 @@ import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { connect as connectTls } from "node:tls";
 import { connect } from "amqplib";
-import { onTestFinished, vi } from "vitest";
+import { vi } from "vitest";
 import { caFileOf, createAuthority, generateKey, sign } from "../../src/certs/authority.ts";
 import { privateKeyPem } from "../../src/certs/pem.ts";
 import { createRequest, parseRequest, subjectFor } from "../../src/certs/x509.ts";
@@ -15,6 +15,7 @@ import { obtainProgram } from "../../src/local/debian-packages.ts";
 import { run } from "../../src/local/child.ts";
 import {
   ADMIN,
+  onCleanup,
   type Rabbit,
   reservePort,
   startWarren,
@@ -37,13 +38,13 @@ export async function makeCa(options: { name?: string; lifetimeMs?: number } = {
   const file = caFileOf(dir);
   const pem = read(file);
 
-  /** `ageMs` issues it that long ago. `tls` is ready for a client's socket options. */
+  /** `ageMs` turns the clock back meanwhile, so not in concurrent tests. `tls` is ready for a client's socket options. */
   async function issue(name: string, { hosts = [] as string[], lifetimeMs = DAY_MS, ageMs = 0 } = {}) {
     const privateKey = generateKey();
     const subject = subjectFor(name, hosts);
     const { publicKey } = await parseRequest(await createRequest(privateKey, subject));
-    const clock = vi.spyOn(Date, "now").mockReturnValue(Date.now() - ageMs);
-    const leaf = await sign(authority, publicKey, subject, lifetimeMs).finally(() => clock.mockRestore());
+    const clock = ageMs === 0 ? undefined : vi.spyOn(Date, "now").mockReturnValue(Date.now() - ageMs);
+    const leaf = await sign(authority, publicKey, subject, lifetimeMs).finally(() => clock?.mockRestore());
     const [cert, key] = [leaf.toString(), privateKeyPem(privateKey)];
     const folder = mkdtempSync(join(dir, "issued-"));
     const files = { cert: join(folder, "tls.crt"), key: join(folder, "tls.key") };
@@ -67,7 +68,6 @@ export async function openssl(args: string[], cwd?: string) {
   return run([path, ...args], { env: { ...process.env, ...env }, cwd });
 }
 
-/** A proxy with a TLS listener, which is killed when the test ends. */
 export async function startTlsWarren(node: Rabbit, tls: object, rest: object = {}) {
   const port = await reservePort();
   const configWith = (more: object = {}) => ({
@@ -76,14 +76,13 @@ export async function startTlsWarren(node: Rabbit, tls: object, rest: object = {
     tls: { listen: port, ...tls, ...more },
   });
   const warren = await startWarren(configWith());
-  onTestFinished(() => warren.kill());
   return {
     warren,
     port,
     url: `amqps://${ADMIN.username}:${ADMIN.password}@localhost:${port}`,
     status: async () => (await certificatesOf(warren))[0],
     /** Resolves to the log's line on the outcome. */
-    async reload(more: object = {}) {
+    reload: async (more: object = {}) => {
       const seen = warren.logs.length;
       warren.reload(configWith(more));
       return until(() => warren.logs.slice(seen).find(({ msg }) => /^config (not )?reloaded/.test(msg)));
@@ -112,7 +111,6 @@ export async function open(url: string, options: object) {
   const connection = await connect(url, options);
   const closed = new Promise<string>((resolve) => connection.on("close", (error) => resolve(String(error))));
   connection.on("error", () => {});
-  onTestFinished(() => connection.close().catch(() => {}));
   return { connection, closed, channel: await connection.createConfirmChannel() };
 }
 
@@ -153,7 +151,7 @@ export function repeat(step: () => Promise<unknown>, pauseMs = 20) {
     await loop;
     return result;
   };
-  onTestFinished(async () => void (await stop()));
+  onCleanup(stop);
   return { result, stop };
 }
 

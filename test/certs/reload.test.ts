@@ -52,7 +52,7 @@ const WRITERS = {
   },
 };
 
-test.each(Object.entries(WRITERS))(
+test.concurrent.each(Object.entries(WRITERS))(
   "K1: the same name, size and mtime, three times by %s",
   async (how, write) => {
     const dir = tempDir();
