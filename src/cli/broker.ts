@@ -1,10 +1,15 @@
-/** What `send`, `consume` and `replay` share. */
+/** The connection flags that `send`, `consume`, `replay` and `worker` share. */
 
-import { Option } from "commander";
-import type { Client } from "../sdk/index.ts";
+import { type Command, Option } from "commander";
+import type { Client, ConnectOptions, DedupOptions } from "../sdk/index.ts";
+import { UserError } from "../support/errors.ts";
 
 export interface BrokerFlags {
   readonly url?: readonly string[];
+  readonly redis?: string;
+  readonly sentinel?: readonly string[];
+  readonly sentinelMaster?: string;
+  readonly dedupRetention?: string;
 }
 
 /** Where `warren dev` listens. */
@@ -20,14 +25,60 @@ export function urlOption(): Option {
     ]);
 }
 
+/** For the commands that consume. */
+export function addDedupOptions(command: Command): Command {
+  const list = (text: string, before: string[] = []): string[] => [...before, ...text.trim().split(/[\s,]+/)];
+  return command
+    .addOption(new Option("--redis <url>", "remember handled ids there, not in memory").env("WARREN_REDIS"))
+    .addOption(
+      new Option("--sentinel <host:port>", "or in the Redis that these Sentinels know; repeatable")
+        .env("WARREN_SENTINEL")
+        .argParser(list),
+    )
+    .addOption(
+      new Option("--sentinel-master <name>", "its name in their config").env("WARREN_SENTINEL_MASTER"),
+    )
+    .option("--dedup-retention <duration>", "how long a handled id is remembered (default: 1h)");
+}
+
+export function connectOptions(name: string, flags: BrokerFlags): ConnectOptions {
+  const dedup = { redis: redisOf(flags), retention: flags.dedupRetention };
+  return { url: flags.url ?? DEFAULT_URL, name: `warren ${name}`, dedup };
+}
+
+/** What a child process must not learn. */
+export function loginsOf(flags: BrokerFlags): { urls: string[]; passwords: string[] } {
+  const redis = redisOf(flags);
+  const passwords = typeof redis === "object" ? [redis.password, redis.sentinelPassword] : [];
+  return {
+    urls: [...(flags.url ?? [DEFAULT_URL]), ...(typeof redis === "string" ? [redis] : [])],
+    passwords: passwords.filter((password) => password !== undefined),
+  };
+}
+
+function redisOf({ redis, sentinel, sentinelMaster }: BrokerFlags): DedupOptions["redis"] {
+  if (!sentinel && !sentinelMaster) return redis || undefined;
+  if (redis) throw new UserError("give either --redis or --sentinel");
+  if (!sentinel || !sentinelMaster) throw new UserError("--sentinel and --sentinel-master go together");
+  const variable = (name: string): string | undefined => process.env[name] || undefined;
+  return {
+    sentinels: sentinel,
+    name: sentinelMaster,
+    username: variable("WARREN_REDIS_USERNAME"),
+    password: variable("WARREN_REDIS_PASSWORD"),
+    sentinelUsername: variable("WARREN_SENTINEL_USERNAME"),
+    sentinelPassword: variable("WARREN_SENTINEL_PASSWORD"),
+  };
+}
+
 /** Trouble is told on standard error, since standard output may carry messages. */
 export async function withClient(
   name: string,
-  { url = [DEFAULT_URL] }: BrokerFlags,
+  flags: BrokerFlags,
   use: (client: Client) => Promise<void>,
 ): Promise<void> {
   const { connect } = await import("../sdk/index.ts");
-  const client = await connect({ url, name: `warren ${name}` });
+  const client = await connect(connectOptions(name, flags));
   client.on("status", (status) => {
     if (status.type === "disconnected") console.error(`${status.error.message}; reconnecting`);
     if (status.type === "blocked") console.error(`the broker blocks publishes: ${status.reason}`);

@@ -2,7 +2,7 @@ import { isUtf8 } from "node:buffer";
 import type { Command } from "commander";
 import type { Client, Message } from "../sdk/index.ts";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
-import { type BrokerFlags, urlOption, withClient } from "./broker.ts";
+import { addDedupOptions, type BrokerFlags, urlOption, withClient } from "./broker.ts";
 import { example, integerOption } from "./options.ts";
 import { stopRequested } from "./signals.ts";
 
@@ -16,7 +16,7 @@ interface Flags extends BrokerFlags {
 }
 
 export function addConsume(program: Command): void {
-  program
+  const command = program
     .command("consume")
     .summary("print a queue's messages")
     .description("Print each message's body on a line of its own, and ack it once it is written.")
@@ -28,7 +28,8 @@ export function addConsume(program: Command): void {
       "--topic <topic>",
       "also receive this topic; repeatable",
       (topic, before: string[] | undefined) => [...(before ?? []), topic],
-    )
+    );
+  addDedupOptions(command)
     .addHelpText("after", example("warren consume orders", "warren consume orders.dead --json --count 1"))
     .action(async (queue: string, flags: Flags) => {
       await withClient("consume", flags, (client) => consume(client, queue, flags));

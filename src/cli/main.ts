@@ -17,6 +17,7 @@ import { addReplay } from "./replay.ts";
 import { addSend } from "./send.ts";
 import { addStatus } from "./status.ts";
 import { addUndrain } from "./undrain.ts";
+import { addWorker } from "./worker.ts";
 
 const FLUSH_TIMEOUT_MS = 1000;
 
@@ -36,6 +37,7 @@ addAdopt(program);
 addSend(program);
 addConsume(program);
 addReplay(program);
+addWorker(program);
 addCerts(program);
 
 try {

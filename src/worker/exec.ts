@@ -1,0 +1,140 @@
+/** `--protocol exec`: one process for each message. */
+
+import { isUtf8 } from "node:buffer";
+import type { Message } from "../sdk/types.ts";
+import { messageOf } from "../support/errors.ts";
+import { findCommand } from "./command.ts";
+import { formatDuration, formatSize, HandlerFailure } from "./failure.ts";
+import type { Ending, HandlerProcess } from "./handler-process.ts";
+import { MAX_ENVIRONMENT_VALUE_BYTES } from "./limits.ts";
+import type { Context, MessageRunner } from "./runner.ts";
+
+/** EX_DATAERR of sysexits.h: "the input data was incorrect". */
+export const DEAD_LETTER_CODE = 65;
+/** What a shell or `env` exits with when it cannot run a program. */
+const NOT_RUN_CODES = new Set([126, 127]);
+
+export interface ExecOptions {
+  /** The queue that standard output goes to. */
+  readonly publish?: string | undefined;
+  readonly publishType?: string | undefined;
+}
+
+export class ExecRunner implements MessageRunner {
+  readonly capacity: number;
+  readonly #context: Context;
+  readonly #options: ExecOptions;
+  #startable = true;
+
+  constructor(context: Context, options: ExecOptions) {
+    this.capacity = context.concurrency;
+    this.#context = context;
+    this.#options = options;
+  }
+
+  get ready(): boolean {
+    return this.#startable;
+  }
+
+  async start(): Promise<void> {}
+
+  drain(): void {}
+
+  async close(): Promise<void> {}
+
+  async handle(message: Message): Promise<void> {
+    const { supervisor, timeoutMs, maxOutputBytes } = this.#context;
+    const output: Buffer[] = [];
+    let outputBytes = 0;
+    const collect = (chunk: Buffer): void => {
+      outputBytes += chunk.length;
+      if (outputBytes <= maxOutputBytes) output.push(Buffer.from(chunk));
+      else handler.kill("output", `printed more than --max-output ${formatSize(maxOutputBytes)}`);
+    };
+    const handler: HandlerProcess = supervisor.spawn({
+      files: { stdin: message.raw, fd3: metadata(message) },
+      env: variables(message),
+      onStdout: this.#options.publish === undefined ? undefined : collect,
+      logFields: { messageId: message.messageId },
+    });
+
+    const timer = setTimeout(() => {
+      if (handler.running) handler.kill("timeout", `ran longer than --timeout ${formatDuration(timeoutMs)}`);
+    }, timeoutMs);
+    const abort = (): void => handler.kill("aborted", `was stopped: ${messageOf(message.signal.reason)}`);
+    message.signal.addEventListener("abort", abort);
+    const ending = this.#excuse(await handler.ended);
+    message.signal.removeEventListener("abort", abort);
+    clearTimeout(timer);
+
+    this.#startable = ending.cause !== "start";
+    if (ending.cause === "exit" && ending.code === 0) return this.#publish(message, Buffer.concat(output));
+    const blameless = ending.cause === "start" || ending.cause === "aborted";
+    throw new HandlerFailure(ending.cause, `the handler ${ending.detail}`, {
+      verdict: blameless ? "wait" : ending.code === DEAD_LETTER_CODE ? "dead" : "retry",
+      stderr: handler.stderr.tail,
+    });
+  }
+
+  /** A program that vanishes under a running worker, as in a deploy, must not dead-letter the whole queue. */
+  #excuse(ending: Ending): Ending {
+    try {
+      if (NOT_RUN_CODES.has(ending.code ?? 0)) findCommand(this.#context.supervisor.launch);
+      return ending;
+    } catch (error) {
+      return { cause: "start", detail: `could not be started: ${messageOf(error)}` };
+    }
+  }
+
+  async #publish({ key, properties }: Message, body: Buffer): Promise<void> {
+    const { publish, publishType } = this.#options;
+    if (publish === undefined || body.length === 0) return;
+    const { client, counts } = this.#context;
+    const contentType = publishType ?? (isUtf8(body) ? "text/plain" : "application/octet-stream");
+    try {
+      await client.sendMessage(publish, body, { contentType, key, correlationId: properties.correlationId });
+      counts.emits.confirmed++;
+    } catch (error) {
+      counts.emits.failed++;
+      throw new HandlerFailure(
+        "publish",
+        `the handler's output did not reach ${publish}: ${messageOf(error)}`,
+      );
+    }
+  }
+}
+
+/** A value that no environment can hold is left out. Descriptor 3 still has it. */
+function variables(message: Message): Record<string, string> {
+  const { properties } = message;
+  const all = {
+    WARREN_QUEUE: message.queue,
+    WARREN_MESSAGE_ID: message.messageId,
+    WARREN_ATTEMPT: String(message.attempt),
+    WARREN_REDELIVERED: message.redelivered ? "1" : "0",
+    WARREN_KEY: message.key,
+    WARREN_TOPIC: message.topic,
+    WARREN_CONTENT_TYPE: properties.contentType,
+    WARREN_CORRELATION_ID: properties.correlationId,
+    WARREN_REPLY_TO: properties.replyTo,
+    WARREN_TYPE: properties.type,
+  };
+  const fits = (entry: [string, string | undefined]): entry is [string, string] =>
+    entry[1] !== undefined &&
+    !entry[1].includes("\0") &&
+    Buffer.byteLength(entry[1]) <= MAX_ENVIRONMENT_VALUE_BYTES;
+  return Object.fromEntries(Object.entries(all).filter(fits));
+}
+
+function metadata(message: Message): Buffer {
+  const { queue, messageId, attempt, redelivered, key, topic, headers } = message;
+  const properties = { ...message.properties, headers: undefined };
+  const all = { queue, messageId, attempt, redelivered, key, topic, headers, properties };
+  return Buffer.from(`${JSON.stringify(all, plainValue)}\n`);
+}
+
+function plainValue(this: Record<string, unknown>, name: string, value: unknown): unknown {
+  const original = this[name];
+  if (Buffer.isBuffer(original)) return { base64: original.toString("base64") };
+  return typeof value === "bigint" ? String(value) : value;
+}

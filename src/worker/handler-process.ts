@@ -1,0 +1,174 @@
+/** One running handler: its pipes, and why it ended. Both of its outputs are read at all times. */
+
+import { type ChildProcess, spawn } from "node:child_process";
+import { closeSync } from "node:fs";
+import type { Socket } from "node:net";
+import type { Logger } from "pino";
+import { messageOf } from "../support/errors.ts";
+import { type Launch, limitedCommand } from "./command.ts";
+import { type Cause, formatSize } from "./failure.ts";
+import { KILL_TIMEOUT_MS, LINGER_MS } from "./limits.ts";
+import { OutputLog } from "./output.ts";
+import type { Pipe, Scratch } from "./scratch.ts";
+
+/** A refused allocation is no event to the kernel, so only the handler's last words can tell of it. */
+const OUT_OF_MEMORY =
+  /MemoryError|out of memory|(cannot|could not|failed to) allocate|allocation.* failed|bad_alloc|out of space|memory exhausted/i;
+
+export interface Ending {
+  readonly cause: Cause;
+  /** Continues "the handler ...". */
+  readonly detail: string;
+  /** Present if it exited by itself. */
+  readonly code?: number;
+}
+
+export interface ProcessOptions {
+  /** The contents of standard input and of descriptor 3. Without them, standard input is a pipe. */
+  readonly files?: { readonly stdin: Buffer; readonly fd3: Buffer };
+  readonly env?: Readonly<Record<string, string>>;
+  /** A chunk is valid only during the call. Without this, standard output is logged. */
+  readonly onStdout?: ((chunk: Buffer) => void) | undefined;
+  readonly logFields?: Readonly<Record<string, unknown>>;
+}
+
+export interface ProcessHost {
+  readonly launch: Launch;
+  readonly scratch: Scratch;
+  readonly log: Logger;
+  /** Kills the handler and its descendants. After a clean end, the search for strays may come later. */
+  sweep(handler: HandlerProcess, when: "now" | "soon"): void;
+}
+
+export class HandlerProcess {
+  /** Absent if it could not be started. */
+  readonly pid: number | undefined;
+  readonly stdin: Socket | undefined;
+  readonly stderr: OutputLog;
+  /** Settles once it has ended and its output has been read. It never rejects. */
+  readonly ended: Promise<Ending>;
+  readonly #host: ProcessHost;
+  readonly #outputs: Socket[] = [];
+  readonly #stdoutLog: OutputLog;
+  #exited = false;
+  #killedFor: Ending | undefined;
+  #giveUp: NodeJS.Timeout | undefined;
+  #onExit!: (ending: Ending) => void;
+
+  constructor(host: ProcessHost, { files, env, onStdout, logFields }: ProcessOptions) {
+    const { launch, scratch, log } = host;
+    const stdoutFields = { ...logFields, stream: "stdout" };
+    const stderrFields = { ...logFields, stream: "stderr" };
+    this.#host = host;
+    this.#stdoutLog = new OutputLog(log, stdoutFields);
+    this.stderr = new OutputLog(log, stderrFields);
+    this.ended = new Promise<Ending>((resolve) => (this.#onExit = resolve)).then((exit) =>
+      this.#finish(exit),
+    );
+
+    const stdio: number[] = [];
+    const addOutput = ({ fd, socket }: Pipe): void => {
+      stdio.push(fd);
+      this.#outputs.push(socket);
+    };
+    try {
+      const input = files ? { fd: scratch.file(files.stdin), socket: undefined } : scratch.input();
+      stdio.push(input.fd);
+      this.stdin = input.socket;
+      addOutput(scratch.output(onStdout ?? ((chunk) => this.#stdoutLog.write(chunk))));
+      addOutput(scratch.output((chunk) => this.stderr.write(chunk)));
+      if (files) stdio.push(scratch.file(files.fd3));
+
+      const [file = "", ...args] = limitedCommand(launch, launch.command);
+      const { uid, gid } = launch.identity ?? {};
+      const child = spawn(file, args, { env: { ...launch.env, ...env }, detached: true, stdio, uid, gid });
+      this.pid = child.pid;
+      for (const fields of [stdoutFields, stderrFields]) Object.assign(fields, { pid: child.pid });
+      this.#watch(child);
+    } catch (error) {
+      this.#onExit(notStarted(error));
+    } finally {
+      for (const fd of stdio) closeSync(fd);
+    }
+  }
+
+  /** Whether it is still at work, as far as the worker knows. */
+  get running(): boolean {
+    return !this.#exited && !this.#killedFor;
+  }
+
+  get killed(): boolean {
+    return this.#killedFor !== undefined;
+  }
+
+  /** The first cause given is the one that `ended` reports. */
+  kill(cause: Cause, detail: string): void {
+    if (this.#killedFor) return;
+    this.#killedFor = { cause, detail };
+    if (this.#exited) return;
+    this.#host.sweep(this, "now");
+    this.#giveUp = setTimeout(this.#onExit, KILL_TIMEOUT_MS, this.#killedFor);
+  }
+
+  /** Back-pressure. It ends with the process, whose last words must still be read. */
+  holdStdout(hold: boolean): void {
+    if (hold && this.running) this.#outputs[0]?.pause();
+    else this.#outputs[0]?.resume();
+  }
+
+  #watch(child: ChildProcess): void {
+    child.on("error", (error) => this.#onExit(notStarted(error)));
+    // Not "close", which would wait for every descendant that holds a pipe.
+    child.on("exit", (code, signal) =>
+      this.#onExit(
+        code === null
+          ? { cause: "signal", detail: `was killed by ${signal}` }
+          : { cause: "exit", detail: `exited with code ${code}`, code },
+      ),
+    );
+  }
+
+  async #finish(exit: Ending): Promise<Ending> {
+    this.#exited = true;
+    clearTimeout(this.#giveUp);
+    this.stdin?.destroy();
+    this.holdStdout(false);
+    const drained = await this.#drained();
+    this.#host.sweep(this, drained && exit.code === 0 && !this.stdin ? "soon" : "now");
+    if (!drained) await this.#drained();
+    for (const socket of this.#outputs) socket.destroy();
+    this.#stdoutLog.end();
+    this.stderr.end();
+    return this.#killedFor ?? this.#explain(exit);
+  }
+
+  #explain(exit: Ending): Ending {
+    const { memoryBytes } = this.#host.launch;
+    // Storm's libraries exit with 0 after a fatal error, so only a handler of one message can succeed by it.
+    const succeeded = exit.code === 0 && !this.stdin;
+    if (succeeded || memoryBytes === undefined || !OUT_OF_MEMORY.test(this.stderr.tail)) return exit;
+    const detail = `ran out of memory (--memory ${formatSize(memoryBytes)}) and ${exit.detail}`;
+    return { ...exit, cause: "memory", detail };
+  }
+
+  /** Whether both outputs reached their end in the time that descendants are given. */
+  #drained(): boolean | Promise<boolean> {
+    const done = (): boolean => this.#outputs.every((socket) => socket.destroyed);
+    if (done()) return true;
+    return new Promise((resolve) => {
+      // If the worker itself was stalled, the timer comes first. The immediate lets the pipes be read.
+      const timer = setTimeout(() => setImmediate(() => resolve(done())), LINGER_MS);
+      for (const socket of this.#outputs) {
+        socket.once("close", () => {
+          if (!done()) return;
+          clearTimeout(timer);
+          resolve(true);
+        });
+      }
+    });
+  }
+}
+
+function notStarted(error: unknown): Ending {
+  return { cause: "start", detail: `could not be started: ${messageOf(error)}` };
+}

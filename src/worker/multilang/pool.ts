@@ -1,0 +1,121 @@
+/**
+ * Hands messages to bolts, and decides whose fault a crash was. A bolt holds many tuples and does not say
+ * which it is working on, so a message spends an attempt only for a crash that it caused alone. The others
+ * go to another process, and those under suspicion go one at a time.
+ */
+
+import type { Message } from "../../sdk/types.ts";
+import { HandlerFailure } from "../failure.ts";
+import type { Ending } from "../handler-process.ts";
+import { MAX_OUTAGE_MS, MAX_REMEMBERED_CULPRITS } from "../limits.ts";
+import type { MessageRunner } from "../runner.ts";
+import { Bolt, type Job } from "./bolt.ts";
+import { Crew } from "./crew.ts";
+import type { Topology } from "./topology.ts";
+import { tupleMembers } from "./tuples.ts";
+
+/** A crash gives each tuple in hand one point, and the oldest all of these, since most bolts work in order. */
+const SUSPECT = 2;
+
+interface Waiting extends Job {
+  readonly message: Message;
+  suspicion: number;
+}
+
+export class BoltPool implements MessageRunner {
+  readonly capacity: number;
+  readonly #crew: Crew<Bolt<Waiting>>;
+  readonly #waiting: Waiting[] = [];
+  /** The ids of messages that crashed a process, so that their next attempt takes no others with it. */
+  readonly #culprits = new Set<string>();
+  #watchingOutage = false;
+
+  constructor(topology: Topology) {
+    this.capacity = topology.context.concurrency * topology.options.maxPending;
+    this.#crew = new Crew(
+      topology.context,
+      (task) => new Bolt<Waiting>(topology, task, () => this.#dispatch()),
+      (bolt, ending) => this.#onEnd(bolt, ending),
+    );
+  }
+
+  get ready(): boolean {
+    return this.#crew.ready;
+  }
+
+  start(): Promise<void> {
+    return this.#crew.start();
+  }
+
+  handle(message: Message): Promise<void> {
+    return new Promise((resolve, reject) => {
+      const suspicion =
+        message.messageId !== undefined && this.#culprits.delete(message.messageId) ? SUSPECT : 0;
+      this.#waiting.push({ message, members: tupleMembers(message), suspicion, resolve, reject });
+      this.#dispatch();
+    });
+  }
+
+  drain(): void {
+    this.#crew.drain();
+    this.#dispatch();
+  }
+
+  async close(): Promise<void> {
+    await Promise.all([...this.#crew.members].map((bolt) => bolt.close()));
+  }
+
+  #dispatch(): void {
+    if (this.#crew.draining) return this.#giveBack("the worker is stopping");
+    for (let job = this.#waiting[0]; job; job = this.#waiting[0]) {
+      const exclusive = job.suspicion >= SUSPECT;
+      let best: Bolt<Waiting> | undefined;
+      for (const bolt of this.#crew.members) {
+        if (bolt.accepts(exclusive) && (!best || bolt.load < best.load)) best = bolt;
+      }
+      if (!best) return this.#watchOutage();
+      this.#waiting.shift();
+      if (job.message.signal.aborted) job.reject(blameless("the message was withdrawn while it waited"));
+      else best.give(job, exclusive);
+    }
+  }
+
+  #watchOutage(): void {
+    if (this.#watchingOutage) return;
+    this.#watchingOutage = true;
+    setTimeout(() => {
+      this.#watchingOutage = false;
+      if (this.ready) this.#dispatch();
+      else this.#giveBack("no handler process is up");
+    }, MAX_OUTAGE_MS);
+  }
+
+  #giveBack(reason: string): void {
+    for (const job of this.#waiting.splice(0)) job.reject(blameless(reason));
+  }
+
+  #onEnd(bolt: Bolt<Waiting>, { cause, detail }: Ending): void {
+    const { jobs } = bolt;
+    const [oldest] = jobs;
+    if (oldest && bolt.alone && cause !== "aborted") {
+      this.#remember(oldest.message.messageId);
+      oldest.reject(new HandlerFailure(cause, `the handler ${detail}`, { stderr: bolt.process.stderr.tail }));
+    } else {
+      for (const job of jobs) job.suspicion += job === oldest ? SUSPECT : 1;
+      this.#waiting.unshift(...jobs);
+    }
+    this.#dispatch();
+  }
+
+  #remember(messageId: string | undefined): void {
+    if (messageId !== undefined) this.#culprits.add(messageId);
+    for (const oldest of this.#culprits) {
+      if (this.#culprits.size <= MAX_REMEMBERED_CULPRITS) return;
+      this.#culprits.delete(oldest);
+    }
+  }
+}
+
+function blameless(reason: string): HandlerFailure {
+  return new HandlerFailure("aborted", reason, { verdict: "wait" });
+}

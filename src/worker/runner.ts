@@ -1,0 +1,36 @@
+import type { Logger } from "pino";
+import type { Client, Message } from "../sdk/types.ts";
+import type { WorkerCounts } from "./counts.ts";
+import type { Supervisor } from "./supervisor.ts";
+
+/** What every protocol works with. */
+export interface Context {
+  readonly queue: string;
+  readonly concurrency: number;
+  readonly timeoutMs: number;
+  /** Of a published standard output, or of one multilang frame. */
+  readonly maxOutputBytes: number;
+  readonly supervisor: Supervisor;
+  readonly client: Pick<Client, "sendMessage">;
+  readonly counts: WorkerCounts;
+  readonly log: Logger;
+}
+
+/** One way of running handlers. */
+export interface Runner {
+  /** Whether it could work on a message now. */
+  readonly ready: boolean;
+  /** Rejects if the handler does not work at all. No message is taken before it resolves. */
+  start(): Promise<void>;
+  /** Starts nothing new. */
+  drain(): void;
+  /** Lets its processes exit. It follows `drain`. */
+  close(): Promise<void>;
+}
+
+export interface MessageRunner extends Runner {
+  /** How many messages it takes at once. */
+  readonly capacity: number;
+  /** Rejects with a `HandlerFailure`. It keeps its own deadline. */
+  handle(message: Message): Promise<void>;
+}
