@@ -1,20 +1,25 @@
+import { setTimeout as sleep } from "node:timers/promises";
 import { Hono, type Context } from "hono";
 import type { Fleet } from "../fleet/fleet.ts";
 import { UserError } from "../support/errors.ts";
 import { guard, type GuardConfig } from "./guard.ts";
 
+/** A slower count is not waited for, and the one before it is shown. */
+const COUNT_WAIT_MS = 1000;
+
 /** The calls behind `warren status`, `drain`, `undrain`, `promote` and `adopt`. */
 export function fleetRoutes(fleet: Fleet, config: () => GuardConfig): Hono {
   const app = new Hono();
-  app.get("/api/fleet", (context) =>
-    context.json({
+  app.get("/api/fleet", async (context) => {
+    await Promise.race([fleet.countQueues(), sleep(COUNT_WAIT_MS)]);
+    return context.json({
       ready: fleet.ready(),
       reason: fleet.reason(),
       nodes: fleet.nodes(),
       drift: fleet.drift(),
       failures: fleet.failures(),
-    }),
-  );
+    });
+  });
   app.get("/api/events", (context) => context.json(fleet.events()));
 
   const command = (verb: string, run: (name: string, context: Context) => Promise<object | void>): void => {

@@ -61,9 +61,12 @@ export class BrokerProbe {
     this.#dial();
   }
 
-  /** False while a broken connection is being made again, when `alive` is in doubt. */
-  get connected(): boolean {
-    return this.#session?.channel !== undefined;
+  /**
+   * False while `alive` is in doubt: its connection is being made again, or it has been silent for half
+   * the time allowed. Nodes that fail together then do not hand the home along and leave each other stale.
+   */
+  get responsive(): boolean {
+    return this.#session?.channel !== undefined && this.#session.silentMs < this.#downAfterMs() / 2;
   }
 
   probeNow(): void {

@@ -60,6 +60,8 @@ export class Drainer {
     const visit = this.#visit;
     if (!this.#draining) visit.progress = this.#drain = undefined;
     if (this.#roster.lone || !visit.id) return POLL_MS;
+    // Another proxy may have undrained it.
+    visit.member.moving &&= this.#roster.has(visit.member, "draining");
     const began = performance.now();
     const busy = this.#draining && !visit.progress?.drained;
     if (!busy && began < this.#countAt) return POLL_MS;

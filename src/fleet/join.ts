@@ -233,10 +233,11 @@ export class Joiner {
   #cannotCompare(why: string): void {
     const roster = this.#roster;
     const visit = this.#visit;
+    const homeTrouble = roster.source?.trouble ?? roster.source?.syncTrouble;
     visit.syncTrouble = why;
     if (visit.stage !== "admitted") visit.reason = why;
     // When it is the home that cannot be read, no other node is any better than this one.
-    else if (visit !== roster.source && this.#outOfPatience() && !roster.source?.trouble) {
+    else if (visit !== roster.source && this.#outOfPatience() && !homeTrouble) {
       this.#demote(why);
       if (visit.trouble) markStale(roster, visit.name, setMark);
     }

@@ -36,9 +36,15 @@ export async function exchangeAll(roster: Roster, visits = roster.visits()): Pro
 }
 
 /** Resolves to whether it worked. If not, `visit.trouble` says why. */
-export async function exchange(roster: Roster, visit: Visit): Promise<boolean> {
+export function exchange(roster: Roster, visit: Visit): Promise<boolean> {
+  // One that has not begun yet serves every caller, so the queue of them cannot grow.
+  return (visit.nextExchange ??= exchangeOnce(roster, visit));
+}
+
+async function exchangeOnce(roster: Roster, visit: Visit): Promise<boolean> {
   try {
     await inTurn(visit, async () => {
+      visit.nextExchange = undefined;
       const found = await read(visit);
       if (found.kind === "record") absorb(roster, visit, found);
       if (found.kind === "newer" || (found.kind === "unreadable" && !visit.id)) throw unusable(visit, found);

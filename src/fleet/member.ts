@@ -98,6 +98,7 @@ export class Visit {
   progress: DrainProgress | undefined;
   /** Reads and writes of its record, which take turns. */
   exchanges: Promise<unknown> = Promise.resolve();
+  nextExchange: Promise<boolean> | undefined;
 
   readonly #abort = new AbortController();
   #connectedFor: { generation: number; config: NodeConfig };

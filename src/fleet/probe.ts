@@ -38,8 +38,8 @@ export class Probe {
     return this.#current ? this.#brokers.indexOf(this.#current.broker) : 0;
   }
 
-  get connected(): boolean {
-    return this.#brokers.some((broker) => broker.connected);
+  get responsive(): boolean {
+    return this.#brokers.some((broker) => broker.responsive);
   }
 
   get refused(): boolean {

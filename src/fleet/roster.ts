@@ -111,7 +111,7 @@ export class Roster {
     const rank = ({ stage, alarm }: Visit): number =>
       stage === "admitted" ? (alarm ? 1 : 0) : stage === "apart" ? 3 : 2;
     return this.visits()
-      .filter((visit) => visit !== this.source && visit.id !== undefined && visit.member.probe.connected)
+      .filter((visit) => visit !== this.source && visit.id !== undefined && visit.member.probe.responsive)
       .filter(({ member }) => !member.leaving && !this.has(member, "stale") && !this.has(member, "draining"))
       .sort((a, b) => rank(a) - rank(b) || (a.name < b.name ? -1 : 1));
   }

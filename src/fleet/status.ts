@@ -14,7 +14,7 @@ export type NodeState = "down" | "syncing" | "up" | "blocked" | "draining" | "dr
 export interface NodeStatus {
   readonly name: string;
   readonly state: NodeState;
-  /** Empty for a node that is up. */
+  /** Empty for a node that is up and has no trouble. */
   readonly reason: string;
   readonly home: boolean;
   /** The address that links use. */
@@ -72,7 +72,7 @@ export function stateOf(roster: Roster, member: Member): { state: NodeState; rea
   if (mode === "down" || mode === "joining")
     return { state: "syncing", reason: visit.trouble ?? visit.reason };
   if (!roster.home) return { state: "syncing", reason: roster.reason };
-  return { state: mode, reason: visit.alarm ?? visit.trouble ?? "" };
+  return { state: mode, reason: visit.alarm ?? visit.trouble ?? visit.syncTrouble ?? "" };
 }
 
 export function driftOf(roster: Roster, { name, visit, probe }: Member): NodeDrift {

@@ -1,11 +1,16 @@
+import { request } from "undici";
 import { afterEach, beforeAll, describe, expect, test } from "vitest";
+import { createManagementListener } from "../../src/fleet/management-listener.ts";
+import { listen } from "../../src/support/listen.ts";
 import { ADMIN, nodeEntry, type Rabbit, reservePort, startNodes, until } from "../support/index.ts";
 import {
   addUser,
+  afterTest,
   definitions,
   endTest,
   fill,
   names,
+  nodeConfigs,
   open,
   recordOn,
   reset,
@@ -163,6 +168,18 @@ describe("node states", () => {
     await first.when(() => first.home() === "a");
   });
 
+  test("nodes that fall silent together leave none stale, and the first to return serves", async () => {
+    const { fleet, toA, toB } = await startPair(a, b);
+    await fleet.reconfigure(nodeConfigs([toA.entry, toB.entry]), { downAfterMs: 3000, holdForMs: 30_000 });
+    toA.cut();
+    toB.cut();
+    await fleet.when(() => fleet.nodes().every(({ state }) => state === "down"));
+    expect(fleet.nodes().map(({ stale }) => stale)).toEqual([false, false]);
+    expect(fleet.views.map(({ home }) => home)).not.toContain("b");
+    toB.heal();
+    await fleet.when(() => fleet.home() === "b");
+  });
+
   test("an alarm blocks a node, and the home stays", async () => {
     const { fleet } = await startPair(a, b);
     await a.ctl("set_vm_memory_high_watermark", "0");
@@ -225,6 +242,32 @@ describe("node states", () => {
     await fleet.synced();
     expect(await recordOn(b)).toEqual(newer);
   });
+});
+
+test("managementListen lets guest in from loopback only, as RabbitMQ would without it", async () => {
+  const fleet = await startFleet([a]);
+  await fleet.allUp();
+  let remoteAddress = "127.0.0.1";
+  const server = createManagementListener(fleet, () => ["guest"]);
+  server.on("connection", (socket) =>
+    Object.defineProperty(socket, "remoteAddress", { value: remoteAddress }),
+  );
+  const { port } = await listen(server, { host: "127.0.0.1", port: 0 });
+  afterTest(() => server.close().closeAllConnections());
+  const statusOf = async (path: string, login?: string) => {
+    const headers = login ? { authorization: `Basic ${btoa(login)}` } : {};
+    const { statusCode, body } = await request(`http://127.0.0.1:${port}${path}`, { headers, reset: true });
+    await body.dump();
+    return statusCode;
+  };
+  const asGuest = async () => [
+    await statusOf("/api/whoami", "guest:guest"),
+    await statusOf(`/api/definitions?auth=${btoa("guest:guest")}`),
+  ];
+  expect(await asGuest()).toEqual([200, 200]);
+  remoteAddress = "192.0.2.7";
+  expect(await asGuest()).toEqual([401, 401]);
+  expect(await statusOf("/api/whoami", `${ADMIN.username}:${ADMIN.password}`)).toBe(200);
 });
 
 describe("a reload", () => {
