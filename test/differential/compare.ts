@@ -25,7 +25,7 @@ class Side {
   /** By client and channel. */
   private channels = new Map<
     string,
-    ChannelView & { address?: string; published: number; unconfirmed: Set<number> }
+    ChannelView & { address?: string; started: number; published: number; unconfirmed: Set<number> }
   >();
 
   constructor(private readonly port: number) {}
@@ -46,7 +46,7 @@ class Side {
       tags: [],
       consumers: [],
       hasReplyAddress: false,
-      published: 0,
+      started: 0, published: 0,
       unconfirmed: new Set(),
     });
   }
@@ -170,10 +170,15 @@ class Side {
       });
   }
 
-  text() {
+  /** `racing` hides which consumer of a channel got what, where it has several: their queues race. */
+  text(racing = false) {
+    const hidden = (key: string) => {
+      const [, client, , channel, stream] = key.split(" ");
+      return racing && stream === "deliveries" && this.view(Number(client), Number(channel)).started > 1;
+    };
     return [...this.lines]
       .sort(([a], [b]) => a.localeCompare(b))
-      .flatMap(([key, lines]) => lines.map((line) => `    ${key}: ${line}`))
+      .flatMap(([key, lines]) => lines.map((line) => `    ${key}: ${hidden(key) ? "" : line}`))
       .join("\n");
   }
 }

@@ -15,7 +15,7 @@ export interface ChannelView {
   tags: number[];
   consumers: string[];
   mode?: "confirm" | "tx";
-  /** A direct reply-to address that was delivered here: its index, for each side to look up. */
+  /** A direct reply-to address that was delivered here. */
   hasReplyAddress: boolean;
 }
 
@@ -122,7 +122,8 @@ export class Program {
 
   private publish(view: ChannelView): Step {
     const { random } = this;
-    const target = view.hasReplyAddress && random.chance(0.7) ? REPLY_ADDRESS : this.queue();
+    // In a transaction, RabbitMQ sends a direct reply, checks user_id and returns a message before the commit.
+    const target = view.hasReplyAddress && view.mode !== "tx" && random.chance(0.7) ? REPLY_ADDRESS : this.queue();
     const route = random.chance(0.7) ? { exchange: "", routingKey: target } : this.route();
     const size = random.chance(0.1) ? random.pick([0, 4088, 4089, 20_000]) : random.below(20);
     const properties = encodeProperties({
@@ -136,7 +137,6 @@ export class Program {
         : random.chance(0.1)
           ? "elsewhere"
           : undefined,
-      // RabbitMQ checks these when a transaction publishes, and Warren when it commits.
       userId: view.mode !== "tx" && this.rarely() ? random.pick(["warren", "stranger"]) : undefined,
     });
     const mandatory = view.mode !== "tx" && route.routingKey !== REPLY_ADDRESS && random.chance(0.3);
