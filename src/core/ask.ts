@@ -65,8 +65,10 @@ export function* askOthers(channel: Channel, asked: Node, request: Request): Tas
   const { hub, client } = channel;
   if (hub.nodes.length === 1 && hub.nodes[0] === asked) return [];
   const calls = new Map<Node, Call>();
-  const deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
+  let deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
   for (;;) {
+    // An answer that lies unread because the client is behind is not the node's fault.
+    if (client.linksPaused) deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
     const awaited: Node[] = [];
     for (const node of hub.nodes) {
       if (node === asked || node.mode === "down") continue;

@@ -23,9 +23,10 @@ import { Wire } from "./wire.ts";
 
 /**
  * How far the socket is from closed. `close-received`: we owe a close-ok once the work is done.
- * `close-sent`: we await one. `hung-up`: we have nothing more to say.
+ * `close-answered`: as with RabbitMQ, the client is the one to close the socket. `close-sent`: we await a
+ * close-ok. `hung-up`: we have closed our side.
  */
-type Socket = "open" | "close-received" | "close-sent" | "hung-up" | "closed";
+type Socket = "open" | "close-received" | "close-answered" | "close-sent" | "hung-up" | "closed";
 
 /** One AMQP connection to the proxy. It outlives its socket until its publishes are confirmed. */
 export class Client implements Peer, CommandSink {
@@ -52,15 +53,17 @@ export class Client implements Peer, CommandSink {
   storedBytes = 0;
   /** The proxy is stopping, and takes no more publishes that the client would send again. */
   refusesPublishes = false;
+  /** It is behind in reading, so its links are not read either. */
+  linksPaused = false;
   private readonly numbered = new Map<number, Channel>();
   private socket: Socket = "open";
   private socketDeadlineMs = Infinity;
   /** It takes no more commands, and its channels are finishing. */
   private leaving = false;
   private reusableLinks = true;
-  private linksPaused = false;
   private toldBlocked = false;
   private secretsOwed = 0;
+  private closesOwed = 0;
 
   constructor(hub: Hub, transport: Transport, origin: Origin) {
     this.hub = hub;
@@ -109,7 +112,7 @@ export class Client implements Peer, CommandSink {
   }
 
   receive(chunk: Buffer): void {
-    if (this.socket === "hung-up") return;
+    if (this.socket === "hung-up" || this.socket === "closed") return;
     this.wire.heard = true;
     try {
       this.reader.push(chunk, this.handshake?.stage === "header" ? this.handshake.readHeader(chunk) : 0);
@@ -152,13 +155,11 @@ export class Client implements Peer, CommandSink {
 
   private connectionMethod(method: Method): void {
     if (method.name === "connection.close") {
-      if (this.socket === "close-sent") {
-        this.wire.method(0, { name: "connection.close-ok" });
-        this.hangUp();
-      } else if (this.socket === "open") {
-        this.setSocket("close-received", CLOSE_MS);
-        this.leave();
-      }
+      // Some libraries close from several threads at once, and each awaits an answer.
+      this.closesOwed++;
+      if (!this.audible) this.answerClose();
+      else if (this.socket === "open") this.setSocket("close-received", CLOSE_MS);
+      this.leave();
     } else if (this.socket !== "open") {
       if (method.name === "connection.close-ok") this.hangUp();
     } else if (method.name === "connection.update-secret") {
@@ -259,8 +260,8 @@ export class Client implements Peer, CommandSink {
     const { nowMs } = this.hub;
     if (nowMs >= this.socketDeadlineMs) {
       if (this.socket === "close-received") this.answerClose();
-      else if (this.socket === "close-sent") this.hangUp();
-      else this.closed();
+      else if (this.socket === "hung-up") this.closed();
+      else this.hangUp();
     } else if (this.socket === "open" && !this.wire.tick(nowMs)) {
       this.hub.host.log("warn", this.describe(), "client missed its heartbeats");
       this.closed();
@@ -319,8 +320,8 @@ export class Client implements Peer, CommandSink {
   }
 
   private answerClose(): void {
-    this.wire.method(0, { name: "connection.close-ok" });
-    this.hangUp();
+    for (; this.closesOwed > 0; this.closesOwed--) this.wire.method(0, { name: "connection.close-ok" });
+    if (this.socket !== "close-answered") this.setSocket("close-answered", FAREWELL_MS);
   }
 
   hangUp(): void {

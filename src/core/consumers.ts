@@ -37,7 +37,8 @@ export class Consumers {
   isAttached(node: Node): boolean {
     const lane = this.channel.lanes.get(node);
     return (
-      this.unanswered === 0 &&
+      // A client that does not read must not keep a node from joining.
+      (this.unanswered === 0 || this.channel.client.linksPaused) &&
       [...this.byTag.values()].every(({ tag, state }) => state !== "active" || lane?.consumers.has(tag))
     );
   }
@@ -72,6 +73,7 @@ export class Consumers {
     const call = lane.call(consumer.method, ({ reply, refusal, decisive }) => {
       this.unanswered--;
       if (reply) consumer.failures?.delete(lane.node);
+      if (reply && consumer.state !== "active") this.cancelOn(lane, consumer);
       if (!refusal || decisive) return;
       if (refusal.replyCode === 404 && lane.node === this.channel.hub.home) this.cancelForClient(consumer);
       else this.failed(consumer, lane.node, refusal.replyText);
@@ -112,13 +114,18 @@ export class Consumers {
     if (consumer.state !== "active") return;
     consumer.state = "stopping";
     for (const lane of this.channel.lanes.values()) {
-      if (lane.consumers.get(consumer.tag) !== consumer) continue;
-      this.unanswered++;
-      lane.call({ name: "basic.cancel", consumerTag: consumer.tag, nowait: false }, () => {
-        this.unanswered--;
-        lane.forget(consumer);
-      });
+      // RabbitMQ crashes the connection over a cancel that arrives before it has sent consume-ok.
+      if (lane.consumers.get(consumer.tag) === consumer && !lane.awaits(consumer.method))
+        this.cancelOn(lane, consumer);
     }
+  }
+
+  private cancelOn(lane: Lane, consumer: Consumer): void {
+    this.unanswered++;
+    lane.call({ name: "basic.cancel", consumerTag: consumer.tag, nowait: false }, () => {
+      this.unanswered--;
+      lane.forget(consumer);
+    });
   }
 
   end(consumer: Consumer): void {

@@ -153,7 +153,8 @@ export class Links implements LinkOwner {
   }
 
   setPaused(paused: boolean): void {
-    for (const { link } of this.attachments.values()) link?.wire.setPaused(paused);
+    // A link that is still being set up delivers nothing, and a joining node waits for it.
+    for (const { link, usable } of this.attachments.values()) link?.wire.setPaused(paused && usable);
   }
 
   linkChanged(link: Link): void {

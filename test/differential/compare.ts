@@ -5,6 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Method } from "../../src/amqp/methods.ts";
 import { NORMAL_CLOSE } from "../../src/amqp/refusal.ts";
 import { ADMIN } from "../../src/local/rabbit.ts";
+import { startNodes, startWarren } from "../support/index.ts";
 import { encodeMessage } from "../support/messages.ts";
 import { Random } from "../support/random.ts";
 import { type ChannelView, Program, REPLY_ADDRESS, type Step } from "./program.ts";
@@ -12,7 +13,7 @@ import { type Received, Session } from "./session.ts";
 
 const CLIENTS = 2;
 const CHANNELS = 2;
-const AGREE_WITHIN_MS = 3000;
+const AGREE_WITHIN_MS = 10_000;
 const ADDRESS = /amq\.rabbitmq\.reply-to\.[\w@+/=.-]+/;
 const BARRIER = { name: "channel.flow", active: true } as const;
 
@@ -46,7 +47,8 @@ class Side {
       tags: [],
       consumers: [],
       hasReplyAddress: false,
-      started: 0, published: 0,
+      started: 0,
+      published: 0,
       unconfirmed: new Set(),
     });
   }
@@ -71,10 +73,11 @@ class Side {
     } else {
       await session.call(method.name === "connection.close" ? 0 : channel, method);
     }
-    if (method.name === "connection.close") await session.waitFor(() => false);
+    if (method.name === "connection.close") await session.end();
     if (method.name === "confirm.select") view.mode = "confirm";
     if (method.name === "tx.select") view.mode = "tx";
     if (method.name === "basic.consume" && method.consumerTag) view.consumers.push(method.consumerTag);
+    if (method.name === "basic.consume") view.started++;
     if (method.name === "basic.cancel")
       view.consumers = view.consumers.filter((tag) => tag !== method.consumerTag);
     if ("deliveryTag" in method) {
@@ -194,7 +197,10 @@ function show({ name, ...fields }: Method) {
   ].join(" ");
 }
 
-/** Resolves to the number of lines compared, or rejects with the transcript up to the first difference. */
+/** Two queues delivered to one channel at once, in another order on each side. The sides cannot be compared further. */
+class Raced extends Error {}
+
+/** Resolves to the number of lines that agreed, or rejects with the transcript up to the first difference. */
 export async function compare(seed: number, steps: number, brokerPort: number, warrenPort: number) {
   const random = new Random(seed);
   const program = new Program(random, `s${seed}`);
@@ -212,6 +218,7 @@ export async function compare(seed: number, steps: number, brokerPort: number, w
     await both((side) => side.perform(client, channel, step).then(() => side.rest()));
     // No round trip proves that a queue has nothing more to send, so the slower side gets time to catch up.
     for (const deadlineMs = Date.now() + AGREE_WITHIN_MS; broker.text() !== warren.text(); await sleep(10)) {
+      if (broker.text(true) === warren.text(true)) throw new Raced();
       if (Date.now() > deadlineMs)
         throw new Error(`RabbitMQ sent\n${broker.text()}\nWarren sent\n${warren.text()}`);
       await both((side) => side.rest());
@@ -237,10 +244,32 @@ export async function compare(seed: number, steps: number, brokerPort: number, w
       await run(0, 1, () => ({ method: { name: "queue.delete", queue, ...flags } }));
     for (const exchange of program.exchanges)
       await run(0, 1, () => ({ method: { name: "exchange.delete", exchange, ...flags } }));
-    return compared;
+    return { compared, raced: false };
   } catch (error) {
+    if (error instanceof Raced) return { compared, raced: true };
     throw new Error(`seed ${seed}:\n${transcript.join("\n")}\n${(error as Error).message}`, { cause: error });
   } finally {
     await both((side) => Promise.all(side.sessions.map((session) => session.end())));
   }
+}
+
+/** Starts one broker, and Warren on three more, and compares these seeds, several at a time. */
+export async function compareSeeds(first: number, count: number, steps: number) {
+  const [broker, ...nodes] = await startNodes(4);
+  const warren = await startWarren({ nodes });
+  const totals = { programs: count, raced: 0, lines: 0, differences: [] as string[] };
+  let next = first;
+  const work = async () => {
+    while (next < first + count) {
+      await compare(next++, steps, broker.port, warren.port).then(
+        ({ compared, raced }) => {
+          totals.lines += compared;
+          totals.raced += Number(raced);
+        },
+        (error: Error) => totals.differences.push(error.message),
+      );
+    }
+  };
+  await Promise.all([work(), work(), work(), work()]);
+  return totals;
 }

@@ -123,7 +123,8 @@ export class Program {
   private publish(view: ChannelView): Step {
     const { random } = this;
     // In a transaction, RabbitMQ sends a direct reply, checks user_id and returns a message before the commit.
-    const target = view.hasReplyAddress && view.mode !== "tx" && random.chance(0.7) ? REPLY_ADDRESS : this.queue();
+    const target =
+      view.hasReplyAddress && view.mode !== "tx" && random.chance(0.7) ? REPLY_ADDRESS : this.queue();
     const route = random.chance(0.7) ? { exchange: "", routingKey: target } : this.route();
     const size = random.chance(0.1) ? random.pick([0, 4088, 4089, 20_000]) : random.below(20);
     const properties = encodeProperties({

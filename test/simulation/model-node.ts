@@ -337,6 +337,12 @@ class NodeChannel {
         return void this.late.push({ name: "basic.consume-ok", consumerTag: consumer.tag });
       }
       case "basic.cancel":
+        world.check(
+          !this.late.some(
+            (each) => each.name === "basic.consume-ok" && each.consumerTag === method.consumerTag,
+          ),
+          `node ${node.name} got a cancel ahead of its consume-ok, which crashes RabbitMQ`,
+        );
         this.cancel(method.consumerTag);
         return void this.late.push({ name: "basic.cancel-ok", consumerTag: method.consumerTag });
       case "basic.get":

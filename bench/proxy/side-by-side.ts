@@ -1,0 +1,89 @@
+/** Direct, HAProxy and Warren in front of the same broker, which is the home of Warren's three. */
+
+import { reservePort, startNodes, startWarren } from "../../test/support/index.ts";
+import type { Target } from "./connection.ts";
+import { declareQueues, oneAtATime, shortLived, streamOnce, USUAL } from "./loads.ts";
+import { interleave, median, type Panel, printTable, ratio, type Samples, spread } from "./report.ts";
+import { makeCertificate, startHaproxy } from "./rig.ts";
+
+const QUEUE = "bench";
+const SIZES = { "100 B": 100, "1 KiB": 1024 };
+
+export async function sideBySide(rounds: number, durationMs: number): Promise<Panel[]> {
+  const nodes = await startNodes(3);
+  const { cert, key, both, ca } = await makeCertificate();
+  const haproxy = await startHaproxy(nodes[0].port, both);
+  const tlsPort = await reservePort();
+  const warren = await startWarren({ nodes, tls: { listen: tlsPort, cert, key } });
+  await declareQueues(warren, [QUEUE]);
+  const plain = { Direct: { port: nodes[0].port }, HAProxy: haproxy, Warren: warren };
+  const secure = {
+    Direct: plain.Direct,
+    HAProxy: { port: haproxy.tlsPort, ca },
+    Warren: { port: tlsPort, ca },
+  };
+  const pids = { Direct: [], HAProxy: [haproxy.pid], Warren: [warren.pid] };
+  const compare = (
+    targets: Record<string, Target>,
+    load: (target: Target, name: string) => Promise<Record<string, number>>,
+  ) =>
+    interleave(
+      rounds,
+      Object.fromEntries(Object.entries(targets).map(([name, target]) => [name, () => load(target, name)])),
+    );
+  const panels: Panel[] = [];
+  const chart = (title: string, samples: Samples, measure: string) =>
+    panels.push({
+      title,
+      bars: Object.entries(samples)
+        .map(([name, each]) => [name, median(each[measure])] as [string, number])
+        .filter(([, value]) => value > 0),
+    });
+
+  const rates = [["Message", "Direct", "HAProxy", "Warren", "Warren ÷ direct"]];
+  const cpus = [["Message", "Broker, direct", "Generator", "HAProxy", "Warren", "Warren ÷ HAProxy"]];
+  for (const [label, sizeBytes] of Object.entries({ ...SIZES, "64 KiB": 65536, "1 KiB, TLS": 1024 })) {
+    const shape = { ...USUAL, queues: [QUEUE], sizeBytes };
+    const samples = await compare(label.endsWith("TLS") ? secure : plain, (target, name) =>
+      streamOnce(target, shape, durationMs, { proxy: pids[name], broker: [nodes[0].pid] }),
+    );
+    const { Direct, HAProxy, Warren } = samples;
+    rates.push([
+      label,
+      ...[Direct, HAProxy, Warren].map(({ rate }) => spread(rate)),
+      ratio(Warren.rate, Direct.rate),
+    ]);
+    cpus.push([
+      label,
+      ...[Direct.broker, Direct.generator, HAProxy.proxy, Warren.proxy].map(spread),
+      ratio(Warren.proxy, HAProxy.proxy),
+    ]);
+    if (label !== "1 KiB") continue;
+    chart("Messages a second, 1 KiB (more is better)", samples, "rate");
+    chart("Proxy CPU per message, µs (less is better)", samples, "proxy");
+  }
+  printTable("Messages a second", rates);
+  printTable("CPU per message, µs", cpus);
+
+  const latencies = [["Message", "Direct", "HAProxy", "Warren", "Warren ÷ HAProxy"]];
+  const cycles = [["Message", "Direct", "HAProxy", "Warren", "Warren ÷ direct"]];
+  for (const [label, sizeBytes] of Object.entries(SIZES)) {
+    const single = await compare(plain, (target) => oneAtATime(target, QUEUE, sizeBytes, durationMs / 2));
+    for (const measure of ["p50", "p99"]) {
+      const [direct, theirs, ours] = Object.values(single).map((each) => each[measure]);
+      latencies.push([`${label}, ${measure}`, ...[direct, theirs, ours].map(spread), ratio(ours, theirs)]);
+    }
+    const brief = await compare(plain, (target) => shortLived(target, QUEUE, sizeBytes, durationMs / 2));
+    cycles.push([
+      label,
+      ...Object.values(brief).map(({ rate }) => spread(rate)),
+      ratio(brief.Warren.rate, brief.Direct.rate),
+    ]);
+    if (label !== "1 KiB") continue;
+    chart("One-at-a-time confirm p50, µs (less is better)", single, "p50");
+    chart("Connect, publish, close a second (more is better)", brief, "rate");
+  }
+  printTable("One-at-a-time confirm, µs", latencies);
+  printTable("Connect, publish with confirm, close: cycles a second", cycles);
+  return panels;
+}
