@@ -158,6 +158,13 @@ function addCertificates(page: Page, proxy: RunningProxy): void {
     "1 while its files cannot be loaded, or its renewal fails.",
     rows.map(({ use, problem }) => [{ use }, problem !== null]),
   );
+  const outcomes = (done: "reloads" | "renewals", failed: "reloadFailures" | "renewalFailures"): Point[] =>
+    statuses.flatMap((status): Point[] => [
+      [{ files: status.use, outcome: "done" }, status[done]],
+      [{ files: status.use, outcome: "failed" }, status[failed]],
+    ]);
+  page.counter("certificate_reloads", "Changes of the TLS files.", outcomes("reloads", "reloadFailures"));
+  page.counter("certificate_renewals", "Attempts to renew.", outcomes("renewals", "renewalFailures"));
 }
 
 function byCause(totals: Readonly<Record<string, number>>): Point[] {

@@ -2,7 +2,7 @@
 
 import { generateKeyPairSync, type KeyObject, randomBytes, X509Certificate } from "node:crypto";
 import { existsSync } from "node:fs";
-import { join } from "node:path";
+import { basename, dirname, join } from "node:path";
 import { UserError } from "../support/errors.ts";
 import { CLIENT_AUTH, expiryMs, SERVER_AUTH } from "./certificate.ts";
 import { createFile, PRIVATE, PUBLIC, readIfPresent, readText } from "./files.ts";
@@ -28,6 +28,10 @@ export function caFileOf(dir: string): string {
 
 export function hasAuthority(dir: string): boolean {
   return existsSync(join(dir, "ca.json"));
+}
+
+export function isAuthorityFile(file: string): boolean {
+  return /^ca\.(pem|key|json)$/.test(basename(file)) && hasAuthority(dirname(file));
 }
 
 export function generateKey(): KeyObject {

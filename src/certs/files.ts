@@ -2,7 +2,7 @@
 
 import { randomBytes } from "node:crypto";
 import { constants } from "node:fs";
-import { link, mkdir, open, rename, rm } from "node:fs/promises";
+import { chmod, chown, link, mkdir, open, rename, rm, stat } from "node:fs/promises";
 import { dirname } from "node:path";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
 import { MiB } from "../support/units.ts";
@@ -19,6 +19,8 @@ const PROBLEMS: Readonly<Record<string, string>> = {
   ENOTDIR: "a part of its path is not a folder",
   ENOSPC: "the disk is full",
 };
+
+export class MissingFile extends UserError {}
 
 function problemOf(error: unknown): string {
   return PROBLEMS[codeOf(error) ?? ""] ?? messageOf(error);
@@ -49,12 +51,25 @@ export async function readIfPresent(file: string): Promise<string | undefined> {
 
 export async function readText(file: string): Promise<string> {
   const text = await readIfPresent(file);
-  if (text === undefined) throw new UserError(`${file}: there is no such file`);
+  if (text === undefined) throw new MissingFile(`${file}: there is no such file`);
   return text;
 }
 
+/** Keeps the file's owner and mode, or a renewal from root's cron would lock the application out. */
 export async function replaceFile(file: string, text: string, mode: number): Promise<void> {
-  await publish(file, text, mode, rename);
+  await publish(file, text, mode, async (draft) => {
+    const old = await stat(file).catch(() => undefined);
+    if (old) {
+      // Only root may give a file away, and then the group that could read it is not known to be the same.
+      const isSameOwner = await chown(draft, old.uid, old.gid).then(
+        () => true,
+        () => false,
+      );
+      const wouldExposeKey = mode === PRIVATE && (old.mode & 0o007) !== 0;
+      if (isSameOwner && !wouldExposeKey) await chmod(draft, old.mode & 0o666);
+    }
+    await rename(draft, file);
+  });
 }
 
 /** False if the file exists, which is then left as it is. Of several processes that try, one wins. */

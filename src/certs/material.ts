@@ -20,8 +20,8 @@ export interface TlsFiles {
   readonly ca?: string | undefined;
 }
 
-/** The text of each file. */
-export type Contents = TlsFiles;
+/** The text of each file, or why it could not be read. */
+export type Contents = { readonly [Part in keyof TlsFiles]?: string | Error | undefined };
 
 export type Role = "server" | "client";
 
@@ -41,29 +41,39 @@ export interface Trust {
 }
 
 export async function readContents({ cert, key, ca }: TlsFiles): Promise<Contents> {
-  const read = async (file: string | undefined): Promise<string | undefined> =>
-    file === undefined ? undefined : readText(file);
+  const read = async (file: string | undefined): Promise<string | Error | undefined> =>
+    file === undefined ? undefined : readText(file).catch((error: unknown) => error as Error);
   const certText = await read(cert);
   return { cert: certText, key: key === cert ? certText : await read(key), ca: await read(ca) };
 }
 
 /** Throws an error that names the file at fault. */
 export function toMaterial(files: TlsFiles, contents: Contents, role: Role): Material {
-  const trust = files.ca === undefined ? undefined : parseTrust(contents.ca!, files.ca);
+  const text = (part: keyof Contents): string => {
+    const content = contents[part];
+    if (content instanceof Error) throw content;
+    return content ?? "";
+  };
   const options: SecureContextOptions = { minVersion: "TLSv1.2" };
-  if (trust) options.ca = certificatesPem(trust.certificates);
-  if (files.cert === undefined)
-    return { leaf: undefined, trust, options, context: createSecureContext(options) };
-
-  const certificates = parseCertificates(contents.cert!, files.cert);
-  const key = parsePrivateKey(contents.key!, files.key!);
-  const chain = checkChain(certificates, key, { source: files.cert, keySource: files.key!, role });
-  Object.assign(options, { cert: certificatesPem(chain), key: privateKeyPem(key) });
-  try {
-    return { leaf: chain[0], trust, options, context: createSecureContext(options) };
-  } catch (error) {
-    throw new UserError(`${files.cert}: OpenSSL refuses it: ${messageOf(error)}`);
+  let leaf: X509Certificate | undefined;
+  if (files.cert !== undefined && files.key !== undefined) {
+    const certificates = parseCertificates(text("cert"), files.cert);
+    const key = parsePrivateKey(text("key"), files.key);
+    const chain = checkChain(certificates, key, { source: files.cert, keySource: files.key, role });
+    Object.assign(options, { cert: certificatesPem(chain), key: privateKeyPem(key) });
+    [leaf] = chain;
   }
+  const trust = files.ca === undefined ? undefined : parseTrust(text("ca"), files.ca);
+  if (trust) options.ca = certificatesPem(trust.certificates);
+  try {
+    return { leaf, trust, options, context: createSecureContext(options) };
+  } catch (error) {
+    throw new UserError(`${files.cert ?? files.ca}: OpenSSL refuses it: ${messageOf(error)}`);
+  }
+}
+
+export async function readTrust(file: string | undefined): Promise<Trust | undefined> {
+  return file === undefined ? undefined : parseTrust(await readText(file), file);
 }
 
 export function parseTrust(text: string, source: string): Trust {

@@ -7,11 +7,11 @@ import type { KeyObject, X509Certificate } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { SecureContextOptions } from "node:tls";
 import { UserError } from "../support/errors.ts";
-import { generateKey, openAuthority, sign } from "./authority.ts";
+import { generateKey, isAuthorityFile, openAuthority, sign } from "./authority.ts";
 import { dateProblem, expiryMs, identityOf, isoTime, lifetimeMsOf, startMs } from "./certificate.ts";
 import { createFile, PRIVATE, PUBLIC, readIfPresent, readText, replaceFile } from "./files.ts";
 import { askCommand, askEndpoint } from "./issuers.ts";
-import { checkChain, parseTrust, type Role } from "./material.ts";
+import { checkChain, type Role, type Trust } from "./material.ts";
 import { DEFAULT_LIFETIME_MS, parseLifetimeMs, type RenewOptions } from "./options.ts";
 import {
   type Certificates,
@@ -38,7 +38,8 @@ export interface Held {
 export interface Renewal {
   readonly cert: string;
   readonly key: string;
-  readonly ca?: string | undefined;
+  /** Verifies the endpoint at `renew.url`. */
+  readonly trust: Trust | undefined;
   readonly renew: RenewOptions;
   readonly held: Held | undefined;
   readonly role?: Role | undefined;
@@ -61,6 +62,9 @@ export async function readHeld(certFile: string, keyFile: string): Promise<Held 
 
 export async function renewCertificate(renewal: Renewal): Promise<X509Certificate> {
   const { cert, renew, held, role, force, signal } = renewal;
+  const own = [cert, renewal.key].find(isAuthorityFile);
+  if (own !== undefined)
+    throw new UserError(`${own} is a CA's own file; to replace a CA, make another and rotate`);
   const issue = await issuerOf(renewal);
   const isOneFile = cert === renewal.key;
   const key = isOneFile ? generateKey() : await keyIn(renewal.key, held);
@@ -112,7 +116,7 @@ async function issuerOf(renewal: Renewal): Promise<(key: KeyObject) => Promise<s
   const { caDir, command, url, cwd, lifetime } = renew;
   const subject = wantedSubject(renewal);
   if (url !== undefined) {
-    const call = { url, signal, ...(await endpointLogin(renewal)) };
+    const call = { url, signal, ...endpointLogin(renewal) };
     return async (key) => askEndpoint(await createRequest(key, subject), call);
   }
 
@@ -130,12 +134,10 @@ async function issuerOf(renewal: Renewal): Promise<(key: KeyObject) => Promise<s
   };
 }
 
-async function endpointLogin({
-  ca,
-  held,
-  renew: { token },
-}: Renewal): Promise<{ tls: SecureContextOptions; token: string | undefined }> {
-  const trust = ca === undefined ? undefined : parseTrust(await readText(ca), ca);
+function endpointLogin({ trust, held, renew: { token } }: Renewal): {
+  tls: SecureContextOptions;
+  token: string | undefined;
+} {
   const tls = trust ? { ca: certificatesPem(trust.certificates) } : {};
   const problem = held ? dateProblem(held.leaf) : "does not exist yet";
   if (held && !problem) return { tls: { ...tls, cert: held.cert, key: held.key }, token: undefined };

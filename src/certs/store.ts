@@ -4,7 +4,8 @@ import { resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { messageOf, UserError } from "../support/errors.ts";
 import { type CertificateSummary, dateProblem, expiryMs, isoTime, summarize } from "./certificate.ts";
-import { type Contents, type Material, readContents, type Role, toMaterial } from "./material.ts";
+import { MissingFile } from "./files.ts";
+import { type Contents, type Material, readContents, readTrust, type Role, toMaterial } from "./material.ts";
 import type { TlsOptions } from "./options.ts";
 import {
   issuerTimeoutMs,
@@ -59,6 +60,7 @@ export class CertificateStore {
   #reading: Promise<Contents> | undefined;
   #brokenSinceMs: number | undefined;
   #reloadError: string | null = null;
+  #isMissing = false;
   #toldExpired = false;
   #renewAtMs = Infinity;
   #renewing: Promise<void> | undefined;
@@ -145,26 +147,42 @@ export class CertificateStore {
   async #look(graceMs: number): Promise<void> {
     try {
       const contents = await this.#read();
-      const hasChanged = !isSame(contents, this.#contents);
-      if (hasChanged) {
+      this.#isMissing = contents.cert instanceof MissingFile;
+      if (!isSame(contents, this.#contents)) {
         await sleep(SETTLE_MS);
         if (!isSame(contents, await this.#read())) return;
-        this.#apply(contents);
-        this.#counts.reloads++;
+        this.#takeWhatIsGood(contents);
       }
       this.#brokenSinceMs = undefined;
       this.#reloadError = null;
-      if (hasChanged) this.#emit({ type: "reloaded", file: this.#file, expiresAt: this.#expiresAt() });
     } catch (error) {
       this.#refuse(messageOf(error), graceMs);
     }
   }
 
+  /** A broken CA file must not hold up a renewal, nor a broken certificate the removal of a CA. */
+  #takeWhatIsGood(contents: Contents): void {
+    const before = this.#contents;
+    let problem: unknown;
+    for (const candidate of [contents, { ...contents, ca: before.ca }, { ...before, ca: contents.ca }]) {
+      if (isSame(candidate, before)) continue;
+      try {
+        this.#apply(candidate);
+      } catch (error) {
+        problem ??= error;
+        continue;
+      }
+      this.#counts.reloads++;
+      this.#emit({ type: "reloaded", file: this.#file, expiresAt: this.#expiresAt() });
+      break;
+    }
+    if (problem) throw problem;
+  }
+
   #refuse(reason: string, graceMs: number): void {
-    const isMissing = reason.startsWith(`${this.#options.cert}: there is no such file`);
     this.#brokenSinceMs ??= performance.now();
     if (performance.now() - this.#brokenSinceMs < graceMs || reason === this.#reloadError) return;
-    if (isMissing && this.#options.renew) this.#renewAtMs = Date.now();
+    if (this.#isMissing && this.#options.renew) this.#renewAtMs = Date.now();
     this.#reloadError = reason;
     this.#counts.reloadFailures++;
     this.#emit({ type: "reload-failed", file: this.#file, reason });
@@ -199,8 +217,9 @@ export class CertificateStore {
     const { readHeld, renewCertificate } = await import("./renew.ts");
     const held = await readHeld(cert, key);
     if (held && expiryMs(held.leaf) > Date.now()) return;
+    const trust = await readTrust(ca);
     const signal = AbortSignal.timeout(MAX_ISSUER_TIMEOUT_MS);
-    await renewCertificate({ cert, key, ca, renew, held, role: this.#role, signal }).catch(
+    await renewCertificate({ cert, key, trust, renew, held, role: this.#role, signal }).catch(
       (error: unknown) => {
         const state = held ? `the certificate ${dateProblem(held.leaf)}` : "there is no such file";
         throw new UserError(`${cert}: ${state}, and none was issued: ${messageOf(error)}`);
@@ -211,9 +230,10 @@ export class CertificateStore {
 
   /** Runs beside the reloads, so that a slow issuer cannot delay the removal of a CA. */
   async #renew(): Promise<void> {
-    const { cert, key, ca, renew } = this.#options;
-    const { leaf, options } = this.#material;
+    const { cert, key, renew } = this.#options;
+    const { leaf, trust, options } = this.#material;
     const remainingMs = (): number => expiryMs(leaf!) - Date.now();
+    const isReplaced = (): boolean => this.#material.leaf!.fingerprint256 !== leaf!.fingerprint256;
     const attempt = new AbortController();
     const abort = (): void => attempt.abort();
     const timer = setTimeout(abort, issuerTimeoutMs(remainingMs()));
@@ -223,22 +243,23 @@ export class CertificateStore {
       const issued = await renewCertificate({
         cert: cert!,
         key: key!,
-        ca,
+        trust,
         renew: renew!,
         held: { leaf: leaf!, cert: options.cert as string, key: options.key as string },
         role: this.#role,
-        force: this.#reloadError !== null,
+        force: this.#isMissing,
         signal: attempt.signal,
       });
       await this.reload();
-      if (this.#reloadError !== null)
-        throw new UserError(`it was issued, but not loaded: ${this.#reloadError}`);
+      // A look takes nothing while another process is writing the same files.
+      if (!isReplaced()) await this.reload();
+      if (!isReplaced()) throw new UserError(`it was issued, but not loaded: ${this.#reloadError}`);
       this.#counts.renewals++;
       this.#holdOffRenewal();
       this.#emit({ type: "renewed", file: this.#file, expiresAt: isoTime(expiryMs(issued)) });
     } catch (error) {
       // Another process may have renewed the same files meanwhile.
-      if (this.#material.leaf!.fingerprint256 !== leaf!.fingerprint256) return;
+      if (isReplaced()) return;
       this.#counts.renewalFailures++;
       this.#renewalError = messageOf(error);
       this.#renewAtMs = Date.now() + retryDelayMs(++this.#failuresInRow, remainingMs(), Math.random());
@@ -270,5 +291,5 @@ export class CertificateStore {
 }
 
 function isSame(one: Contents, other: Contents): boolean {
-  return one.cert === other.cert && one.key === other.key && one.ca === other.ca;
+  return (["cert", "key", "ca"] as const).every((part) => String(one[part]) === String(other[part]));
 }

@@ -3,6 +3,7 @@ import { resolve } from "node:path";
 import { caFileOf, createAuthority, openAuthority } from "../certs/authority.ts";
 import { dateProblem, expiryMs, identityOf, isoTime, summarize } from "../certs/certificate.ts";
 import { readText } from "../certs/files.ts";
+import { readTrust } from "../certs/material.ts";
 import { DEFAULT_LIFETIME_MS, optionsProblem, parseLifetimeMs, type RenewOptions } from "../certs/options.ts";
 import { parseCertificates } from "../certs/pem.ts";
 import { type Held, readHeld, renewCertificate } from "../certs/renew.ts";
@@ -57,7 +58,7 @@ async function obtain(
       : command !== undefined
         ? { command }
         : { caDir: caDir ?? DEFAULT_CA_DIR };
-  const wanted = { cert, key, ca, renew: { ...issuer, name, hosts, lifetime } };
+  const wanted = { cert, key, renew: { ...issuer, name, hosts, lifetime } };
   const problem = optionsProblem(wanted);
   if (problem) {
     const flag = problem.path.at(-1)!.replace("hosts", "host");
@@ -65,6 +66,7 @@ async function obtain(
   }
   const leaf = await renewCertificate({
     ...wanted,
+    trust: await readTrust(ca),
     held,
     force,
     signal: AbortSignal.timeout(MAX_ISSUER_TIMEOUT_MS),

@@ -9,6 +9,7 @@ import { type Address, formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
 import { createLog } from "../support/log.ts";
 import { isLoopback } from "../support/loopback.ts";
+import type { DevTls } from "./certs-dev.ts";
 import type { DevOptions } from "./dev.ts";
 import { type Service, startService } from "./service.ts";
 import { stopRequested } from "./signals.ts";
@@ -28,8 +29,10 @@ export async function runDev(options: DevOptions): Promise<void> {
     throw new UserError("--demo connects over loopback: give --listen a loopback address, or 0.0.0.0");
   }
   // Before the nodes, which take seconds to start.
-  for (const key of ["listen", "admin"] as const) {
-    await checkFree(options[key]).catch((error: unknown) => {
+  for (const key of ["listen", "admin", "tls"] as const) {
+    const address = options[key];
+    if (!address) continue;
+    await checkFree(address).catch((error: unknown) => {
       throw new UserError(`${messageOf(error)}; choose another with --${key}`);
     });
   }
@@ -38,7 +41,8 @@ export async function runDev(options: DevOptions): Promise<void> {
   const nodes = await Promise.race([starting, stopping.then(() => undefined)]);
   if (!nodes) process.exit(0);
   const demo = options.demo ? new Demo(nodes) : undefined;
-  const service = await startService(devConfig(options, nodes), log, demo?.routes);
+  const tls = options.tls && (await (await import("./certs-dev.ts")).prepareDevTls(options.dir, options.tls));
+  const service = await startService(devConfig(options, nodes, tls), log, demo?.routes);
   const { proxy } = service;
   await Promise.race([untilUp(service), stopping]);
   const url = `amqp://${ADMIN.username}:${ADMIN.password}@${formatAddress(reachable(proxy.address))}`;
@@ -46,6 +50,7 @@ export async function runDev(options: DevOptions): Promise<void> {
     throw new UserError(`the demo's traffic cannot start: ${messageOf(error)}`);
   });
   say(welcome(service, nodes, demo !== undefined));
+  if (tls) say(tls.welcome(proxy.tlsAddress!).join("\n"));
   log.level = "info";
 
   const reviving = new AbortController();
@@ -62,7 +67,7 @@ export async function runDev(options: DevOptions): Promise<void> {
   process.exit(0);
 }
 
-function devConfig({ listen, admin }: DevOptions, nodes: readonly Rabbit[]): Config {
+function devConfig({ listen, admin }: DevOptions, nodes: readonly Rabbit[], tls: DevTls | undefined): Config {
   return parseConfig({
     listen: formatAddress(listen),
     admin: formatAddress(admin),
@@ -70,6 +75,7 @@ function devConfig({ listen, admin }: DevOptions, nodes: readonly Rabbit[]): Con
     nodes: nodes.map(({ name, url, managementUrl }) => ({ name, url, management: managementUrl })),
     // Both passwords are public, and --listen may be any address.
     loopbackUsers: ["guest", ADMIN.username],
+    ...(tls && { tls: tls.config }),
   });
 }
 

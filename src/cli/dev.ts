@@ -12,6 +12,7 @@ export interface DevOptions {
   readonly admin: Address;
   readonly dir: string;
   readonly demo?: boolean;
+  readonly tls?: Address;
 }
 
 export function addDev(program: Command): void {
@@ -27,6 +28,11 @@ export function addDev(program: Command): void {
     .option("--nodes <count>", "how many nodes", integerOption(1, MAX_NODES), 3)
     .option("--demo", "send traffic, and add buttons that kill, freeze and revive nodes")
     .addOption(address("--listen", "where AMQP clients connect", "127.0.0.1:5672"))
+    .addOption(
+      new Option("--tls [address]", "also listen with mutual TLS, from a CA made for it")
+        .preset("127.0.0.1:5671")
+        .argParser(addressOption),
+    )
     .addOption(
       address("--admin", "where the dashboard, the API and the metrics are served", "127.0.0.1:15680"),
     )

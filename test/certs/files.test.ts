@@ -1,4 +1,4 @@
-import { rmSync, writeFileSync } from "node:fs";
+import { chmodSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeAll, describe, expect, test } from "vitest";
 import { askCommand } from "../../src/certs/issuers.ts";
@@ -123,6 +123,28 @@ describe("reading", () => {
     expect((await loadConfig(config)).tls?.key).toBe(files.key);
   });
 
+  test("a broken CA file holds up no new certificate, nor a broken certificate a change of CAs", async () => {
+    const files = write();
+    const store = await open(files);
+    const next = await ca.issueServer();
+    for (const [part, text] of Object.entries({ cert: next.cert, key: next.key, ca: "" }))
+      writeFileSync(files[part], text);
+    await store.reload();
+    expect(store.status()).toMatchObject({
+      certificate: { serial: next.serial },
+      authorities: [{}, {}],
+      reloadError: expect.stringMatching(/ca\.crt: it is empty/),
+    });
+    rmSync(files.key);
+    writeFileSync(files.ca, ca.pem);
+    await store.reload();
+    expect(store.status()).toMatchObject({
+      certificate: { serial: next.serial },
+      authorities: [{}],
+      reloadError: expect.stringMatching(/tls\.key: there is no such file/),
+    });
+  });
+
   test("reloads that overlap apply a change once", async () => {
     const files = write();
     const store = await open(files);
@@ -179,6 +201,18 @@ describe("renewing", () => {
       certificate: { serial: serialOf(read(files.cert)) },
     });
     await expect(open({ ...write({ cert: good.cert.slice(0, 99) }), renew })).rejects.toThrow(/truncated/);
+  });
+
+  test("a file that holds a key keeps its group's access, but never everyone's", async () => {
+    for (const [before, after] of [
+      [0o640, 0o640],
+      [0o644, 0o600],
+    ]) {
+      const { cert } = write({ cert: expired.cert + expired.key });
+      chmodSync(cert, before);
+      await open({ cert, key: cert, renew: { caDir: ca.dir } });
+      expect(statSync(cert).mode & 0o777).toBe(after);
+    }
   });
 
   test("a host that is added to the options is added to the certificate", async () => {

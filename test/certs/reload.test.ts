@@ -89,7 +89,7 @@ test.concurrent.each(Object.entries(WRITERS))(
   },
 );
 
-test("broken files never replace good ones, and show in the log and the status", async () => {
+test("broken files never replace good ones, and show in the log, the status and the metrics", async () => {
   const good = await ca.issueServer();
   const expired = await ca.issueServer({ ageMs: 2 * DAY_MS });
   const clientCa = join(tempDir(), "ca.pem");
@@ -108,6 +108,11 @@ test("broken files never replace good ones, and show in the log and the status",
   const shown = await runCli(["status", "--admin", String(warren.adminPort)]);
   expect(shown.stdout).toContain(`tls: not reloaded: ${good.files.cert}: it is empty`);
   expect(shown.stdout).toContain('tls: certificate "proxy" expires');
+  const metrics = await (await warren.get("/metrics")).text();
+  const expiry = Date.parse(good.leaf.validTo) / 1000;
+  expect(metrics).toContain(`warren_certificate_expiry_time_seconds{use="tls.cert"} ${expiry}\n`);
+  expect(metrics).toContain('warren_certificate_failing{use="tls.cert"} 1\n');
+  expect(metrics).toContain('warren_certificate_reloads_total{files="listener",outcome="failed"} 1\n');
 
   for (const [texts, error] of [
     [{ cert: good.cert.slice(0, 300) }, /tls\.crt: it is truncated/],

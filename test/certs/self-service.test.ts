@@ -134,6 +134,8 @@ test("K4: the commands overwrite neither a CA nor a certificate, and refuse a ne
   const cert = join(tempDir(), "app.pem");
   const issue = (file: string) => runCli(["certs", "issue", "app", "--ca-dir", own.dir, "--cert", file]);
   expect((await runCli(["certs", "init", "--ca-dir", own.dir])).stderr).toMatch(/a CA is never overwritten/);
+  const renewed = await runCli(["certs", "renew", own.file, "--force", "--ca-dir", own.dir]);
+  expect(renewed.stderr).toMatch(/is a CA's own file/);
   expect(read(own.file)).toBe(own.pem);
   expect((await issue(own.file)).stderr).toMatch(/ca\.pem exists/);
   writeFileSync(join(own.dir, "ca.json"), '{ "version": 2 }');
