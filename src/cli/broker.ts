@@ -3,8 +3,9 @@
 import { type Command, Option } from "commander";
 import type { Client, ConnectOptions, DedupOptions } from "../sdk/index.ts";
 import { UserError } from "../support/errors.ts";
+import { redisTlsOf, type TlsFlags, tlsOf } from "./certs-flags.ts";
 
-export interface BrokerFlags {
+export interface BrokerFlags extends TlsFlags {
   readonly url?: readonly string[];
   readonly redis?: string;
   readonly sentinel?: readonly string[];
@@ -42,8 +43,8 @@ export function addDedupOptions(command: Command): Command {
 }
 
 export function connectOptions(name: string, flags: BrokerFlags): ConnectOptions {
-  const dedup = { redis: redisOf(flags), retention: flags.dedupRetention };
-  return { url: flags.url ?? DEFAULT_URL, name: `warren ${name}`, dedup };
+  const dedup = { redis: redisOf(flags), retention: flags.dedupRetention, tls: redisTlsOf(flags) };
+  return { url: flags.url ?? DEFAULT_URL, name: `warren ${name}`, tls: tlsOf(flags), dedup };
 }
 
 /** What a child process must not learn. */
@@ -56,7 +57,7 @@ export function loginsOf(flags: BrokerFlags): { urls: string[]; passwords: strin
   };
 }
 
-function redisOf({ redis, sentinel, sentinelMaster }: BrokerFlags): DedupOptions["redis"] {
+function redisOf({ redis, sentinel, sentinelMaster, sentinelTls }: BrokerFlags): DedupOptions["redis"] {
   if (!sentinel && !sentinelMaster) return redis || undefined;
   if (redis) throw new UserError("give either --redis or --sentinel");
   if (!sentinel || !sentinelMaster) throw new UserError("--sentinel and --sentinel-master go together");
@@ -64,6 +65,7 @@ function redisOf({ redis, sentinel, sentinelMaster }: BrokerFlags): DedupOptions
   return {
     sentinels: sentinel,
     name: sentinelMaster,
+    tls: sentinelTls,
     username: variable("WARREN_REDIS_USERNAME"),
     password: variable("WARREN_REDIS_PASSWORD"),
     sentinelUsername: variable("WARREN_SENTINEL_USERNAME"),
@@ -81,6 +83,7 @@ export async function withClient(
   const client = await connect(connectOptions(name, flags));
   client.on("status", (status) => {
     if (status.type === "disconnected") console.error(`${status.error.message}; reconnecting`);
+    if (status.type === "certificate-failed") console.error(status.error.message);
     if (status.type === "blocked") console.error(`the broker blocks publishes: ${status.reason}`);
   });
   try {

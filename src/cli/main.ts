@@ -5,6 +5,7 @@ import { Command } from "commander";
 import { UserError } from "../support/errors.ts";
 import { VERSION } from "../support/version.ts";
 import { addAdopt } from "./adopt.ts";
+import { addTlsFlags } from "./certs-flags.ts";
 import { addCerts } from "./certs.ts";
 import { addCheck } from "./check.ts";
 import { addConsume } from "./consume.ts";
@@ -39,6 +40,7 @@ addConsume(program);
 addReplay(program);
 addWorker(program);
 addCerts(program);
+program.commands.forEach(addTlsFlags);
 
 try {
   await program.parseAsync();

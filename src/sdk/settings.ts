@@ -66,7 +66,7 @@ export function clientSettings(options: api.ConnectOptions): ClientSettings {
   const { queueType, dedup = {}, sendBufferBytes = limits.SEND_BUFFER_BYTES } = options;
   const endpoints = parseEndpoints(options.url);
   if (options.tls !== undefined && !endpoints.every(({ secure }) => secure)) {
-    throw invalid("tls is given, so every URL must start with amqps://");
+    throw invalid("TLS files are given, so every URL must start with amqps://");
   }
   return {
     endpoints,
@@ -103,7 +103,7 @@ function dedupSettings(options: api.DedupOptions): ClientSettings["dedup"] {
   const place =
     redis === undefined ? undefined : typeof redis === "string" ? singleRedis(redis) : sentinelRedis(redis);
   if (options.tls !== undefined && !place?.secure) {
-    throw invalid("dedup.tls is given, so dedup.redis must be a rediss:// URL or have tls: true");
+    throw invalid("TLS files are given for Redis, so use a rediss:// URL, or turn on TLS for the Sentinels");
   }
   return {
     prefix,
