@@ -2,6 +2,7 @@ import type { Method } from "../amqp/methods.ts";
 import type { Channel } from "./channel.ts";
 import type { Delivery } from "./deliveries.ts";
 import { Fifo } from "./fifo.ts";
+import { DEEP_WINDOW } from "./limits.ts";
 import type { Node } from "./node.ts";
 import { REPLY_QUEUE } from "./reply-address.ts";
 
@@ -18,6 +19,8 @@ export class Consumer {
   readonly prefetch: number;
   /** A quorum queue refuses a consumer that begins under a global limit, but not one that began before it. */
   readonly beganUnderGlobal: boolean;
+  /** Its prefetch is small, or it takes replies, so every delay to a delivery slows it. */
+  readonly waitsInStep: boolean;
   /** `stopping`: cancelled on the nodes, while the client still takes what is on its way. */
   state: "active" | "stopping" | "ended" = "active";
   /** Deliveries that the client has and has not settled. */
@@ -36,6 +39,7 @@ export class Consumer {
     this.noAck = method.noAck;
     this.takesReplies = method.queue === REPLY_QUEUE;
     this.prefetch = channel.deliveries.prefetch;
+    this.waitsInStep = this.takesReplies || (!this.noAck && this.prefetch > 0 && this.prefetch < DEEP_WINDOW);
     this.beganUnderGlobal = channel.deliveries.globalPrefetch > 0;
   }
 }

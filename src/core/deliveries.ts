@@ -5,6 +5,7 @@ import { holdsAt, shortStringAt } from "../amqp/text.ts";
 import type { Channel } from "./channel.ts";
 import type { Consumer } from "./consumer.ts";
 import type { Lane } from "./lane.ts";
+import { DEEP_WINDOW } from "./limits.ts";
 import { REPLY_PREFIX, tagReplyAddress } from "./reply-address.ts";
 import { SequenceMap } from "./sequence-map.ts";
 import type { Verdict } from "./wire.ts";
@@ -52,6 +53,8 @@ export class Deliveries {
     const consumer = lane.consumerAt(bytes, start + ARGUMENTS_OFFSET);
     if (!consumer) throw new Error(`node ${lane.node.name} delivered to an unknown consumer`);
     const tagOffset = ARGUMENTS_OFFSET + 1 + consumer.tag.length;
+    if (consumer.waitsInStep || (this.globalPrefetch > 0 && this.globalPrefetch < DEEP_WINDOW))
+      lane.link.hurry();
     if (consumer.noAck) {
       if (consumer.state === "ended" || !this.channel.audible) return;
       return this.forward(

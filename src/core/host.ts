@@ -10,6 +10,8 @@ export interface Transport {
   backlogBytes(): number;
   pause(): void;
   resume(): void;
+  /** Leaves input unread for about a millisecond, so that more of it comes at once. */
+  rest(): void;
   /** Closes once the backlog is written. */
   end(): void;
   destroy(): void;

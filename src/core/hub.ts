@@ -5,6 +5,7 @@ import { Catalog, type Declaration } from "./catalog.ts";
 import { Client } from "./client.ts";
 import type { FleetView, Topology } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
+import { SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
 import { LinkPool } from "./link-pool.ts";
 import { Node } from "./node.ts";
 import { type Rule, compileRule, hashOf } from "./placement.ts";
@@ -38,6 +39,7 @@ export class Hub {
   stopping = false;
   /** While there is no home: the nodes that have kept running since there last was one. */
   private survivors = new Set<Node>();
+  private saturatedUntilMs = 0;
   private stop = { fromMs: 0, withinMs: 0 };
   private outage = { sinceMs: 0, text: "no node has been reached yet" };
 
@@ -64,6 +66,13 @@ export class Hub {
     const { clientBytes, processBytes } = this.settings;
     const half = processBytes / 2;
     return this.heldBytes < half ? clientBytes : Math.min(clientBytes, half / this.clients.size);
+  }
+
+  get isSaturated(): boolean {
+    let unconfirmed = 0;
+    for (const node of this.nodes) unconfirmed += node.unconfirmed;
+    if (unconfirmed >= SATURATED_PUBLISHES) this.saturatedUntilMs = this.nowMs + SATURATED_MS;
+    return this.nowMs < this.saturatedUntilMs;
   }
 
   get outageMs(): number {

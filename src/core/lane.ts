@@ -153,6 +153,7 @@ export class Lane {
     const index = this.calls.findIndex((each) => each.isAnsweredBy(method));
     const call = index < 0 ? undefined : this.calls.splice(index, 1)[0];
     if (!call) throw new Error(`node ${this.node.name} sent ${method.name}, which answers nothing`);
+    this.link.hurry();
     call.reply = method;
     if (id === GET_OK) call.message = copyOf(bytes, start, end);
     call.finish();

@@ -43,6 +43,17 @@ export const FOLLOWER_REPLY_MS = 15_000;
 export const PARKED_MS = 1000;
 export const PARKED_CHECK_MS = 400;
 
+/** Unconfirmed publishes, over all nodes, from which the nodes count as saturated for `SATURATED_MS`. */
+export const SATURATED_PUBLISHES = 128;
+export const SATURATED_MS = 200;
+/** A link that brings this many commands within the window is in bulk use, unless its reads are already large. */
+export const BULK_COMMANDS = 4;
+export const BULK_WINDOW_MS = 1;
+export const BULK_READ_BYTES = 128 * KiB;
+/** A consumer with a smaller prefetch than this waits in step with its link, which is then read at once. */
+export const DEEP_WINDOW = 64;
+export const URGENT_MS = 200;
+
 /** Output that a client has not read, past which its links are not read either. */
 export const OUTPUT_BYTES = 1 * MiB;
 /**

@@ -8,6 +8,7 @@ import { Lane, type LaneOwner } from "./lane.ts";
 import { FAREWELL_MS, HANDSHAKE_MS, LINK_HEARTBEAT_S, SMALLEST_FRAME_MAX } from "./limits.ts";
 import type { Login } from "./login.ts";
 import type { Node } from "./node.ts";
+import { Pacer } from "./pacer.ts";
 import { Wire } from "./wire.ts";
 
 /** What a client has agreed after its login. */
@@ -63,6 +64,9 @@ export class Link implements Peer, CommandSink {
   loginAtMs = 0;
   private readonly hub: Hub;
   private readonly lanes = new Map<number, Lane>();
+  private readonly pacer = new Pacer();
+  /** In the chunk being read. */
+  private commands = 0;
   private deadlineMs: number;
   /** It counts among its node's logins under way. */
   private loggingIn: boolean;
@@ -107,8 +111,10 @@ export class Link implements Peer, CommandSink {
   receive(chunk: Buffer, length: number = chunk.length): void {
     this.wire.heard = true;
     try {
+      this.commands = 0;
       this.reader.push(chunk, 0, length);
       this.owner.linkRead();
+      if (this.pacer.mayRest(this.hub, this.commands, length)) this.wire.rest();
     } catch (error) {
       if (!(error instanceof Refusal)) this.owner.broken(error);
       this.closed(
@@ -117,11 +123,16 @@ export class Link implements Peer, CommandSink {
     }
   }
 
+  hurry(): void {
+    this.pacer.hurry(this.hub);
+  }
+
   drained(): void {}
 
   oversized(): void {}
 
   command(channel: number, bytes: Buffer, start: number, end: number): void {
+    this.commands++;
     if (channel === 0) this.connectionMethod(decodeMethod(bytes, start));
     else this.lanes.get(channel)?.command(bytes, start, end);
   }

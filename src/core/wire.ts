@@ -176,6 +176,10 @@ export class Wire {
     else this.transport.resume();
   }
 
+  rest(): void {
+    if (this.open && !this.paused) this.transport.rest();
+  }
+
   /** Sends a heartbeat when one is due. Returns false once the peer has missed its own. */
   tick(nowMs: number): boolean {
     if (this.heard || this.paused) this.heardAtMs = nowMs;

@@ -10,10 +10,22 @@ import { messageOf } from "../support/errors.ts";
 /** Links keep nothing of what they read, so they all read into this. */
 const LINK_READ_BUFFER = Buffer.allocUnsafeSlow(256 * 1024);
 
+const REST_MS = 1;
+
+/** One timer wakes them all, so their output leaves in one flush. */
+let resting: SocketTransport[] = [];
+
+function wakeResting(): void {
+  const transports = resting;
+  resting = [];
+  for (const transport of transports) transport.endRest();
+}
+
 export class SocketTransport implements Transport {
   protected readonly socket: Socket;
   private peer: Peer | undefined;
   private awaitsDrain = false;
+  private paused = false;
 
   constructor(socket: Socket) {
     this.socket = socket;
@@ -42,11 +54,22 @@ export class SocketTransport implements Transport {
   }
 
   pause(): void {
+    this.paused = true;
     this.socket.pause();
   }
 
   resume(): void {
+    this.paused = false;
     this.socket.resume();
+  }
+
+  rest(): void {
+    this.socket.pause();
+    if (resting.push(this) === 1) setTimeout(wakeResting, REST_MS);
+  }
+
+  endRest(): void {
+    if (!this.paused) this.socket.resume();
   }
 
   end(): void {

@@ -83,7 +83,15 @@ function clientStream(random: Random) {
 /** One core takes all the runs, so whatever a run leaves behind is found. Its nodes log in, then say nothing. */
 export function fuzz(firstSeed: number, runs: number) {
   const counts = { refused: 0, accepted: 0 };
-  const transport = { write() {}, backlogBytes: () => 0, pause() {}, resume() {}, end() {}, destroy() {} };
+  const transport = {
+    write() {},
+    backlogBytes: () => 0,
+    pause() {},
+    resume() {},
+    rest() {},
+    end() {},
+    destroy() {},
+  };
   const links: Link[] = [];
   let failure: unknown;
   const hub = new Hub(

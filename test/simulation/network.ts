@@ -41,6 +41,9 @@ export class Endpoint implements Transport {
     this.paused = false;
   }
 
+  /** Delivery is late at random anyway. */
+  rest() {}
+
   end() {
     this.other.finished = true;
   }
