@@ -1,0 +1,93 @@
+import { beforeAll, expect, test } from "vitest";
+import type { Message } from "../../src/sdk/index.ts";
+import { type Rabbit, startNodes, startWarren, until, type Warren } from "../support/index.ts";
+import { freshName, inspector, open, range } from "./support.ts";
+
+let nodes: Rabbit[];
+let warren: Warren;
+
+beforeAll(async () => {
+  nodes = await startNodes(2);
+  warren = await startWarren({ nodes });
+});
+
+/** Keeps 200 sends under way, and stops at each given count until its step has begun. */
+async function sendAll(
+  send: (n: number) => Promise<unknown>,
+  total: number,
+  steps: Record<number, () => Promise<unknown>>,
+) {
+  let next = 0;
+  let turn: Promise<unknown> = Promise.resolve();
+  let begun = turn;
+  const sender = async () => {
+    for (let n = next++; n < total; n = next++) {
+      if (steps[n]) {
+        begun = turn;
+        turn = turn.then(steps[n]);
+      }
+      await begun;
+      await send(n);
+    }
+  };
+  await Promise.all(range(200).map(sender));
+  await turn;
+}
+
+test("delays, retries, topics and replay work on every node", async () => {
+  const { mq, count } = await open({ url: warren.url });
+  const queue = freshName();
+  let isMended = false;
+  const handle = () => isMended || Promise.reject(new Error("no"));
+  await mq.consumeMessage(queue, handle, {
+    topics: [queue],
+    concurrency: 10,
+    retry: { attempts: 2, delay: 110 },
+  });
+  await Promise.all(
+    range(40).map((n) => mq.sendMessage(queue, n, { key: `k${n}`, topic: n % 2 === 0, delay: (n % 3) * 60 })),
+  );
+  await until(() => count("dead-lettered") === 40);
+  for (const node of nodes)
+    expect(await (await inspector(node.url)).depth(`${queue}.dead`)).toBeGreaterThan(0);
+  isMended = true;
+  expect((await mq.replay(queue)).replayed).toBe(40);
+  await until(() => count("handled") === 40);
+});
+
+test("20,000 messages while a node and then the proxy are killed: every send resolves, each id runs once", async () => {
+  const total = 20_000;
+  const { mq, count, statuses } = await open({ url: warren.url, sendTimeout: "2m" });
+  const queue = freshName();
+  const runs = new Uint8Array(total);
+  await mq.consumeMessage(queue, ({ body }: Message<number>) => runs[body]++, { concurrency: 100 });
+  await sendAll((n) => mq.sendMessage(queue, n), total, {
+    4000: () => nodes[0].kill(),
+    8000: () => nodes[0].start().then(() => warren.untilState("a", "up")),
+    12_000: async () => {},
+    15_000: () => warren.restart(),
+  });
+  await until(() => count("handled") >= total);
+  const brokers = await Promise.all(nodes.map(({ url }) => inspector(url)));
+  await until(async () =>
+    (await Promise.all(brokers.map((broker) => broker.depth(queue)))).every((depth) => depth === 0),
+  );
+  await mq.close();
+  expect(range(total).filter((n) => runs[n] !== 1)).toEqual([]);
+  expect(statuses.filter(({ type }) => type === "disconnected")).toHaveLength(2);
+  console.log(`duplicates suppressed: ${count("duplicate")}`);
+});
+
+test("when a proxy stops, its clients go on through the next one", async () => {
+  const total = 3000;
+  const second = await startWarren({ nodes });
+  const { mq, count } = await open({ url: [warren.url, second.url] });
+  const queue = freshName();
+  const seen: Record<string, number[]> = {};
+  await mq.consumeMessage(queue, ({ key = "", body }: Message<number>) => (seen[key] ??= []).push(body), {
+    concurrency: 50,
+  });
+  await sendAll((n) => mq.sendMessage(queue, n, { key: `k${n % 10}` }), total, { 1000: () => warren.stop() });
+  await until(() => count("handled") === total);
+  for (const key of range(10)) expect(seen[`k${key}`]).toEqual(range(total / 10).map((n) => n * 10 + key));
+});
