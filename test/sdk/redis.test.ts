@@ -234,6 +234,12 @@ describe("behind Sentinel", () => {
     expect([(await child.endWithin(60_000)).code, child.output]).toEqual([0, "UNKNOWN_MASTER\n"]);
   });
 
+  test("R2: the master is killed, frozen and failed over by hand; nothing is skipped and nobody is stuck", async () => {
+    const result = await rotate({ url, group, password, rounds: 3, quick: true });
+    expect(result).toMatchObject({ skipped: 0, left: 0 });
+    expect(result.suppressed).toBeGreaterThan(result.ids / 2);
+  });
+
   test("R1: a consumer that never hears of the switch does not stay on a read-only replica", async () => {
     for (const sentinel of group.sentinels)
       await sentinel.cli("acl", "setuser", "deaf", "on", ">deaf", "+@all", "resetchannels");
@@ -265,11 +271,5 @@ describe("behind Sentinel", () => {
     expect(statuses.map(({ type }) => type)).toContain("redis-unavailable");
     expect(await master.cli("mget", keyOf(queue, "before"), keyOf(queue, "after"))).toBe("done\ndone");
     await mq.close();
-  });
-
-  test("R2: the master is killed, frozen and failed over by hand; nothing is skipped and nobody is stuck", async () => {
-    const result = await rotate({ url, group, password, rounds: 3, quick: true });
-    expect(result).toMatchObject({ skipped: 0, left: 0 });
-    expect(result.suppressed).toBeGreaterThan(result.ids / 2);
   });
 });
