@@ -20,7 +20,7 @@ const FRAME_MAX = 131072;
 const ACK_FRAME = encodeMethod(0, { name: "basic.ack", deliveryTag: 0, multiple: false });
 const LOGIN = Buffer.from(`\0${ADMIN.username}\0${ADMIN.password}`);
 
-export function publishFrames(channel: number, queue: string, sizeBytes: number) {
+export function publishFrames(channel: number, queue: string, sizeBytes: number, persistent = true) {
   const method = {
     name: "basic.publish",
     ticket: 0,
@@ -32,7 +32,7 @@ export function publishFrames(channel: number, queue: string, sizeBytes: number)
   return encodeMessage(
     channel,
     method,
-    encodeProperties({ persistent: true }),
+    encodeProperties({ persistent }),
     Buffer.alloc(sizeBytes, 120),
     FRAME_MAX,
   );

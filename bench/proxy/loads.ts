@@ -1,4 +1,4 @@
-/** The loads. Every message is persistent, confirmed, delivered and acked. */
+/** The loads. Every message is confirmed, delivered and acked, and persistent unless said otherwise. */
 
 import { readdirSync, readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -158,11 +158,17 @@ export function publishAndWait(publisher: Connection, frames: Buffer) {
 }
 
 /** Confirm latency in microseconds, with one publish at a time. */
-export async function oneAtATime(target: Target, queue: string, sizeBytes: number, durationMs: number) {
+export async function oneAtATime(
+  target: Target,
+  queue: string,
+  sizeBytes: number,
+  durationMs: number,
+  persistent = true,
+) {
   const consumer = await startConsumer(target, [queue], USUAL.prefetch);
   const publisher = await Connection.open(target);
   await publisher.openChannel(1, true);
-  const frames = publishFrames(1, queue, sizeBytes);
+  const frames = publishFrames(1, queue, sizeBytes, persistent);
   const samples: number[] = [];
   for (const endMs = performance.now() + durationMs; performance.now() < endMs;) {
     const startMs = performance.now();

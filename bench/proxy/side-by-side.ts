@@ -67,12 +67,17 @@ export async function sideBySide(rounds: number, durationMs: number): Promise<Pa
 
   const latencies = [["Message", "Direct", "HAProxy", "Warren", "Warren ÷ HAProxy"]];
   const cycles = [["Message", "Direct", "HAProxy", "Warren", "Warren ÷ direct"]];
-  for (const [label, sizeBytes] of Object.entries(SIZES)) {
-    const single = await compare(plain, (target) => oneAtATime(target, QUEUE, sizeBytes, durationMs / 2));
+  // A transient message is confirmed without waiting for the disk, which lays the proxy's own delay bare.
+  for (const [label, sizeBytes] of Object.entries({ ...SIZES, "1 KiB, transient": 1024 })) {
+    const persistent = !label.endsWith("transient");
+    const single = await compare(plain, (target) =>
+      oneAtATime(target, QUEUE, sizeBytes, durationMs / 2, persistent),
+    );
     for (const measure of ["p50", "p99"]) {
       const [direct, theirs, ours] = Object.values(single).map((each) => each[measure]);
       latencies.push([`${label}, ${measure}`, ...[direct, theirs, ours].map(spread), ratio(ours, theirs)]);
     }
+    if (!persistent) continue;
     const brief = await compare(plain, (target) => shortLived(target, QUEUE, sizeBytes, durationMs / 2));
     cycles.push([
       label,

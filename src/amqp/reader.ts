@@ -48,11 +48,10 @@ function hasContent(id: number): boolean {
 export class CommandReader {
   /** The largest payload taken. RabbitMQ lets a payload reach `frame_max`, 8 bytes over the rule. */
   frameMax: number;
-  /** Memory held for frames and messages that are not yet whole. */
-  storedBytes = 0;
   private readonly sink: CommandSink;
   private readonly messageMaxBytes: number;
   private assemblies: Map<number, Assembly> | undefined;
+  private assemblyBytes = 0;
   private partial = EMPTY;
   private partialLength = 0;
   private stopped = false;
@@ -63,12 +62,17 @@ export class CommandReader {
     this.messageMaxBytes = messageMaxBytes;
   }
 
+  /** Memory held for frames and messages that are not yet whole. */
+  get storedBytes(): number {
+    return this.assemblyBytes + this.partial.length;
+  }
+
   /** Drops what is incomplete and ignores what follows, also the rest of a chunk being read. */
   stop(): void {
     this.stopped = true;
     this.assemblies = undefined;
     this.partial = EMPTY;
-    this.partialLength = this.storedBytes = 0;
+    this.partialLength = this.assemblyBytes = 0;
   }
 
   push(chunk: Buffer, start = 0, end: number = chunk.length): void {
@@ -84,25 +88,30 @@ export class CommandReader {
 
   /** Collects a frame that straddles chunks: first its head, which gives its size, then the rest. */
   private gather(chunk: Buffer, offset: number, end: number): number {
-    if (this.partialLength === 0) this.resizePartial(PAYLOAD_OFFSET);
+    if (this.partialLength === 0) this.partial = Buffer.allocUnsafe(PAYLOAD_OFFSET);
     const taken = Math.min(end - offset, this.partial.length - this.partialLength);
     this.partialLength += chunk.copy(this.partial, this.partialLength, offset, offset + taken);
     const partial = this.partial;
     if (this.partialLength === PAYLOAD_OFFSET && partial.length === PAYLOAD_OFFSET) {
       this.checkHead(partial, 0);
-      this.resizePartial(frameEnd(partial, 0));
+      this.partial = this.placeFor(partial);
       this.partial.set(partial);
     } else if (this.partialLength === partial.length) {
-      this.resizePartial(0);
+      this.partial = EMPTY;
       this.partialLength = 0;
       this.readFrame(partial, 0, partial.length);
     }
     return offset + taken;
   }
 
-  private resizePartial(sizeBytes: number): void {
-    this.storedBytes += sizeBytes - this.partial.length;
-    this.partial = sizeBytes === 0 ? EMPTY : Buffer.allocUnsafe(sizeBytes);
+  /** A body frame is gathered where it will stay, which spares a large message a copy. */
+  private placeFor(head: Buffer): Buffer {
+    const frameBytes = frameEnd(head, 0);
+    const assembly = head[0] === BODY_FRAME ? this.assemblies?.get(readShort(head, 1)) : undefined;
+    const bodyBytesAfter = (assembly?.remaining ?? 0) - (frameBytes - FRAME_OVERHEAD);
+    return assembly?.bytes && bodyBytesAfter >= 0
+      ? this.roomFor(assembly, frameBytes, bodyBytesAfter)
+      : Buffer.allocUnsafe(frameBytes);
   }
 
   private checkHead(bytes: Buffer, start: number): void {
@@ -147,7 +156,7 @@ export class CommandReader {
     }
     this.assemblies ??= new Map();
     this.assemblies.set(channel, { bytes: copyOf(bytes, start, end), length: end - start, remaining: -1 });
-    this.storedBytes += end - start;
+    this.assemblyBytes += end - start;
     return end;
   }
 
@@ -193,36 +202,41 @@ export class CommandReader {
       }
       assembly.remaining = readLongLong(bytes, start + PAYLOAD_OFFSET + 4);
       if (assembly.remaining > this.messageMaxBytes) {
-        this.storedBytes -= assembly.bytes!.length;
+        this.assemblyBytes -= assembly.bytes!.length;
         assembly.bytes = undefined;
         this.sink.oversized(channel, assembly.remaining);
         return;
       }
     }
-    if (assembly.bytes && size > 0) this.append(assembly, assembly.bytes, bytes, start, end);
+    if (assembly.bytes && size > 0) {
+      const room = this.roomFor(assembly, end - start, assembly.remaining);
+      const isInPlace = room.buffer === bytes.buffer && room.byteOffset === bytes.byteOffset + start;
+      if (!isInPlace) bytes.copy(room, 0, start, end);
+      assembly.length += end - start;
+    }
     if (assembly.remaining > 0) return;
     this.assemblies!.delete(channel);
     if (this.assemblies!.size === 0) this.assemblies = undefined;
     if (!assembly.bytes) return;
-    this.storedBytes -= assembly.bytes.length;
+    this.assemblyBytes -= assembly.bytes.length;
     this.sink.command(channel, assembly.bytes, 0, assembly.length);
   }
 
-  private append(assembly: Assembly, current: Buffer, bytes: Buffer, start: number, end: number): void {
-    const needed = assembly.length + end - start;
-    let target = current;
+  /** Where the assembly's next frame goes. It grows to take one of that size, and what should follow it. */
+  private roomFor(assembly: Assembly, frameBytes: number, bodyBytesAfter: number): Buffer {
+    const needed = assembly.length + frameBytes;
+    const current = assembly.bytes!;
     if (needed > current.length) {
-      const framesLeft = Math.ceil(assembly.remaining / (this.frameMax - FRAME_OVERHEAD));
-      const expected = assembly.remaining + framesLeft * FRAME_OVERHEAD;
+      const expected =
+        bodyBytesAfter + Math.ceil(bodyBytesAfter / (this.frameMax - FRAME_OVERHEAD)) * FRAME_OVERHEAD;
       // Small body frames overrun the estimate; a margin keeps that from costing a copy for each.
-      const margin = bytes[start] === BODY_FRAME && assembly.remaining > 0 ? needed >>> 3 : 0;
-      target = Buffer.allocUnsafe(
+      const margin = bodyBytesAfter > 0 ? needed >>> 3 : 0;
+      assembly.bytes = Buffer.allocUnsafe(
         needed + Math.min(expected + margin, Math.max(needed, FIRST_RESERVE_BYTES)),
       );
-      current.copy(target, 0, 0, assembly.length);
-      this.storedBytes += target.length - current.length;
-      assembly.bytes = target;
+      current.copy(assembly.bytes, 0, 0, assembly.length);
+      this.assemblyBytes += assembly.bytes.length - current.length;
     }
-    assembly.length += bytes.copy(target, assembly.length, start, end);
+    return assembly.bytes!.subarray(assembly.length, needed);
   }
 }
