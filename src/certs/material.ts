@@ -28,6 +28,8 @@ export type Role = "server" | "client";
 export interface Material {
   /** Our own certificate. */
   readonly leaf: X509Certificate | undefined;
+  /** The CAs that are sent with it. */
+  readonly issuers: readonly X509Certificate[];
   readonly trust: Trust | undefined;
   /** Complete, since `setSecureContext` resets whatever is left out. */
   readonly options: SecureContextOptions;
@@ -56,20 +58,27 @@ export function toMaterial(files: TlsFiles, contents: Contents, role: Role): Mat
   };
   const options: SecureContextOptions = { minVersion: "TLSv1.2" };
   let leaf: X509Certificate | undefined;
+  let issuers: X509Certificate[] = [];
   if (files.cert !== undefined && files.key !== undefined) {
     const certificates = parseCertificates(text("cert"), files.cert);
     const key = parsePrivateKey(text("key"), files.key);
     const chain = checkChain(certificates, key, { source: files.cert, keySource: files.key, role });
     Object.assign(options, { cert: certificatesPem(chain), key: privateKeyPem(key) });
-    [leaf] = chain;
+    [leaf, ...issuers] = chain;
   }
   const trust = files.ca === undefined ? undefined : parseTrust(text("ca"), files.ca);
   if (trust) options.ca = certificatesPem(trust.certificates);
   try {
-    return { leaf, trust, options, context: createSecureContext(options) };
+    return { leaf, issuers, trust, options, context: createSecureContext(options) };
   } catch (error) {
     throw new UserError(`${files.cert ?? files.ca}: OpenSSL refuses it: ${messageOf(error)}`);
   }
+}
+
+/** A chain that is cut between two certificates is valid PEM. Only the chain before it shows what is gone. */
+export function losesIntermediate({ leaf, issuers }: Material, before: Material): boolean {
+  if (!leaf || issuers.length > 0) return false;
+  return before.issuers.some((ca) => ca.subject !== ca.issuer && hasSigned(ca, leaf));
 }
 
 export async function readTrust(file: string | undefined): Promise<Trust | undefined> {

@@ -5,7 +5,15 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { messageOf, UserError } from "../support/errors.ts";
 import { type CertificateSummary, dateProblem, expiryMs, isoTime, summarize } from "./certificate.ts";
 import { MissingFile } from "./files.ts";
-import { type Contents, type Material, readContents, readTrust, type Role, toMaterial } from "./material.ts";
+import {
+  type Contents,
+  losesIntermediate,
+  type Material,
+  readContents,
+  readTrust,
+  type Role,
+  toMaterial,
+} from "./material.ts";
 import type { TlsOptions } from "./options.ts";
 import {
   issuerTimeoutMs,
@@ -200,7 +208,13 @@ export class CertificateStore {
 
   #apply(contents: Contents): void {
     const before = this.#material as Material | undefined;
-    this.#material = toMaterial(this.#options, contents, this.#role);
+    const material = toMaterial(this.#options, contents, this.#role);
+    if (before && losesIntermediate(material, before)) {
+      throw new UserError(
+        `${this.#file}: it is truncated, with the intermediate CA gone; if that is meant, restart`,
+      );
+    }
+    this.#material = material;
     this.#contents = contents;
     const { leaf } = this.#material;
     const { renew } = this.#options;

@@ -4,6 +4,7 @@ import { connect as connectTcp } from "node:net";
 import { join } from "node:path";
 import { connect, credentials } from "amqplib";
 import { beforeAll, expect, test } from "vitest";
+import { socketOf } from "../../src/certs/dialer.ts";
 import { Child, run } from "../../src/local/child.ts";
 import { fetchDebianPackages, findProgram, obtainProgram } from "../../src/local/debian-packages.ts";
 import { ADMIN, type Rabbit, runCli, startNode, tempDir, until } from "../support/index.ts";
@@ -169,6 +170,23 @@ test("EXTERNAL logs a mapped identity in as its broker user, and an unmapped one
   expect(JSON.stringify(warren.logs) + (await (await warren.get("/api/certificates")).text())).not.toMatch(
     /pässword|PRIVATE/,
   );
+});
+
+test("what a client publishes just before it hangs up is not lost in TLS", async () => {
+  const { url } = await start();
+  const { connection, channel: observer } = await open(url, billing.tls);
+  const { queue } = await observer.assertQueue("parting");
+  const publisher = (await connect(url, billing.tls)).on("error", () => {});
+  const channel = await publisher.createChannel();
+  for (let count = 1; count < 2000; count++) channel.sendToQueue(queue, Buffer.alloc(10_000));
+  const socket = socketOf(publisher);
+  const write = socket.write.bind(socket);
+  // amqplib cannot say when its own buffers are empty.
+  socket.write = (bytes: Buffer) => (bytes.includes("the last") ? !socket.end(bytes) : write(bytes));
+  channel.sendToQueue(queue, Buffer.from("the last"));
+  await until(async () => (await observer.checkQueue(queue)).messageCount === 2000);
+  expect(await observer.deleteQueue(queue)).toEqual({ messageCount: 2000 });
+  await connection.close();
 });
 
 test("without clientCa no certificate is asked for, and adding it closes those who have none", async () => {

@@ -108,6 +108,38 @@ describe("reading", () => {
     }
   });
 
+  test("a chain that is cut after its first certificate does not replace the whole one", async () => {
+    const dir = tempDir();
+    const make = (name: string, issuer: string, issuerKey: string) =>
+      openssl(
+        [
+          "req",
+          "-x509",
+          "-newkey",
+          "ed25519",
+          "-nodes",
+          "-subj",
+          `/CN=${name}`,
+          "-keyout",
+          name,
+          "-CA",
+          issuer,
+          "-CAkey",
+          issuerKey,
+        ],
+        dir,
+      );
+    const middle = await make("middle", ca.file, join(ca.dir, "ca.key"));
+    writeFileSync(join(dir, "middle.pem"), middle);
+    const leaf = await make("leaf", "middle.pem", "middle");
+    const files = write({ cert: leaf + middle, key: read(join(dir, "leaf")) });
+    const store = await open(files);
+    writeFileSync(files.cert, leaf);
+    await store.reload();
+    expect(store.status().reloadError).toMatch(/tls\.crt: it is truncated/);
+    expect(store.material.options.cert).toBe(leaf + middle);
+  });
+
   test("the proxy exits with one line that names the file, relative to its config", async () => {
     const files = write({ cert: expired.cert, key: expired.key });
     const config = join(files.cert, "..", "warren.yaml");
