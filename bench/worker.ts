@@ -1,7 +1,7 @@
 /**
  * `npm run bench:worker`: how fast the worker empties a full queue, against the least that could do the job.
- * Every contender is its own process on the same broker. The rate is taken between the moments when a tenth
- * and nine tenths of the messages have left the queue, so start-up does not count.
+ * Every contender is its own process on the same broker. The rate is taken from the moment when a tenth of
+ * the messages have left the queue, so start-up does not count, until nine tenths have or five seconds pass.
  */
 
 import { cpus } from "node:os";
@@ -19,8 +19,9 @@ const { values } = parseArgs({ options: { rounds: { type: "string", default: "3"
 const ROUNDS = Number(values.rounds);
 if (!Number.isInteger(ROUNDS) || ROUNDS < 1) throw new Error("--rounds takes a whole number above 0");
 const BOLT_MESSAGES = 40_000;
-const EXEC_MESSAGES = 2000;
+const EXEC_MESSAGES = 1500;
 const BODY = Buffer.from("x".repeat(100));
+const WINDOW_MS = 5000;
 const RUN_TIMEOUT_MS = 120_000;
 const HANDLER = "/bin/cat";
 
@@ -42,14 +43,15 @@ const SDK = `
 /** No broker: it only starts the handler, feeds it and reads it. */
 const SPAWN_LOOP = `(async () => {
   const startMs = performance.now();
-  for (let count = 0; count < ${EXEC_MESSAGES}; count++) {
+  let count = 0;
+  for (; count < ${EXEC_MESSAGES} && performance.now() - startMs < ${WINDOW_MS}; count++) {
     const child = require("node:child_process").spawn("${HANDLER}");
     child.stdin.end("${BODY.toString()}");
     child.stdout.resume();
     child.stderr.resume();
     await new Promise((resolve) => child.on("close", resolve));
   }
-  console.log(${EXEC_MESSAGES} * 1000 / (performance.now() - startMs));
+  console.log(count * 1000 / (performance.now() - startMs));
 })()`;
 
 const amqpConsume = await obtainProgram("amqp-consume", ["amqp-tools"]);
@@ -62,19 +64,21 @@ async function drainRate(total: number, command: (queue: string) => string[], en
   const { queue } = await channel.assertQueue(`bench-${++queues}`);
   for (let sent = 1; sent <= total; sent++) {
     channel.sendToQueue(queue, BODY, { persistent: true, messageId: `${queue}-${sent}` });
-    if (sent % 1000 === 0) await channel.waitForConfirms();
+    if (sent % 1000 === 0 || sent === total) await channel.waitForConfirms();
   }
   const child = new Child(command(queue), { env: { ...process.env, ...env } });
   const deadlineMs = performance.now() + RUN_TIMEOUT_MS;
-  const reach = async (share: number) => {
+  const reach = async (share: number, untilMs = Infinity) => {
     while (child.running && performance.now() < deadlineMs) {
       const { messageCount } = await channel.checkQueue(queue);
-      if (messageCount <= share * total) return { messageCount, atMs: performance.now() };
+      const atMs = performance.now();
+      if (messageCount <= share * total || atMs > untilMs) return { messageCount, atMs };
       await sleep(25);
     }
     throw new Error(`the queue was not emptied:\n${child.output}`);
   };
-  const [from, to] = [await reach(0.9), await reach(0.1)];
+  const from = await reach(0.9);
+  const to = await reach(0.1, from.atMs + WINDOW_MS);
   await child.stop(10_000);
   if (/"level":"(warn|error)"/.test(child.output)) throw new Error(`a handler failed:\n${child.output}`);
   await channel.deleteQueue(queue);

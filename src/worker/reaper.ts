@@ -1,10 +1,9 @@
-/** What cleans up after a worker that could not: one that was killed with SIGKILL, or that crashed. */
+/** Cleans up after the worker however it ends, SIGKILL included. */
 
 import { type ChildProcessByStdio, spawn } from "node:child_process";
 import type { Writable } from "node:stream";
 import { fileURLToPath } from "node:url";
 import { FIRST_RESTART_DELAY_MS } from "./limits.ts";
-import { sigkill } from "./process-table.ts";
 
 export interface Remains {
   readonly prefix: string;
@@ -22,7 +21,6 @@ const SCRIPT = fileURLToPath(new URL("./reap.js", import.meta.url));
 export class Reaper {
   readonly #remains: () => Remains;
   #child: ChildProcessByStdio<Writable, null, null> | undefined;
-  #dismissed = false;
 
   constructor(remains: () => Remains) {
     this.#remains = remains;
@@ -34,13 +32,7 @@ export class Reaper {
     if (stdin && !stdin.writableNeedDrain) stdin.write(`${JSON.stringify(this.#remains())}\n`);
   }
 
-  dismiss(): void {
-    this.#dismissed = true;
-    if (this.#child?.pid) sigkill(-this.#child.pid);
-  }
-
   #start(): void {
-    if (this.#dismissed) return;
     const child = spawn("/bin/sh", ["-c", WAIT, "warren-reaper", process.execPath, SCRIPT], {
       detached: true,
       cwd: "/",

@@ -103,7 +103,6 @@ export class Supervisor implements ProcessHost {
     this.#killStrays();
     await Promise.all(handlers.map(({ ended }) => ended));
     this.scratch.remove(this.scratch.folder);
-    this.#reaper.dismiss();
   }
 
   /** Kills every process of every handler that is no longer watched. */

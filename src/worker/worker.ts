@@ -65,6 +65,16 @@ export class Worker {
   }
 
   async start(): Promise<void> {
+    try {
+      await this.#start();
+    } catch (error) {
+      // The processes that did start are about to be killed, which is no crash.
+      this.#runner.drain();
+      throw error;
+    }
+  }
+
+  async #start(): Promise<void> {
     const runner = this.#runner;
     await runner.start();
     if (runner instanceof SpoutRunner || this.#stopping) return;
@@ -97,7 +107,7 @@ export class Worker {
   #toSdkError(error: unknown): unknown {
     if (!(error instanceof HandlerFailure)) return error;
     this.counts.failures[error.cause]++;
-    const details = { cause: error, reason: error.cause, stderr: error.stderr || undefined };
+    const details = { reason: error.cause, stderr: error.stderr || undefined };
     if (error.verdict === "retry") return new HandlerError(error.message, details);
     if (error.verdict === "dead") return new DeadLetterError(error.message, details);
     return new RequeueError(error.message, { cause: error, delay: this.#stopping ? 0 : REQUEUE_DELAY_MS });
@@ -106,9 +116,10 @@ export class Worker {
   #onOutcome({ type, messageId, attempt, error }: Outcome): void {
     this.counts.outcomes[type]++;
     if (error === undefined) return this.#log.debug({ messageId, attempt, outcome: type }, type);
-    const cause =
-      error instanceof Error && error.cause instanceof HandlerFailure ? error.cause.cause : undefined;
-    const level = type === "dead-lettered" ? "error" : "warn";
+    const failure = error instanceof RequeueError && error.cause instanceof HandlerFailure && error.cause;
+    const cause = failure ? failure.cause : error instanceof HandlerError ? error.reason : undefined;
+    // On a stop, the messages that only waited go back as a matter of course.
+    const level = type === "dead-lettered" ? "error" : this.#stopping && failure ? "debug" : "warn";
     this.#log[level]({ messageId, attempt, outcome: type, cause }, messageOf(error));
   }
 }

@@ -61,7 +61,7 @@ describe.concurrent("a message", () => {
     expect(await scene.deadLetter()).toMatchObject({
       attempts: 3,
       reason: "exit",
-      error: expect.stringContaining("the handler exited with code 1"),
+      error: "the handler exited with code 1",
     });
     expect(scene.lines("runs")).toEqual(["0 1", "65 1", "1 1", "1 2", "1 3"]);
     await until(async () => (await worker.metric("messages_total", "dead-lettered")) === 2);

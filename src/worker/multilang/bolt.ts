@@ -56,11 +56,15 @@ export class Bolt<J extends Job> extends Component {
     return this.#givenSinceIdle === 1 && this.#tuples.size === 1;
   }
 
-  /** A process that has just settled its last tuple may be about to exit over it, as pystorm does. */
+  /**
+   * A process that has just settled its last tuple may be about to exit over it, as pystorm does. So a
+   * tuple that is to run alone waits until the process has answered a heartbeat.
+   */
   accepts(exclusive: boolean): boolean {
+    const { maxPending } = this.topology.options;
     if (!this.ready) return false;
-    if (this.#tuples.size === 0) return this.#idle;
-    return !exclusive && !this.#exclusive && this.#tuples.size < this.topology.options.maxPending;
+    if (exclusive || this.#exclusive || maxPending === 1) return this.#idle;
+    return this.#tuples.size < maxPending;
   }
 
   give(job: J, exclusive: boolean): void {
@@ -135,6 +139,7 @@ export class Bolt<J extends Job> extends Component {
     if (this.busy) return;
     this.#progress();
     this.#idle = true;
+    this.#exclusive = false;
     this.#givenSinceIdle = 0;
     this.markStarted();
     this.#onRoom();
@@ -166,8 +171,8 @@ export class Bolt<J extends Job> extends Component {
     if (id === this.#heartbeatId) return this.#onSync();
     if (this.#isSystemId(id)) return;
     this.#settle(command, id);
-    if (this.busy) this.#onRoom();
-    else this.#sendHeartbeat();
+    this.#onRoom();
+    if (!this.busy) this.#sendHeartbeat();
   }
 
   #settle(command: "ack" | "fail", id: unknown): void {

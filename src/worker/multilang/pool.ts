@@ -51,8 +51,9 @@ export class BoltPool implements MessageRunner {
     return new Promise((resolve, reject) => {
       const suspicion =
         message.messageId !== undefined && this.#culprits.delete(message.messageId) ? SUSPECT : 0;
-      this.#waiting.push({ message, members: tupleMembers(message), suspicion, resolve, reject });
-      this.#dispatch();
+      const job = { message, members: tupleMembers(message), suspicion, resolve, reject };
+      this.#waiting.push(job);
+      this.#dispatch(job);
     });
   }
 
@@ -65,7 +66,8 @@ export class BoltPool implements MessageRunner {
     await Promise.all([...this.#crew.members].map((bolt) => bolt.close()));
   }
 
-  #dispatch(): void {
+  /** A job that has only just come is spared the look at its signal, which is slow to make. */
+  #dispatch(newest?: Waiting): void {
     if (this.#crew.draining) return this.#giveBack("the worker is stopping");
     for (let job = this.#waiting[0]; job; job = this.#waiting[0]) {
       const exclusive = job.suspicion >= SUSPECT;
@@ -75,7 +77,8 @@ export class BoltPool implements MessageRunner {
       }
       if (!best) return this.#watchOutage();
       this.#waiting.shift();
-      if (job.message.signal.aborted) job.reject(blameless("the message was withdrawn while it waited"));
+      if (job !== newest && job.message.signal.aborted)
+        job.reject(blameless("the message was withdrawn while it waited"));
       else best.give(job, exclusive);
     }
   }
