@@ -39,7 +39,10 @@ try {
       console.log(`
 ${client}, ${placement}: ${kept ? "ok" : "FAILED"}
   confirmed            ${run.messages}, of which ${run.lost} lost
-  longest confirm gap  ${run.longestGapMs.toFixed(0)} ms (limit ${LONGEST_GAP_MS}), ${(run.longestGapAtMs / 1000).toFixed(2)} s from the kill
+  longest confirm gap  ${run.longestGapMs.toFixed(0)} ms (limit ${LONGEST_GAP_MS})
+    before the kill    ${run.gapMs.before.toFixed(0)} ms
+    at the kill        ${run.gapMs.failover.toFixed(0)} ms
+    restart and join   ${run.gapMs.after.toFixed(0)} ms
   slowest confirm      ${run.slowestConfirmMs.toFixed(0)} ms
   replayed publishes   ${run.replayedPublishes} duplicates, of ${run.unconfirmedAtKill} unconfirmed at the kill
   forgotten acks       ${run.forgottenAcks} duplicates

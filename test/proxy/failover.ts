@@ -101,8 +101,9 @@ export async function failOver({ warren, nodes, loads, count, outlastReturn }: F
 
   await untilAll(({ confirmed }) => confirmed >= count / 3);
   const fromMs = nowMs();
-  await victim.kill();
+  const exited = victim.kill();
   const kill = { fromMs, toMs: nowMs() };
+  await exited;
   const returning = victim.start().then(() => warren.untilState(name, "up"));
   if (outlastReturn) await returning;
   for (const client of clients) client.finish();

@@ -4,7 +4,10 @@ export function nowMs() {
   return Number(process.hrtime.bigint()) / 1e6;
 }
 
-/** The signal was sent at `fromMs`, and the process had gone by `toMs`. */
+/** A gap between confirms that begins this soon after the kill is put down to the failover. */
+const FAILOVER_MS = 1000;
+
+/** The signal was sent between these times. */
 export interface Kill {
   fromMs: number;
   toMs: number;
@@ -61,14 +64,17 @@ export class Ledger {
       slowestConfirmMs = Math.max(slowestConfirmMs, this.#confirmedAtMs[id] - sentAtMs);
     });
     const times = this.#confirmedAtMs.toSorted((a, b) => a - b);
-    const gaps = times.slice(1).map((atMs, index) => ({ atMs, lengthMs: atMs - times[index] }));
-    const longest = gaps.reduce((most, gap) => (gap.lengthMs > most.lengthMs ? gap : most));
+    const gapMs = { before: 0, failover: 0, after: 0 };
+    times.slice(1).forEach((endMs, index) => {
+      const startMs = times[index];
+      const period = endMs < kill.fromMs ? "before" : startMs < kill.toMs + FAILOVER_MS ? "failover" : "after";
+      gapMs[period] = Math.max(gapMs[period], endMs - startMs);
+    });
     return {
       messages: this.sentAtMs.length,
       ...result,
-      longestGapMs: longest.lengthMs,
-      /** When that gap began, counted from the kill. */
-      longestGapAtMs: longest.atMs - longest.lengthMs - kill.fromMs,
+      longestGapMs: Math.max(...Object.values(gapMs)),
+      gapMs,
       slowestConfirmMs,
     };
   }
