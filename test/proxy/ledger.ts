@@ -67,7 +67,8 @@ export class Ledger {
     const gapMs = { before: 0, failover: 0, after: 0 };
     times.slice(1).forEach((endMs, index) => {
       const startMs = times[index];
-      const period = endMs < kill.fromMs ? "before" : startMs < kill.toMs + FAILOVER_MS ? "failover" : "after";
+      const period =
+        endMs < kill.fromMs ? "before" : startMs < kill.toMs + FAILOVER_MS ? "failover" : "after";
       gapMs[period] = Math.max(gapMs[period], endMs - startMs);
     });
     return {

@@ -190,6 +190,19 @@ describe("through relays", () => {
       expect(channel.texts).toEqual(range(50).map(String));
     });
 
+    test("a client that declared non-durable topology is closed on their return, to declare it again", async () => {
+      const channel = await open();
+      await declare(channel, "plain", { durable: false });
+      refuseAll();
+      await channel.client.control.next("connection.blocked");
+      await until(async () => (await warren.nodes()).every(({ state }) => state === "down"));
+      await healAll();
+      expect(await channel.client.closed()).toMatchObject({
+        replyCode: 320,
+        replyText: expect.stringContaining("declare non-durable topology again"),
+      });
+    });
+
     test("clients get connection.blocked, and 320 after holdFor, with nothing confirmed", async () => {
       await reconfigure({ health: { downAfter: "20s", holdFor: "2s" } });
       onTestFinished(() => reconfigure());
