@@ -3,6 +3,7 @@
 import { parseDurationMs } from "../support/units.ts";
 import { WarrenError } from "./errors.ts";
 import { MAX_TIMEOUT_MS, NAME_BYTES, SHORT_STRING_BYTES } from "./limits.ts";
+import { isDeadQueue } from "./routes.ts";
 import type { Duration } from "./types.ts";
 
 export function invalid(message: string): WarrenError {
@@ -54,7 +55,13 @@ export function optionalText(name: string, value: string | undefined, maxBytes?:
 }
 
 /** RabbitMQ drops line breaks from a name that is declared, but not from one that is published to. */
-export function brokerName(what: string, value: string, maxBytes: number = NAME_BYTES): string {
+export function brokerName(what: string, value: string, maxBytes: number = SHORT_STRING_BYTES): string {
   if (/[\r\n]/.test(text(what, value, maxBytes))) throw invalid(`${what} must not hold a line break`);
   return value;
+}
+
+/** The dead letters of a queue with the longest name can be read too. */
+export function queueName(value: string): string {
+  const suffixBytes = typeof value === "string" && isDeadQueue(value) ? ".dead".length : 0;
+  return brokerName("the queue's name", value, NAME_BYTES + suffixBytes);
 }

@@ -1,5 +1,5 @@
 import { EventEmitter } from "node:events";
-import { brokerName, checkKeys, durationMs, integer, invalid } from "./checks.ts";
+import { checkKeys, durationMs, integer, invalid, queueName } from "./checks.ts";
 import { Connector } from "./connector.ts";
 import { Dedup, type Store } from "./dedup.ts";
 import type { Host } from "./dispatcher.ts";
@@ -105,7 +105,7 @@ class WarrenClient implements api.Client {
 
   async replay(queue: string, options: api.ReplayOptions = {}): Promise<api.Replayed> {
     checkKeys("replay", options, { limit: true, signal: true });
-    brokerName("the queue's name", queue);
+    queueName(queue);
     const limit = integer("limit", options.limit ?? Number.MAX_SAFE_INTEGER, 1, Number.MAX_SAFE_INTEGER);
     const closing = this.#closing.signal;
     if (closing.aborted) throw closed();

@@ -22,7 +22,7 @@ interface Entry {
   returned: boolean;
   /** An earlier publish of it was never answered. */
   maybeSent: boolean;
-  readonly answer: (error?: SendError) => void;
+  answer: ((error?: SendError) => void) | undefined;
 }
 
 /** A confirm channel and what is unanswered on it. */
@@ -89,7 +89,8 @@ export class Outbox {
         returned: false,
         maybeSent: false,
         answer: (error) => {
-          entry.message = undefined;
+          // The entry may stay in line for a while, and this closure holds the message too.
+          entry.message = entry.answer = undefined;
           clearTimeout(timer);
           forget?.();
           this.#heldBytes -= sizeBytes;
@@ -129,7 +130,7 @@ export class Outbox {
   #fail(entry: Entry, code: ErrorCode, why: string, cause?: unknown): void {
     if (!entry.message) return;
     const { messageId } = entry.message.properties;
-    entry.answer(
+    entry.answer?.(
       new SendError(code, why, { messageId, maybeSent: entry.maybeSent || entry.inFlight, cause }),
     );
   }
@@ -228,7 +229,7 @@ export class Outbox {
         this.#fail(entry, "UNROUTABLE", `no queue takes messages for ${route.label}`);
       }
     } else if (route) {
-      entry.answer();
+      entry.answer?.();
     }
     this.#pump();
   }

@@ -5,7 +5,16 @@ import { inspect } from "node:util";
 import type { Message as Delivered, Options } from "amqplib";
 import { messageOf } from "../support/errors.ts";
 import { encodeBody } from "./body.ts";
-import { brokerName, checkKeys, durationMs, integer, invalid, oneOf, optionalText } from "./checks.ts";
+import {
+  brokerName,
+  checkKeys,
+  durationMs,
+  integer,
+  invalid,
+  oneOf,
+  optionalText,
+  queueName,
+} from "./checks.ts";
 import { HandlerAbortedError, HandlerError } from "./errors.ts";
 import {
   FORMAT_VERSION,
@@ -18,7 +27,7 @@ import {
   tail,
 } from "./headers.ts";
 import * as limits from "./limits.ts";
-import { queueRoute, type Route, topicRoute } from "./routes.ts";
+import { queueRoute, REPLY_PREFIX, type Route, topicRoute } from "./routes.ts";
 import type { Headers, Properties, SendOptions } from "./types.ts";
 
 export interface Outgoing {
@@ -53,8 +62,10 @@ export function newMessage(name: string, body: unknown, options: SendOptions): O
   const delayMs = durationMs("delay", delay, 0, limits.MAX_DELAY_MS);
   const ttlMs = ttl === undefined ? undefined : durationMs("ttl", ttl, 1, limits.MAX_TTL_MS);
   const route = oneOf("topic", topic, [true, false])
-    ? topicRoute(brokerName("the topic", name, limits.SHORT_STRING_BYTES), delayMs)
-    : queueRoute(brokerName("the queue's name", name), delayMs);
+    ? topicRoute(brokerName("the topic", name), delayMs)
+    : queueRoute(queueName(name), delayMs);
+  const isReply = !topic && name.startsWith(REPLY_PREFIX);
+  if (isReply && delayMs > 0) throw invalid("a direct reply cannot be delayed");
 
   const headers = options.headers === undefined ? {} : ownHeaders(options.headers);
   if (key !== undefined) headers[HEADER.key] = optionalText("key", key, limits.KEY_BYTES);
@@ -65,7 +76,7 @@ export function newMessage(name: string, body: unknown, options: SendOptions): O
 
   const { content, contentType } = encodeBody(body);
   const properties = {
-    mandatory: true,
+    mandatory: !isReply,
     persistent: true,
     messageId: optionalText("messageId", options.messageId) ?? randomUUID(),
     timestamp: Math.floor(Date.now() / 1000),

@@ -9,6 +9,19 @@ const DUE_TOPICS = "warren.topics.due";
 /** A headers exchange ignores names that start with "x-". */
 export const DELAY_HEADER_PREFIX = "warren-delay-";
 
+/**
+ * A classic queue dead-letters without a confirm, so the next queue need not write the message to disk, and
+ * a crash even seconds later loses it. These make the broker keep it until the next queue has confirmed.
+ */
+const DELAY_QUEUE_ARGUMENTS = {
+  "x-queue-type": "quorum",
+  "x-dead-letter-strategy": "at-least-once",
+  "x-overflow": "reject-publish",
+};
+
+/** A direct reply-to address is no queue, and RabbitMQ returns a mandatory message that it has delivered there. */
+export const REPLY_PREFIX = "amq.rabbitmq.reply-to.";
+
 export interface Route {
   /** For errors, such as `the queue "orders"`. */
   readonly label: string;
@@ -21,6 +34,10 @@ export interface Route {
 
 export function deadQueueOf(queue: string): string {
   return `${queue}.dead`;
+}
+
+export function isDeadQueue(queue: string): boolean {
+  return queue.endsWith(".dead");
 }
 
 function queueNeed(name: string): Need & { kind: "queue" } {
@@ -45,7 +62,7 @@ const DUE_TOPIC_NEEDS: readonly Need[] = [
 
 export function consumerNeeds(queue: string, topics: readonly string[]): Need[] {
   // Reading dead letters should not leave a "dead.dead" behind. It is still made if one fails.
-  const queues = queue.endsWith(".dead") ? [queue] : [queue, deadQueueOf(queue)];
+  const queues = isDeadQueue(queue) ? [queue] : [queue, deadQueueOf(queue)];
   return [
     ...queues.map(queueNeed),
     ...(topics.length > 0 ? [exchangeNeed(TOPICS, "topic"), ...DUE_TOPIC_NEEDS] : []),
@@ -55,6 +72,7 @@ export function consumerNeeds(queue: string, topics: readonly string[]): Need[] 
 
 export function queueRoute(queue: string, delayMs = 0): Route {
   const label = `the queue "${queue}"`;
+  if (queue.startsWith(REPLY_PREFIX)) return { label, exchange: "", routingKey: queue, needs: [] };
   if (delayMs === 0) return { label, exchange: "", routingKey: queue, needs: [queueNeed(queue)] };
   // The broker cannot return a delayed message, so its queue is looked for each time.
   const needs = [{ ...queueNeed(queue), maxAgeMs: 0 }];
@@ -95,7 +113,10 @@ function delayed(owner: string, destination: Route, delayMs: number): Route {
     headers[header] = hop;
     needs.push(
       exchangeNeed(exchange, "headers"),
-      { ...queueNeed(queue), args: { "x-message-ttl": hopMs, "x-dead-letter-exchange": next } },
+      {
+        ...queueNeed(queue),
+        args: { ...DELAY_QUEUE_ARGUMENTS, "x-message-ttl": hopMs, "x-dead-letter-exchange": next },
+      },
       { ...bindingNeed(queue, exchange, ""), args: { "x-match": "all", [header]: hop } },
     );
     exchange = next;

@@ -1,11 +1,22 @@
 /** Turns callers' options into checked settings. */
 
 import { formatAddress, parseAddress } from "../support/address.ts";
-import { brokerName, checkKeys, durationMs, integer, invalid, oneOf, optionalText, text } from "./checks.ts";
+import {
+  brokerName,
+  checkKeys,
+  durationMs,
+  integer,
+  invalid,
+  oneOf,
+  optionalText,
+  queueName,
+  text,
+} from "./checks.ts";
 import type { DedupSettings } from "./dedup.ts";
 import { type Endpoint, parseEndpoints, parseUrl } from "./endpoint.ts";
 import { WarrenError } from "./errors.ts";
 import * as limits from "./limits.ts";
+import { isDeadQueue } from "./routes.ts";
 import type { SessionSettings } from "./session.ts";
 import { ClientTls } from "./tls.ts";
 import type * as api from "./types.ts";
@@ -188,7 +199,7 @@ export function consumerSettings<Body>(
   }
   if (!Array.isArray(topics)) throw invalid("topics must be a list");
   return {
-    queue: brokerName("the queue's name", queue),
+    queue: queueName(queue),
     concurrency,
     prefetch: integer("prefetch", prefetch, concurrency, limits.MAX_PREFETCH),
     timeoutMs: durationMs("timeout", options.timeout ?? limits.HANDLER_TIMEOUT_MS),
@@ -196,8 +207,9 @@ export function consumerSettings<Body>(
     retryDelayMs: (attempt) => delayMs && Math.round(Math.min(maxDelayMs, delayMs * factor ** (attempt - 1))),
     decoding: oneOf("decode", options.decode ?? "auto", ["auto", "json", "text", "bytes"]),
     schema,
-    topics: topics.map((topic: string) => brokerName("a topic", topic, limits.SHORT_STRING_BYTES)),
-    dedup: oneOf("dedup", options.dedup ?? true, [true, false]),
+    topics: topics.map((topic: string) => brokerName("a topic", topic)),
+    // A message that is replayed and dies again is news to a reader of dead letters.
+    dedup: oneOf("dedup", options.dedup ?? !isDeadQueue(queue), [true, false]),
   };
 }
 

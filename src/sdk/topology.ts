@@ -105,12 +105,7 @@ export class Topology {
   }
 
   #queueArguments(args: Arguments | undefined): Arguments {
-    const isSafeDelay = this.#queueType === "quorum" && args?.["x-message-ttl"] !== undefined;
-    return {
-      ...args,
-      ...(this.#queueType !== undefined && { "x-queue-type": this.#queueType }),
-      ...(isSafeDelay && { "x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish" }),
-    };
+    return { ...(this.#queueType !== undefined && { "x-queue-type": this.#queueType }), ...args };
   }
 
   async #call<Reply>(method: (channel: Channel) => Promise<Reply>): Promise<Reply> {

@@ -17,7 +17,7 @@ export interface ConnectOptions {
   readonly tls?: TlsOptions | undefined;
   /** In memory by default. `false` turns duplicate suppression off. */
   readonly dedup?: DedupOptions | false | undefined;
-  /** For the queues that the SDK creates. The broker's default if absent. */
+  /** For the queues that the SDK creates, other than delay queues. The broker's default if absent. */
   readonly queueType?: "classic" | "quorum" | undefined;
   /** For one attempt on one URL, and for the first connection to Redis. 10 s. */
   readonly connectTimeout?: Duration | undefined;
@@ -119,7 +119,7 @@ export interface ConsumeOptions<Body = unknown> {
   readonly schema?: StandardSchema<Body> | undefined;
   /** Topics whose messages this queue also gets. `*` stands for one word and `#` for any number. */
   readonly topics?: readonly string[] | undefined;
-  /** `false` turns duplicate suppression off for this consumer. */
+  /** `false` turns duplicate suppression off for this consumer, as it is for a `.dead` queue. */
   readonly dedup?: boolean | undefined;
 }
 

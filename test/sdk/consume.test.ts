@@ -256,6 +256,15 @@ describe("duplicates in memory", () => {
     expect([a, b, off].map((queue) => seen.filter((name) => name === queue).length)).toEqual([1, 5, 3]);
   });
 
+  test("a reader of dead letters sees an id each time it dies", async () => {
+    const { mq, count } = await open({ url });
+    const queue = freshName();
+    await mq.consumeMessage(queue, fail, { retry: { attempts: 1 } });
+    await mq.consumeMessage(`${queue}.dead`, () => {});
+    await Promise.all(range(2).map(() => mq.sendMessage(queue, 1, { messageId: "same" })));
+    await expect.poll(() => count("handled")).toBe(2);
+  });
+
   test("a duplicate takes over when the first delivery fails", async () => {
     const { mq, count } = await open({ url });
     const queue = freshName();
@@ -344,4 +353,22 @@ describe("recovery and close", () => {
       .poll(() => broker.use((channel) => channel.checkQueue(queue)))
       .toMatchObject({ consumerCount: 0 });
   });
+});
+
+test("no delayed message is lost when the broker is killed while they pass from queue to queue", async () => {
+  const { mq } = await open({ url, sendTimeout: "2m" });
+  const queue = freshName();
+  let sent = 0;
+  let isSending = true;
+  const senders = range(10).map(async () => {
+    while (isSending) await mq.sendMessage(queue, sent++, { delay: 220 });
+  });
+  await until(async () => (await broker.depth(queue)) > 100);
+  await node.kill();
+  isSending = false;
+  await node.start();
+  await Promise.all(senders);
+  const seen = new Set();
+  await mq.consumeMessage(queue, ({ body }) => seen.add(body), { concurrency: 50 });
+  await expect.poll(() => seen.size).toBe(sent);
 });

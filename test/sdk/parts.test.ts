@@ -15,7 +15,7 @@ import { errorOf, range } from "./support.ts";
 
 const seed = 5;
 
-test("any delay is at most 9 ms late, and all of them share 146 queues at most", () => {
+test("any delay is at most 9 ms late, and all of them share 139 queues at most", () => {
   const queues = new Set<string>();
   const anyDelay = fc
     .integer({ min: 1, max: 10 })
@@ -23,13 +23,13 @@ test("any delay is at most 9 ms late, and all of them share 146 queues at most",
   fc.assert(
     fc.property(anyDelay, (delayMs) => {
       const lateMs = hopsOf(delayMs).reduce((sum, hopMs) => sum + hopMs) - delayMs;
-      const { needs } = queueRoute("q".repeat(NAME_BYTES), delayMs);
+      const { needs } = queueRoute(`${"q".repeat(NAME_BYTES)}.dead`, delayMs);
       for (const { kind, name } of needs.slice(1)) if (kind === "queue") queues.add(name);
       return lateMs >= 0 && lateMs < 10 && needs.every(({ name }) => name.length <= 255);
     }),
     { seed, numRuns: 5000 },
   );
-  expect(queues.size).toBeLessThanOrEqual(146);
+  expect(queues.size).toBeLessThanOrEqual(139);
 });
 
 test("the default retries wait 1, 2, 4 and 8 seconds, and a late one 10 minutes", () => {

@@ -109,6 +109,20 @@ describe("sendMessage", () => {
     await expect.poll(() => broker.depth(queue)).toBe(50);
   });
 
+  test("a handler can answer a direct reply-to request, once", async () => {
+    const { mq, count } = await open({ url });
+    const queue = freshName();
+    await mq.consumeMessage(queue, ({ properties }) => mq.sendMessage(properties.replyTo!, "pong"));
+    await broker.use(async (channel) => {
+      const replies: string[] = [];
+      await channel.consume("amq.rabbitmq.reply-to", (reply) => replies.push(String(reply?.content)), {
+        noAck: true,
+      });
+      channel.sendToQueue(queue, Buffer.from("ping"), { replyTo: "amq.rabbitmq.reply-to" });
+      await expect.poll(() => [replies, count("handled")]).toEqual([["pong"], 1]);
+    });
+  });
+
   test("a message that closes the channel fails alone", async () => {
     const { mq } = await open({ url });
     const queue = freshName();
@@ -356,7 +370,7 @@ test("close flushes pending sends and lets Node exit; neither the proxy nor iore
     import { register } from "node:module";
     register("data:text/javascript," + encodeURIComponent(\`
       export function load(url, context, next) {
-        if (/ioredis|dist.(?!sdk|support)/.test(url)) throw new Error("loaded " + url);
+        if (/ioredis|x509|zod|dist.(?!sdk|support|certs.(dialer|options|peer))/.test(url)) throw new Error("loaded " + url);
         return next(url, context);
       }\`));
     const { connect } = await import("warrenmq");
