@@ -35,7 +35,7 @@ export function witnesses(roster: Roster): Witness[] {
 /** Starts from a record that the nodes carry. */
 export function resume(roster: Roster, record: FleetRecord): void {
   for (const visit of roster.visits()) identify(roster, visit, record);
-  roster.begin(record, true);
+  roster.begin(record);
 }
 
 /** Starts a new fleet. The others are enrolled at once, which shows a proxy that founds it too its twin. */
@@ -57,7 +57,7 @@ export async function found(roster: Roster, home: Visit, others: readonly Visit[
         const taken = roster.visits().some((other) => other.id === id);
         if (!taken) visit.id = visit.member.lastId = id;
       }
-      roster.begin(record, true);
+      roster.begin(record);
     },
   );
   roster.journal.note("info", home.name, `founded the fleet on node ${home.name}`);
@@ -79,8 +79,10 @@ export class Starter {
     if (roster.source) return this.#grow(roster.source);
     if (this.#pending()) return RETRY_MS;
     const start = chooseStart(witnesses(roster));
-    if (start.kind === "resume") resume(roster, start.record);
-    else if (start.kind === "wait") this.#explain(start.reason);
+    if (start.kind === "resume") {
+      roster.blind = {};
+      resume(roster, start.record);
+    } else if (start.kind === "wait") this.#explain(start.reason);
     // Founding reads every node's definitions, so it is not tried at each change.
     else if (performance.now() >= this.#foundingAt) {
       try {

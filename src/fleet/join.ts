@@ -7,6 +7,7 @@ import { strangeTo } from "./founding.ts";
 import { abridge } from "./journal.ts";
 import { diskId, enlist, exchangeAll, whyStranger } from "./keeper.ts";
 import type { Visit } from "./member.ts";
+import { NOTHING } from "./reader.ts";
 import { entryOf, setMark, stampMark } from "./record.ts";
 import type { Roster } from "./roster.ts";
 import type { Drift, Outcome } from "./sync.ts";
@@ -79,6 +80,9 @@ export class Joiner {
     if (source === visit) {
       this.#doubtfulSince = undefined;
       visit.drift = [];
+      const { blind } = roster;
+      // Read before any client is served. A home that cannot be read must serve all the same.
+      if (blind && !roster.home) blind.definitions ??= await visit.reader.snapshot().catch(() => NOTHING);
       if (visit.stage !== "admitted") await this.#attach();
       // The core places publishes by the home's topology.
       else if (!roster.lone) await visit.reader.snapshot(notBefore);

@@ -3,10 +3,13 @@
 import { UserError } from "../support/errors.ts";
 import { ManagementError } from "./management.ts";
 import { hashId, randomId, type Visit } from "./member.ts";
+import { plan } from "./plan.ts";
 import {
   areTwins,
   enrol,
   entryOf,
+  has,
+  moveHome,
   parseRecord,
   reconcile,
   RECORD_NAME,
@@ -46,7 +49,11 @@ async function exchangeOnce(roster: Roster, visit: Visit): Promise<boolean> {
     await inTurn(visit, async () => {
       visit.nextExchange = undefined;
       const found = await read(visit);
-      if (found.kind === "record") absorb(roster, visit, found);
+      if (found.kind === "record") {
+        await defendHome(roster, found.record);
+        if (visit.signal.aborted) throw new ManagementError(`node ${visit.name} went down`);
+        absorb(roster, visit, found);
+      }
       if (found.kind === "newer" || (found.kind === "unreadable" && !visit.id)) throw unusable(visit, found);
       if (roster.record && visit.id) await write(visit, roster.record, visit.id);
     });
@@ -115,6 +122,24 @@ export function identify(roster: Roster, visit: Visit, record: FleetRecord): boo
   if (visit.id !== found.node) visit.wantSync();
   visit.id = visit.member.lastId = found.node;
   return true;
+}
+
+/**
+ * After a whole fleet has restarted, the node that went down last may come back last, with the highest
+ * epoch. It knows more, and takes the home, unless definitions have changed since this proxy started:
+ * clients that are connected now would never declare theirs again.
+ */
+async function defendHome(roster: Roster, theirs: FleetRecord): Promise<void> {
+  const { source, record, blind } = roster;
+  if (!source?.id || !blind?.definitions || record?.fleet !== theirs.fleet) return;
+  if (!has(reconcile(record, theirs), source.id, "diverged")) return;
+  const now = await source.reader.snapshot();
+  const steps = plan(now, blind.definitions, { login: source.member.config.username, diverged: false });
+  if (roster.blind !== blind || roster.source !== source || steps.every(({ action }) => action === "keep"))
+    return;
+  // Only once, or two proxies on two sides could outbid each other for ever.
+  roster.blind = undefined;
+  roster.change((mine) => moveHome(mine, source.id!, Math.max(mine.home.epoch, theirs.home.epoch) + 1));
 }
 
 function absorb(roster: Roster, visit: Visit, found: StoredRecord): void {

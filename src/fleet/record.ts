@@ -100,9 +100,9 @@ export function foundRecord(
   return setMark(record, home, "stale", false);
 }
 
-export function moveHome(record: FleetRecord, node: string): FleetRecord {
+export function moveHome(record: FleetRecord, node: string, epoch = record.home.epoch + 1): FleetRecord {
   const { trail, ...last } = record.home;
-  return { ...record, home: { node, epoch: last.epoch + 1, trail: [...trail, last].slice(-MAX_TRAIL) } };
+  return { ...record, home: { node, epoch, trail: [...trail, last].slice(-MAX_TRAIL) } };
 }
 
 /** Commutative, associative and idempotent, so proxies agree in whatever order they read the nodes. */

@@ -4,6 +4,7 @@ import type { Config } from "../config/config.ts";
 import type { FleetView, NodeMode } from "../core/fleet-view.ts";
 import { UserError } from "../support/errors.ts";
 import { Bell } from "./bell.ts";
+import type { Snapshot } from "./definitions.ts";
 import type { Journal } from "./journal.ts";
 import { hashId, type Member, type Visit } from "./member.ts";
 import { entryOf, has, moveHome, setMark, type FleetRecord, type MarkName } from "./record.ts";
@@ -24,6 +25,8 @@ export class Roster {
   stopped = false;
   /** Undefined until this proxy has started or founded the fleet. */
   record: FleetRecord | undefined;
+  /** This proxy started without hearing from every node, so one may yet return with a later history. */
+  blind: { definitions?: Snapshot } | undefined;
   /** Why there is no record yet. */
   startReason = "waiting for the nodes to answer";
   /** The recorded home, if it is here and fit. Sync copies from it. */
@@ -93,10 +96,10 @@ export class Roster {
     this.decide();
   }
 
-  /** Takes up a record at the start. With `settled`, its home was chosen here or had its chance to answer. */
-  begin(record: FleetRecord, settled: boolean): void {
+  /** Takes up a record at the start. Its home was chosen here, or has had its chance to answer. */
+  begin(record: FleetRecord): void {
     this.#keep(record);
-    if (settled) this.#term = { ...record.home, movableAt: 0 };
+    this.#term = { ...record.home, movableAt: 0 };
     this.decide();
   }
 
@@ -172,6 +175,7 @@ export class Roster {
       this.#markedAbsent.delete(id);
       this.#deposed.delete(id);
     }
+    if (present.size === this.members.length) this.blind = undefined;
     const { node, epoch } = record.home;
     if (this.#term?.epoch !== epoch || this.#term.node !== node) {
       this.#term = { epoch, node, movableAt: this.#deposed.has(node) ? Infinity : now + NEW_HOME_GRACE_MS };

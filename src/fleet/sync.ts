@@ -1,5 +1,6 @@
 /** One-way sync from the home to one node: compare, confirm, write, and compare again. */
 
+import { setImmediate as breathe } from "node:timers/promises";
 import { confirm } from "./confirm.ts";
 import { grantAdvice } from "./connect.ts";
 import {
@@ -95,6 +96,8 @@ export class Sync {
   async #pass(job: Job, notBefore: number): Promise<Outcome> {
     const { reader, endpoint } = this.#target;
     const [home, node] = await Promise.all([job.home.snapshot(notBefore), reader.snapshot()]);
+    // The core has just taken in the home's topology, so traffic gets a turn before more work.
+    await breathe();
     const planned = plan(home, node, { login: endpoint.node.username, diverged: job.diverged });
     const resting = new Set(planned.filter((step) => step.action === "keep" || this.#isResting(step)));
     const steps = await confirm(

@@ -1,6 +1,20 @@
+import { createServer } from "node:http";
 import { afterEach, beforeAll, expect, test } from "vitest";
+import { listen } from "../../src/support/listen.ts";
+import { startBrowser } from "../admin/browser.ts";
 import { ADMIN, type Rabbit, runCli, startNodes, until, type Warren } from "../support/index.ts";
-import { addUser, endTest, fill, homeOf, names, newLedger, open, reset, startProxy } from "./harness.ts";
+import {
+  addUser,
+  afterTest,
+  endTest,
+  fill,
+  homeOf,
+  names,
+  newLedger,
+  open,
+  reset,
+  startProxy,
+} from "./harness.ts";
 
 let a: Rabbit, b: Rabbit;
 
@@ -135,6 +149,31 @@ test("status, promote and adopt say what they do and why they will not", async (
     code: 1,
     stderr: expect.stringMatching(/^error: no proxy answers.*--admin\n$/),
   });
+});
+
+test("another site's page in a browser cannot drain a node, and the proxy's own page can", async () => {
+  const warren = await startProxy({ nodes: [a, b] });
+  const site = createServer((_request, response) => response.end("another site"));
+  const { port } = await listen(site, { host: "127.0.0.1", port: 0 });
+  afterTest(() => site.close().closeAllConnections());
+  const browser = await startBrowser();
+  afterTest(() => browser.close());
+  const page = await browser.newPage();
+  const target = `${warren.adminUrl}/api/nodes/b/drain`;
+  const postFrom = async (url: string) => {
+    await page.goto(url);
+    await page.evaluate(
+      (to) =>
+        fetch(to, { method: "POST", mode: "no-cors" }).then(
+          () => {},
+          () => {},
+        ),
+      target,
+    );
+    return (await warren.nodes())[1].draining;
+  };
+  for (const host of ["127.0.0.1", "localhost"]) expect(await postFrom(`http://${host}:${port}`)).toBe(false);
+  expect(await postFrom(`${warren.adminUrl}/healthz`)).toBe(true);
 });
 
 test("an upgrade: an empty node is added, and the old one is drained and switched off, with no error, loss or duplicate", async () => {

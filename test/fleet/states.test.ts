@@ -1,7 +1,10 @@
 import { request } from "undici";
-import { afterEach, beforeAll, describe, expect, test } from "vitest";
+import { afterEach, beforeAll, describe, expect, test, vi } from "vitest";
+import { startService } from "../../src/cli/service.ts";
+import { parseConfig } from "../../src/config/config.ts";
 import { createManagementListener } from "../../src/fleet/management-listener.ts";
 import { listen } from "../../src/support/listen.ts";
+import { createLog } from "../../src/support/log.ts";
 import { ADMIN, nodeEntry, type Rabbit, reservePort, startNodes, until } from "../support/index.ts";
 import {
   addUser,
@@ -113,6 +116,48 @@ describe("starting", () => {
     expect(await definitions(b)).toEqual(before);
   });
 
+  /** Stops a, b and c in turn, declaring a queue on each new home. A new proxy then meets them in `order`. */
+  async function restartAll(order: string) {
+    const relays = { a: await Relay.to(a), b: await Relay.to(b), c: await Relay.to(c) };
+    const entries = Object.values(relays).map(({ entry }) => entry);
+    const before = await startFleet(entries);
+    await before.allUp();
+    for (const node of [a, b, c]) {
+      await before.when(() => before.home() === node.name);
+      await node.api("PUT", `/queues/%2F/made-on-${node.name}`, { durable: true });
+      await before.synced();
+      relays[node.name].refuse();
+    }
+    await before.stop();
+    for (const name of order.slice(0, 2)) relays[name].heal();
+    const fleet = await startFleet(entries);
+    await fleet.when(() => fleet.ready());
+    return { fleet, last: relays[order[2]] };
+  }
+
+  // The first two return together, so these are all the orders.
+  test.each(["abc", "acb", "bca"])(
+    "a whole fleet that returns in the order %s has every definition",
+    async (order) => {
+      const { fleet, last } = await restartAll(order);
+      last.heal();
+      await fleet.allUp();
+      for (const node of [a, b, c])
+        expect(await names(node, "/queues")).toEqual(["made-on-a", "made-on-b", "made-on-c"]);
+    },
+  );
+
+  test("a node that returns last with a later epoch does not take the home from clients that have declared since", async () => {
+    const { fleet, last } = await restartAll("abc");
+    await b.api("PUT", "/queues/%2F/made-since", { durable: true });
+    last.heal();
+    await fleet.says("c", /served apart.*made-on-c.*warren promote/);
+    expect(new Set(fleet.views.flatMap(({ home }) => home ?? []))).toEqual(new Set(["b"]));
+    await fleet.promote("c");
+    await fleet.allUp();
+    for (const node of [a, b, c]) expect(await names(node, "/queues")).toHaveLength(4);
+  });
+
   test("says what to enable or grant", async () => {
     await (await open(a.url)).channel.assertQueue("ours");
     await addUser(c, "plain", "hunter2");
@@ -153,6 +198,29 @@ describe("node states", () => {
     expect(fleet.views.slice(views)).toEqual([]);
   });
 
+  test("a node whose address falls silent moves to its other one, and is never down", async () => {
+    const relays = [await Relay.to(a), await Relay.to(a)];
+    const entry = {
+      name: "a",
+      url: relays.map(({ entry }) => entry.url),
+      management: relays.map(({ entry }) => entry.management),
+    };
+    const fleet = await startFleet([entry, b]);
+    await fleet.allUp();
+    await fleet.when(() => fleet.node("a").brokers.every(({ alive }) => alive));
+    await fleet.reconfigure(nodeConfigs([entry, b]), { downAfterMs: 3000, holdForMs: 30_000 });
+    const { port } = fleet.address("a");
+    const before = fleet.views.length - 1;
+    relays.find(({ entry }) => entry.url.endsWith(`:${port}`))!.cut();
+    await fleet.when(() => fleet.address("a").port !== port);
+    await a.api("PUT", "/queues/%2F/later", { durable: true });
+    await fleet.synced();
+    expect(await names(b, "/queues")).toEqual(["later"]);
+    const [was, ...since] = fleet.views.slice(before);
+    const moved = { ...was.nodes[0], generation: was.nodes[0].generation + 1 };
+    expect(since).toEqual([{ ...was, nodes: [moved, was.nodes[1]] }]);
+  });
+
   test("a proxy that is overruled about the home stops serving, and does not move it again", async () => {
     const [toA, toB] = [await Relay.to(a), await Relay.to(b)];
     const first = await startFleet([toA.entry, b, c]);
@@ -168,16 +236,15 @@ describe("node states", () => {
     await first.when(() => first.home() === "a");
   });
 
-  test("nodes that fall silent together leave none stale, and the first to return serves", async () => {
+  test("nodes that fall silent together do not hand the home along", async () => {
     const { fleet, toA, toB } = await startPair(a, b);
     await fleet.reconfigure(nodeConfigs([toA.entry, toB.entry]), { downAfterMs: 3000, holdForMs: 30_000 });
     toA.cut();
     toB.cut();
     await fleet.when(() => fleet.nodes().every(({ state }) => state === "down"));
-    expect(fleet.nodes().map(({ stale }) => stale)).toEqual([false, false]);
     expect(fleet.views.map(({ home }) => home)).not.toContain("b");
-    toB.heal();
-    await fleet.when(() => fleet.home() === "b");
+    toA.heal();
+    await fleet.when(() => fleet.home() === "a");
   });
 
   test("an alarm blocks a node, and the home stays", async () => {
@@ -226,6 +293,28 @@ describe("node states", () => {
     broken = false;
     await fleet.allUp();
     await fleet.when(() => !fleet.failures()[0].failing);
+  });
+
+  test("K3: a failing loop shows in /healthz and /metrics, and the proxy stays ready", async () => {
+    const config = parseConfig({
+      listen: 0,
+      admin: 0,
+      nodes: [nodeEntry(a), nodeEntry(b)],
+      health: { downAfter: "10s" },
+    });
+    const service = await startService(config, createLog({ level: "silent" }));
+    afterTest(() => service.shutdown());
+    const get = async (path: string) =>
+      (await fetch(`http://127.0.0.1:${service.adminAddress.port}${path}`)).text();
+    await until(async () => (await get("/readyz")) === "ready\n");
+    const broken = vi.spyOn(service.proxy.hub, "setTopology").mockImplementation(() => {
+      throw new TypeError("a bug");
+    });
+    await expect.poll(() => get("/healthz")).toMatch(/^degraded: the sync loop of node a .*a bug/m);
+    expect(await get("/metrics")).toContain('loop_failing{loop="sync",node="a"} 1');
+    expect(await get("/readyz")).toBe("ready\n");
+    broken.mockRestore();
+    await expect.poll(() => get("/healthz")).toBe("ok\n");
   });
 
   test("K4: the record carries a version, and a newer one is never overwritten", async () => {
