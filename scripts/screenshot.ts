@@ -6,7 +6,7 @@ import { press, startDemo, untilShown } from "../test/admin/demo.ts";
 import { cleanup } from "../test/support/index.ts";
 
 try {
-  const [{ dashboardUrl }, browser] = await Promise.all([startDemo("5672"), startBrowser()]);
+  const [{ dashboardUrl }, browser] = await Promise.all([startDemo(), startBrowser()]);
   const page = await browser.newPage({ viewport: { width: 1280, height: 800 }, deviceScaleFactor: 1.5 });
   await page.goto(dashboardUrl);
   // Long enough to fill the charts on both sides of the kill.

@@ -53,6 +53,8 @@ export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Pr
 
   const server = createAdaptorServer({
     fetch: app.fetch,
+    // For a request with no Host header, as HAProxy's health checks are.
+    hostname: "localhost",
     overrideGlobalObjects: false,
     serverOptions: { requestTimeout: REQUEST_TIMEOUT_MS, connectionsCheckingInterval: 1000 },
   }) as Server;
@@ -75,7 +77,8 @@ function addHealth(app: Hono, proxy: RunningProxy, log: Log): void {
     const failing = proxy.fleet.failures().filter((failure) => failure.failing);
     return context.text(`${failing.map((failure) => `degraded: ${failure.message}`).join("\n") || "ok"}\n`);
   });
-  app.get("/readyz", (context) =>
+  // HAProxy checks with OPTIONS unless told otherwise.
+  app.on(["GET", "OPTIONS"], "/readyz", (context) =>
     proxy.ready() ? context.text("ready\n") : context.text("not ready\n", 503),
   );
   app.get("/metrics", (context) =>

@@ -6,10 +6,10 @@ import { parseDocument } from "yaml";
 import type { z } from "zod";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
 import { type Environment, type Path, substitute } from "./environment.ts";
-import { type Config, configSchema } from "./schema.ts";
+import { type Config, configSchema, OPTIONAL_SECTIONS } from "./schema.ts";
 import { resolveTlsPaths } from "./tls.ts";
 
-export { type Config, configJsonSchema, type NodeConfig } from "./schema.ts";
+export type { Config, NodeConfig } from "./schema.ts";
 export type { NodeAddress } from "./values.ts";
 
 const MAX_PROBLEMS_SHOWN = 5;
@@ -73,7 +73,7 @@ function parseYaml(text: string): unknown {
 
 /** A section whose lines are all commented out means its defaults. An empty token or user list does not. */
 function withoutEmptySections(config: Record<string, unknown>): unknown {
-  for (const key of ["health", "limits", "spread"]) if (config[key] === null) delete config[key];
+  for (const key of OPTIONAL_SECTIONS) if (config[key] === null) delete config[key];
   return config;
 }
 

@@ -95,6 +95,9 @@ const DEFAULT_LISTEN = { host: "127.0.0.1", port: 5672 };
 const TOKEN = "text of at least 16 characters, with no spaces";
 const USERS = "a list of user names, such as [guest], or []";
 
+/** These may be left with nothing under them. */
+export const OPTIONAL_SECTIONS = ["health", "limits", "spread"] as const;
+
 export const configSchema = section({
   listen: address
     .optional()
@@ -129,14 +132,16 @@ export const configSchema = section({
     messageBytes: size.prefault("128M").describe("The largest message body."),
     connections: count.prefault(10_000).describe("The most clients at one time."),
     connectionsPerSecond: count.optional().describe("The most new clients in a second."),
-  }).prefault({}),
-  shutdownTimeout: duration.prefault("10s").describe("How long SIGTERM waits for work to finish."),
+  })
+    .prefault({})
+    .describe("Limits on memory and connections."),
+  shutdownTimeout: duration.prefault("10s").describe("The time from SIGTERM to exit, at most."),
   proxyProtocol: section({
     from: networks.describe("The balancers whose connections start with a PROXY header."),
   }).optional(),
   tls: tls.optional().describe("The listener for AMQPS clients."),
   nodeTls: nodeTls.optional().describe("The CA and certificate for amqps:// and https:// nodes."),
-  logLevel: choice(LOG_LEVELS).default("info"),
+  logLevel: choice(LOG_LEVELS).default("info").describe("The least severe lines that are logged."),
 }).transform(({ shutdownTimeout, ...rest }, context) => {
   const isSecure = (entry: NodeConfig): boolean =>
     entry.addresses.some((one) => one.tls) || entry.management.some((url) => url.startsWith("https:"));
@@ -153,8 +158,3 @@ export const configSchema = section({
 });
 
 export type Config = Readonly<z.output<typeof configSchema>>;
-
-/** Describes the file as it is written, for editors. */
-export function configJsonSchema(): object {
-  return z.toJSONSchema(configSchema, { io: "input" });
-}

@@ -22,6 +22,7 @@ export interface Fault {
 }
 
 export interface DemoStatus extends Counts {
+  readonly firstWaiting: number;
   readonly perSecond: number;
   readonly suppressed: number;
   readonly nodes: readonly { readonly name: string; readonly condition: Condition }[];
@@ -76,6 +77,7 @@ export class Demo {
   private status(): DemoStatus {
     return {
       ...this.traffic.ledger.counts(),
+      firstWaiting: this.traffic.ledger.firstWaiting,
       perSecond: MESSAGES_PER_SECOND,
       suppressed: this.traffic.suppressed,
       nodes: this.nodes.map((node) => ({ name: node.name, condition: this.conditionOf(node) })),

@@ -45,6 +45,11 @@ export class Ledger {
     this.interruptedAtMs = nowMs;
   }
 
+  /** Every message with a lower number has arrived. */
+  get firstWaiting(): number {
+    return this.missing.keys().next().value ?? this.sent;
+  }
+
   counts(): Counts {
     const { sent, duplicated, missing } = this;
     const lost = [...missing.values()].filter((confirmedAtMs) => this.isLost(confirmedAtMs)).length;

@@ -8,6 +8,9 @@ import { Driver, settingsOf } from "./driver.ts";
 import { Gate, admit } from "./listener.ts";
 import { type CertificateStatus, ProxyTls } from "./tls.ts";
 
+/** The end of `shutdownTimeout`, kept for leaving the nodes and writing the last log lines. */
+const EXIT_MS = 1000;
+
 export interface RunningProxy {
   /** The plain listener's, or the TLS listener's if that is the only one. */
   readonly address: Address;
@@ -58,7 +61,8 @@ export async function startProxy(initial: Config, log: Log): Promise<RunningProx
     async shutdown() {
       server.close();
       tls.close();
-      await driver.stop(config.shutdownTimeoutMs);
+      const { shutdownTimeoutMs } = config;
+      await driver.stop(shutdownTimeoutMs - Math.min(EXIT_MS, shutdownTimeoutMs / 3));
     },
   };
 }

@@ -3,8 +3,8 @@ import { Child } from "../../src/local/child.ts";
 import { CLI, onCleanup, tempDir, until } from "../support/index.ts";
 
 /** Runs the built `warren dev --demo` with three nodes. */
-export async function startDemo(listen = "0") {
-  const args = ["dev", "--demo", "--listen", listen, "--admin", "0", "--dir", tempDir()];
+export async function startDemo() {
+  const args = ["dev", "--demo", "--listen", "0", "--admin", "0", "--dir", tempDir()];
   const child = new Child([process.execPath, CLI, ...args]);
   onCleanup(() => child.kill());
   await until(() => !child.running || child.output.includes("Stop with Ctrl-C"), { timeoutMs: 200_000 });

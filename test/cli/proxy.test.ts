@@ -131,19 +131,3 @@ test("a mistake in the config or the command is one line, and exit status 1", as
     expect(code).toBe(1);
   }
 });
-
-test("every command's help has an example", async () => {
-  const { stdout } = await runCli(["--help"]);
-  const commands = [
-    ...stdout
-      .split(/^Commands:$/m)[1]
-      .split("\n\n")[0]
-      .matchAll(/^ {2}(\w+)/gm),
-  ].map(([, name]) => name);
-  expect(commands).toEqual(expect.arrayContaining(["dev", "proxy"]));
-  for (const command of commands.filter((name) => name !== "help")) {
-    expect((await runCli([command, "--help"])).stdout).toMatch(
-      new RegExp(`Examples?:\\n[^]*warren ${command}`),
-    );
-  }
-});

@@ -2,7 +2,7 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
-import { configJsonSchema, loadConfig, parseConfig } from "../../src/config/config.ts";
+import { loadConfig, parseConfig } from "../../src/config/config.ts";
 import { UserError } from "../../src/support/errors.ts";
 import { tempDir } from "../support/cleanup.ts";
 
@@ -187,13 +187,5 @@ describe("a file reads the same when saved", () => {
     ["as big-endian UTF-16", Buffer.from(`\uFEFF${text}`, "utf16le").swap16()],
   ])("%s", async (_, content) => {
     expect(await load(content)).toEqual(parseConfig({ listen: 5673, nodes: [node] }));
-  });
-});
-
-test("the schema exports as JSON Schema for the file's own shape", () => {
-  expect(configJsonSchema()).toMatchObject({
-    required: ["nodes"],
-    additionalProperties: false,
-    properties: { shutdownTimeout: { default: "10s" }, nodes: { items: { required: ["name", "url"] } } },
   });
 });

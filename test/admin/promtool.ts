@@ -1,0 +1,10 @@
+import { run } from "../../src/local/child.ts";
+import { obtainProgram } from "../../src/local/debian-packages.ts";
+
+/** Rejects unless it exits with 0. */
+export async function promtool(...args: string[]) {
+  const { path, env } = await obtainProgram("promtool", ["prometheus"]);
+  // `check metrics` reads only its standard input.
+  const command = args[1] === "metrics" ? ["sh", "-c", '"$0" "$1" "$2" < "$3"', path] : [path];
+  return run([...command, ...args], { env: { ...process.env, ...env } });
+}

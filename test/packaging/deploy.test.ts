@@ -1,0 +1,99 @@
+import { readFileSync, writeFileSync } from "node:fs";
+import { join, resolve } from "node:path";
+import { Ajv } from "ajv";
+import { describe, expect, test } from "vitest";
+import { parse, stringify } from "yaml";
+import { loadConfig } from "../../src/config/config.ts";
+import { configJsonSchema } from "../../src/config/json-schema.ts";
+import { promtool } from "../admin/promtool.ts";
+import { tempDir } from "../support/index.ts";
+
+const read = (file: string) => readFileSync(file, "utf8");
+
+describe("the JSON Schema", () => {
+  const schema = JSON.parse(read("deploy/warren.schema.json"));
+  const accepts = new Ajv({ allowUnionTypes: true }).compile(schema);
+  const nodes = [{ name: "a", url: "amqp://a" }];
+
+  test("is in step with the config (if not: npm run schema)", () => {
+    expect(schema).toEqual(configJsonSchema());
+  });
+
+  test("accepts the example, variables and empty sections, and refuses mistakes", () => {
+    expect(accepts(parse(read("deploy/warren.yaml")))).toBe(true);
+    expect(accepts({ nodes, adminToken: "${T}", logLevel: "${LEVEL}", health: null })).toBe(true);
+    for (const mistake of [{ lisen: 1 }, { logLevel: "loud" }, { adminToken: "short" }, { nodes: [] }]) {
+      expect(accepts({ nodes, ...mistake }), JSON.stringify(mistake)).toBe(false);
+    }
+  });
+
+  test("has no key that docs/configuration.md lacks", () => {
+    const page = read("docs/configuration.md");
+    const inner = (key: string) =>
+      Object.keys(schema.properties[key].properties).map((name) => `${key}.${name}`);
+    for (const key of [...Object.keys(schema.properties), ...["health", "limits"].flatMap(inner)]) {
+      expect(page).toContain(`\`${key}`);
+    }
+  });
+});
+
+test("the Compose file gives its config the hosts, login, variables and ports that it uses", async () => {
+  const { warren, ...brokers } = parse(read("deploy/compose.yaml"), { merge: true }).services;
+  const env = Object.fromEntries(Object.keys(warren.environment).map((name) => [name, `${name}@/#-value`]));
+  const config = await loadConfig("deploy/warren.yaml", env);
+  expect(
+    config.nodes.map(({ addresses, username, password }) => [addresses[0].host, username, password]),
+  ).toEqual(
+    Object.entries<any>(brokers).map(([name, { environment }]) => [
+      name,
+      environment.RABBITMQ_DEFAULT_USER,
+      env[/\w+/.exec(environment.RABBITMQ_DEFAULT_PASS)![0]],
+    ]),
+  );
+  expect(warren.ports.map((mapping: string) => Number(mapping.split(":").at(-1)))).toEqual(
+    [config.listen, config.admin, config.managementListen].map((address) => address?.port),
+  );
+  expect(parseInt(warren.stop_grace_period) * 1000).toBeGreaterThan(config.shutdownTimeoutMs);
+});
+
+test("the alert rules pass promtool, and tell a failed node from a drained or blocked one", async () => {
+  expect(await promtool("check", "rules", "--lint-fatal", "deploy/alerts.yaml")).toContain("SUCCESS");
+
+  const steady = (series: string, value: number) => ({ series, values: `${value}+0x10` });
+  const node = (name: string, state: string, draining: number) => [
+    ...["up", "blocked"].map((each) =>
+      steady(`warren_node_state{node="${name}",state="${each}"}`, Number(each === state)),
+    ),
+    steady(`warren_node_draining{node="${name}"}`, draining),
+  ];
+  const firing = (alert: string, ...labels: string[]) => ({
+    expr: `sum without (alertname, alertstate, severity, state) (ALERTS{alertname="${alert}",alertstate="firing"})`,
+    eval_time: "5m",
+    exp_samples: labels.map((text) => ({ labels: text, value: 1 })),
+  });
+  const input_series = [
+    ...node("a", "up", 0),
+    ...node("b", "down", 0),
+    ...node("c", "down", 1),
+    ...node("d", "blocked", 0),
+    steady('warren_node_home{job="warren",instance="1",node="a"}', 1),
+    steady('warren_node_home{job="warren",instance="2",node="d"}', 1),
+    ...[
+      ["near", 320],
+      ["far", 3600],
+    ].flatMap(([use, expiry]) => [
+      steady(`warren_certificate_start_time_seconds{use="${use}"}`, 0),
+      steady(`warren_certificate_expiry_time_seconds{use="${use}"}`, Number(expiry)),
+    ]),
+  ];
+  const promql_expr_test = [
+    firing("WarrenNodeOut", '{node="b"}'),
+    firing("WarrenNodeBlocked", '{node="d"}'),
+    firing("WarrenProxiesDisagree", '{job="warren"}'),
+    firing("WarrenCertificateExpiring", '{use="near"}'),
+  ];
+  const file = join(tempDir(), "test.yaml");
+  const tests = [{ interval: "1m", input_series, promql_expr_test }];
+  writeFileSync(file, stringify({ rule_files: [resolve("deploy/alerts.yaml")], tests }));
+  expect(await promtool("test", "rules", file)).toContain("SUCCESS");
+});

@@ -1,0 +1,83 @@
+import { cpSync, existsSync, symlinkSync, writeFileSync } from "node:fs";
+import { join, resolve } from "node:path";
+import { pathToFileURL } from "node:url";
+import { beforeAll, expect, test } from "vitest";
+import manifest from "../../package.json" with { type: "json" };
+import { Child, run } from "../../src/local/child.ts";
+import { onCleanup, tempDir, until } from "../support/index.ts";
+
+const PROGRAM = `
+import { connect, type Message } from "warrenmq";
+
+const mq = await connect({ url: process.argv[2]! });
+await mq.sendMessage("orders", { id: 7 });
+const message = await new Promise<Message<{ id: number }>>((resolve, reject) => {
+  mq.consumeMessage<{ id: number }>("orders", resolve).catch(reject);
+});
+// @ts-expect-error The types are real, and not any.
+void message.body.price;
+console.log("order", message.body.id);
+await mq.close();
+`;
+
+// As in a user's shell: nothing of the npm that runs these tests, and nothing of the checkout on the PATH.
+const env = {
+  ...Object.fromEntries(
+    Object.entries(process.env).filter(([key]) => !/^npm_(package|lifecycle|config_local)/.test(key)),
+  ),
+  PATH: process.env
+    .PATH!.split(":")
+    .filter((folder) => !folder.includes("node_modules"))
+    .join(":"),
+  npm_config_prefer_offline: "true",
+  npm_config_audit: "false",
+  npm_config_fund: "false",
+};
+const shell = (cwd: string, ...command: string[]) => run(command, { cwd, env, timeoutMs: 400_000 });
+
+// Packing builds, and other tests are using the checkout's own build.
+const source = tempDir();
+beforeAll(async () => {
+  const files = "package.json package-lock.json tsconfig.json .npmrc .gitignore LICENSE README.md";
+  for (const name of `${files} src scripts deploy`.split(" "))
+    cpSync(name, join(source, name), { recursive: true });
+  await shell(source, "git", "init", "-q");
+  await shell(source, "git", "add", ".");
+  const author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"];
+  await shell(source, "git", ...author, "commit", "-q", "-m", "Copy");
+  symlinkSync(resolve("node_modules"), join(source, "node_modules"));
+});
+
+const sources = {
+  "npm pack": async () => {
+    await shell(source, "npm", "pack");
+    return join(source, `${manifest.name}-${manifest.version}.tgz`);
+  },
+  "a git URL": async () => `git+${pathToFileURL(source).href}`,
+};
+
+test.for(Object.entries(sources))(
+  "installed from %s, warren dev runs, and a TypeScript program that uses the SDK compiles and runs",
+  { timeout: 600_000 },
+  async ([, obtain]) => {
+    const app = tempDir();
+    writeFileSync(join(app, "package.json"), '{"type":"module","private":true}');
+    writeFileSync(join(app, "app.ts"), PROGRAM);
+    const types = `@types/node@${manifest.devDependencies["@types/node"]}`;
+    await shell(app, "npm", "install", await obtain(), types);
+    expect(existsSync(join(app, "node_modules/warrenmq/deploy/warren.schema.json"))).toBe(true);
+
+    const args = ["dev", "--nodes", "1", "--listen", "0", "--admin", "0", "--dir", "data"];
+    const dev = new Child([join(app, "node_modules/.bin/warren"), ...args], { cwd: app, env });
+    onCleanup(() => dev.kill());
+    const options = ["--strict", "--module", "nodenext", "--target", "es2022", "--types", "node"];
+    await shell(app, resolve("node_modules/.bin/tsc"), ...options, "app.ts");
+    await until(() => !dev.running || dev.output.includes("Stop with Ctrl-C"), { timeoutMs: 200_000 });
+    expect(dev.output).toContain("Warren is ready");
+
+    expect(await shell(app, process.execPath, "app.js", /amqp:\S+/.exec(dev.output)![0])).toBe("order 7\n");
+    const dashboard = /dashboard: +(\S+)/.exec(dev.output)![1];
+    expect(await (await fetch(`${dashboard}main.js`)).text()).toContain("Confirm latency");
+    await dev.kill();
+  },
+);
