@@ -60,16 +60,16 @@ describe("back-pressure", () => {
     const bystander = await connect();
     const channel = await open();
     const queues: string[] = [];
-    for (const _ of range(4))
+    for (const _ of range(24))
       queues.push(await declare(channel, "plain", { arguments: { "x-max-length": 1 } }));
     const exchange = await declareFanout(channel, "plain", ...queues);
     const before = await liveBytes();
 
-    // All 160 MiB are offered at once, by a client that waits for no confirm.
+    // All 96 MiB are offered at once, and a node has to put each message in 24 queues.
     const message = channel.frames("spread.flood", Buffer.alloc(8192), { exchange });
     const batch = Buffer.concat(range(128).map(() => message));
-    channel.published = 128 * 160;
-    for (const _ of range(160)) channel.client.write(batch);
+    channel.published = 128 * 96;
+    for (const _ of range(96)) channel.client.write(batch);
     await channel.until(() => channel.acked.size > 0);
     const served = roundTrip(bystander).then(() => channel.acked.size);
     const samples: number[] = [];
