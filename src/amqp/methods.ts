@@ -61,7 +61,6 @@ export const DELIVER: number = idOf("basic.deliver");
 export const GET_OK: number = idOf("basic.get-ok");
 export const ACK: number = idOf("basic.ack");
 export const NACK: number = idOf("basic.nack");
-export const REJECT: number = idOf("basic.reject");
 
 export const EMPTY: Buffer = Buffer.alloc(0);
 

@@ -27,6 +27,11 @@ export function passiveExchange(exchange: string): Method<"exchange.declare"> {
   return { name: "exchange.declare", ticket: 0, exchange, type: "", ...flags, arguments: EMPTY };
 }
 
+/** If an alarm keeps the answer from coming, the client is told that it is blocked. */
+function* answerTo(call: Call): Task {
+  for (; !call.done; yield) call.lane.link.awaited();
+}
+
 /** Asks the home, and the next home if that one fails first. Its refusal is thrown as the client's answer. */
 export function* askHome(channel: Channel, request: Request): Task<Call> {
   for (;;) {
@@ -39,7 +44,7 @@ export function* askHome(channel: Channel, request: Request): Task<Call> {
       continue;
     }
     call.decisive = true;
-    while (!call.done) yield;
+    yield* answerTo(call);
     if (call.refusal) throw new Refusal(call.refusal);
     if (call.reply) return call;
   }
@@ -53,7 +58,7 @@ export function* askNode(channel: Channel, node: Node, request: Request): Task<C
     yield;
   }
   const call = lane.link.blocked === undefined ? start(lane, request) : undefined;
-  while (call && !call.done) yield;
+  if (call) yield* answerTo(call);
   return call;
 }
 
@@ -61,7 +66,7 @@ export function* askNode(channel: Channel, node: Node, request: Request): Task<C
  * Asks every node that is not down, but for the one that answered first, and returns their answers.
  * One that refuses, or cannot be reached while it is up, is sent for repair.
  */
-export function* askOthers(channel: Channel, asked: Node, request: Request): Task<Call[]> {
+export function* askOthers(channel: Channel, asked: Node, method: Method): Task<Call[]> {
   const { hub, client } = channel;
   if (hub.nodes.length === 1 && hub.nodes[0] === asked) return [];
   const calls = new Map<Node, Call>();
@@ -70,16 +75,25 @@ export function* askOthers(channel: Channel, asked: Node, request: Request): Tas
     // An answer that lies unread because the client is behind is not the node's fault.
     if (client.linksPaused) deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
     const awaited: Node[] = [];
+    const skipped: Node[] = [];
     for (const node of hub.nodes) {
       if (node === asked || node.mode === "down") continue;
       let call = calls.get(node);
-      if (!call || call.lost) call = start(channel.laneOn(node), request);
+      if (!call || call.lost) call = channel.laneOn(node)?.call(method);
       if (call) calls.set(node, call);
-      // A link under an alarm is not read. It will get to the method, in order, once the alarm clears.
-      if (!call || (!call.done && call.lane.link.blocked === undefined)) awaited.push(node);
+      if (call?.done) continue;
+      // A link under an alarm is not read. A removal that ran late could undo what was made since, so it is
+      // awaited. An addition is left to repair, and a count is done without.
+      if (call?.lane.link.blocked === undefined) awaited.push(node);
+      else if (/delete|unbind|purge/.test(method.name)) {
+        call.lane.link.awaited();
+        awaited.push(node);
+        deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
+      } else if (!("passive" in method && method.passive)) skipped.push(node);
     }
     if (hub.nowMs >= deadlineMs || !awaited.some((node) => client.links.isComing(node))) {
-      for (const node of awaited) hub.disagree(node, "it missed a method that the home accepted");
+      for (const node of [...awaited, ...skipped])
+        hub.disagree(node, "it missed a method that the home accepted");
       break;
     }
     yield;
@@ -98,7 +112,7 @@ export function* askAside(link: Link, method: Method, wake: () => void): Task<Ca
     yield;
   }
   const call = lane.call(method, () => lane.close({ wake }));
-  while (!call.done) yield;
+  yield* answerTo(call);
   return call;
 }
 

@@ -34,10 +34,11 @@ export class Call {
     return this.done && !this.reply && !this.refusal;
   }
 
-  isAnsweredBy({ name }: Method): boolean {
-    return (
-      name === `${this.method.name}-ok` || (name === "basic.get-empty" && this.method.name === "basic.get")
-    );
+  isAnsweredBy(reply: Method): boolean {
+    const { method } = this;
+    if (reply.name === "basic.get-empty") return method.name === "basic.get";
+    if (reply.name !== `${method.name}-ok`) return false;
+    return !("consumerTag" in reply && "consumerTag" in method) || reply.consumerTag === method.consumerTag;
   }
 
   /** Which of a lane's unanswered calls a close is about, if any. */

@@ -1,7 +1,7 @@
 import { reframe } from "../amqp/content.ts";
 import { ARGUMENTS_OFFSET, frameEnd, methodIdAt, readLongLong } from "../amqp/frames.ts";
 import { ACK, type Method, PUBLISH, decodeMethod, undecodable } from "../amqp/methods.ts";
-import { type CloseReason, Refusal, reason } from "../amqp/refusal.ts";
+import { type CloseReason, Refusal, reason, refuse } from "../amqp/refusal.ts";
 import { describeRefusal } from "./ask.ts";
 import type { Call, Task } from "./call.ts";
 import type { Client } from "./client.ts";
@@ -103,6 +103,13 @@ export class Channel implements LaneOwner {
     if (routingKey + bytes[routingKey]! + 3 !== frameEnd(bytes, start)) undecodable(PUBLISH);
     // Never confirmed, so the client sends it again, once, through another proxy.
     if (this.client.refusesPublishes && this.publisher.confirming) return;
+    if (this.hub.isFull && this.client.isYoung) {
+      refuse(
+        "RESOURCE_ERROR",
+        "Warren holds all the unconfirmed publishes that it can: the nodes are blocked or down",
+        PUBLISH,
+      );
+    }
     const publish = new Publish(bytes, start, end);
     if (!this.isIdle || this.transaction) return this.enqueue(publish);
     this.client.hold(publish.costBytes);
@@ -173,9 +180,9 @@ export class Channel implements LaneOwner {
   }
 
   /** A method that is under way still reaches every node, or the nodes would drift apart. */
-  private fail(closeReason: CloseReason): void {
+  private fail(closeReason: CloseReason, refusesCommand = true): void {
     // What follows a refused command is void. A timeout refuses none.
-    if (closeReason.classId !== 0) this.dropCommands();
+    if (refusesCommand) this.dropCommands();
     if (closeReason.replyCode >= 500) return this.client.close(closeReason);
     this.failure ??= closeReason;
     this.consumers.retired = true;
@@ -303,7 +310,10 @@ export class Channel implements LaneOwner {
       this.publisher.reclaim(lane, 0);
     } else {
       this.publisher.reclaim(lane, closeReason.classId === 0 ? 0 : Infinity);
-      this.fail(closeReason);
+      this.fail(closeReason, closeReason.classId !== 0);
+    }
+    if (closeReason && !this.consumers.retired && this.client.owned.diesWith(lane.consumers.values())) {
+      this.client.links.restoreAgain(lane.node);
     }
   }
 }

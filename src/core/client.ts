@@ -82,8 +82,12 @@ export class Client implements Peer, CommandSink {
     return !this.handshake && !this.leaving && this.socket === "open";
   }
 
+  get isYoung(): boolean {
+    return this.hub.nowMs - this.openedAtMs < YOUNG_CLIENT_MS;
+  }
+
   get needsEveryLink(): boolean {
-    return this.isRunning && (this.hub.nowMs - this.openedAtMs >= YOUNG_CLIENT_MS || this.owned.hasExclusive);
+    return this.isRunning && (!this.isYoung || this.owned.hasExclusive);
   }
 
   /** All that is in memory for it and that pausing it would not free. */
@@ -116,6 +120,7 @@ export class Client implements Peer, CommandSink {
     this.wire.heard = true;
     try {
       this.reader.push(chunk, this.handshake?.stage === "header" ? this.handshake.readHeader(chunk) : 0);
+      this.handshake?.checkSize();
       this.applyPressure();
     } catch (error) {
       // What follows cannot be framed, so a close-ok would go unnoticed.
@@ -172,8 +177,8 @@ export class Client implements Peer, CommandSink {
   private updateSecret(method: Method<"connection.update-secret">): void {
     this.login!.setPassword(method.secret.toString("latin1"));
     this.reusableLinks = false;
-    this.secretsOwed++;
     for (const link of this.links.all()) link.updateSecret(method);
+    this.secretsOwed++;
     this.wake();
   }
 

@@ -44,6 +44,9 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
     const text = `cannot consume stream '${queue}' across several nodes, whose offsets differ: connect to one node`;
     refuse("PRECONDITION_FAILED", text, idOf(method.name));
   }
+  // With every lane there first, the others get it as the client hears of it. A copy of an auto-delete queue
+  // would otherwise be deleted under it by an earlier consumer's cancel, or outlive its own.
+  while (hub.nodes.filter((node) => !channel.laneOn(node) && client.links.isComing(node)).length > 0) yield;
   const consumer = new Consumer(channel, { ...method, queue, consumerTag, nowait: false });
   yield* askHome(channel, (lane) =>
     lane.consumers.has(consumerTag) ? undefined : consumers.attach(lane, consumer),
@@ -51,17 +54,15 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
   // The home's deliveries come right behind its answer, so the client cannot wait for the other nodes.
   if (!method.nowait) channel.reply({ name: "basic.consume-ok", consumerTag });
   consumers.add(consumer);
-  // Later methods then follow it on every lane. Its cancel, above all, must find it there to delete an auto-delete queue.
-  while (hub.nodes.filter((node) => !channel.laneOn(node) && client.links.isComing(node)).length > 0) yield;
 }
 
 export function* cancel(channel: Channel, method: Method<"basic.cancel">): Task<Method> {
-  const { consumers, lanes } = channel;
+  const { consumers } = channel;
   const { consumerTag } = method;
   const consumer = consumers.byTag.get(consumerTag);
   if (consumer) {
     consumers.stop(consumer);
-    while ([...lanes.values()].some((lane) => lane.consumers.get(consumerTag) === consumer)) yield;
+    while (consumers.mayStillDeliver(consumer)) yield;
     consumers.end(consumer);
   }
   return { name: "basic.cancel-ok", consumerTag };

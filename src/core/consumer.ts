@@ -2,9 +2,18 @@ import type { Method } from "../amqp/methods.ts";
 import type { Channel } from "./channel.ts";
 import type { Delivery } from "./deliveries.ts";
 import { Fifo } from "./fifo.ts";
+import type { Lane } from "./lane.ts";
 import { DEEP_WINDOW } from "./limits.ts";
 import type { Node } from "./node.ts";
 import { REPLY_QUEUE } from "./reply-address.ts";
+
+export interface Failure {
+  readonly sinceMs: number;
+  readonly text: string;
+  retryAtMs: number;
+  /** The node has since shown that it has the queue. */
+  queueSeen: boolean;
+}
 
 /** What a client asked for with one `basic.consume`. It runs on every node. */
 export class Consumer {
@@ -28,8 +37,9 @@ export class Consumer {
   readonly parked = new Fifo<Delivery>();
   nextParkedCheckMs = 0;
   /** Nodes that have refused or cancelled it. */
-  failures:
-    Map<Node, { readonly sinceMs: number; readonly retryAtMs: number; readonly text: string }> | undefined;
+  failures: Map<Node, Failure> | undefined;
+  /** Lanes that have not yet answered its `basic.consume`. */
+  startingOn: Lane[] = [];
 
   constructor(channel: Channel, method: Method<"basic.consume">) {
     this.channel = channel;

@@ -1,7 +1,9 @@
 import { reason } from "../amqp/refusal.ts";
+import { toText } from "../amqp/text.ts";
+import { passiveDeclare } from "./ask.ts";
 import type { Call } from "./call.ts";
 import type { Channel } from "./channel.ts";
-import type { Consumer } from "./consumer.ts";
+import type { Consumer, Failure } from "./consumer.ts";
 import type { Lane } from "./lane.ts";
 import { ATTACH_MS, ATTACH_RETRY_MS } from "./limits.ts";
 import type { Node } from "./node.ts";
@@ -14,32 +16,27 @@ export class Consumers {
   retired = false;
   readonly byTag = new Map<string, Consumer>();
   private readonly channel: Channel;
-  /** `basic.consume` and `basic.cancel` calls that no node has answered yet. */
-  private unanswered = 0;
 
   constructor(channel: Channel) {
     this.channel = channel;
   }
 
-  get isSettled(): boolean {
-    return this.unanswered === 0;
-  }
-
   /** Adopts a consumer that the home has accepted. */
   add(consumer: Consumer): void {
-    const { hub, client } = this.channel;
+    const { hub, client, lanes } = this.channel;
     this.byTag.set(consumer.tag, consumer);
     hub.queues.add(client.vhost, consumer);
-    this.incomplete = true;
-    this.attachEverywhere();
+    for (const lane of lanes.values()) this.attachIfDue(lane, consumer);
+    if (lanes.size < hub.reachableCount) this.attachEverywhere();
   }
 
   isAttached(node: Node): boolean {
     const lane = this.channel.lanes.get(node);
-    return (
-      // A client that does not read must not keep a node from joining.
-      (this.unanswered === 0 || this.channel.client.linksPaused) &&
-      [...this.byTag.values()].every(({ tag, state }) => state !== "active" || lane?.consumers.has(tag))
+    // A link that is not being read, at either end, must not keep a node from joining.
+    const isUnread = lane && (lane.link.wire.paused || lane.link.blocked !== undefined);
+    return [...this.byTag.values()].every(
+      ({ tag, state, startingOn }) =>
+        state !== "active" || (lane?.consumers.has(tag) && (isUnread || !startingOn.includes(lane))),
     );
   }
 
@@ -55,23 +52,43 @@ export class Consumers {
   }
 
   attachAll(lane: Lane): void {
-    if (this.retired) return;
-    for (const consumer of this.byTag.values()) {
-      const present = lane.consumers.get(consumer.tag);
-      if (consumer.state !== "active" || present === consumer) continue;
-      const retryAtMs = consumer.failures?.get(lane.node)?.retryAtMs ?? 0;
-      if (present || this.channel.hub.nowMs < retryAtMs) this.incomplete = true;
-      else this.attach(lane, consumer);
-    }
+    for (const consumer of this.byTag.values()) this.attachIfDue(lane, consumer);
+  }
+
+  private attachIfDue(lane: Lane, consumer: Consumer): void {
+    const present = lane.consumers.get(consumer.tag);
+    if (this.retired || consumer.state !== "active" || present === consumer) return;
+    const failure = consumer.failures?.get(lane.node);
+    if (!present && (!failure || failure.queueSeen)) return void this.attach(lane, consumer);
+    this.incomplete = true;
+    if (failure && this.channel.hub.nowMs >= failure.retryAtMs) this.lookForQueue(lane, consumer, failure);
+  }
+
+  /** Another refusal would close the lane under the channel's other consumers, so a retry looks first. */
+  private lookForQueue({ link, node }: Lane, consumer: Consumer, failure: Failure): void {
+    const { hub } = this.channel;
+    const waker = { wake: (): void => this.channel.wake() };
+    const side = link.openLane(0xffff, waker);
+    if (!side) return;
+    failure.retryAtMs = Infinity;
+    side.call(passiveDeclare(consumer.queue), ({ reply, refusal }) => {
+      side.close(waker);
+      failure.retryAtMs = hub.nowMs + ATTACH_RETRY_MS;
+      failure.queueSeen =
+        reply?.name === "queue.declare-ok" && !(consumer.method.exclusive && reply.consumerCount > 0);
+      if (refusal?.replyCode !== 404) return;
+      if (node === hub.home) this.cancelForClient(consumer);
+      else hub.disagree(node, `it lacks a queue that a client consumes: ${toText(refusal.replyText)}`);
+    });
   }
 
   attach(lane: Lane, consumer: Consumer): Call {
     const { globalPrefetch } = this.channel.deliveries;
     lane.setQos(consumer.prefetch, consumer.beganUnderGlobal ? globalPrefetch : 0);
     lane.consumers.set(consumer.tag, consumer);
-    this.unanswered++;
+    consumer.startingOn.push(lane);
     const call = lane.call(consumer.method, ({ reply, refusal, decisive }) => {
-      this.unanswered--;
+      consumer.startingOn = consumer.startingOn.filter((other) => other !== lane);
       if (reply) consumer.failures?.delete(lane.node);
       if (reply && consumer.state !== "active") this.cancelOn(lane, consumer);
       if (!refusal || decisive) return;
@@ -87,7 +104,8 @@ export class Consumers {
     const { hub } = this.channel;
     consumer.failures ??= new Map();
     const sinceMs = consumer.failures.get(node)?.sinceMs ?? hub.nowMs;
-    consumer.failures.set(node, { sinceMs, retryAtMs: hub.nowMs + ATTACH_RETRY_MS, text });
+    const retryAtMs = hub.nowMs + Math.max(ATTACH_RETRY_MS, hub.nowMs - sinceMs);
+    consumer.failures.set(node, { sinceMs, retryAtMs, text, queueSeen: false });
     this.incomplete = true;
   }
 
@@ -115,17 +133,29 @@ export class Consumers {
     consumer.state = "stopping";
     for (const lane of this.channel.lanes.values()) {
       // RabbitMQ crashes the connection over a cancel that arrives before it has sent consume-ok.
-      if (lane.consumers.get(consumer.tag) === consumer && !lane.awaits(consumer.method))
+      if (lane.consumers.get(consumer.tag) === consumer && !consumer.startingOn.includes(lane))
         this.cancelOn(lane, consumer);
     }
   }
 
   private cancelOn(lane: Lane, consumer: Consumer): void {
-    this.unanswered++;
-    lane.call({ name: "basic.cancel", consumerTag: consumer.tag, nowait: false }, () => {
-      this.unanswered--;
-      lane.forget(consumer);
-    });
+    lane.call({ name: "basic.cancel", consumerTag: consumer.tag, nowait: false }, () =>
+      lane.forget(consumer),
+    );
+  }
+
+  /**
+   * Whether a stopped consumer must wait for a node. What a blocked one sends later is requeued, but under
+   * `no_ack` it would be lost.
+   */
+  mayStillDeliver(consumer: Consumer): boolean {
+    for (const { consumers, link } of this.channel.lanes.values()) {
+      if (consumers.get(consumer.tag) !== consumer) continue;
+      if (link.blocked !== undefined && !consumer.noAck && link.node !== this.channel.hub.home) continue;
+      link.awaited();
+      return true;
+    }
+    return false;
   }
 
   end(consumer: Consumer): void {
@@ -134,7 +164,7 @@ export class Consumers {
     this.byTag.delete(consumer.tag);
     hub.queues.remove(client.vhost, consumer);
     deliveries.unpark(consumer, "requeue");
-    if (!client.consumes(consumer.queue)) client.owned.lastConsumerEnded(consumer.queue);
+    client.owned.consumerEnded(consumer.queue);
   }
 
   fleetChanged(failed: readonly Node[]): void {

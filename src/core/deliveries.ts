@@ -97,7 +97,7 @@ export class Deliveries {
       (consumer.prefetch === 0 || consumer.unacked < consumer.prefetch) &&
       (this.globalPrefetch === 0 || this.consumersUnacked < this.globalPrefetch) &&
       this.channel.audible &&
-      !this.channel.hub.stopping
+      !(this.channel.hub.stopping && consumer.state === "stopping")
     );
   }
 

@@ -58,10 +58,15 @@ export class Handshake {
 
   command(channel: number, bytes: Buffer, start: number, end: number): void {
     this.receivedBytes += end - start;
-    if (this.receivedBytes > 2 * HANDSHAKE_BYTES)
-      refuse("COMMAND_INVALID", "too much data before connection.open-ok");
+    this.checkSize();
     this.early.push({ channel, bytes: copyOf(bytes, start, end) });
     this.advance();
+  }
+
+  checkSize(): void {
+    if (this.receivedBytes + this.client.reader.storedBytes > 2 * HANDSHAKE_BYTES) {
+      refuse("COMMAND_INVALID", "too much data before connection.open-ok");
+    }
   }
 
   tick(): void {

@@ -5,7 +5,7 @@ import { Catalog, type Declaration } from "./catalog.ts";
 import { Client } from "./client.ts";
 import type { FleetView, Topology } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
-import { SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
+import { DEPARTED_CLIENTS, SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
 import { LinkPool } from "./link-pool.ts";
 import { Node } from "./node.ts";
 import { type Rule, compileRule, hashOf } from "./placement.ts";
@@ -39,6 +39,7 @@ export class Hub {
   stopping = false;
   /** While there is no home: the nodes that have kept running since there last was one. */
   private survivors = new Set<Node>();
+  private departedCount = 0;
   private saturatedUntilMs = 0;
   private stop = { fromMs: 0, withinMs: 0 };
   private outage = { sinceMs: 0, text: "no node has been reached yet" };
@@ -66,6 +67,11 @@ export class Hub {
     const { clientBytes, processBytes } = this.settings;
     const half = processBytes / 2;
     return this.heldBytes < half ? clientBytes : Math.min(clientBytes, half / this.clients.size);
+  }
+
+  /** Pausing cannot hold back clients that publish once and leave, so past this point new ones are refused. */
+  get isFull(): boolean {
+    return this.heldBytes >= this.settings.processBytes || this.departedCount >= DEPARTED_CLIENTS;
   }
 
   get isSaturated(): boolean {
@@ -176,6 +182,7 @@ export class Hub {
     this.nowMs += elapsedMs;
     const hasGivenUp = this.outageMs > this.settings.holdForMs;
     let burdenBytes = 0;
+    this.departedCount = 0;
     for (const client of this.clients) {
       try {
         if (hasGivenUp && !client.handshake) client.abandon(this.outageReason());
@@ -185,6 +192,7 @@ export class Hub {
         client.broken(error);
       }
       burdenBytes += client.burdenBytes;
+      if (!client.audible && client.heldBytes > 0) this.departedCount++;
     }
     this.pool.tick();
     if (burdenBytes > this.settings.processBytes) this.shed(burdenBytes);

@@ -68,10 +68,6 @@ export class Lane {
     return call;
   }
 
-  awaits(method: Method): boolean {
-    return this.calls.some((call) => call.method === method);
-  }
-
   /** Returns the publish's sequence number here. */
   publish(publish: Publish, clientFrameMax: number): number {
     const { wire, frameMax } = this.link;

@@ -13,6 +13,8 @@ export const HANDSHAKE_BYTES = 64 * KiB;
 /** Once there has been no home for this long, a new client is refused at once and can try another proxy. */
 export const NO_HOME_REFUSAL_MS = 2000;
 export const SMALLEST_FRAME_MAX = 4096;
+/** RabbitMQ 4.1 takes no less, and a node may be upgraded under a client that agreed to less. */
+export const LINK_FRAME_MAX = 8192;
 /** Offered in place of a node's "no limit". */
 export const DEFAULT_FRAME_MAX = 128 * KiB;
 
@@ -63,6 +65,8 @@ export const OUTPUT_BYTES = 1 * MiB;
 export const STALLED_OUTPUT_BYTES = 32 * MiB;
 /** Charged for each held command on top of its size, for the objects that track it. */
 export const COMMAND_OVERHEAD_BYTES = 200;
+/** Clients that have left and whose publishes wait, each on a link, past which new clients may not publish. */
+export const DEPARTED_CLIENTS = 5000;
 /** The publishes of one uncommitted transaction. */
 export const TRANSACTION_BYTES = 256 * MiB;
 

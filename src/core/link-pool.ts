@@ -32,7 +32,7 @@ export class LinkPool implements LinkOwner {
     if (link.stage !== "open" || !this.isFit(link) || this.hub.stopping) return false;
     const entry = { link, key: login.key, session };
     link.owner = this;
-    link.carriedPinned = false;
+    link.isNeeded = false;
     link.wire.setPaused(false);
     this.idle.set(link, entry);
     this.byLogin.set(entry.key, (this.byLogin.get(entry.key) ?? new Set<Idle>()).add(entry));

@@ -5,7 +5,14 @@ import { type CloseReason, NORMAL_CLOSE, Refusal } from "../amqp/refusal.ts";
 import type { Peer } from "./host.ts";
 import type { Hub } from "./hub.ts";
 import { Lane, type LaneOwner } from "./lane.ts";
-import { FAREWELL_MS, HANDSHAKE_MS, LINK_HEARTBEAT_S, SMALLEST_FRAME_MAX } from "./limits.ts";
+import {
+  BACKGROUND_LOGINS,
+  FAREWELL_MS,
+  HANDSHAKE_MS,
+  LINK_FRAME_MAX,
+  LINK_HEARTBEAT_S,
+  SMALLEST_FRAME_MAX,
+} from "./limits.ts";
 import type { Login } from "./login.ts";
 import type { Node } from "./node.ts";
 import { Pacer } from "./pacer.ts";
@@ -55,8 +62,8 @@ export class Link implements Peer, CommandSink {
   frameMax = 0;
   /** The node's reason, while an alarm keeps it from reading this link. */
   blocked: string | undefined;
-  /** It has carried a publish that could not have gone to another node. */
-  carriedPinned = false;
+  /** The client cannot do without it: it carries a publish that could not go elsewhere, or owes an answer. */
+  isNeeded = false;
   /** The node closed it over something the client sent, which a replay might send again. */
   poisoned = false;
   secretsPending = 0;
@@ -123,6 +130,11 @@ export class Link implements Peer, CommandSink {
     }
   }
 
+  /** The client waits for an answer on it. */
+  awaited(): void {
+    if (this.blocked !== undefined) this.isNeeded = true;
+  }
+
   hurry(): void {
     this.pacer.hurry(this.hub);
   }
@@ -165,7 +177,7 @@ export class Link implements Peer, CommandSink {
         break;
       case "connection.unblocked":
         this.blocked = undefined;
-        this.carriedPinned = false;
+        this.isNeeded = false;
         break;
       case "connection.update-secret-ok":
         this.secretsPending--;
@@ -187,7 +199,10 @@ export class Link implements Peer, CommandSink {
     } else if (this.stage === "authenticated" && session) {
       // The client's own frame size, where the node allows it, lets bodies pass in their frames.
       const { channelMax, frameMax } = this.tune!;
-      this.frameMax = Math.max(SMALLEST_FRAME_MAX, Math.min(session.frameMax, frameMax || Infinity));
+      this.frameMax = Math.max(
+        SMALLEST_FRAME_MAX,
+        Math.min(Math.max(session.frameMax, LINK_FRAME_MAX), frameMax || Infinity),
+      );
       this.wire.heartbeatMs = LINK_HEARTBEAT_S * 1000;
       this.wire.method(0, {
         name: "connection.tune-ok",
@@ -211,8 +226,12 @@ export class Link implements Peer, CommandSink {
     if (!this.loggingIn) return;
     this.loggingIn = false;
     this.node.logins--;
-    const [next] = this.node.awaitingLogin;
-    if (next && this.node.awaitingLogin.delete(next)) next.wake();
+    // One that is woken may no longer need its turn.
+    for (const next of this.node.awaitingLogin) {
+      if (this.node.logins >= BACKGROUND_LOGINS) return;
+      this.node.awaitingLogin.delete(next);
+      next.wake();
+    }
   }
 
   close(): void {

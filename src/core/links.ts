@@ -83,7 +83,8 @@ export class Links implements LinkOwner {
     let attachment = this.attachments.get(node);
     if (!attachment) this.attachments.set(node, (attachment = new Attachment()));
     if (attachment.link || attachment.final || this.hub.nowMs < attachment.retryAtMs) return attachment.link;
-    attachment.link = this.hub.pool.take(node, this);
+    // After a failure only a new link shows that the node is alive.
+    attachment.link = attachment.failingSinceMs === undefined ? this.hub.pool.take(node, this) : undefined;
     if (attachment.link) this.opened(attachment, attachment.link);
     else if (urgent || node.logins < BACKGROUND_LOGINS) attachment.link = new Link(this.hub, node, this);
     else node.awaitingLogin.add(this);
@@ -147,7 +148,7 @@ export class Links implements LinkOwner {
   blockedReason(): string | undefined {
     for (const { link } of this.attachments.values()) {
       if (link?.blocked === undefined) continue;
-      if (link.carriedPinned || !this.hub.nodes.some((node) => this.isClear(node))) return link.blocked;
+      if (link.isNeeded || !this.hub.nodes.some((node) => this.isClear(node))) return link.blocked;
     }
     return undefined;
   }
@@ -193,6 +194,15 @@ export class Links implements LinkOwner {
       attachment.usable = attachment.restored = true;
       attachment.failingSinceMs = undefined;
     }
+  }
+
+  /** A lost lane has taken an exclusive queue with it, on a node that is not the home. */
+  restoreAgain(node: Node): void {
+    const attachment = this.attachments.get(node);
+    if (!attachment?.restored || node === this.hub.home) return;
+    attachment.restored = false;
+    this.failing(attachment, "it deleted an auto-delete queue", 0);
+    this.hub.disagree(node, "it deleted a client's auto-delete queue");
   }
 
   private failing(attachment: Attachment, problem: string, retryInMs: number): void {

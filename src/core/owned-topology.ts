@@ -3,6 +3,7 @@ import type { CloseReason } from "../amqp/refusal.ts";
 import { askAside, passiveDeclare, passiveExchange } from "./ask.ts";
 import type { Call, Task } from "./call.ts";
 import type { Client } from "./client.ts";
+import type { Consumer } from "./consumer.ts";
 import { REMEMBERED_DECLARES } from "./limits.ts";
 import type { Link } from "./link.ts";
 
@@ -99,8 +100,17 @@ export class OwnedTopology {
     }
   }
 
-  lastConsumerEnded(queue: string): void {
-    if (!this.queue(queue)?.method.autoDelete) return;
+  isExclusive(queue: string): boolean {
+    return this.exclusive.has(queue);
+  }
+
+  /** Whether a node deletes one of its exclusive queues when these consumers go. Sync cannot bring that back. */
+  diesWith(consumers: Iterable<Consumer>): boolean {
+    return [...consumers].some(({ queue }) => this.exclusive.get(queue)?.method.autoDelete);
+  }
+
+  consumerEnded(queue: string): void {
+    if (!this.queue(queue)?.method.autoDelete || this.client.consumes(queue)) return;
     this.exclusive.delete(queue);
     this.shared.delete(queue);
   }
@@ -114,7 +124,13 @@ export class OwnedTopology {
     const wake = (): void => this.client.wake();
     const isGoneFromHome = function* (check: Method): Task<boolean> {
       const home = hub.home && hub.home !== link.node ? links.usable(hub.home) : undefined;
-      return !!home && (yield* askAside(home, check, wake))?.refusal?.replyCode === 404;
+      if (!home) return false;
+      // The joining node must not wait for a link that is not being read.
+      for (const task = askAside(home, check, wake); home.blocked === undefined && !home.wire.paused; yield) {
+        const step = task.next();
+        if (step.done) return step.value?.refusal?.replyCode === 404;
+      }
+      return false;
     };
     const send = (method: Method): Task<Call | undefined> => askAside(link, method, wake);
     const restoredExchanges = new Set<string>();

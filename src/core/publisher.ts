@@ -40,6 +40,8 @@ export class Publisher {
   pending = 0;
   /** A node has nacked one since this was last cleared. */
   sawNack = false;
+  /** One has been given up, which happens only as the channel or its client is closed. */
+  hasAbandoned = false;
   private readonly channel: Channel;
   private placer: Placer | undefined;
   /** In order, those that have no lane yet. Nothing overtakes them. */
@@ -104,7 +106,7 @@ export class Publisher {
     publish.awaited = undefined;
     lane.node.unconfirmed++;
     lane.node.published++;
-    if (pinned) lane.link.carriedPinned = true;
+    if (pinned) lane.link.isNeeded = true;
     if (lane.timedSequence === 0) {
       lane.timedSequence = sequence;
       lane.timedAtMs = hub.host.clockMs();
@@ -158,6 +160,7 @@ export class Publisher {
   private abandon(publish: Publish): true {
     this.pending--;
     this.channel.client.release(publish.costBytes);
+    this.hasAbandoned = true;
     this.channel.hub.stats.abandoned++;
     return true;
   }

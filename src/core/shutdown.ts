@@ -11,14 +11,20 @@ export function windDownClient(client: Client, progress: number): void {
   if (client.handshake) return client.close(STOPPING);
   if (!client.isRunning) return;
   const channels = [...client.channels];
-  for (const { consumers } of channels) {
-    for (const consumer of consumers.byTag.values()) consumers.stop(consumer);
+  // A handler may need a confirm or a reply before it can ack, so both go on until the last ack.
+  let isConsuming = false;
+  for (const { consumers, deliveries, transaction } of channels) {
+    let unacked = deliveries.unacked.size + (transaction?.settlements.length ?? 0);
+    for (const consumer of consumers.byTag.values()) {
+      if (consumer.takesReplies || client.owned.isExclusive(consumer.queue)) {
+        unacked -= consumer.unacked;
+      } else {
+        consumers.stop(consumer);
+        isConsuming ||= consumers.mayStillDeliver(consumer);
+      }
+    }
+    isConsuming ||= unacked > 0;
   }
-  // A handler may need a confirm before it can ack, so publishes are taken until the last ack.
-  const isConsuming = channels.some(
-    ({ consumers, deliveries, transaction }) =>
-      !consumers.isSettled || deliveries.unacked.size > 0 || transaction?.settlements.length,
-  );
   if (isConsuming && progress < 0.7) return;
   client.refusesPublishes = true;
   if (channels.some((channel) => channel.owesClient) && progress < 0.8) return;

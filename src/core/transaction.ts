@@ -43,13 +43,14 @@ export class Transaction {
   }
 
   /** Acks go after the publishes are confirmed: a failure in between repeats work, and loses none. */
-  *commit(): Task<Method> {
+  *commit(): Task<Method | undefined> {
     const { client, publisher, deliveries } = this.channel;
     publisher.sawNack = false;
     client.hold(this.sizeBytes);
     for (const publish of this.takePublishes()) publisher.accept(publish);
     while (publisher.pending > 0) yield;
     if (this.channel.failure) throw new Refusal(this.channel.failure);
+    if (publisher.hasAbandoned) return undefined;
     for (const { delivery, verdict } of this.settlements.splice(0)) deliveries.finish(delivery, verdict);
     if (publisher.sawNack) refuse("PRECONDITION_FAILED", "partial tx completion", idOf("tx.commit"));
     return { name: "tx.commit-ok" };
