@@ -1,3 +1,4 @@
+import type { Writable } from "node:stream";
 import {
   type Channel,
   type ChannelModel,
@@ -99,6 +100,7 @@ export class Session {
       });
     });
     settings.tls.dialer.watch(socketOf(model));
+    batchWrites(socketOf(model));
   }
 
   /** Awaits the answer to a method. A broker that gives none loses the connection, which rejects the wait. */
@@ -139,6 +141,19 @@ export class Session {
     channel.on("error", () => {});
     return channel;
   }
+}
+
+/** amqplib makes a system call for each publish and each ack. This makes one for all those of a tick. */
+function batchWrites(socket: Writable): void {
+  const write = socket.write.bind(socket);
+  const flush = (): void => socket.uncork();
+  socket.write = (bytes: Buffer) => {
+    if (socket.writableCorked === 0) {
+      socket.cork();
+      process.nextTick(flush);
+    }
+    return write(bytes);
+  };
 }
 
 function explain(endpoint: Endpoint, external: boolean, error: unknown): WarrenError {

@@ -1,5 +1,3 @@
-import { writeFile } from "node:fs/promises";
-import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { beforeAll, describe, expect, test } from "vitest";
 import { z } from "zod";
@@ -12,7 +10,9 @@ let url: string;
 let broker: Awaited<ReturnType<typeof inspector>>;
 
 beforeAll(async () => {
-  node = await startNode("a", { management: false });
+  // After a restart, a delay queue that is up before its destination tries again in 3 min by default.
+  const commandPrefix = ["env", "ERL_AFLAGS=-rabbit dead_letter_worker_publisher_confirm_timeout 2000"];
+  node = await startNode("a", { management: false, commandPrefix });
   url = node.url;
   broker = await inspector(url);
 });
@@ -368,9 +368,6 @@ test("no delayed message is lost when the broker is killed while they pass from 
   await until(async () => (await broker.depth(queue)) > 100);
   await node.kill();
   isSending = false;
-  // A delay queue that is up before its destination tries again at this interval, 3 min by default.
-  const retrySoon = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 1000}]}].";
-  await writeFile(join(node.dir, "advanced.config"), retrySoon);
   await node.start();
   await Promise.all(senders);
   const seen = new Set();

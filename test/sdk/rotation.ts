@@ -120,6 +120,19 @@ export async function rotate({ url, group, password, rounds, quick, onRound }: R
       report.push(round);
       onRound?.(round);
     }
+  } catch (cause) {
+    // Whether a consumer or Sentinel itself is stuck shows only in their own accounts.
+    const accounts = [
+      ...clients.map(({ mq, statuses }, index) => {
+        const idleMs = Math.round(performance.now() - (consumers[index].started.at(-1)?.atMs ?? 0));
+        const events = statuses
+          .slice(-6)
+          .map((status) => ("error" in status ? status.error.message : status.type));
+        return `consumer ${index}: connected ${mq.connected}, idle for ${idleMs} ms; ${events.join("; ")}`;
+      }),
+      ...group.sentinels.map(({ output }) => output.split("\n").slice(-15).join("\n")),
+    ];
+    throw new Error(accounts.join("\n\n"), { cause });
   } finally {
     clearInterval(traffic);
     for (const watcher of watchers) watcher.disconnect();

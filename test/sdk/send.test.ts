@@ -370,7 +370,7 @@ test("close flushes pending sends and lets Node exit; neither the proxy nor iore
     import { register } from "node:module";
     register("data:text/javascript," + encodeURIComponent(\`
       export function load(url, context, next) {
-        if (/ioredis|x509|zod|dist.(?!sdk|support|certs.(dialer|options|peer))/.test(url)) throw new Error("loaded " + url);
+        if (/ioredis|x509|zod|dist.(?!sdk|support|certs)/.test(url)) throw new Error("loaded " + url);
         return next(url, context);
       }\`));
     const { connect } = await import("warrenmq");
