@@ -10,6 +10,7 @@ import { redisServer } from "../test/sdk/support.ts";
 import { cleanup, startNode } from "../test/support/index.ts";
 
 const TARGET_RATIO = 0.85;
+const STALL_MS = 10_000;
 const UNCONFIRMED = 500;
 const PREFETCH = 500;
 const BODY = { id: 7, text: "x".repeat(1006) };
@@ -77,7 +78,13 @@ async function measure(open: Open, count: number) {
   const sender = async () => {
     while (sent++ < count) await subject.send();
   };
+  let ackedBefore = -1;
+  const watchdog = setInterval(() => {
+    if (acked === ackedBefore) throw new Error(`stalled with ${sent} sent and ${acked} acked`);
+    ackedBefore = acked;
+  }, STALL_MS);
   await Promise.all([finished, ...Array.from({ length: UNCONFIRMED }, sender)]);
+  clearInterval(watchdog);
   const rate = (1000 * count) / (performance.now() - startMs);
   const { user, system } = process.cpuUsage(startCpu);
   await subject.close();
@@ -102,7 +109,11 @@ try {
   for (const { open } of entries) await measure(open, Math.min(messages, 5000));
   // In turns, so that a change in the machine's load falls on all alike.
   for (let round = 0; round < rounds; round++) {
-    for (const { open, runs } of entries) runs.push(await measure(open, messages));
+    for (const { name, open, runs } of entries) {
+      const run = await measure(open, messages);
+      runs.push(run);
+      console.error(`round ${round + 1}, ${name}: ${Math.round(run.rate)} messages/s`);
+    }
   }
   const rates = entries.map(({ runs }) => median(runs.map(({ rate }) => rate)));
   const best = Math.max(rates[0], rates[1]);
