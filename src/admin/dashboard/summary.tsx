@@ -36,6 +36,9 @@ function verdictOf(overview: Overview | undefined, error: ApiError | undefined):
   }
   if (!overview) return { tone: "quiet", title: "Loading", detail: "" };
   const { ready, reason, nodes, drift, failures, certificates, timeMs } = overview;
+  // Each card has its own reason.
+  if (nodes.every(({ state }) => state === "down"))
+    return { tone: "bad", title: "Not serving", detail: "Every node is down." };
   if (!ready) return { tone: "bad", title: "Not serving", detail: `${sentence(reason)}.` };
 
   const away = nodes.filter(({ state }) => state !== "up");
@@ -54,7 +57,8 @@ function verdictOf(overview: Overview | undefined, error: ApiError | undefined):
   ];
   const notes = [...away.map(({ name, state }) => `node ${name} is ${state}`), ...faults];
   if (notes.length === 0) {
-    const detail = nodes.length === 1 ? "The node is up." : `All ${nodes.length} nodes are up.`;
+    const detail =
+      ["The node is up.", "Both nodes are up."][nodes.length - 1] ?? `All ${nodes.length} nodes are up.`;
     return { tone: "good", title: "Healthy", detail };
   }
   // A drained node is expected to be switched off.
