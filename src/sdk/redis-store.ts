@@ -75,10 +75,6 @@ export class RedisStore implements Store {
     redis.on("error", (error) => this.#onProblem(error));
     redis.on("close", () => this.#onProblem(new Error("the connection closed")));
     redis.on("ready", () => this.#onWorking());
-    // ioredis gives up for good if it is told to reconnect while it is asking the Sentinels.
-    redis.on("end", () => {
-      if (!this.#isClosed) redis.connect().catch(() => {});
-    });
     if (target.secure) {
       this.#refreshTls();
       tls.onChange(() => this.#refreshTls());

@@ -9,7 +9,7 @@ import { freshName, inspector, open } from "./support.ts";
 
 const FAULTS = ["kill", "freeze", "manual"] as const;
 const SEND_INTERVAL_MS = 20;
-/** Each id is sent again this many messages later, so that there is something to suppress. */
+/** Two ids in three are sent again this many messages later, so that there is something to suppress. */
 const DUPLICATE_LAG = 10;
 
 export interface Round {
@@ -61,7 +61,8 @@ export async function rotate({ url, group, password, rounds, quick, onRound }: R
   let sent = 0;
   const traffic = setInterval(() => {
     sends.push(mq.sendMessage(queue, "", { messageId: `m${sent}` }));
-    if (sent >= DUPLICATE_LAG)
+    // In strict alternation, the broker would deal one consumer nothing but duplicates.
+    if (sent >= DUPLICATE_LAG && sent % 3 !== 0)
       sends.push(mq.sendMessage(queue, "", { messageId: `m${sent - DUPLICATE_LAG}` }));
     sent++;
   }, SEND_INTERVAL_MS);
