@@ -51,7 +51,7 @@ export class Client implements Peer, CommandSink {
   heldBytes = 0;
   /** Parked and uncommitted messages, which only the client can free, so pausing it would not help. */
   storedBytes = 0;
-  /** The proxy is stopping, and takes no more publishes that the client would send again. */
+  /** It is about to be closed, and no publish is taken that it would send again. */
   refusesPublishes = false;
   /** It is behind in reading, so its links are not read either. */
   linksPaused = false;
@@ -299,8 +299,20 @@ export class Client implements Peer, CommandSink {
     this.leave();
   }
 
-  /** Tells the client, and goes on taking its commands until it has heard. */
-  sendClose(closeReason: CloseReason): void {
+  /**
+   * Closes a client that is not at fault. Until it hears, what it publishes without confirms is still taken,
+   * since it will never know to send that again.
+   */
+  dismiss(closeReason: CloseReason): void {
+    this.refusesPublishes = true;
+    this.reusableLinks = false;
+    this.sendClose(closeReason);
+    for (const { consumers } of this.channels) {
+      for (const consumer of consumers.byTag.values()) consumers.stop(consumer);
+    }
+  }
+
+  private sendClose(closeReason: CloseReason): void {
     if (!this.audible) return;
     if (this.handshake?.stage === "header") return this.hangUp();
     const { stats, host, stopping } = this.hub;

@@ -178,7 +178,7 @@ export class Consumers {
     for (const consumer of this.byTag.values()) {
       for (const [node, { sinceMs, text }] of consumer.failures ?? []) {
         if (hub.nowMs - sinceMs < ATTACH_MS) continue;
-        return client.close(
+        return client.dismiss(
           reason("CONNECTION_FORCED", `cannot resume a consumer on node ${node.name}: ${text}`),
         );
       }

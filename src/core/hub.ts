@@ -112,7 +112,7 @@ export class Hub {
     for (const client of this.clients) {
       this.guard(client, () => {
         if (forgotTransient && client.owned.hasTransient) {
-          client.close(
+          client.dismiss(
             reason("CONNECTION_FORCED", "every node was down: declare non-durable topology again"),
           );
         }

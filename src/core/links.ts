@@ -170,7 +170,7 @@ export class Links implements LinkOwner {
     attachment.behind = false;
     if (attachment.broke && this.client.owned.diesWithLink) {
       const lost = "which deleted this connection's exclusive and auto-delete queues there";
-      this.client.close(reason("CONNECTION_FORCED", `the link to node ${link.node.name} broke, ${lost}`));
+      this.client.dismiss(reason("CONNECTION_FORCED", `the link to node ${link.node.name} broke, ${lost}`));
     }
     attachment.broke = false;
     this.failing(attachment, "it did not answer", 0);

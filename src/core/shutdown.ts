@@ -28,6 +28,5 @@ export function windDownClient(client: Client, progress: number): void {
   if (isConsuming && progress < 0.7) return;
   client.refusesPublishes = true;
   if (channels.some((channel) => channel.owesClient) && progress < 0.8) return;
-  // A publisher without confirms loses whatever it sends before it hears, unless that is still taken.
-  client.sendClose(STOPPING);
+  client.dismiss(STOPPING);
 }

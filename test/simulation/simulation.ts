@@ -283,6 +283,13 @@ class Simulation implements Host {
     this.settle("opening a client", () => sweeper.state === "open");
     for (const queue of QUEUES) (sweeper.channels.get(1) ?? sweeper.open(1)).consume(queue);
     this.settle("draining the queues", isDrained, ackAll);
+    // A client that is being closed is expected to send again what it has no confirm for.
+    for (const { channels } of this.clients.filter(
+      (client) => client.lostLinks && client.askedForExclusive,
+    )) {
+      for (const { unconfirmed } of channels.values())
+        for (const id of unconfirmed.values()) world.mustArrive.delete(id);
+    }
     for (const id of [...world.confirmed, ...world.mustArrive]) {
       // A timeout closes a channel under a client that may have left before it could hear.
       const excused = (world.nackedByNode.has(id) || world.timeouts > 0) && !world.confirmed.has(id);
