@@ -4,6 +4,7 @@
  */
 
 import { createServer } from "node:net";
+import { setTimeout as sleep } from "node:timers/promises";
 import { expect } from "vitest";
 import { parseConfig } from "../../../src/config/config.ts";
 import { admit } from "../../../src/proxy/listener.ts";
@@ -317,6 +318,8 @@ export const FEATURES: Record<string, Feature> = {
 
   async "a quorum queue"(channel) {
     const queue = await declare(channel, "plain", { arguments: { "x-queue-type": "quorum" } });
+    // RabbitMQ 3.10, killed a second after it made a quorum queue, can come back with no leader for it.
+    const aged = sleep(6000);
     await channel.call("basic.qos", { prefetchCount: 5 });
     await channel.call("basic.consume", { queue });
     await confirming(channel);
@@ -326,7 +329,7 @@ export const FEATURES: Record<string, Feature> = {
       all.push(...bodies);
       await channel.confirmed();
       // The first are left on the nodes, so some wait out the death.
-      if (phase === "before") return channel.delivered(5);
+      if (phase === "before") return Promise.all([channel.delivered(5), aged]);
       channel.onDelivery = (message) => channel.ack(message);
       if (phase === "down") channel.ack(channel.deliveries[4], true);
       await receives(channel, phase === "down" ? bodies : all);

@@ -1,4 +1,4 @@
-import { beforeAll, describe, expect, test } from "vitest";
+import { beforeAll, describe, expect, onTestFinished, test } from "vitest";
 import type { Rabbit } from "../../support/index.ts";
 import type { RawChannel } from "../../support/raw-client.ts";
 import { allUp, declare, home, open, restoreNodes, setMemoryAlarm, warren } from "../fleet.ts";
@@ -38,12 +38,12 @@ describe("features survive the home's death and return", () => {
   });
 
   test("connection.blocked: from the node that returned, and lifted by that node's death", async () => {
+    onTestFinished(restoreNodes);
     const queue = await declare(blockable, "plain");
     const { control } = blockable.client;
     await setMemoryAlarm(victim, true);
     scatter(blockable, queue);
-    await control.next("connection.blocked");
-    await victim.kill();
+    await control.next("connection.blocked").finally(() => victim.kill());
     await control.next("connection.unblocked");
     await blockable.confirmed();
     await restoreNodes();
