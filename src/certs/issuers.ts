@@ -49,10 +49,12 @@ export async function askCommand(csr: string, { command, cwd, name, signal }: Co
     env: { ...process.env, WARREN_CERT_NAME: name },
   });
   let stderr = "";
-  child.stderr.setEncoding("utf8").on("data", (text: string) => (stderr = complaint(stderr + text)));
-  // A command that fails early does not read its input.
-  child.stdin.on("error", () => {}).end(csr);
   try {
+    // A child that could not be started may have no pipes.
+    await once(child, "spawn");
+    child.stderr.setEncoding("utf8").on("data", (text: string) => (stderr = complaint(stderr + text)));
+    // A command that fails early does not read its input.
+    child.stdin.on("error", () => {}).end(csr);
     const [chain] = await Promise.all([
       readAll(child.stdout, MAX_PEM_BYTES),
       once(child, "close", { signal }),
@@ -60,8 +62,8 @@ export async function askCommand(csr: string, { command, cwd, name, signal }: Co
     if (child.exitCode === 0) return chain;
   } catch (error) {
     killGroup(child.pid);
-    child.stdout.destroy();
-    child.stderr.destroy();
+    child.stdout?.destroy();
+    child.stderr?.destroy();
     const reason = codeOf(error) === "ENOENT" ? "there is no such program" : messageOf(error);
     throw new UserError(
       `the issuer command failed: ${signal.aborted ? "it did not finish in time" : reason}`,

@@ -25,6 +25,8 @@ const FLUSH_TIMEOUT_MS = 1000;
 const program = new Command("warren")
   .description("One AMQP 0-9-1 address in front of many RabbitMQ nodes.")
   .version(VERSION)
+  // A mistyped flag is quoted back whole, with any URL in it.
+  .configureOutput({ outputError: (text, write) => write(text.replace(/:\/\/.*@/g, "://…@")) })
   .addHelpText("after", example("warren dev --demo"));
 
 addDev(program);

@@ -1,7 +1,8 @@
 /** `warren worker` from its flags to its exit. */
 
-import { brokerName, optionalText } from "../sdk/checks.ts";
+import { brokerName, optionalText, queueName } from "../sdk/checks.ts";
 import { connect, type Status } from "../sdk/index.ts";
+import { NAME_BYTES } from "../sdk/limits.ts";
 import { formatAddress } from "../support/address.ts";
 import { createLog, type Log } from "../support/log.ts";
 import { inheritEnvironment } from "../worker/environment.ts";
@@ -73,11 +74,11 @@ function supervisorOf(command: readonly string[], flags: WorkerFlags, log: Log):
 /** Names are checked now: later, a bad one would fail every message. */
 function protocolOf(queue: string, flags: WorkerFlags): Protocol {
   const { publish, publishType, spout, autoAck, emit = [], conf = [] } = flags;
-  brokerName("the queue's name", queue);
-  if (publish !== undefined) brokerName("--publish", publish);
+  queueName(queue);
+  if (publish !== undefined) brokerName("--publish", publish, NAME_BYTES);
   optionalText("--publish-type", publishType);
   optionalText("--name", flags.name);
-  for (const [, target] of emit) brokerName("the queue of --emit", target);
+  for (const [, target] of emit) brokerName("the queue of --emit", target, NAME_BYTES);
   if (flags.protocol === "exec") return { type: "exec", publish, publishType };
   return {
     type: spout ? "spout" : "bolt",

@@ -1,6 +1,7 @@
 /** `--protocol exec`: one process for each message. */
 
 import { isUtf8 } from "node:buffer";
+import { KEY_BYTES } from "../sdk/limits.ts";
 import type { Message } from "../sdk/types.ts";
 import { messageOf } from "../support/errors.ts";
 import { findCommand } from "./command.ts";
@@ -91,8 +92,11 @@ export class ExecRunner implements MessageRunner {
     if (publish === undefined || body.length === 0) return;
     const { client, counts } = this.#context;
     const contentType = publishType ?? (isUtf8(body) ? "text/plain" : "application/octet-stream");
+    // Other clients send values that the SDK would refuse, and the handler's work must not fail over them.
+    const fittingKey = key && Buffer.byteLength(key) <= KEY_BYTES ? key : undefined;
+    const correlationId = properties.correlationId || undefined;
     try {
-      await client.sendMessage(publish, body, { contentType, key, correlationId: properties.correlationId });
+      await client.sendMessage(publish, body, { contentType, key: fittingKey, correlationId });
       counts.emits.confirmed++;
     } catch (error) {
       counts.emits.failed++;

@@ -46,3 +46,10 @@ test("every command has help with an example, and answers a mistake with one lin
     expect.soft(code, command).toBe(1);
   }
 });
+
+test("a mistyped flag does not print the password in its URL", async () => {
+  const { code, stderr } = await runCli(["send", "queue", "body", "--ulr=amqp://app:hunter2@127.0.0.1"]);
+  expect(code).toBe(1);
+  expect(stderr).toContain("unknown option");
+  expect(stderr).not.toContain("hunter2");
+});

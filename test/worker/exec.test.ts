@@ -71,6 +71,14 @@ describe.concurrent("a message", () => {
     await worker.stop();
   });
 
+  test("publishes its output whatever key and correlation id another client gave the input", async () => {
+    const scene = await Scene.create(broker);
+    await scene.send(["x"], { correlationId: "", headers: { "x-warren-key": "k".repeat(2000) } });
+    const worker = await scene.start(["--publish", scene.out, "--attempts", "1"], ["cat"]);
+    expect(await scene.texts(scene.out, 1)).toEqual(["x"]);
+    await worker.stop();
+  });
+
   test("is not acked when its output is refused", async () => {
     const scene = await Scene.create(broker);
     const full = `${scene.queue}-full`;
