@@ -30,14 +30,10 @@ export class Consumers {
     if (lanes.size < hub.reachableCount) this.attachEverywhere();
   }
 
+  /** It does not wait for `consume-ok`: one stuck queue or unread link must not keep a node from joining. */
   isAttached(node: Node): boolean {
     const lane = this.channel.lanes.get(node);
-    // A link that is not being read, at either end, must not keep a node from joining.
-    const isUnread = lane && (lane.link.wire.paused || lane.link.blocked !== undefined);
-    return [...this.byTag.values()].every(
-      ({ tag, state, startingOn }) =>
-        state !== "active" || (lane?.consumers.has(tag) && (isUnread || !startingOn.includes(lane))),
-    );
+    return [...this.byTag.values()].every(({ tag, state }) => state !== "active" || lane?.consumers.has(tag));
   }
 
   attachEverywhere(): void {

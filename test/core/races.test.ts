@@ -93,6 +93,15 @@ test("an alarm on the home does not keep a client's exclusive queue from a joini
   expect(stage.hub.isAttached("b")).toBe(true);
 });
 
+test("a queue that never answers a consume does not keep its node from joining", () => {
+  const stage = new Stage({ a: "up", b: "down" });
+  stage.connect().send(1, consume("leaderless"));
+  stage.intercept = (method) => method.name === "basic.consume";
+  stage.setModes({ a: "up", b: "joining" });
+  expect(stage.link("b").count("basic.consume")).toBe(1);
+  expect(stage.hub.isAttached("b")).toBe(true);
+});
+
 function withBlockedFollower() {
   const stage = new Stage({ a: "up", b: "up" }, { spread: [{ by: "message" }] });
   const client = stage.connect();

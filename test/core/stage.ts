@@ -90,13 +90,15 @@ export class Stage {
   readonly hub: Hub;
   readonly links: Actor[] = [];
   readonly repairs: string[] = [];
+  /** For links that open from now on. */
+  intercept: Actor["intercept"] = () => false;
   private readonly pending: (() => void)[] = [];
   private running = false;
 
   /** The first node is the home. */
   constructor(modes: Record<string, NodeMode>, settings: Partial<Settings> = {}) {
     const connect = (node: string, peer: Peer) => {
-      const link = Object.assign(new Actor(this, node), { peer });
+      const link = Object.assign(new Actor(this, node), { peer, intercept: this.intercept });
       this.links.push(link);
       link.send(0, { name: "connection.start" });
       return link.transport();
