@@ -24,6 +24,9 @@ export const REPLY_ADDRESS = "<reply address>";
 const REPLY_QUEUE = "amq.rabbitmq.reply-to";
 const integer = (value: number): Field => ({ type: "I", value: Buffer.from([0, 0, 0, value]) });
 
+/** What a closing connection requeues, its own `no_ack` consumer may or may not swallow, so the two never meet. */
+const isNeverAcked = (queue: string) => /\.caf/.test(queue);
+
 export class Program {
   readonly queues: string[];
   readonly exchanges: string[];
@@ -171,14 +174,20 @@ export class Program {
     const consumerTag = this.rarely() ? (random.pick(view.consumers) ?? "") : `c${this.consumers++}`;
     // Among consumers of one priority, RabbitMQ's choice depends on timing.
     const priority = encodeTable([["x-priority", integer(this.consumers)]]);
+    const queue = this.queue();
     return {
       ...base,
-      queue: this.queue(),
+      queue,
       consumerTag,
-      noAck: random.chance(0.2),
+      noAck: isNeverAcked(queue),
       exclusive: random.chance(0.1),
       arguments: priority,
     };
+  }
+
+  private get(): Method {
+    const queue = this.queue();
+    return { name: "basic.get", ticket: 0, queue, noAck: isNeverAcked(queue) || this.random.chance(0.3) };
   }
 
   private invalid(): Method {
@@ -223,7 +232,7 @@ export class Program {
       [view.tags.length > 0 ? 30 : 0.5, () => this.settle(view)],
       [10, () => ({ ...this.consume(view), nowait })],
       [3, () => ({ name: "basic.cancel", consumerTag: random.pick(view.consumers) ?? "unknown", nowait })],
-      [8, () => ({ name: "basic.get", ticket, queue: this.queue(), noAck: random.chance(0.3) })],
+      [8, () => this.get()],
       [
         6,
         () => ({
