@@ -4,15 +4,16 @@ import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
 import type { Depths } from "./depths.ts";
 import { countQueues, Drainer } from "./drain.ts";
+import { spread } from "./flush.ts";
 import { Starter } from "./founding.ts";
-import { flush, Joiner } from "./join.ts";
+import { Joiner } from "./join.ts";
 import { Journal, type FleetEvent, type LoopFailure } from "./journal.ts";
 import { exchangeAll, watch } from "./keeper.ts";
 import type { Management } from "./management.ts";
 import { Member, Visit } from "./member.ts";
 import { adopt, drain, promote, undrain, type Adoption } from "./operator.ts";
 import { topologyOf } from "./reader.ts";
-import { checkEntry, release } from "./reload.ts";
+import { checkEntry, checkGrowth, release } from "./reload.ts";
 import { Roster } from "./roster.ts";
 import { driftOf, stateOf, statusOf, type NodeDrift, type NodeStatus } from "./status.ts";
 import type { Traffic } from "./traffic.ts";
@@ -91,8 +92,9 @@ export class Fleet {
       const leaving = roster.members.filter((member) => !entries.some((entry) => entry.member === member));
       for (const { member, config } of entries) {
         if (member && (growing || config !== member.config))
-          await checkEntry(member, config, growing || !roster.lone);
+          await checkEntry(member, config, roster.lone, growing);
       }
+      if (growing) checkGrowth(roster.members[0]!);
       await release(roster, leaving);
 
       roster.health = health;
@@ -215,13 +217,10 @@ export class Fleet {
     // A write to a node that another proxy has just moved the home from would be undone.
     if (!roster.lone) await exchangeAll(roster, [this.#source()]);
     const home = this.#source();
-    const spread = async (): Promise<void> => {
-      if (roster.lone) return;
-      await flush(roster);
-      if (roster.source !== home)
-        throw new UserError("the home moved during this write, which may be lost: repeat it");
+    return {
+      management: home.management,
+      spread: async () => (roster.lone ? undefined : spread(roster, home)),
     };
-    return { management: home.management, spread };
   }
 
   #source(): Visit {

@@ -124,6 +124,12 @@ export class Starter {
 
   async #tryFounding(): Promise<void> {
     const roster = this.#roster;
+    const first = roster.members.find((member) => member === roster.incumbent?.member);
+    if (first && !first.visit?.found) {
+      throw new UserError(
+        `node ${first.name} served alone and cannot be read: \`warren promote NODE\` starts without it`,
+      );
+    }
     const visits = roster.visits().filter((visit) => visit.found);
     const contents = await Promise.all(visits.map(({ reader }) => reader.snapshot()));
     const filled = visits.filter((_, index) => strangeTo(roster, NOTHING, contents[index]!).length > 0);

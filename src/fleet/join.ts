@@ -7,8 +7,9 @@ import { strangeTo } from "./founding.ts";
 import { abridge } from "./journal.ts";
 import { diskId, enlist, exchangeAll, whyStranger } from "./keeper.ts";
 import type { Visit } from "./member.ts";
+import { isTopology, itemOf, type Step } from "./plan.ts";
 import { NOTHING } from "./reader.ts";
-import { entryOf, setMark, stampMark } from "./record.ts";
+import { entryOf, setMark } from "./record.ts";
 import type { Roster } from "./roster.ts";
 import type { Drift, Outcome } from "./sync.ts";
 
@@ -17,9 +18,8 @@ const FIRST_RETRY_MS = 100;
 const LONGEST_RETRY_MS = 3000;
 /** Time for other proxies to attach their clients. Until they have, those clients' declares miss the node. */
 const OTHER_PROXIES_MS = 1000;
-/** A node that is up stays so this long while it cannot be compared, or lacks a client's own queue. */
+/** A node that is up stays so this long while it cannot be compared. */
 const PATIENCE_MS = 10_000;
-const FLUSH_TIMEOUT_MS = 30_000;
 
 /** The home moved or a node went away, so the work in hand is void. */
 class Superseded extends Error {}
@@ -80,6 +80,7 @@ export class Joiner {
     if (source === visit) {
       this.#doubtfulSince = undefined;
       visit.drift = [];
+      visit.behind = false;
       const { blind } = roster;
       // Read before any client is served. A home that cannot be read must serve all the same.
       if (blind && !roster.home) blind.definitions ??= await visit.reader.snapshot().catch(() => NOTHING);
@@ -149,28 +150,28 @@ export class Joiner {
     const visit = this.#visit;
     const id = visit.id!;
     const staleCount = (): number | undefined => entryOf(roster.record!, id)?.stale.count;
-    const began = { repairs: visit.repairs, staleCount: staleCount() };
+    const began = { repairs: visit.repairs, staleCount: staleCount(), stage: visit.stage };
     const { settled, drift } = await this.#converge(source, notBefore);
     const having = (effect: Drift["effect"]): Drift[] => drift.filter((one) => one.effect === effect);
     if (having("differs").length > 0) return this.#differs(having("differs"));
 
+    this.#doubtfulSince = undefined;
+    const [awaited] = having("awaited");
     if (visit.stage === "admitted") {
-      const [awaited] = having("awaited");
-      if (!awaited) this.#doubtfulSince = undefined;
-      else if (this.#outOfPatience()) this.#demote(awaited.what);
+      if (awaited) this.#demote(awaited.what);
       return true;
     }
-    this.#doubtfulSince = undefined;
     // A client's queue that the core could not restore before the sync can be restored now.
     await within(roster.traffic.attached(visit.name), IDLE_MS, visit.signal);
     this.#check(source);
-    const [settling] = having("settling");
+    // An empty queue that is about to go does not keep out a node that was serving with it.
+    const [settling] = began.stage === "admitted" ? [] : having("settling");
     if (settling) visit.reason = settling.what;
     if (!settled || settling || staleCount() !== began.staleCount) return settled && !settling;
 
     // The queues it may still lack end with the home, so it can already take over if the home fails.
+    visit.behind = false;
     roster.change((record) => setMark(setMark(record, id, "stale", false), id, "diverged", false));
-    const [awaited] = having("awaited");
     if (awaited) visit.reason = awaited.what;
     else if (visit.repairs === began.repairs) visit.stage = "admitted";
     return true;
@@ -196,9 +197,13 @@ export class Joiner {
           check();
           const trouble = visit.trouble ?? source.trouble;
           if (trouble) throw new UserError(trouble);
-          const replaced = steps.find(({ action }) => action === "replace");
-          if (replaced) this.#demote(`${labelOf(replaced.node!)} differs from the home's`);
+          // A spare queue changes no route, and may be kept for days.
+          const misrouting = steps.find(
+            ({ kind, action }) => isTopology(kind) && !(kind === "queues" && action === "remove"),
+          );
+          if (misrouting) this.#pause(misrouting);
         },
+        beforeDeletingQueue: (step) => this.#pause(step),
         report: (copied, undone) => {
           const wasHome = roster.record!.home.trail.at(-1)?.node === visit.id && visit.stage === "apart";
           const message = `synced node ${visit.name} from ${source.name}: copied ${copied}, undid ${undone.length}`;
@@ -221,7 +226,7 @@ export class Joiner {
   }
 
   #differs(drift: readonly Drift[]): false {
-    const { name, member } = this.#visit;
+    const { member } = this.#visit;
     const what = abridge(
       drift.map((one) => one.what),
       2,
@@ -230,7 +235,7 @@ export class Joiner {
       `it served apart from the home, so nothing is removed from it (${what}): ` +
       `\`warren promote NODE\` chooses whose definitions stand`;
     this.#demote(this.#roster.has(member, "diverged") ? choice : what);
-    markStale(this.#roster, name, setMark);
+    this.#roster.markStale(member);
     return false;
   }
 
@@ -243,7 +248,7 @@ export class Joiner {
     // When it is the home that cannot be read, no other node is any better than this one.
     else if (visit !== roster.source && this.#outOfPatience() && !homeTrouble) {
       this.#demote(why);
-      if (visit.trouble) markStale(roster, visit.name, setMark);
+      if (visit.trouble) roster.markStale(visit.member);
     }
   }
 
@@ -252,48 +257,15 @@ export class Joiner {
     return performance.now() - this.#doubtfulSince > PATIENCE_MS;
   }
 
+  /** Stops publishes while the step is taken. The comparison that follows admits them again. */
+  #pause(step: Step): void {
+    if (this.#visit.stage === "admitted") this.#demote(`${labelOf(itemOf(step))} differs from the home's`);
+  }
+
   #demote(reason: string): void {
     const visit = this.#visit;
     visit.reason = reason;
     if (visit.stage === "admitted") visit.stage = "attached";
     this.#roster.decide();
   }
-}
-
-function markStale(roster: Roster, name: string, mark: typeof setMark): void {
-  const member = roster.members.find((other) => other.name === name);
-  const id = member && roster.idOf(member);
-  roster.change((record) => (id && id !== record.home.node ? mark(record, id, "stale", true) : record));
-}
-
-/**
- * Resolves once every node that could become the home has what the home had when this was called. One that
- * cannot be brought that far is marked stale instead, here and on the other nodes.
- */
-export async function flush(roster: Roster): Promise<void> {
-  const others = roster.members.filter(({ visit }) => !visit || visit !== roster.source);
-  const now = performance.now();
-  let marked = false;
-  await Promise.all(
-    others.map(async ({ name, visit }) => {
-      let synced = false;
-      if (visit?.stage === "admitted" || visit?.stage === "attached") {
-        const done = new Promise<boolean>((resolve) => visit.waiters.push(resolve));
-        visit.wantSync(now);
-        await within(
-          done.then((result) => (synced = result)),
-          FLUSH_TIMEOUT_MS,
-          visit.signal,
-        );
-      }
-      if (synced) return;
-      marked = true;
-      markStale(roster, name, stampMark);
-    }),
-  );
-  if (!marked) return;
-  await exchangeAll(
-    roster,
-    roster.visits().filter(({ id, trouble }) => id && !trouble),
-  );
 }

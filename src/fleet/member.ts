@@ -87,6 +87,8 @@ export class Visit {
   reason = "reading its record";
   /** Its first attempt to join has ended, well or not. */
   tried = false;
+  /** This proxy's clients were served without links to it, and it has not been found like the home since. */
+  behind = false;
   /** Rises with each disagreement that a client meets. A comparison that began earlier proves nothing. */
   repairs = 0;
   drift: readonly Drift[] = [];

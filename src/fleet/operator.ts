@@ -3,7 +3,7 @@
 import { UserError } from "../support/errors.ts";
 import { describe } from "./definitions.ts";
 import { found, resume, witnesses } from "./founding.ts";
-import { flush } from "./join.ts";
+import { flush } from "./flush.ts";
 import { claim, enlist, exchange, exchangeAll, identify } from "./keeper.ts";
 import { randomId, type Member, type Visit } from "./member.ts";
 import { plan } from "./plan.ts";
@@ -58,8 +58,9 @@ export async function promote(roster: Roster, member: Member): Promise<void> {
   } else if (visit.id) {
     // A node that serves becomes the home with all that the present one has.
     if (roster.source && !roster.has(member, "stale")) {
-      await flush(roster);
-      if (roster.has(member, "stale"))
+      const { unsynced, homeTrouble } = await flush(roster, roster.source);
+      // This is the only way to leave a home that serves and cannot be read.
+      if (unsynced.includes(member) && !homeTrouble)
         throw new UserError(`node ${member.name} could not be synced: ${visit.reason}`);
     }
     roster.change((record) => enthrone(record, visit.id!));
@@ -107,15 +108,23 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
 
 /** Syncs, and resolves to the node that can then take over from the home. */
 export async function successor(roster: Roster, member: Member): Promise<Visit> {
-  const next = (): Visit => {
-    const visit = roster.successors().find(({ stage }) => stage === "admitted");
+  const next = (unsynced: readonly Member[]): Visit => {
+    const visit = roster
+      .successors()
+      .find((other) => other.stage === "admitted" && !unsynced.includes(other.member));
     if (!visit) throw new UserError(`node ${member.name} is the home, and no other node is up to take over`);
     return visit;
   };
-  next();
-  await flush(roster);
+  next([]);
+  const { unsynced, homeTrouble } = await flush(roster, member.visit!);
   if (roster.source !== member.visit) throw new UserError("the home moved meanwhile: try again");
-  return next();
+  if (homeTrouble) {
+    throw new UserError(
+      `node ${member.name} is the home, and cannot be read (${homeTrouble}): ` +
+        "`warren promote NODE` moves the home without a sync",
+    );
+  }
+  return next(unsynced);
 }
 
 /** A stale home has another history than the rest, so they must be synced from it before they serve. */

@@ -1,14 +1,14 @@
 /** The checks that a new list of nodes must pass before anything changes. */
 
 import { setTimeout as sleep } from "node:timers/promises";
-import type { NodeConfig } from "../config/config.ts";
+import type { NodeAddress, NodeConfig } from "../config/config.ts";
 import { formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
 import { loginAdvice, withAmqp } from "./connect.ts";
-import { mayHoldMessages, totalMessages } from "./depths.ts";
+import { mayHoldMessages, totalMessages, TOTALS_LAG_MS } from "./depths.ts";
 import { countQueues } from "./drain.ts";
 import { Management, ManagementError } from "./management.ts";
-import type { Member } from "./member.ts";
+import type { Member, Visit } from "./member.ts";
 import { successor } from "./operator.ts";
 import { moveHome, parseRecord, RECORD_NAME } from "./record.ts";
 import type { Roster } from "./roster.ts";
@@ -17,17 +17,26 @@ const CHECK_TIMEOUT_MS = 5000;
 const CONFIRMS_TIMEOUT_MS = 5000;
 const CONFIRMS_POLL_MS = 20;
 
+/** The fleet would be founded on the new, empty nodes. */
+export function checkGrowth({ name, visit, probe }: Member): void {
+  if (visit) return;
+  throw new UserError(
+    `node ${name} is down (${probe.reason}): new nodes copy from it, so add them once it is up`,
+  );
+}
+
 /** A node that serves must still work under its new entry. One that is down has nothing to lose. */
 export async function checkEntry(
   member: Member,
   config: NodeConfig,
-  needsManagement: boolean,
+  lone: boolean,
+  growing: boolean,
 ): Promise<void> {
   const { visit, name } = member;
   if (!visit) return;
   try {
     if (config !== member.config) {
-      const dial = (address: NodeConfig["addresses"][number]): Promise<void> =>
+      const dial = (address: NodeAddress): Promise<void> =>
         withAmqp({ node: config, address, purpose: "check" }, CHECK_TIMEOUT_MS, async () => {});
       await Promise.any(config.addresses.map(dial)).catch((error: unknown) => {
         throw new UserError(
@@ -35,18 +44,61 @@ export async function checkEntry(
         );
       });
     }
-    if (!needsManagement) return;
+    if (lone) await checkSameBroker(visit, config);
+    if (lone && !growing) return;
     const id = await recordedId(config);
     const known = new Set(member.config.addresses.map(formatAddress));
     const moved = !config.addresses.some((address) => known.has(formatAddress(address)));
     if (moved && visit.id !== undefined && id !== visit.id) {
-      throw new UserError(
-        `its new url is another broker: add that under a new name, then \`warren drain ${name}\` and remove this one`,
-      );
+      throw anotherBroker(name);
     }
   } catch (error) {
     throw error instanceof UserError ? new UserError(`node ${name}: ${error.message}`) : error;
   }
+}
+
+function anotherBroker(name: string): UserError {
+  return new UserError(
+    `its new url is another broker: add that under a new name, then \`warren drain ${name}\` and remove this one`,
+  );
+}
+
+/** As for a node with a record, an address that does not answer passes if another shows the same cluster. */
+async function checkSameBroker(visit: Visit, config: NodeConfig): Promise<void> {
+  const known = new Set(visit.member.config.addresses.map(formatAddress));
+  const added = config.addresses.filter((address) => !known.has(formatAddress(address)));
+  const results = await Promise.allSettled(added.map((address) => sharesQueues(visit, config, address)));
+  if (results.some((result) => result.status === "fulfilled" && !result.value))
+    throw anotherBroker(visit.name);
+  const failed = results.filter((result) => result.status === "rejected");
+  if (failed.length < config.addresses.length) return;
+  throw new UserError(
+    `its new url cannot be shown to be the same broker (${messageOf(failed[0]!.reason)}): restart the proxy to use it`,
+  );
+}
+
+/**
+ * A lone node has no record and may have no management API, and unrelated brokers can share a cluster name.
+ * But only the same broker or cluster knows of an exclusive queue that has just been declared.
+ */
+function sharesQueues({ endpoint }: Visit, config: NodeConfig, address: NodeAddress): Promise<boolean> {
+  // The old login may have been withdrawn already.
+  const { username, password, vhost } = config;
+  const old = { node: { ...endpoint.node, username, password, vhost }, address: endpoint.address };
+  return withAmqp({ node: config, address, purpose: "check" }, CHECK_TIMEOUT_MS, async (there) => {
+    const owner = (await there.createChannel()).on("error", () => {});
+    const { queue } = await owner.assertQueue("", { exclusive: true });
+    return withAmqp({ ...old, purpose: "check" }, CHECK_TIMEOUT_MS, async (here) => {
+      const channel = (await here.createChannel()).on("error", () => {});
+      return channel.checkQueue(queue).then(
+        () => true,
+        (error: unknown) => {
+          if (!/RESOURCE_LOCKED|NOT_FOUND/.test(messageOf(error))) throw error;
+          return messageOf(error).includes("RESOURCE_LOCKED");
+        },
+      );
+    });
+  });
 }
 
 /** Leaves the nodes empty and taking no publishes, or throws and leaves them as they were. */
@@ -69,13 +121,20 @@ export async function release(roster: Roster, leaving: readonly Member[]): Promi
     for (const member of leaving) {
       while (roster.traffic.unconfirmed(member.name) > 0 && performance.now() < deadline)
         await sleep(CONFIRMS_POLL_MS);
-      await checkEmpty(roster, member);
     }
+    if (leaving.some(countsLate)) await sleep(TOTALS_LAG_MS);
+    for (const member of leaving) await checkEmpty(roster, member);
   } catch (error) {
     for (const member of leaving) member.leaving = false;
     roster.decide();
     throw error;
   }
+}
+
+/** A quorum queue's unacked messages show only in its totals. A finished drain has waited for those. */
+function countsLate({ visit, depths }: Member): boolean {
+  if (!visit?.id || visit.progress?.drained) return false;
+  return depths?.queues.some(({ type }) => type === "quorum") ?? false;
 }
 
 async function checkEmpty(roster: Roster, member: Member): Promise<void> {
@@ -95,7 +154,8 @@ async function checkEmpty(roster: Roster, member: Member): Promise<void> {
     const held = `${counted ? "holds" : "held, when last seen,"} ${totalMessages(holding)} messages`;
     throw new UserError(`node ${name} ${held}: run \`warren drain ${name}\` before removing it`);
   }
-  if (!counted && visit?.id) {
+  // One that never joined the fleet took no publishes.
+  if (!counted && (visit?.id || (!member.depths && roster.idOf(member) !== undefined))) {
     throw new UserError(
       `the messages of node ${name} cannot be counted: run \`warren drain ${name}\` before removing it`,
     );

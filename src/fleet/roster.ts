@@ -96,6 +96,11 @@ export class Roster {
     this.decide();
   }
 
+  markStale(member: Member, mark = setMark): void {
+    const id = this.idOf(member);
+    this.change((record) => (id && id !== record.home.node ? mark(record, id, "stale", true) : record));
+  }
+
   /** Takes up a record at the start. Its home was chosen here, or has had its chance to answer. */
   begin(record: FleetRecord): void {
     this.#keep(record);
@@ -115,6 +120,7 @@ export class Roster {
       stage === "admitted" ? (alarm ? 1 : 0) : stage === "apart" ? 3 : 2;
     return this.visits()
       .filter((visit) => visit !== this.source && visit.id !== undefined && visit.member.probe.responsive)
+      .filter(({ behind }) => !behind)
       .filter(({ member }) => !member.leaving && !this.has(member, "stale") && !this.has(member, "draining"))
       .sort((a, b) => rank(a) - rank(b) || (a.name < b.name ? -1 : 1));
   }
@@ -174,6 +180,12 @@ export class Roster {
     for (const id of present.keys()) {
       this.#markedAbsent.delete(id);
       this.#deposed.delete(id);
+    }
+    // A node without links misses clients' declares. It is marked once, as another proxy may find it synced.
+    for (const [id, visit] of this.home ? present : []) {
+      if (visit.stage !== "apart" || visit.behind || id === record.home.node) continue;
+      visit.behind = true;
+      record = setMark(record, id, "stale", true);
     }
     if (present.size === this.members.length) this.blind = undefined;
     const { node, epoch } = record.home;
@@ -239,10 +251,10 @@ export class Roster {
         "; ",
       );
     }
-    const unfit = this.visits().flatMap(({ name, member, id, trouble }) => {
+    const unfit = this.visits().flatMap(({ name, member, id, trouble, behind }) => {
       if (trouble) return [];
       if (id === undefined) return [`node ${name} is new to the fleet`];
-      if (this.has(member, "stale")) return [`node ${name} is stale`];
+      if (behind || this.has(member, "stale")) return [`node ${name} is stale`];
       return this.has(member, "draining")
         ? [`node ${name} is drained, until \`warren undrain ${name}\``]
         : [];

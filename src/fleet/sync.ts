@@ -31,6 +31,7 @@ const MAX_ATTEMPTS = 2;
 const IMPORT_BATCH = 200;
 /** How often a queue that was kept for its messages is looked at again. */
 const KEPT_RECHECK_MS = 10_000;
+const IN_USE = "it is in use";
 
 export interface Drift {
   readonly what: string;
@@ -64,6 +65,8 @@ export interface Job {
   readonly check: () => void;
   /** Called with the confirmed steps before any is taken. */
   readonly beforeWriting: (steps: readonly Step[]) => Promise<void>;
+  /** Called before a queue is deleted, which a client may be declaring again at that moment. */
+  readonly beforeDeletingQueue: (step: Step) => void;
   readonly report: (copied: number, undone: string[]) => void;
 }
 
@@ -196,6 +199,8 @@ export class Sync {
     try {
       const conditions = step.kind === "queues" ? await this.#queueConditions(step, depth) : "";
       if (conditions === undefined) return false;
+      // While a queue has consumers, the broker refuses this at every recheck.
+      if (step.kind === "queues" && this.#recall(step).note !== IN_USE) job.beforeDeletingQueue(step);
       // A long list of removals takes time, in which a client may have declared this again.
       const onHome = (await job.home.reread(item.kind, rereadPath(item))).get(item.key);
       if (onHome?.content === item.content) {
@@ -208,7 +213,7 @@ export class Sync {
       return true;
     } catch (error) {
       if (!isRefusal(error)) throw error;
-      if (step.kind === "queues" && error.status === 400) this.#keep(step, "it is in use");
+      if (step.kind === "queues" && error.status === 400) this.#keep(step, IN_USE);
       else
         this.#attempted(
           step,
@@ -237,7 +242,7 @@ export class Sync {
     try {
       const count = (await countOverAmqp(this.#target.endpoint, row.vhost, [row.name])).get(row.name);
       if (count && count.ready > 0) return this.#keep(step, "it holds messages");
-      if (count && count.consumers > 0 && step.action === "remove") return this.#keep(step, "it is in use");
+      if (count && count.consumers > 0 && step.action === "remove") return this.#keep(step, IN_USE);
     } catch (error) {
       if (!(error instanceof ManagementError)) throw error;
       return this.#keep(step, error.message);

@@ -3,6 +3,8 @@ import { afterEach, beforeAll, describe, expect, test, vi } from "vitest";
 import { startService } from "../../src/cli/service.ts";
 import { parseConfig } from "../../src/config/config.ts";
 import { createManagementListener } from "../../src/fleet/management-listener.ts";
+import { ManagementError } from "../../src/fleet/management.ts";
+import { Sync } from "../../src/fleet/sync.ts";
 import { listen } from "../../src/support/listen.ts";
 import { createLog } from "../../src/support/log.ts";
 import { ADMIN, nodeEntry, type Rabbit, reservePort, startNodes, until } from "../support/index.ts";
@@ -90,6 +92,23 @@ describe("starting", () => {
     expect(fleet.ready()).toBe(false);
     await fleet.promote("b");
     await fleet.when(() => fleet.home() === "b");
+  });
+
+  test("a node that could not be compared while the home served does not take over", async () => {
+    const { fleet: before, toA, toB } = await startPair(a, b);
+    await before.stop();
+    const broken = vi.spyOn(Sync.prototype, "converge").mockRejectedValue(new ManagementError("no list"));
+    afterTest(() => broken.mockRestore());
+    const fleet = await startFleet([toA.entry, toB.entry]);
+    await fleet.says("b", /no list/);
+    await until(async () => (await recordOn(b)).nodes.some((node) => node.stale.set));
+    await fleet.when(() => fleet.home() === "a");
+    toA.refuse();
+    await fleet.when(() => /node b is stale/.test(fleet.reason()));
+    broken.mockRestore();
+    toA.heal();
+    await fleet.allUp();
+    expect(fleet.views.map(({ home }) => home)).not.toContain("b");
   });
 
   test("after two histories meet, nothing is removed until an operator chooses", async () => {
@@ -213,9 +232,9 @@ describe("node states", () => {
     const before = fleet.views.length - 1;
     relays.find(({ entry }) => entry.url.endsWith(`:${port}`))!.cut();
     await fleet.when(() => fleet.address("a").port !== port);
-    await a.api("PUT", "/queues/%2F/later", { durable: true });
+    await a.api("PUT", "/policies/%2F/later", { pattern: "^x", definition: { "max-length": 1 } });
     await fleet.synced();
-    expect(await names(b, "/queues")).toEqual(["later"]);
+    expect(await names(b, "/policies")).toEqual(["later"]);
     const [was, ...since] = fleet.views.slice(before);
     const moved = { ...was.nodes[0], generation: was.nodes[0].generation + 1 };
     expect(since).toEqual([{ ...was, nodes: [moved, was.nodes[1]] }]);
@@ -245,6 +264,20 @@ describe("node states", () => {
     expect(fleet.views.map(({ home }) => home)).not.toContain("b");
     toA.heal();
     await fleet.when(() => fleet.home() === "a");
+  });
+
+  test("a home that cannot be read refuses a drain, a removal and a write, and can still fail over", async () => {
+    const [toA, toApi] = [await Relay.to(a), await Relay.to(a)];
+    const fleet = await startFleet([{ ...toA.entry, management: toApi.entry.management }, b]);
+    await fleet.allUp();
+    const edit = await fleet.edit();
+    toApi.refuse();
+    await expect(fleet.drain("a", false)).rejects.toThrow(/cannot be read.*warren promote/);
+    await expect(fleet.reload([b])).rejects.toThrow(/cannot be counted/);
+    await expect(edit.spread()).rejects.toThrow(/on the home alone/);
+    expect(fleet.node("b")).toMatchObject({ state: "up", stale: false });
+    toA.refuse();
+    await fleet.when(() => fleet.home() === "b");
   });
 
   test("an alarm blocks a node, and the home stays", async () => {
@@ -375,6 +408,33 @@ describe("a reload", () => {
     await fleet.drain("b", false);
     await fleet.reload([toA.entry]);
     expect(fleet.nodes()).toMatchObject([{ name: "a", state: "up" }]);
+  });
+
+  test("that would remove a node which this proxy never counted is refused until it is drained", async () => {
+    const { fleet: before, toA, toB } = await startPair(a, b);
+    await before.stop();
+    toB.refuse();
+    const fleet = await startFleet([toA.entry, toB.entry]);
+    await fleet.state("a", "up");
+    await expect(fleet.reload([toA.entry])).rejects.toThrow(/cannot be counted.*warren drain b/);
+    await fleet.drain("b", false);
+    await fleet.reload([toA.entry]);
+  });
+
+  test("gives a lone node another url only for the same broker, and adds none while it is down", async () => {
+    const toA = await Relay.to(a);
+    const fleet = await startFleet([a]);
+    await fleet.allUp();
+    await expect(fleet.reload([nodeEntry(b, "a")])).rejects.toThrow(/another broker.*warren drain a/);
+    await expect(fleet.reload([{ name: "a", url: [a.url, b.url] }])).rejects.toThrow(/another broker/);
+    expect(fleet.address("a").port).toBe(a.port);
+    await fleet.reload([toA.entry]);
+    await fleet.allUp();
+    expect(toA.entry.url).toContain(`:${fleet.address("a").port}`);
+    toA.refuse();
+    await fleet.state("a", "down");
+    await expect(fleet.reload([toA.entry, b])).rejects.toThrow(/node a is down/);
+    expect(fleet.nodes()).toHaveLength(1);
   });
 
   test("that removes an empty home hands over first, and one with a wrong entry changes nothing", async () => {

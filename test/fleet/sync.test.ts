@@ -69,7 +69,10 @@ test("copies every kind of definition, and later removes it", async () => {
   await channel.deleteQueue("a b%2F");
   await channel.deleteQueue("quorum");
   await expect.poll(() => definitions(b), { interval: 500 }).toEqual(await definitions(a));
-  expect(fleet.views.slice(settled)).toEqual([]);
+  await fleet.allUp();
+  // It takes no publishes while its topology is changed, and keeps its links.
+  const modes = fleet.views.slice(settled).map(({ nodes }) => nodes[0].mode);
+  expect(new Set(modes)).toEqual(new Set(["joining", "up"]));
 });
 
 test("never deletes a message, acked or not, and reports the queue that it unbinds", async () => {
