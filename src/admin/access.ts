@@ -1,16 +1,19 @@
-/** Who may read the API and the dashboard. They show clients' names and addresses, and queues' names. */
+/** Who may use the API and the dashboard. They show clients' names and addresses, and queues' names. */
 
 import type { Context } from "hono";
 import { timingSafeEqual } from "hono/utils/buffer";
+import type { Config } from "../config/config.ts";
 import { isLoopback } from "../support/loopback.ts";
-import type { GuardConfig } from "./guard.ts";
 
 export interface Denial {
   readonly status: 401 | 403;
   readonly error: string;
 }
 
-export async function denialOf({ req }: Context, config: GuardConfig): Promise<Denial | undefined> {
+export async function denialOf(
+  { req }: Context,
+  config: Pick<Config, "admin" | "adminToken">,
+): Promise<Denial | undefined> {
   if (config.adminToken !== undefined) {
     const given = /^Bearer +(\S+)$/i.exec(req.header("authorization") ?? "")?.[1];
     if (given !== undefined && (await timingSafeEqual(given, config.adminToken))) return undefined;

@@ -104,15 +104,11 @@ function addDashboard(app: Hono, proxy: RunningProxy): void {
 function addApi(app: Hono, proxy: RunningProxy, log: Log, history: readonly Sample[], demo?: Hono): void {
   const { fleet, hub } = proxy;
   const queues = new QueueLister();
-  app.use(
-    "/api/*",
-    guard(() => proxy.config()),
-    async (context, next) => {
-      context.header("cache-control", "no-store");
-      const denial = await denialOf(context, proxy.config());
-      return denial ? context.json({ error: denial.error }, denial.status, CHALLENGE) : next();
-    },
-  );
+  app.use("/api/*", guard, async (context, next) => {
+    context.header("cache-control", "no-store");
+    const denial = await denialOf(context, proxy.config());
+    return denial ? context.json({ error: denial.error }, denial.status, CHALLENGE) : next();
+  });
   app.get("/api/nodes", (context) => context.json(fleet.nodes()));
   app.get("/api/overview", (context) => context.json(overviewOf(proxy, history, demo !== undefined)));
   app.get("/api/clients", (context) => context.json(listClients(hub, context.req.query("filter") ?? "")));
@@ -124,9 +120,6 @@ function addApi(app: Hono, proxy: RunningProxy, log: Log, history: readonly Samp
   app.get("/api/process", (context) =>
     context.json({ rssBytes: process.memoryUsage.rss(), droppedLogLines: log.droppedLines() }),
   );
-  app.route(
-    "/",
-    fleetRoutes(fleet, () => proxy.config()),
-  );
+  app.route("/", fleetRoutes(fleet));
   if (demo) app.route("/api/demo", demo);
 }

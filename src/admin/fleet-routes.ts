@@ -2,13 +2,12 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { Hono, type Context } from "hono";
 import type { Fleet } from "../fleet/fleet.ts";
 import { UserError } from "../support/errors.ts";
-import { guard, type GuardConfig } from "./guard.ts";
 
 /** A slower count is not waited for, and the one before it is shown. */
 const COUNT_WAIT_MS = 1000;
 
-/** The calls behind `warren status`, `drain`, `undrain`, `promote` and `adopt`. */
-export function fleetRoutes(fleet: Fleet, config: () => GuardConfig): Hono {
+/** The calls behind `warren status`, `drain`, `undrain`, `promote` and `adopt`. They check no access. */
+export function fleetRoutes(fleet: Fleet): Hono {
   const app = new Hono();
   app.get("/api/fleet", async (context) => {
     await Promise.race([fleet.countQueues(), sleep(COUNT_WAIT_MS)]);
@@ -23,7 +22,7 @@ export function fleetRoutes(fleet: Fleet, config: () => GuardConfig): Hono {
   app.get("/api/events", (context) => context.json(fleet.events()));
 
   const command = (verb: string, run: (name: string, context: Context) => Promise<object | void>): void => {
-    app.post(`/api/nodes/:name/${verb}`, guard(config), async (context) => {
+    app.post(`/api/nodes/:name/${verb}`, async (context) => {
       const name = context.req.param("name") ?? "";
       const status = (): object | undefined => fleet.nodes().find((node) => node.name === name);
       try {

@@ -139,6 +139,7 @@ test("status, promote and adopt say what they do and why they will not", async (
     code: 1,
     stderr: expect.stringContaining("WARREN_ADMIN_TOKEN"),
   });
+  expect(await homeOf(warren)).toBe("b");
   expect(
     await runCli(["promote", "a", "--admin", String(warren.adminPort)], {
       env: { WARREN_ADMIN_TOKEN: adminToken },
