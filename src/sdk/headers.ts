@@ -2,7 +2,7 @@
 
 import { invalid } from "./checks.ts";
 import { HEADER_DEPTH, SHORT_STRING_BYTES } from "./limits.ts";
-import { DELAY_HEADER_PREFIX } from "./routes.ts";
+import { DELAY_HEADER } from "./routes.ts";
 import type { Headers } from "./types.ts";
 
 export const FORMAT_VERSION = 1;
@@ -32,6 +32,7 @@ const OF_ONE_JOURNEY = new Set<string>([
   HEADER.error,
   HEADER.stderr,
   HEADER.failedAt,
+  DELAY_HEADER,
   "x-death",
   "x-delivery-count",
   ...["first", "last"].flatMap((end) => ["exchange", "queue", "reason"].map((of) => `x-${end}-death-${of}`)),
@@ -39,9 +40,7 @@ const OF_ONE_JOURNEY = new Set<string>([
 
 /** The headers that go on when a message is published again, as a copy or by a handler that forwards them. */
 export function lastingHeaders(headers: Headers): Record<string, unknown> {
-  const lasting = ([name]: [string, unknown]): boolean =>
-    !OF_ONE_JOURNEY.has(name) && !name.startsWith(DELAY_HEADER_PREFIX);
-  return Object.fromEntries(Object.entries(headers).filter(lasting));
+  return Object.fromEntries(Object.entries(headers).filter(([name]) => !OF_ONE_JOURNEY.has(name)));
 }
 
 export function isFromLaterVersion(headers: Headers): boolean {

@@ -42,7 +42,6 @@ export const STDERR_BYTES: number = 8 * KiB;
 export const MAX_DELAY_MS: number = 30 * DAY_MS;
 /** RabbitMQ 3.10 refuses a longer time to live. */
 export const MAX_TTL_MS: number = 49 * DAY_MS;
-export const DELAY_STEP_MS = 10;
 /** The broker tells nobody when a deleted delay queue loses a message, so they are declared this often. */
 export const DELAY_DECLARE_MS = 5000;
 export const REMEMBERED_DECLARES = 10_000;

@@ -1,13 +1,13 @@
 /** The queues and exchanges that the SDK keeps on a broker. Their names are a stored format. */
 
-import { DELAY_DECLARE_MS, DELAY_STEP_MS } from "./limits.ts";
+import { DELAY_DECLARE_MS } from "./limits.ts";
 import type { Need } from "./topology.ts";
 
 const TOPICS = "warren.topics";
 /** Delayed topic messages arrive here, so that one which no group wants by then is kept. */
 const DUE_TOPICS = "warren.topics.due";
 /** A headers exchange ignores names that start with "x-". */
-export const DELAY_HEADER_PREFIX = "warren-delay-";
+export const DELAY_HEADER = "warren-delay";
 
 /**
  * A classic queue dead-letters without a confirm, so the next queue need not write the message to disk, and
@@ -28,7 +28,7 @@ export interface Route {
   readonly exchange: string;
   readonly routingKey: string;
   readonly needs: readonly Need[];
-  /** Steer the message through its delay queues. */
+  /** Steer the message to its delay queue. */
   readonly headers?: Readonly<Record<string, string>>;
 }
 
@@ -86,45 +86,40 @@ export function topicRoute(topic: string, delayMs = 0): Route {
   return delayed(TOPICS, { ...route, exchange: DUE_TOPICS, needs }, delayMs);
 }
 
-/** A delay's decimal digits: 16,500 ms is 10,000, then 6,000, then 500. */
-export function hopsOf(delayMs: number): number[] {
-  const digits = String(Math.ceil(delayMs / DELAY_STEP_MS) * DELAY_STEP_MS).split("");
-  return digits.map((digit, index) => Number(digit) * 10 ** (digits.length - 1 - index)).filter(Boolean);
+/** A day, an hour, a minute, a second, and 100 ms for all that is shorter. */
+const LADDER_UNITS_MS = [86_400_000, 3_600_000, 60_000, 1000, 100];
+
+/** Rounds a delay up by less than a tenth, or than 10 ms. A whole number of its largest unit is exact. */
+export function rungOf(delayMs: number): number {
+  const unitMs = LADDER_UNITS_MS.find((candidateMs) => candidateMs <= delayMs) ?? 100;
+  const units = delayMs / unitMs;
+  const stepMs = unitMs / (units <= 3 ? 10 : units <= 5 ? 4 : units <= 10 ? 2 : 1);
+  return Math.ceil(delayMs / stepMs) * stepMs;
 }
 
 /**
- * The message waits in one queue for each hop. All in a queue wait equally long, so none is held up by a
- * longer one, and any delays at all need at most 18 queues for each power of ten. No delay queue has
- * `x-expires`, which would delete it with messages inside.
+ * The message waits in the one queue of its rung. All in a queue wait equally long, so none is held up by a
+ * longer one, and the ladder bounds the number of queues. No delay queue has `x-expires`, which would delete
+ * it with messages inside. The way in is a headers exchange, which leaves the routing key for the way out.
  */
 function delayed(owner: string, destination: Route, delayMs: number): Route {
-  const entrance = `${owner}.delay`;
-  const hops = hopsOf(delayMs);
-  const headers: Record<string, string> = {};
-  const needs: Need[] = [];
-  let exchange = entrance;
-  let header = `${DELAY_HEADER_PREFIX}first`;
-  for (const [index, hopMs] of hops.entries()) {
-    const isLast = index === hops.length - 1;
-    const hop = isLast ? `${hopMs}` : `${hopMs}.on`;
-    const queue = `${entrance}.${hop}`;
-    const place = `e${String(hopMs).length - 1}`;
-    const next = isLast ? destination.exchange : `${entrance}.${place}`;
-    headers[header] = hop;
-    needs.push(
-      exchangeNeed(exchange, "headers"),
-      {
-        ...queueNeed(queue),
-        args: { ...DELAY_QUEUE_ARGUMENTS, "x-message-ttl": hopMs, "x-dead-letter-exchange": next },
-      },
-      { ...bindingNeed(queue, exchange, ""), args: { "x-match": "all", [header]: hop } },
-    );
-    exchange = next;
-    header = DELAY_HEADER_PREFIX + place;
-  }
+  const exchange = `${owner}.delay`;
+  const rungMs = rungOf(delayMs);
+  const queue = `${exchange}.${rungMs}`;
+  const headers = { [DELAY_HEADER]: String(rungMs) };
+  const args = {
+    ...DELAY_QUEUE_ARGUMENTS,
+    "x-message-ttl": rungMs,
+    "x-dead-letter-exchange": destination.exchange,
+  };
+  const needs: Need[] = [
+    exchangeNeed(exchange, "headers"),
+    { ...queueNeed(queue), args },
+    { ...bindingNeed(queue, exchange, ""), args: { "x-match": "all", ...headers } },
+  ];
   return {
     ...destination,
-    exchange: entrance,
+    exchange,
     headers,
     needs: [...destination.needs, ...needs.map((need) => ({ ...need, maxAgeMs: DELAY_DECLARE_MS }))],
   };

@@ -7,7 +7,7 @@ import { head, tail } from "../../src/sdk/headers.ts";
 import { connect, WarrenError } from "../../src/sdk/index.ts";
 import { MAX_DELAY_MS, NAME_BYTES } from "../../src/sdk/limits.ts";
 import { RecentIds } from "../../src/sdk/recent-ids.ts";
-import { hopsOf, queueRoute } from "../../src/sdk/routes.ts";
+import { queueRoute, rungOf } from "../../src/sdk/routes.ts";
 import { consumerSettings } from "../../src/sdk/settings.ts";
 import { listen } from "../../src/support/listen.ts";
 import { until } from "../support/index.ts";
@@ -15,21 +15,29 @@ import { errorOf, range } from "./support.ts";
 
 const seed = 5;
 
-test("any delay is at most 9 ms late, and all of them share 139 queues at most", () => {
-  const queues = new Set<string>();
+test("any delay takes one queue, is never early, and is less than a tenth or 10 ms late", () => {
   const anyDelay = fc
     .integer({ min: 1, max: 10 })
     .chain((digits) => fc.integer({ min: 1, max: Math.min(10 ** digits, MAX_DELAY_MS) }));
   fc.assert(
     fc.property(anyDelay, (delayMs) => {
-      const lateMs = hopsOf(delayMs).reduce((sum, hopMs) => sum + hopMs) - delayMs;
+      const lateMs = rungOf(delayMs) - delayMs;
       const { needs } = queueRoute(`${"q".repeat(NAME_BYTES)}.dead`, delayMs);
-      for (const { kind, name } of needs.slice(1)) if (kind === "queue") queues.add(name);
-      return lateMs >= 0 && lateMs < 10 && needs.every(({ name }) => name.length <= 255);
+      const waitsMs = needs.slice(1).flatMap(({ kind, args }) => (kind === "queue" ? [args?.["x-message-ttl"]] : []));
+      expect(waitsMs).toEqual([rungOf(delayMs)]);
+      return lateMs >= 0 && lateMs < Math.max(10, delayMs / 10) && needs.every(({ name }) => name.length <= 255);
     }),
     { seed, numRuns: 5000 },
   );
-  expect(queues.size).toBeLessThanOrEqual(139);
+});
+
+test("the ladder has 334 rungs, and whole seconds, minutes, hours and days are among them", () => {
+  const rungs = [rungOf(1)];
+  while (rungs.at(-1)! < MAX_DELAY_MS) rungs.push(rungOf(rungs.at(-1)! + 1));
+  expect([rungs.length, rungs.at(-1)]).toEqual([334, MAX_DELAY_MS]);
+  const whole = (count: number, unitMs: number) => range(count).map((n) => (n + 1) * unitMs);
+  const round = [whole(10, 100), whole(60, 1000), whole(60, 60_000), whole(24, 3_600_000), whole(30, 86_400_000)].flat();
+  expect(round.map(rungOf)).toEqual(round);
 });
 
 test("the default retries wait 1, 2, 4 and 8 seconds, and a late one 10 minutes", () => {

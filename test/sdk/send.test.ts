@@ -163,7 +163,7 @@ describe("delays", () => {
     await Promise.all(delays.map((delay) => mq.sendMessage(queue, delay, { delay })));
     await until(() => waitedMs.size === 4);
     for (const delay of delays.slice(2)) expect(waitedMs.get(delay)).toBeGreaterThanOrEqual(delay);
-    expect(await broker.depth(`${queue}.delay.3000000.on`)).toBe(1);
+    expect(await broker.depth(`${queue}.delay.3960000`)).toBe(1);
   });
 
   test("a time to live starts when the delay ends", async () => {
