@@ -65,7 +65,7 @@ export class Dedup {
     return this.#store?.connected ?? true;
   }
 
-  /** `scope` is the queue's name, percent-encoded so that it holds no colon. */
+  /** `scope` is the queue's name and any topic, percent-encoded so that it holds no colon. */
   claim(scope: string, messageId: string, claimant: Claimant): Verdict | Promise<Verdict> {
     const id = `${scope}:${messageId}`;
     if (this.#done.has(id)) return "done";

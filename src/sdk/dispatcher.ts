@@ -4,9 +4,15 @@ import type { Message as Delivered } from "amqplib";
 import { parseDurationMs } from "../support/units.ts";
 import { type Claim, type Claimant, type Dedup, NO_CLAIM } from "./dedup.ts";
 import { DeadLetterError, HandlerAbortedError, RequeueError, type WarrenError } from "./errors.ts";
-import { attemptOf, HEADER, isFromLaterVersion, textOf } from "./headers.ts";
-import { CLAIM_RETRY_MS, MAX_TIMEOUT_MS, REQUEUE_DELAY_MS } from "./limits.ts";
-import { copyOf, failureHeaders, type Outgoing, usableId } from "./outgoing.ts";
+import { attemptOf, failureHeaders, head, HEADER, isFromLaterVersion, textOf } from "./headers.ts";
+import {
+  CLAIM_RETRY_MS,
+  MAX_TIMEOUT_MS,
+  REQUEUE_DELAY_MS,
+  RETRY_REFUSALS,
+  SHORT_STRING_BYTES,
+} from "./limits.ts";
+import { copyOf, failureOf, type Outgoing, usableId } from "./outgoing.ts";
 import { deadQueueOf, queueRoute } from "./routes.ts";
 import { type Result, Run } from "./run.ts";
 import type { ConsumerSettings } from "./settings.ts";
@@ -24,7 +30,7 @@ export interface Host {
 /** The channel that deliveries came on. Whatever is unacked when it closes goes back to the queue. */
 export interface Feed {
   /** Does nothing once the channel has closed. */
-  settle(delivered: Delivered, how: "ack" | "requeue"): void;
+  ack(delivered: Delivered): void;
   readonly frameMaxBytes: number;
   /** The channel has closed, or is closing. */
   readonly closed: AbortSignal;
@@ -124,10 +130,8 @@ export class Dispatcher<Body> {
       const holdMs = holdMsOf(result.error);
       if (holdMs === undefined) return this.#onFailure(delivery, result.error);
       this.#record(delivery, "requeued", result.error);
+      // It stays here. A nack would spend a quorum queue's delivery limit, and let others of its key overtake.
       await pause(holdMs, feed.stopped);
-      // One with a key stays here, since those behind it would overtake it on its way through the broker.
-      if (delivery.key !== undefined || feed.stopped.aborted) continue;
-      return feed.settle(delivery.delivered, "requeue");
     }
   }
 
@@ -138,7 +142,7 @@ export class Dispatcher<Body> {
     while (!feed.stopped.aborted) {
       if (typeof expiresAt === "number" && Date.now() > expiresAt) return "expired";
       if (!this.#dedup || id === undefined) return NO_CLAIM;
-      const verdict = await this.#dedup.claim(this.#scope, id, delivery);
+      const verdict = await this.#dedup.claim(this.#scopeOf(headers), id, delivery);
       if (verdict === "done") return "duplicate";
       if (verdict === "busy") break;
       if (verdict === "unknown") await pause(CLAIM_RETRY_MS, feed.stopped);
@@ -146,6 +150,13 @@ export class Dispatcher<Body> {
       else return verdict;
     }
     return "later";
+  }
+
+  /** One id may be sent to several topics, such as an order's id for each event in its life. */
+  #scopeOf(headers: Headers): string {
+    const topic = textOf(headers[HEADER.topic]);
+    if (topic === undefined) return this.#scope;
+    return `${this.#scope}/${encodeURIComponent(head(topic, SHORT_STRING_BYTES))}`;
   }
 
   async #run(delivery: Delivery, claim: Claim): Promise<Result> {
@@ -166,17 +177,26 @@ export class Dispatcher<Body> {
   async #onFailure(delivery: Delivery, error: unknown): Promise<void> {
     const { feed, delivered, headers } = delivery;
     const { queue, attempts, retryDelayMs } = this.#settings;
-    const attempt = attemptOf(headers);
+    const attempt = attemptOf(headers, queue);
     const isFinal = attempt >= attempts || error instanceof DeadLetterError;
-    const route = isFinal ? queueRoute(deadQueueOf(queue)) : queueRoute(queue, retryDelayMs(attempt));
-    const copy = copyOf(delivered, route, failureHeaders(error, attempt), feed.frameMaxBytes);
+    let refusals = 0;
+    let refusal: WarrenError | undefined;
     for (let failures = 0; !feed.closed.aborted; failures++) {
+      // If the dead letter fails too, the two take turns, so that mending either route frees the consumer.
+      const isDead = isFinal || (refusals >= RETRY_REFUSALS && refusal !== undefined);
+      const route = isDead ? queueRoute(deadQueueOf(queue)) : queueRoute(queue, retryDelayMs(attempt));
+      const failure = failureOf(queue, attempt, error, isDead ? refusal : undefined);
+      const copy = copyOf(delivered, route, failureHeaders(headers, queue, failure), feed.frameMaxBytes);
       try {
         await this.#host.sendCopy(copy, feed.closed);
-        return this.#ack(delivery, isFinal ? "dead-lettered" : "retried", error);
-      } catch (problem) {
+        return this.#ack(delivery, isDead ? "dead-lettered" : "retried", error);
+      } catch (caught) {
         if (feed.closed.aborted) break;
-        this.#host.report({ type: "copy-failed", queue, error: problem as WarrenError });
+        const problem = caught as WarrenError;
+        refusal =
+          !isDead && (problem.code === "REFUSED" || problem.code === "UNROUTABLE") ? problem : undefined;
+        if (refusal) refusals++;
+        this.#host.report({ type: "copy-failed", queue, error: problem });
         await pause(backoffMs(failures), feed.stopped);
         if (feed.stopped.aborted) break;
       }
@@ -185,14 +205,14 @@ export class Dispatcher<Body> {
   }
 
   #ack(delivery: Delivery, type: Outcome["type"], error?: unknown): void {
-    delivery.feed.settle(delivery.delivered, "ack");
+    delivery.feed.ack(delivery.delivered);
     this.#record(delivery, type, error);
   }
 
   #record({ delivered, headers, durationMs }: Delivery, type: Outcome["type"], error: unknown): void {
     const { queue } = this.#settings;
     const messageId = delivered.properties.messageId as string | undefined;
-    this.#host.record({ type, queue, messageId, attempt: attemptOf(headers), durationMs, error });
+    this.#host.record({ type, queue, messageId, attempt: attemptOf(headers, queue), durationMs, error });
   }
 }
 

@@ -13,25 +13,35 @@ export const HEADER = {
   key: "x-warren-key",
   topic: "x-warren-topic",
   expiresAt: "x-warren-expires-at",
-  /** The attempts that have failed. */
-  attempts: "x-warren-attempts",
-  reason: "x-warren-reason",
-  error: "x-warren-error",
-  stderr: "x-warren-stderr",
-  failedAt: "x-warren-failed-at",
   userId: "x-warren-user-id",
   dropped: "x-warren-dropped-headers",
 } as const;
+
+const FAILURE_FIELDS = [
+  "queue",
+  "attempts",
+  "reason",
+  "error",
+  "stderr",
+  "failed-at",
+  "retry-refused",
+] as const;
+type FailureField = (typeof FAILURE_FIELDS)[number];
+/** What went wrong in one queue. `attempts` are those that have failed there. */
+export type Failure = Readonly<Record<FailureField, string | number | undefined>> & {
+  readonly queue: string;
+};
+
+/** The failure in the first queue where a message failed. */
+const FIRST = "x-warren-";
+/** The failure in a queue that it reached afterwards, such as that of its dead letters. */
+const LATER = "x-warren-later-";
 
 /** These tell of one journey. With `x-death` the broker would take a second one for a loop, and drop it. */
 const OF_ONE_JOURNEY = new Set<string>([
   HEADER.format,
   HEADER.expiresAt,
-  HEADER.attempts,
-  HEADER.reason,
-  HEADER.error,
-  HEADER.stderr,
-  HEADER.failedAt,
+  ...FAILURE_FIELDS.flatMap((field) => [FIRST + field, LATER + field]),
   DELAY_HEADER,
   "x-death",
   "x-delivery-count",
@@ -48,8 +58,22 @@ export function isFromLaterVersion(headers: Headers): boolean {
   return typeof version === "number" && version > FORMAT_VERSION;
 }
 
-export function attemptOf(headers: Headers): number {
-  const failed = headers[HEADER.attempts];
+/** The headers of a copy made for `queue`. Another queue's failure stays, and this queue's is replaced. */
+export function failureHeaders(headers: Headers, queue: string, failure?: Failure): Headers {
+  const firstQueue = headers[`${FIRST}queue`];
+  const isLater = typeof firstQueue === "string" && firstQueue !== queue;
+  const written: Record<string, unknown> = { [HEADER.format]: FORMAT_VERSION };
+  for (const field of FAILURE_FIELDS) {
+    if (isLater) written[FIRST + field] = headers[FIRST + field];
+    written[(isLater ? LATER : FIRST) + field] = failure?.[field];
+  }
+  return written;
+}
+
+/** Attempts that failed in another queue do not count in this one. */
+export function attemptOf(headers: Headers, queue: string): number {
+  const prefix = headers[`${FIRST}queue`] === queue ? FIRST : LATER;
+  const failed = headers[`${prefix}queue`] === queue ? headers[`${prefix}attempts`] : 0;
   return typeof failed === "number" && Number.isSafeInteger(failed) && failed > 0 ? failed + 1 : 1;
 }
 

@@ -44,6 +44,11 @@ export const MAX_DELAY_MS: number = 30 * DAY_MS;
 export const MAX_TTL_MS: number = 49 * DAY_MS;
 /** The broker tells nobody when a deleted delay queue loses a message, so they are declared this often. */
 export const DELAY_DECLARE_MS = 5000;
+/**
+ * RabbitMQ 3.10 confirms messages in a new quorum queue up to about a second before it has stored the queue's
+ * name. After a crash in between, it starts that queue afresh and they are gone. So they wait this long.
+ */
+export const NEW_QUORUM_QUEUE_MS = 2000;
 export const REMEMBERED_DECLARES = 10_000;
 
 export const HANDLER_TIMEOUT_MS = 30_000;
@@ -55,6 +60,8 @@ export const ATTEMPTS = 5;
 export const RETRY_DELAY_MS = 1000;
 export const MAX_RETRY_DELAY_MS = 600_000;
 export const REQUEUE_DELAY_MS = 100;
+/** Refusals of one retry, after which the message goes to the dead letters instead. */
+export const RETRY_REFUSALS = 5;
 export const REPLAY_BATCH = 256;
 
 export const RETENTION_MS = 3_600_000;

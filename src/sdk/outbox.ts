@@ -2,7 +2,14 @@ import type { ConfirmChannel, Message as Delivered } from "amqplib";
 import { messageOf } from "../support/errors.ts";
 import type { Connector } from "./connector.ts";
 import { type ErrorCode, SendError } from "./errors.ts";
-import { PROPERTY_BYTES, SEND_OVERHEAD_BYTES, WINDOW_BYTES, WINDOW_MESSAGES } from "./limits.ts";
+import { HEADER } from "./headers.ts";
+import {
+  NEW_QUORUM_QUEUE_MS,
+  PROPERTY_BYTES,
+  SEND_OVERHEAD_BYTES,
+  WINDOW_BYTES,
+  WINDOW_MESSAGES,
+} from "./limits.ts";
 import type { Outgoing } from "./outgoing.ts";
 import type { Route } from "./routes.ts";
 import type { Session } from "./session.ts";
@@ -43,6 +50,8 @@ export class Outbox {
   readonly #waiting = new Line<Entry>();
   /** Published before, and so ahead of all that wait. */
   #again = new Line<Entry>();
+  /** For each quorum queue too new to trust, by its need's id, what waits for it. Other sends pass these. */
+  readonly #parked = new Map<string, Entry[]>();
   #window: Window | undefined;
   #windowMessages = WINDOW_MESSAGES;
   #heldBytes = 0;
@@ -118,7 +127,7 @@ export class Outbox {
   }
 
   #unpublished(): Entry[] {
-    return [...this.#again.toArray(), ...this.#waiting.toArray()];
+    return [...[...this.#parked.values()].flat(), ...this.#again.toArray(), ...this.#waiting.toArray()];
   }
 
   #obstacle(): string {
@@ -152,6 +161,12 @@ export class Outbox {
         void this.#prepare(session, entry, route);
         return;
       }
+      const tooNew = this.#parked.size > 0 && route.needs.find(({ id }) => this.#parked.has(id));
+      if (tooNew) {
+        line.shift();
+        this.#parked.get(tooNew.id)?.push(entry);
+        continue;
+      }
       if (window.entries.size >= this.#windowMessages || window.sizeBytes >= WINDOW_BYTES) return;
       line.shift();
       this.#publish(window, entry, entry.message);
@@ -163,7 +178,7 @@ export class Outbox {
     this.#isPreparing = true;
     try {
       if (!this.#window) this.#open(session, await session.confirmChannel());
-      await session.topology.ensure(route.needs, entry.askedMs, entry.doubtedMs);
+      await session.topology.ensure(route.needs, entry.askedMs, entry.doubtedMs, (id) => this.#park(id));
     } catch (error) {
       if (session.alive) {
         const ids = ({ needs }: Route): string => needs.map(({ id }) => id).join();
@@ -179,6 +194,17 @@ export class Outbox {
     this.#pump();
   }
 
+  #park(id: string): void {
+    const entries = this.#parked.get(id) ?? [];
+    this.#parked.set(id, entries);
+    // Each send has a timer of its own to keep Node alive.
+    setTimeout(() => {
+      this.#parked.delete(id);
+      for (const entry of entries.splice(0)) this.#again.push(entry);
+      this.#pump();
+    }, NEW_QUORUM_QUEUE_MS).unref();
+  }
+
   #open(session: Session, channel: ConfirmChannel): void {
     const window: Window = { channel, session, entries: new Set(), sizeBytes: 0 };
     let error: unknown;
@@ -189,7 +215,13 @@ export class Outbox {
     this.#window = window;
   }
 
-  #publish(window: Window, entry: Entry, { route, content, properties, headerBytes }: Outgoing): void {
+  #publish(
+    window: Window,
+    entry: Entry,
+    { route, content, properties, headerBytes, lifeMs }: Outgoing,
+  ): void {
+    if (lifeMs !== undefined)
+      (properties.headers as Record<string, unknown>)[HEADER.expiresAt] = Date.now() + lifeMs;
     const { frameMaxBytes } = window.session;
     try {
       // The broker would close the whole connection, at every resend.

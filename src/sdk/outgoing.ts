@@ -17,6 +17,7 @@ import {
 } from "./checks.ts";
 import { HandlerAbortedError, HandlerError } from "./errors.ts";
 import {
+  type Failure,
   FORMAT_VERSION,
   head,
   HEADER,
@@ -27,7 +28,7 @@ import {
   tail,
 } from "./headers.ts";
 import * as limits from "./limits.ts";
-import { queueRoute, REPLY_PREFIX, type Route, topicRoute } from "./routes.ts";
+import { queueRoute, REPLY_PREFIX, type Route, rungOf, topicRoute } from "./routes.ts";
 import type { Headers, Properties, SendOptions } from "./types.ts";
 
 export interface Outgoing {
@@ -35,6 +36,8 @@ export interface Outgoing {
   readonly content: Buffer;
   readonly properties: Options.Publish & { readonly messageId: string };
   readonly headerBytes: number;
+  /** From its publish to the end of its time to live, for a delayed message that has one. */
+  readonly lifeMs?: number | undefined;
 }
 
 const SEND_KEYS = {
@@ -72,7 +75,9 @@ export function newMessage(name: string, body: unknown, options: SendOptions): O
   if (topic) headers[HEADER.topic] = name;
   if (topic || delayMs > 0) Object.assign(headers, route.headers, { [HEADER.format]: FORMAT_VERSION });
   // The broker's own expiry would cut the delay short, and is erased when the delay ends.
-  if (ttlMs !== undefined && delayMs > 0) headers[HEADER.expiresAt] = Date.now() + delayMs + ttlMs;
+  const lifeMs = ttlMs !== undefined && delayMs > 0 ? rungOf(delayMs) + ttlMs : undefined;
+  // This keeps the header's room. Its value is set at each publish.
+  if (lifeMs !== undefined) headers[HEADER.expiresAt] = 0;
 
   const { content, contentType } = encodeBody(body);
   const properties = {
@@ -89,7 +94,7 @@ export function newMessage(name: string, body: unknown, options: SendOptions): O
     priority: priority === undefined ? undefined : integer("priority", priority, 0, 255),
     expiration: delayMs > 0 ? undefined : ttlMs,
   };
-  return { route, content, properties, headerBytes: tableBytes(headers) };
+  return { route, content, properties, headerBytes: tableBytes(headers), lifeMs };
 }
 
 function ownHeaders(given: Headers): Record<string, unknown> {
@@ -106,16 +111,18 @@ export function usableId({ messageId }: Properties): string | undefined {
   return messageId && !messageId.includes("\uFFFD") ? messageId : undefined;
 }
 
-export function failureHeaders(error: unknown, attempts: number): Headers {
+/** `refusal` is why a retry that was due could not be stored. */
+export function failureOf(queue: string, attempts: number, error: unknown, refusal?: unknown): Failure {
   const own = error instanceof HandlerError ? error : undefined;
   const reason = own?.reason ?? (error instanceof HandlerAbortedError ? "timeout" : "error");
   return {
-    [HEADER.format]: FORMAT_VERSION,
-    [HEADER.attempts]: attempts,
-    [HEADER.reason]: head(String(reason), limits.SHORT_STRING_BYTES),
-    [HEADER.error]: head(describe(error), limits.ERROR_BYTES),
-    [HEADER.stderr]: own?.stderr ? tail(String(own.stderr), limits.STDERR_BYTES) : undefined,
-    [HEADER.failedAt]: new Date().toISOString(),
+    queue,
+    attempts,
+    reason: head(String(reason), limits.SHORT_STRING_BYTES),
+    error: head(describe(error), limits.ERROR_BYTES),
+    stderr: own?.stderr ? tail(String(own.stderr), limits.STDERR_BYTES) : undefined,
+    "failed-at": new Date().toISOString(),
+    "retry-refused": refusal ? head(messageOf(refusal), limits.ERROR_BYTES) : undefined,
   };
 }
 
@@ -179,7 +186,7 @@ function fit(headers: Record<string, unknown>, maxBytes: number): number {
   if (totalBytes <= maxBytes) return totalBytes;
   // Without these the copy would lose its way or its count of attempts. They are small, unless forged.
   const isVital = ({ name, sizeBytes }: (typeof sizes)[number]): number =>
-    Number(/^(x-)?warren-/.test(name) && sizeBytes < 100);
+    Number(/^(x-)?warren-/.test(name) && sizeBytes < (/-(queue|topic)$/.test(name) ? 300 : 100));
   sizes.sort((a, b) => isVital(a) - isVital(b) || b.sizeBytes - a.sizeBytes);
   const dropped: string[] = [];
   for (const { name, sizeBytes } of sizes) {

@@ -1,6 +1,6 @@
 import type { GetMessage } from "amqplib";
 import { WarrenError } from "./errors.ts";
-import { FORMAT_VERSION, HEADER, isFromLaterVersion } from "./headers.ts";
+import { failureHeaders, isFromLaterVersion } from "./headers.ts";
 import { FAREWELL_MS, REPLAY_BATCH, WINDOW_BYTES } from "./limits.ts";
 import { copyOf, type Outgoing } from "./outgoing.ts";
 import { deadQueueOf, queueRoute } from "./routes.ts";
@@ -22,7 +22,8 @@ export async function replayDeadLetters(
   let replayed = 0;
   let skipped = 0;
   const move = async (letter: GetMessage): Promise<void> => {
-    await send(copyOf(letter, queueRoute(queue), { [HEADER.format]: FORMAT_VERSION }, session.frameMaxBytes));
+    const added = failureHeaders(letter.properties.headers ?? {}, queue);
+    await send(copyOf(letter, queueRoute(queue), added, session.frameMaxBytes));
     channel.ack(letter);
     replayed++;
   };

@@ -32,7 +32,7 @@ class RunMessage<Body> implements Message<Body> {
     this.queue = queue;
     this.topic = textOf(this.headers[HEADER.topic]);
     this.key = textOf(this.headers[HEADER.key]);
-    this.attempt = attemptOf(this.headers);
+    this.attempt = attemptOf(this.headers, queue);
     this.redelivered = fields.redelivered;
     this.raw = content;
     this.#controller = controller;

@@ -132,11 +132,10 @@ export class Subscription<Body> implements Consumer {
     let consumerTag: string | undefined;
     let closing: Promise<unknown> | undefined;
     const attachment: Attachment = {
-      settle: (delivered, how) => {
+      ack: (delivered) => {
         if (closed.signal.aborted) return;
         try {
-          if (how === "ack") channel.ack(delivered);
-          else channel.nack(delivered, false, true);
+          channel.ack(delivered);
         } catch {
           // amqplib is closing the channel over a protocol error, and the message will come again.
         }

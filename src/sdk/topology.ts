@@ -65,14 +65,19 @@ export class Topology {
     return true;
   }
 
-  /** Rejects with "REFUSED", or with whatever ended the session. */
-  ensure(needs: readonly Need[], askedMs: number, doubtedMs: number): Promise<void> {
+  /** Rejects with "REFUSED", or with whatever ended the session. `onNew` hears of each quorum queue made. */
+  ensure(
+    needs: readonly Need[],
+    askedMs: number,
+    doubtedMs: number,
+    onNew?: (id: string) => void,
+  ): Promise<void> {
     const work = this.#turn.then(async () => {
       if (this.#declaredMs.size >= REMEMBERED_DECLARES) this.#declaredMs.clear();
       for (const need of needs) {
         if (this.has([need], askedMs, doubtedMs)) continue;
         const startedMs = performance.now();
-        await this.#declare(need).catch(async (error: unknown) => {
+        await this.#declare(need, onNew).catch(async (error: unknown) => {
           if (!this.#session.alive) throw await this.#session.ended;
           throw refusal(`the ${need.kind === "binding" ? "binding of" : need.kind} "${need.name}"`, error);
         });
@@ -83,7 +88,7 @@ export class Topology {
     return work;
   }
 
-  async #declare(need: Need): Promise<void> {
+  async #declare(need: Need, onNew: ((id: string) => void) | undefined): Promise<void> {
     const { name } = need;
     if (need.kind === "binding") {
       await this.#call((channel) => channel.bindQueue(name, need.exchange, need.pattern, need.args));
@@ -102,6 +107,8 @@ export class Topology {
       // Somebody else has just made it, in another way.
       if (replyCodeOf(error) !== PRECONDITION_FAILED || !/inequivalent/.test(messageOf(error))) throw error;
     });
+    if (need.kind === "queue" && this.#queueArguments(need.args)["x-queue-type"] === "quorum")
+      onNew?.(need.id);
   }
 
   #queueArguments(args: Arguments | undefined): Arguments {

@@ -70,7 +70,7 @@ export interface SendOptions {
   /** Messages of one key stay on one node, and a consumer handles them one at a time. */
   readonly key?: string | undefined;
   readonly headers?: Headers | undefined;
-  /** The broker holds the message this long first. At most 30 days. */
+  /** The broker holds the message this long first, rounded up by less than a tenth or 10 ms. At most 30 days. */
   readonly delay?: Duration | undefined;
   /** The message is dropped if no consumer has taken it this long after it was due. */
   readonly ttl?: Duration | undefined;

@@ -62,6 +62,18 @@ describe("handling", () => {
     await expect.poll(() => seen.slice(4)).toEqual(["loose:1", "loose:1", "loose:1"]);
   });
 
+  test("a message that is put back does not spend a quorum queue's delivery limit", async () => {
+    const { mq, count } = await open({ url });
+    const queue = freshName();
+    const limited = { "x-queue-type": "quorum", "x-delivery-limit": 2 };
+    await broker.use((channel) => channel.assertQueue(queue, { arguments: limited }));
+    await mq.consumeMessage(queue, () => {
+      if (count("requeued") < 25) throw new RequeueError("busy", { delay: 1 });
+    });
+    await mq.sendMessage(queue, 1);
+    await expect.poll(() => [count("requeued"), count("handled")]).toEqual([25, 1]);
+  });
+
   test("a timeout aborts the signal and spends an attempt, whatever the handler then does", async () => {
     const { mq } = await open({ url });
     const queue = freshName();
@@ -140,6 +152,7 @@ describe("retries", () => {
       tenant: "a",
       "x-warren-key": "k",
       "x-warren-format": 1,
+      "x-warren-queue": queue,
       "x-warren-attempts": 5,
       "x-warren-reason": "error",
       "x-warren-error": "cannot ship: ECONNREFUSED",
@@ -221,6 +234,80 @@ describe("retries", () => {
     }
   });
 
+  test("a retry that the login may not store becomes a dead letter, and the consumer goes on", async () => {
+    const queue = freshName();
+    const allowed = `^(amq\\.default|${queue}(\\.dead)?)$`;
+    await node.ctl("add_user", "narrow", "secret");
+    await node.ctl("set_permissions", "narrow", allowed, allowed, allowed);
+    const { mq, count } = await open({ url: `amqp://narrow:secret@${node.host}:${node.port}` });
+    await mq.consumeMessage(queue, ({ body }) => body === "bad" && fail(), { prefetch: 1 });
+    await mq.sendMessage(queue, "bad");
+    await mq.sendMessage(queue, "good");
+    expect((await deadLetter(queue)).headers).toMatchObject({
+      "x-warren-attempts": 1,
+      "x-warren-error": "no",
+      "x-warren-retry-refused": expect.stringMatching(/ACCESS_REFUSED.*\.delay/),
+    });
+    await expect.poll(() => [count("dead-lettered"), count("handled")]).toEqual([1, 1]);
+  });
+
+  test("another client's headers pass through a retry, apart from what cannot be encoded", async () => {
+    const { mq } = await open({ url });
+    const queue = freshName();
+    // amqplib gives "!" a meaning of its own. This is how it writes, and reads, a table that has such a key.
+    const bang = { "!": "table", value: { "!": "x" } };
+    const kept = {
+      "!": "x",
+      bang,
+      nested: [{ bang }],
+      at: { "!": "timestamp", value: 1_700_000_000 },
+      price: { "!": "decimal", value: { places: 2, digits: 999 } },
+      safe: Number.MAX_SAFE_INTEGER,
+    };
+    const deep = range(40).reduce<unknown>((inner) => [inner], 1);
+    const wide = { "!": "long", value: 2n ** 53n + 1n };
+    await mq.consumeMessage(queue, fail, { retry: { attempts: 2, delay: 10 } });
+    await broker.publish(queue, "1", { headers: { ...kept, deep, wide } });
+    expect((await deadLetter(queue)).headers).toMatchObject({
+      ...kept,
+      wide: 2 ** 53,
+      "x-warren-attempts": 2,
+      "x-warren-dropped-headers": "deep",
+    });
+  });
+
+  test("a reader of dead letters has attempts of its own, and the first error stays", async () => {
+    const { mq, count } = await open({ url });
+    const queue = freshName();
+    const dead = `${queue}.dead`;
+    const retry = { attempts: 2, delay: 10 };
+    const seen: unknown[] = [];
+    const read = ({ attempt, headers }: Message) => {
+      if (seen.push([attempt, headers["x-warren-error"]]) <= 2) throw new Error("cannot file");
+    };
+    await mq.consumeMessage(queue, fail, { retry });
+    await mq.consumeMessage(dead, read, { retry });
+    await mq.sendMessage(queue, 1);
+    await until(() => count("dead-lettered") === 2);
+    const letter = await broker.use((channel) => channel.get(`${dead}.dead`));
+    expect(letter && letter.properties.headers).toMatchObject({
+      "x-warren-queue": queue,
+      "x-warren-attempts": 2,
+      "x-warren-error": "no",
+      "x-warren-later-queue": dead,
+      "x-warren-later-attempts": 2,
+      "x-warren-later-error": "cannot file",
+    });
+    await until(async () => (await mq.replay(dead)).replayed === 1);
+    await expect
+      .poll(() => seen)
+      .toEqual([
+        [1, "no"],
+        [2, "no"],
+        [1, "no"],
+      ]);
+  });
+
   test("a handler that forwards its headers does not pass on its attempts", async () => {
     const { mq } = await open({ url });
     const [queue, next] = [freshName(), freshName()];
@@ -256,6 +343,17 @@ describe("duplicates in memory", () => {
     for (const messageId of [undefined, undefined, "", ""]) await broker.publish(b, "1", { messageId });
     await expect.poll(() => [count("handled"), count("duplicate")]).toEqual([9, 4]);
     expect([a, b, off].map((queue) => seen.filter((name) => name === queue).length)).toEqual([1, 5, 3]);
+  });
+
+  test("an id is handled once for each topic of a queue", async () => {
+    const { mq, count } = await open({ url });
+    const queue = freshName();
+    const topics = [`${queue}.paid`, `${queue}.sent`];
+    const seen: unknown[] = [];
+    await mq.consumeMessage(queue, ({ topic }) => seen.push(topic), { topics });
+    for (const name of [...topics, ...topics]) await mq.sendMessage(name, 1, { topic: true, messageId: "7" });
+    await mq.sendMessage(queue, 1, { messageId: "7" });
+    await expect.poll(() => [seen, count("duplicate")]).toEqual([[...topics, undefined], 2]);
   });
 
   test("a reader of dead letters sees an id each time it dies", async () => {

@@ -23,9 +23,13 @@ test("any delay takes one queue, is never early, and is less than a tenth or 10 
     fc.property(anyDelay, (delayMs) => {
       const lateMs = rungOf(delayMs) - delayMs;
       const { needs } = queueRoute(`${"q".repeat(NAME_BYTES)}.dead`, delayMs);
-      const waitsMs = needs.slice(1).flatMap(({ kind, args }) => (kind === "queue" ? [args?.["x-message-ttl"]] : []));
+      const waitsMs = needs
+        .slice(1)
+        .flatMap(({ kind, args }) => (kind === "queue" ? [args?.["x-message-ttl"]] : []));
       expect(waitsMs).toEqual([rungOf(delayMs)]);
-      return lateMs >= 0 && lateMs < Math.max(10, delayMs / 10) && needs.every(({ name }) => name.length <= 255);
+      return (
+        lateMs >= 0 && lateMs < Math.max(10, delayMs / 10) && needs.every(({ name }) => name.length <= 255)
+      );
     }),
     { seed, numRuns: 5000 },
   );
@@ -36,7 +40,13 @@ test("the ladder has 334 rungs, and whole seconds, minutes, hours and days are a
   while (rungs.at(-1)! < MAX_DELAY_MS) rungs.push(rungOf(rungs.at(-1)! + 1));
   expect([rungs.length, rungs.at(-1)]).toEqual([334, MAX_DELAY_MS]);
   const whole = (count: number, unitMs: number) => range(count).map((n) => (n + 1) * unitMs);
-  const round = [whole(10, 100), whole(60, 1000), whole(60, 60_000), whole(24, 3_600_000), whole(30, 86_400_000)].flat();
+  const round = [
+    whole(10, 100),
+    whole(60, 1000),
+    whole(60, 60_000),
+    whole(24, 3_600_000),
+    whole(30, 86_400_000),
+  ].flat();
   expect(round.map(rungOf)).toEqual(round);
 });
 

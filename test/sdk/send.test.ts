@@ -1,6 +1,7 @@
 import { inspect } from "node:util";
 import { beforeAll, describe, expect, test } from "vitest";
 import { connect, type Message, SendError, WarrenError } from "../../src/sdk/index.ts";
+import { NEW_QUORUM_QUEUE_MS } from "../../src/sdk/limits.ts";
 import { freshVhost, type Rabbit, reservePort, startNode, until } from "../support/index.ts";
 import { errorOf, freshName, inspector, open, range, script, startRelay } from "./support.ts";
 
@@ -166,6 +167,17 @@ describe("delays", () => {
     expect(await broker.depth(`${queue}.delay.3960000`)).toBe(1);
   });
 
+  test("messages for a new delay queue wait for it in order, and hold up no other send", async () => {
+    const { mq } = await open({ url });
+    const [queue, other] = [freshName(), freshName()];
+    const delayed = Promise.all(range(20).map((n) => mq.sendMessage(queue, n, { delay: 10 })));
+    const prompt = mq.sendMessage(other, 1);
+    expect(await Promise.race([delayed.then(() => "delayed"), prompt.then(() => "prompt")])).toBe("prompt");
+    const seen: unknown[] = [];
+    await mq.consumeMessage(queue, ({ body }) => seen.push(body));
+    await expect.poll(() => seen).toEqual(range(20));
+  });
+
   test("a time to live starts when the delay ends", async () => {
     const { mq, count } = await open({ url });
     const queue = freshName();
@@ -175,6 +187,16 @@ describe("delays", () => {
     const seen: unknown[] = [];
     await mq.consumeMessage(queue, ({ body }) => seen.push(body));
     await expect.poll(() => [seen, count("expired")]).toEqual([["kept"], 1]);
+  });
+
+  test("neither the rounding of a delay nor the wait for a new queue shortens a time to live", async () => {
+    const { mq } = await open({ url });
+    const queue = freshName();
+    const startMs = Date.now();
+    await mq.sendMessage(queue, 1, { delay: 1001, ttl: 5 });
+    const expiresAt = (await broker.take(queue)).properties.headers!["x-warren-expires-at"];
+    // A timer may fire a millisecond early by the wall clock.
+    expect(expiresAt - startMs).toBeGreaterThanOrEqual(NEW_QUORUM_QUEUE_MS + 1100);
   });
 
   test("quorum queues are delayed, retried and dead-lettered too", async () => {
