@@ -24,9 +24,10 @@ import { Wire } from "./wire.ts";
 /**
  * How far the socket is from closed. `close-received`: we owe a close-ok once the work is done.
  * `close-answered`: as with RabbitMQ, the client is the one to close the socket. `close-sent`: we await a
- * close-ok. `hung-up`: we have closed our side.
+ * close-ok. `close-heard`: it came, and we hang up once the work is done. `hung-up`: we have closed our side.
  */
-type Socket = "open" | "close-received" | "close-answered" | "close-sent" | "hung-up" | "closed";
+type Socket =
+  "open" | "close-received" | "close-answered" | "close-sent" | "close-heard" | "hung-up" | "closed";
 
 /** One AMQP connection to the proxy. It outlives its socket until its publishes are confirmed. */
 export class Client implements Peer, CommandSink {
@@ -166,7 +167,9 @@ export class Client implements Peer, CommandSink {
       else if (this.socket === "open") this.setSocket("close-received", CLOSE_MS);
       this.leave();
     } else if (this.socket !== "open") {
-      if (method.name === "connection.close-ok") this.hangUp();
+      if (method.name !== "connection.close-ok") return;
+      this.socket = "close-heard";
+      this.leave();
     } else if (method.name === "connection.update-secret") {
       this.updateSecret(method);
     } else {
@@ -379,6 +382,7 @@ export class Client implements Peer, CommandSink {
     this.links.release(this.reusableLinks && !this.owned.everExclusive);
     if (this.links.all().length > 0) return;
     if (this.socket === "close-received") this.answerClose();
+    else if (this.socket === "close-heard") this.hangUp();
     else if (this.socket === "closed") this.hub.clients.delete(this);
   }
 }

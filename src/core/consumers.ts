@@ -38,7 +38,12 @@ export class Consumers {
 
   attachEverywhere(): void {
     this.incomplete = false;
-    if (this.retired || ![...this.byTag.values()].some(({ state }) => state === "active")) return;
+    if (
+      this.retired ||
+      !this.channel.audible ||
+      ![...this.byTag.values()].some(({ state }) => state === "active")
+    )
+      return;
     for (const node of this.channel.hub.nodes) {
       if (node.mode === "down") continue;
       const lane = this.channel.laneOn(node, false);
@@ -53,7 +58,7 @@ export class Consumers {
 
   private attachIfDue(lane: Lane, consumer: Consumer): void {
     const present = lane.consumers.get(consumer.tag);
-    if (this.retired || consumer.state !== "active" || present === consumer) return;
+    if (this.retired || !this.channel.audible || consumer.state !== "active" || present === consumer) return;
     const failure = consumer.failures?.get(lane.node);
     if (!present && (!failure || failure.queueSeen)) return void this.attach(lane, consumer);
     this.incomplete = true;

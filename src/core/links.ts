@@ -240,7 +240,11 @@ export class Links implements LinkOwner {
       );
     } else if (wasOpen) {
       link.poisoned = closeReason.replyCode !== 320;
-      if (link.poisoned) for (const channel of client.channels) channel.dropCommands();
+      if (link.poisoned) {
+        // A new link would only be asked the same thing again.
+        attachment.final = closeReason;
+        for (const channel of client.channels) channel.dropCommands();
+      }
       client.close(closeReason);
     } else if (node !== hub.home && hub.nowMs - client.openedAtMs < LOGIN_SYNC_MS) {
       attachment.behind = true;

@@ -120,7 +120,9 @@ export class OwnedTopology {
    * to the other nodes, from the home; only the home itself, on a new broker of its cluster, needs them from here.
    */
   *restore(link: Link): Task<CloseReason | undefined> {
-    const { hub, links } = this.client;
+    const { hub, links, audible } = this.client;
+    // The link of a client that has gone only carries its last publishes.
+    if (!audible) return undefined;
     const wake = (): void => this.client.wake();
     const isGoneFromHome = function* (check: Method): Task<boolean> {
       const home = hub.home && hub.home !== link.node ? links.usable(hub.home) : undefined;

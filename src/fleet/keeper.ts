@@ -111,6 +111,7 @@ export function whyStranger(roster: Roster, { found, name }: Visit): string | un
   const other = roster.visits().find(({ id }) => id === found.node);
   if (other)
     return `it has the id of node ${other.name}: it is that node, or a copy that needs \`warren adopt ${name}\``;
+  if (found.record.fleet === roster.record.fleet) return "reading its record";
   return `it belongs to another fleet: \`warren adopt ${name}\` makes it like the home, and \`warren promote ${name}\` makes it the home`;
 }
 

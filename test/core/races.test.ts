@@ -102,6 +102,18 @@ test("a queue that never answers a consume does not keep its node from joining",
   expect(stage.hub.isAttached("b")).toBe(true);
 });
 
+test("a method that made a node close the link is not tried again on a new one", () => {
+  const stage = new Stage({ a: "up" });
+  const client = stage.connect();
+  client.send(1, { name: "queue.declare", queue: "own", exclusive: true });
+  stage.link("a").intercept = () => true;
+  client.send(1, { name: "channel.flow", active: false });
+  stage.link("a").send(0, { name: "connection.close", replyCode: 540, replyText: "NOT_IMPLEMENTED" });
+  stage.pass(5000);
+  expect(client.got.at(-1)).toMatchObject({ name: "connection.close", replyCode: 540 });
+  expect([stage.links.length, stage.hub.clients.size]).toEqual([1, 0]);
+});
+
 function withBlockedFollower() {
   const stage = new Stage({ a: "up", b: "up" }, { spread: [{ by: "message" }] });
   const client = stage.connect();

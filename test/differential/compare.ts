@@ -8,7 +8,7 @@ import { ADMIN } from "../../src/local/rabbit.ts";
 import { startNodes, startWarren } from "../support/index.ts";
 import { encodeMessage } from "../support/messages.ts";
 import { Random } from "../support/random.ts";
-import { type ChannelView, Program, REPLY_ADDRESS, type Step } from "./program.ts";
+import { type ChannelView, mayEndConnection, Program, REPLY_ADDRESS, type Step } from "./program.ts";
 import { type Received, Session } from "./session.ts";
 
 const CLIENTS = 2;
@@ -75,6 +75,8 @@ class Side {
     }
     if (method.name === "connection.close") await session.end();
     if (method.name === "confirm.select") view.mode = "confirm";
+    if (view.mode === "tx" && /publish|commit|rollback/.test(method.name))
+      view.uncommitted = content !== undefined;
     if (method.name === "tx.select") view.mode = "tx";
     if (method.name === "basic.consume" && method.consumerTag) view.consumers.push(method.consumerTag);
     if (method.name === "basic.consume") view.started++;
@@ -214,6 +216,12 @@ export async function compare(seed: number, steps: number, brokerPort: number, w
     const frameMax = random.pick([4096, 131072]);
     await both((side) => side.reopen(client, channel, frameMax));
     const step = choose();
+    if (mayEndConnection(step.method, broker.view(client, channel))) {
+      for (const other of broker.sessions[client].channels) {
+        if (other !== channel)
+          await run(client, other, () => ({ method: { name: "channel.close", ...NORMAL_CLOSE } }));
+      }
+    }
     transcript.push(`client ${client} channel ${channel}: ${show(step.method)}`);
     await both((side) => side.perform(client, channel, step).then(() => side.rest()));
     // No round trip proves that a queue has nothing more to send, so the slower side gets time to catch up.

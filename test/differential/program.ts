@@ -15,6 +15,8 @@ export interface ChannelView {
   tags: number[];
   consumers: string[];
   mode?: "confirm" | "tx";
+  /** Warren routes at the commit, so nothing else may happen until then. */
+  uncommitted?: boolean;
   /** A direct reply-to address that was delivered here. */
   hasReplyAddress: boolean;
 }
@@ -26,6 +28,15 @@ const integer = (value: number): Field => ({ type: "I", value: Buffer.from([0, 0
 
 /** What a closing connection requeues, its own `no_ack` consumer may or may not swallow, so the two never meet. */
 const isNeverAcked = (queue: string) => /\.caf/.test(queue);
+
+/** A connection's channels end in no fixed order, so before a step like this its others are closed. */
+export function mayEndConnection(method: Method, view: ChannelView) {
+  if (method.name === "basic.consume") return view.consumers.includes(method.consumerTag);
+  if (method.name === "basic.qos") return method.prefetchSize > 0;
+  if (method.name === "basic.recover") return !method.requeue;
+  if (method.name === "exchange.declare") return !["direct", "fanout", "topic"].includes(method.type);
+  return ["connection.close", "channel.open", "channel.flow", "basic.qos-ok"].includes(method.name);
+}
 
 export class Program {
   readonly queues: string[];
@@ -171,7 +182,9 @@ export class Program {
     } as const;
     if (random.chance(0.12))
       return { ...base, queue: REPLY_QUEUE, consumerTag: "replies", noAck: !this.rarely(), exclusive: false };
-    const consumerTag = this.rarely() ? (random.pick(view.consumers) ?? "") : `c${this.consumers++}`;
+    const consumerTag = this.rarely()
+      ? (random.pick(view.consumers.filter((tag) => tag !== "replies")) ?? "")
+      : `c${this.consumers++}`;
     // Among consumers of one priority, RabbitMQ's choice depends on timing.
     const priority = encodeTable([["x-priority", integer(this.consumers)]]);
     const queue = this.queue();
@@ -218,6 +231,7 @@ export class Program {
   next(view: ChannelView): Step {
     const { random } = this;
     if (random.chance(0.33)) return this.publish(view);
+    if (view.uncommitted) return { method: { name: random.chance(0.75) ? "tx.commit" : "tx.rollback" } };
     const ticket = 0;
     const nowait = random.chance(0.1);
     const binding = () => ({
