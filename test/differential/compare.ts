@@ -175,15 +175,17 @@ class Side {
       });
   }
 
-  /** `racing` hides which consumer of a channel got what, where it has several: their queues race. */
+  /** `racing` hides what is left to timing: which of a channel's consumers got what, and deliveries as it closed. */
   text(racing = false) {
-    const hidden = (key: string) => {
-      const [, client, , channel, stream] = key.split(" ");
-      return racing && stream === "deliveries" && this.view(Number(client), Number(channel)).started > 1;
-    };
     return [...this.lines]
       .sort(([a], [b]) => a.localeCompare(b))
-      .flatMap(([key, lines]) => lines.map((line) => `    ${key}: ${hidden(key) ? "" : line}`))
+      .flatMap(([key, lines]) => {
+        const [, client, , channel, stream] = key.split(" ");
+        const races = racing && stream === "deliveries";
+        if (races && !this.sessions[Number(client)].channels.has(Number(channel))) return [];
+        const hidden = races && this.view(Number(client), Number(channel)).started > 1;
+        return lines.map((line) => `    ${key}: ${hidden ? "" : line}`);
+      })
       .join("\n");
   }
 }
@@ -199,7 +201,7 @@ function show({ name, ...fields }: Method) {
   ].join(" ");
 }
 
-/** Two queues delivered to one channel at once, in another order on each side. The sides cannot be compared further. */
+/** A delivery raced with another, or with a close, and each side went its own way. The sides cannot be compared further. */
 class Raced extends Error {}
 
 /** Resolves to the number of lines that agreed, or rejects with the transcript up to the first difference. */
@@ -244,6 +246,9 @@ export async function compare(seed: number, steps: number, brokerPort: number, w
       await run(client, channel, () =>
         random.chance(0.005) ? close : program.next(broker.view(client, channel)),
       );
+      while (broker.view(client, channel).uncommitted && broker.sessions[client].channels.has(channel)) {
+        await run(client, channel, () => program.next(broker.view(client, channel)));
+      }
     }
     // What each queue still holds is part of the result.
     for (let client = 0; client < CLIENTS; client++) await run(client, 1, () => close);
