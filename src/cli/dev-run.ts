@@ -17,7 +17,6 @@ import { stopRequested } from "./signals.ts";
 const READY_TIMEOUT_MS = 30_000;
 const REVIVE_AFTER_MS = 5000;
 const WATCH_INTERVAL_MS = 100;
-const LOG_DRAIN_TIMEOUT_MS = 500;
 
 const say = (text: string): void => void process.stdout.write(`${text}\n`);
 
@@ -63,7 +62,7 @@ export async function runDev(options: DevOptions): Promise<void> {
   await demo?.stop();
   await service.shutdown();
   await Promise.all(nodes.map((node) => node.stop().then(() => node.close())));
-  await log.drain(LOG_DRAIN_TIMEOUT_MS);
+  await log.drain();
   process.exit(0);
 }
 

@@ -4,7 +4,6 @@ import { messageOf, UserError } from "../support/errors.ts";
 import { example } from "./options.ts";
 import { stopRequested } from "./signals.ts";
 
-const LOG_DRAIN_TIMEOUT_MS = 500;
 const FIXED_KEYS = ["listen", "admin", "managementListen"] as const;
 
 export function addProxy(program: Command): void {
@@ -65,7 +64,7 @@ async function start(file: string): Promise<Running> {
       log.info({ signal }, "stopping");
       await service.shutdown();
       log.info("stopped");
-      await log.drain(LOG_DRAIN_TIMEOUT_MS);
+      await log.drain();
     },
   };
 }

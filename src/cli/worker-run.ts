@@ -13,7 +13,6 @@ import { type Protocol, Worker } from "../worker/worker.ts";
 import { connectOptions, loginsOf } from "./broker.ts";
 import type { WorkerFlags } from "./worker.ts";
 
-const LOG_DRAIN_TIMEOUT_MS = 500;
 /** Lets a handler that runs into `--timeout` during a stop be reported as that. */
 const GRACE_MARGIN_MS = 5000;
 const MAX_GRACE_MS = 24 * 86_400_000;
@@ -53,7 +52,7 @@ export async function runWorker(
     log.info("stopped");
   } finally {
     await supervisor.close();
-    await log.drain(LOG_DRAIN_TIMEOUT_MS);
+    await log.drain();
   }
 }
 

@@ -23,8 +23,10 @@ import type { Roster } from "./roster.ts";
 
 const RECORD_PATH = `/global-parameters/${RECORD_NAME}`;
 const QUICK = { timeoutMs: 5000 };
-/** How soon this proxy obeys another's drain or move of the home, and sees an alarm. */
+/** How soon this proxy obeys another's drain or move of the home. */
 export const POLL_MS = 500;
+/** A link that publishes hears of an alarm at once, so this only spares the other clients finding out. */
+const ALARMS_EVERY_MS = 2000;
 
 /** A turn of the loop that watches a node. */
 export async function watch(roster: Roster, visit: Visit): Promise<number> {
@@ -195,6 +197,8 @@ function unusable({ name }: Visit, found: Found): UserError {
 }
 
 async function checkAlarms(roster: Roster, visit: Visit): Promise<void> {
+  if (!visit.alarm && performance.now() - visit.alarmsReadAt < ALARMS_EVERY_MS) return;
+  visit.alarmsReadAt = performance.now();
   try {
     await visit.management.call("GET", "/health/checks/alarms", QUICK);
     visit.alarm = undefined;

@@ -82,6 +82,7 @@ export class Visit {
   /** Why its last comparison with the home failed. */
   syncTrouble: string | undefined;
   alarm: string | undefined;
+  alarmsReadAt = -Infinity;
   stage: Stage = "apart";
   /** Why it is not admitted. */
   reason = "reading its record";

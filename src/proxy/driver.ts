@@ -69,9 +69,10 @@ export class Driver implements Host, Traffic {
 
   private readonly flush = (): void => this.hub.outbox.flush();
 
-  /** After every socket that is ready has been read, so that each gets one write for all of it. */
+  /** Under load, after every socket that is ready has been read, so that each gets one write for all of it. */
   scheduleFlush(): void {
-    setImmediate(this.flush);
+    if (this.hub.isSaturated) setImmediate(this.flush);
+    else process.nextTick(this.flush);
   }
 
   suspect(node: string): void {

@@ -2,6 +2,8 @@ import type { Writable } from "node:stream";
 import { type Logger, pino } from "pino";
 import { MiB } from "./units.ts";
 
+const DRAIN_TIMEOUT_MS = 500;
+
 export const LOG_LEVELS = ["trace", "debug", "info", "warn", "error", "silent"] as const;
 export type LogLevel = (typeof LOG_LEVELS)[number];
 
@@ -11,7 +13,7 @@ const MAX_BACKLOG_BYTES = MiB;
 export interface Log extends Logger {
   droppedLines(): number;
   /** Gives the reader a last chance before `process.exit`, which a stalled reader makes necessary. */
-  drain(timeoutMs: number): Promise<void>;
+  drain(timeoutMs?: number): Promise<void>;
 }
 
 export interface LogOptions {
@@ -56,7 +58,7 @@ export function createLog({ level = "info", stream = process.stdout, format }: L
 
   return Object.assign(logger, {
     droppedLines: () => dropped,
-    drain: (timeoutMs: number) =>
+    drain: (timeoutMs = DRAIN_TIMEOUT_MS) =>
       new Promise<void>((resolve) => {
         const timer = setTimeout(resolve, timeoutMs);
         stream.write("", () => {
