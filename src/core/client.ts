@@ -137,7 +137,7 @@ export class Client implements Peer, CommandSink {
       const channel = this.numbered.get(number);
       if (channel) channel.command(bytes, start, end);
       else if (number === 0) this.connectionMethod(decodeMethod(bytes, start));
-      else if (this.isRunning) this.openChannel(number, decodeMethod(bytes, start));
+      else if (!this.leaving) this.openChannel(number, decodeMethod(bytes, start));
     } catch (error) {
       this.broken(error);
     }
@@ -196,6 +196,7 @@ export class Client implements Peer, CommandSink {
       refuse("NOT_ALLOWED", text, id);
     }
     const channel = new Channel(this, number);
+    channel.audible = this.audible;
     this.numbered.set(number, channel);
     this.channels.add(channel);
     channel.reply({ name: "channel.open-ok", channelId: EMPTY });

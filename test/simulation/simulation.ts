@@ -271,6 +271,7 @@ class Simulation implements Host {
           consumed.every((queue) => node.queues.get(queue)?.ready.length === 0),
         ) &&
         this.clients.every(({ state }) => state === "open" || state === "closed") &&
+        hub.heldBytes === 0 &&
         hub.clients.size === this.clients.filter(({ state }) => state === "open").length &&
         this.openChannels().every(
           ({ calls, unconfirmed, closing }) => !closing && calls.length + unconfirmed.size === 0,
