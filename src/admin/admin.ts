@@ -1,6 +1,5 @@
 import { readFileSync } from "node:fs";
 import type { Server } from "node:http";
-import { setTimeout as sleep } from "node:timers/promises";
 import { createAdaptorServer } from "@hono/node-server";
 import { Hono } from "hono";
 import { secureHeaders } from "hono/secure-headers";
@@ -18,8 +17,6 @@ import { overviewOf } from "./overview.ts";
 
 const MAX_CONNECTIONS = 1024;
 const REQUEST_TIMEOUT_MS = 10_000;
-/** After this, a node that is slow to count its queues is shown with its last count. */
-const COUNT_WAIT_MS = 1000;
 
 const BUNDLE = new URL("../../dist/admin/dashboard/", import.meta.url);
 const ASSETS = { "main.js": "text/javascript", "main.css": "text/css", "icon.svg": "image/svg+xml" };
@@ -113,7 +110,7 @@ function addApi(app: Hono, proxy: RunningProxy, log: Log, history: readonly Samp
   app.get("/api/overview", (context) => context.json(overviewOf(proxy, history, demo !== undefined)));
   app.get("/api/clients", (context) => context.json(listClients(hub, context.req.query("filter") ?? "")));
   app.get("/api/queues", async (context) => {
-    await Promise.race([fleet.countQueues(), sleep(COUNT_WAIT_MS)]);
+    await fleet.countQueues();
     return context.json(queues.list(fleet.depths(), context.req.query("filter") ?? ""));
   });
   app.get("/api/certificates", (context) => context.json(proxy.certificates()));

@@ -1,16 +1,12 @@
-import { setTimeout as sleep } from "node:timers/promises";
 import { Hono, type Context } from "hono";
 import type { Fleet } from "../fleet/fleet.ts";
 import { UserError } from "../support/errors.ts";
-
-/** A slower count is not waited for, and the one before it is shown. */
-const COUNT_WAIT_MS = 1000;
 
 /** The calls behind `warren status`, `drain`, `undrain`, `promote` and `adopt`. They check no access. */
 export function fleetRoutes(fleet: Fleet): Hono {
   const app = new Hono();
   app.get("/api/fleet", async (context) => {
-    await Promise.race([fleet.countQueues(), sleep(COUNT_WAIT_MS)]);
+    await fleet.countQueues();
     return context.json({
       ready: fleet.ready(),
       reason: fleet.reason(),

@@ -1,4 +1,4 @@
-import { abridge } from "../fleet/journal.ts";
+import { abridge } from "../support/text.ts";
 
 const MAX_DETAILS = 10;
 

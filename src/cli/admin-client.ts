@@ -3,6 +3,7 @@
 import { type Command, Option } from "commander";
 import { type Address, formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
+import { printable } from "../support/text.ts";
 import { addressOption } from "./options.ts";
 
 const READ_TIMEOUT_MS = 10_000;
@@ -65,14 +66,6 @@ export async function callAdmin<T>(
 /** Prints the value with --json, and otherwise the lines. */
 export function show({ json }: AdminOptions, value: unknown, ...lines: string[]): void {
   console.log(json ? JSON.stringify(value, null, 2) : lines.map(printable).join("\n"));
-}
-
-/** Queue names are clients' text, and must not steer the terminal. */
-export function printable(line: string): string {
-  return line.replace(
-    /\p{Cc}/gu,
-    (character) => `\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}`,
-  );
 }
 
 function parseJson(text: string): Record<string, unknown> | undefined {

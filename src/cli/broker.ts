@@ -26,6 +26,12 @@ export function urlOption(): Option {
     ]);
 }
 
+export function topicsOption(): Option {
+  return new Option("--topic <topic>", "also receive this topic; repeatable").argParser(
+    (topic: string, before: string[] | undefined) => [...(before ?? []), topic],
+  );
+}
+
 /** For the commands that consume. */
 export function addDedupOptions(command: Command): Command {
   const list = (text: string, before: string[] = []): string[] => [...before, ...text.trim().split(/[\s,]+/)];

@@ -10,7 +10,7 @@ import { type Held, readHeld, renewCertificate } from "../certs/renew.ts";
 import { MAX_ISSUER_TIMEOUT_MS, renewalTimeMs } from "../certs/schedule.ts";
 import { createToken } from "../certs/tokens.ts";
 import { UserError } from "../support/errors.ts";
-import { printable } from "./admin-client.ts";
+import { printable } from "../support/text.ts";
 import { DEFAULT_CA_DIR, type InitOptions, type IssueOptions, type TokenOptions } from "./certs.ts";
 
 const say = (...lines: string[]): void => console.log(lines.map(printable).join("\n"));

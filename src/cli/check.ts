@@ -1,6 +1,6 @@
 import type { Command } from "commander";
 import type { Finding } from "../check/finding.ts";
-import { printable } from "./admin-client.ts";
+import { printable } from "../support/text.ts";
 import { example } from "./options.ts";
 
 const MARKS = { ok: "ok  ", warning: "WARN", problem: "FAIL" } as const;

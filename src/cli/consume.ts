@@ -2,7 +2,8 @@ import { isUtf8 } from "node:buffer";
 import type { Command } from "commander";
 import type { Client, Message } from "../sdk/index.ts";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
-import { addDedupOptions, type BrokerFlags, urlOption, withClient } from "./broker.ts";
+import { printable } from "../support/text.ts";
+import { addDedupOptions, type BrokerFlags, topicsOption, urlOption, withClient } from "./broker.ts";
 import { example, integerOption } from "./options.ts";
 import { stopRequested } from "./signals.ts";
 
@@ -24,11 +25,7 @@ export function addConsume(program: Command): void {
     .addOption(urlOption())
     .option("-n, --count <n>", "stop after this many", integerOption(1, Number.MAX_SAFE_INTEGER))
     .option("--json", "print a JSON object for each, with its id, attempt and properties")
-    .option(
-      "--topic <topic>",
-      "also receive this topic; repeatable",
-      (topic, before: string[] | undefined) => [...(before ?? []), topic],
-    );
+    .addOption(topicsOption());
   addDedupOptions(command)
     .addHelpText("after", example("warren consume orders", "warren consume orders.dead --json --count 1"))
     .action(async (queue: string, flags: Flags) => {
@@ -75,11 +72,9 @@ async function consume(
   if (error && codeOf(error) !== "EPIPE") throw new UserError(`cannot write the output: ${messageOf(error)}`);
 }
 
-/** A terminal would obey the control characters in a body. A pipe or a file gets the bytes themselves. */
+/** A pipe or a file gets the bytes themselves. */
 function shown(raw: Buffer): Buffer {
-  if (!process.stdout.isTTY) return raw;
-  const escape = (character: string): string => `\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}`;
-  return Buffer.from(raw.toString().replace(/(?![\n\t])\p{Cc}/gu, escape));
+  return process.stdout.isTTY ? Buffer.from(raw.toString().replace(/[^\n\t]+/g, printable)) : raw;
 }
 
 function describe({ messageId, attempt, redelivered, key, topic, properties, raw }: Message): object {

@@ -2,7 +2,8 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Command } from "commander";
 import type { NodeStatus } from "../fleet/fleet.ts";
 import { UserError } from "../support/errors.ts";
-import { adminCommand, type AdminOptions, callAdmin, nodePath, printable, show } from "./admin-client.ts";
+import { printable } from "../support/text.ts";
+import { adminCommand, type AdminOptions, callAdmin, nodePath, show } from "./admin-client.ts";
 import { example } from "./options.ts";
 
 const POLL_MS = 500;

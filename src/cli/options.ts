@@ -20,3 +20,11 @@ export function integerOption(min: number, max: number): (text: string) => numbe
     throw new InvalidArgumentError(`It takes a whole number from ${min} to ${max}.`);
   };
 }
+
+export type Pair = readonly [name: string, value: string];
+
+export function pairsOption(text: string, before: readonly Pair[] = []): Pair[] {
+  const at = text.indexOf("=");
+  if (at < 1) throw new InvalidArgumentError('It takes a name, "=" and a value.');
+  return [...before, [text.slice(0, at), text.slice(at + 1)]];
+}

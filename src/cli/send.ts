@@ -1,9 +1,9 @@
-import { type Command, InvalidArgumentError, Option } from "commander";
+import { type Command, Option } from "commander";
 import type { Client, SendOptions } from "../sdk/index.ts";
 import { messageOf, UserError } from "../support/errors.ts";
 import { MiB } from "../support/units.ts";
 import { type BrokerFlags, urlOption, withClient } from "./broker.ts";
-import { example } from "./options.ts";
+import { example, type Pair, pairsOption } from "./options.ts";
 
 /** RabbitMQ 3's own default limit. */
 const MAX_BODY_BYTES = 128 * MiB;
@@ -13,7 +13,7 @@ const NEWLINE = 0x0a;
 
 interface Flags extends BrokerFlags, Pick<SendOptions, "key" | "delay" | "ttl" | "topic" | "contentType"> {
   readonly id?: string;
-  readonly header?: Readonly<Record<string, string>>;
+  readonly header?: readonly Pair[];
   readonly json?: boolean;
   readonly whole?: boolean;
 }
@@ -35,7 +35,7 @@ export function addSend(program: Command): void {
       "--id <id>",
       "the message id; for lines, ID-1, ID-2 and so on, so that a second run is suppressed",
     )
-    .option("--header <name=value>", "add a header; repeatable", headerOption)
+    .option("--header <name=value>", "add a header; repeatable", pairsOption)
     .option("--delay <duration>", "hold the messages this long first, such as 30s")
     .option("--ttl <duration>", "drop a message that no consumer has taken by then")
     .option("--json", "refuse a body that is not JSON")
@@ -57,20 +57,14 @@ export function addSend(program: Command): void {
     });
 }
 
-function headerOption(text: string, before: Flags["header"]): Flags["header"] {
-  const [, name, value = ""] = /^([^=]+)=(.*)$/s.exec(text) ?? [];
-  if (name === undefined) throw new InvalidArgumentError("It takes NAME=VALUE.");
-  return { ...before, [name]: value };
-}
-
 function sendOptions(body: string | Buffer, flags: Flags, messageId: string | undefined): SendOptions {
-  const { key, delay, ttl, topic, header: headers } = flags;
+  const { key, delay, ttl, topic, header } = flags;
   return {
     key,
     delay,
     ttl,
     topic,
-    headers,
+    headers: header && Object.fromEntries(header),
     messageId,
     contentType: flags.contentType ?? jsonType(body, flags),
   };

@@ -2,11 +2,9 @@ import { type Command, InvalidArgumentError, Option } from "commander";
 import type { Address } from "../support/address.ts";
 import { GiB, KiB, MiB, parseSizeBytes, parseTimeoutMs } from "../support/units.ts";
 import { formatSize } from "../worker/failure.ts";
-import { addDedupOptions, type BrokerFlags, urlOption } from "./broker.ts";
-import { addressOption, example, integerOption } from "./options.ts";
+import { addDedupOptions, type BrokerFlags, topicsOption, urlOption } from "./broker.ts";
+import { addressOption, example, integerOption, type Pair, pairsOption } from "./options.ts";
 import { stopRequested } from "./signals.ts";
-
-type Pair = readonly [name: string, value: string];
 
 export interface WorkerFlags extends BrokerFlags {
   readonly protocol: "exec" | "multilang";
@@ -58,11 +56,7 @@ export function addWorker(program: Command): void {
     .option("--concurrency <n>", "processes at once", integerOption(1, 1024), 1)
     .option("--attempts <n>", "in all, before QUEUE.dead", integerOption(1, 1_000_000), 5)
     .addOption(duration("--retry-delay", "before the second attempt; it then doubles").default(1000, "1s"))
-    .option(
-      "--topic <topic>",
-      "also receive this topic; repeatable",
-      (topic, before: string[] | undefined) => [...(before ?? []), topic],
-    );
+    .addOption(topicsOption());
   addDedupOptions(command.optionsGroup("Connection:").addOption(urlOption()))
     .optionsGroup("Supervision:")
     .addOption(duration("--timeout", "for one message").default(30_000, "30s"))
@@ -75,19 +69,19 @@ export function addWorker(program: Command): void {
     .addOption(duration("--grace", "for running handlers after SIGTERM (default: --timeout and 5s)"))
     .option("--user <user>", "run handlers as this user")
     .option("--group <group>", "run handlers in this group (default: the user's)")
-    .option("--env <name=value>", "set a variable for handlers; repeatable", pairs)
+    .option("--env <name=value>", "set a variable for handlers; repeatable", pairsOption)
     .optionsGroup("With --protocol exec:")
     .option("--publish <queue>", "publish each handler's stdout there")
     .option("--publish-type <type>", "its content type (default: text or bytes)")
     .optionsGroup("With --protocol multilang:")
-    .option("--emit <stream=queue>", "publish a stream's emits; repeatable", pairs)
+    .option("--emit <stream=queue>", "publish a stream's emits; repeatable", pairsOption)
     .option("--spout", "the command is a spout, whose default stream goes to the queue")
     .option("--max-pending <n>", "tuples in one process at once", integerOption(1, 10_000), 32)
     .addOption(duration("--heartbeat-timeout", "for start-up, and for an idle bolt").default(30_000, "30s"))
     .addOption(duration("--tick", "send tick tuples this often"))
     .option("--auto-ack", "ack each tuple for a bolt that never does")
     .option("--name <name>", "the component's name (default: the queue's)")
-    .option("--conf <key=value>", "a setting for the handshake, as JSON or text; repeatable", pairs)
+    .option("--conf <key=value>", "a setting for the handshake, as JSON or text; repeatable", pairsOption)
     .optionsGroup("Monitoring:")
     .option("--admin <host:port>", "serve /healthz, /readyz and /metrics", addressOption)
     .addOption(
@@ -144,10 +138,4 @@ function size(flag: string, description: string, minBytes: number, maxBytes: num
     const range = `${formatSize(minBytes)} to ${formatSize(maxBytes)}`;
     throw new InvalidArgumentError(`It takes a size from ${range}, such as 64M.`);
   });
-}
-
-function pairs(text: string, before: readonly Pair[] = []): Pair[] {
-  const at = text.indexOf("=");
-  if (at < 1) throw new InvalidArgumentError('It takes a name, "=" and a value.');
-  return [...before, [text.slice(0, at), text.slice(at + 1)]];
 }

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual } from "node:util";
 import type { Config, NodeAddress, NodeConfig } from "../config/config.ts";
 import { UserError } from "../support/errors.ts";
@@ -7,8 +8,9 @@ import { countQueues, Drainer } from "./drain.ts";
 import { spread } from "./flush.ts";
 import { Starter } from "./founding.ts";
 import { Joiner } from "./join.ts";
-import { Journal, type FleetEvent, type LoopFailure } from "./journal.ts";
+import { Journal, type FleetEvent } from "./journal.ts";
 import { exchangeAll, watch } from "./keeper.ts";
+import { type LoopFailure, Loops } from "./loops.ts";
 import type { Management } from "./management.ts";
 import { Member, Visit } from "./member.ts";
 import { adopt, drain, promote, undrain, type Adoption } from "./operator.ts";
@@ -26,6 +28,8 @@ const SYNC_EVERY_MS = 5000;
 const SYNC_COST_SHARE = 25;
 const LONGEST_SYNC_GAP_MS = 60_000;
 const DEPTHS_FRESH_MS = 2000;
+/** After this, a node that is slow to count its queues keeps its last count. */
+const COUNT_WAIT_MS = 1000;
 
 export interface FleetOptions {
   readonly nodes: readonly NodeConfig[];
@@ -45,6 +49,7 @@ export interface Edit {
 export class Fleet {
   readonly #nodes: readonly NodeConfig[];
   readonly #journal: Journal;
+  readonly #loops: Loops;
   readonly #roster: Roster;
   readonly #abort = new AbortController();
   readonly #reported = new WeakMap<Member, string>();
@@ -57,7 +62,10 @@ export class Fleet {
   constructor({ nodes, health, log, traffic }: FleetOptions) {
     this.#nodes = nodes;
     this.#journal = new Journal(log);
-    this.#roster = new Roster(health, nodes.length === 1, this.#journal, traffic, () => this.#report());
+    this.#loops = new Loops(this.#journal);
+    this.#roster = new Roster(health, nodes.length === 1, this.#journal, this.#loops, traffic, () =>
+      this.#report(),
+    );
   }
 
   /** Returns without waiting for any node. */
@@ -67,8 +75,8 @@ export class Fleet {
     const starter = new Starter(roster);
     roster.members = this.#nodes.map((config) => this.#newMember(config));
     roster.decide();
-    this.#journal.run({ name: "start", signal, bell: roster.startBell, turn: () => starter.turn() });
-    this.#journal.run({ name: "clock", signal, turn: async () => this.#tick() });
+    this.#loops.run({ name: "start", signal, bell: roster.startBell, turn: () => starter.turn() });
+    this.#loops.run({ name: "clock", signal, turn: async () => this.#tick() });
   }
 
   async stop(): Promise<void> {
@@ -161,7 +169,7 @@ export class Fleet {
 
   /** The background loops that have thrown. */
   failures(): LoopFailure[] {
-    return this.#journal.failures();
+    return this.#loops.failures();
   }
 
   drift(): NodeDrift[] {
@@ -175,6 +183,10 @@ export class Fleet {
 
   /** Brings `depths` up to date for the nodes that answer. Callers share a count, so it may be polled. */
   async countQueues(): Promise<void> {
+    await Promise.race([this.#sharedCount(), sleep(COUNT_WAIT_MS)]);
+  }
+
+  async #sharedCount(): Promise<void> {
     if (!this.#counting || performance.now() > this.#counting.at) {
       const began = performance.now();
       const counting = {
@@ -278,15 +290,15 @@ export class Fleet {
     const { name: node, signal } = visit;
     // The loops start once the visit is in its place.
     queueMicrotask(() => {
-      this.#journal.run({
+      this.#loops.run({
         name: "record",
         node,
         signal,
         bell: visit.watchBell,
         turn: () => watch(roster, visit),
       });
-      this.#journal.run({ name: "sync", node, signal, bell: visit.syncBell, turn: () => joiner.turn() });
-      this.#journal.run({ name: "drain", node, signal, bell: visit.drainBell, turn: () => drainer.turn() });
+      this.#loops.run({ name: "sync", node, signal, bell: visit.syncBell, turn: () => joiner.turn() });
+      this.#loops.run({ name: "drain", node, signal, bell: visit.drainBell, turn: () => drainer.turn() });
     });
     return visit;
   }

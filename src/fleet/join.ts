@@ -1,10 +1,10 @@
 /** The loop that takes a node from answering its probe to taking publishes, and keeps it like the home. */
 
 import { UserError } from "../support/errors.ts";
+import { abridge } from "../support/text.ts";
 import { Bell, within } from "./bell.ts";
 import { labelOf } from "./definitions.ts";
 import { strangeTo } from "./founding.ts";
-import { abridge } from "./journal.ts";
 import { diskId, enlist, exchangeAll, whyStranger } from "./keeper.ts";
 import type { Visit } from "./member.ts";
 import { isTopology, itemOf, type Step } from "./plan.ts";

@@ -6,6 +6,7 @@ import { UserError } from "../support/errors.ts";
 import { Bell } from "./bell.ts";
 import type { Snapshot } from "./definitions.ts";
 import type { Journal } from "./journal.ts";
+import type { Loops } from "./loops.ts";
 import { hashId, type Member, type Visit } from "./member.ts";
 import { entryOf, has, moveHome, setMark, type FleetRecord, type MarkName } from "./record.ts";
 import type { Traffic } from "./traffic.ts";
@@ -39,6 +40,7 @@ export class Roster {
   readonly startBell = new Bell();
 
   readonly journal: Journal;
+  readonly #loops: Loops;
   readonly traffic: Traffic;
   readonly #published: () => void;
   /** Ids that were marked stale for their present absence. Marking again would fight a proxy that sees them. */
@@ -55,12 +57,14 @@ export class Roster {
     health: Config["health"],
     lone: boolean,
     journal: Journal,
+    loops: Loops,
     traffic: Traffic,
     published: () => void,
   ) {
     this.health = health;
     this.lone = lone;
     this.journal = journal;
+    this.#loops = loops;
     this.traffic = traffic;
     this.#published = published;
   }
@@ -129,7 +133,7 @@ export class Roster {
   decide(always = false): void {
     if (this.stopped) return;
     if (always) this.#lastView = "";
-    this.journal.guard("election", () => {
+    this.#loops.guard("election", () => {
       const { source } = this;
       if (this.lone) this.source = this.members[0]?.visit;
       else if (this.record) this.#elect();

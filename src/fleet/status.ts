@@ -1,9 +1,9 @@
 /** The fleet as people and dashboards see it. Nothing here holds a secret. */
 
 import { formatAddress } from "../support/address.ts";
+import { abridge } from "../support/text.ts";
 import { totalMessages } from "./depths.ts";
 import type { DrainProgress } from "./drain.ts";
-import { abridge } from "./journal.ts";
 import type { Member } from "./member.ts";
 import type { Roster } from "./roster.ts";
 

@@ -3,7 +3,7 @@ import { messageOf } from "../support/errors.ts";
 import { DeadLetterError, WarrenError } from "./errors.ts";
 import type { Decoding, Properties, StandardSchema } from "./types.ts";
 
-const JSON_TYPE = /^\s*[\w.+-]+\/(?:[\w.+-]+\+)?json\s*(?:;|$)/i;
+export const JSON_TYPE: RegExp = /^\s*[\w.+-]+\/(?:[\w.+-]+\+)?json\s*(?:;|$)/i;
 const TEXT_TYPE = /^\s*text\//i;
 const COMPRESSED = /gzip|deflate|zlib|compress|zstd|^br$/i;
 const UTF8 = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });

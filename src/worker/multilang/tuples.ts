@@ -4,6 +4,7 @@
  */
 
 import { isUtf8 } from "node:buffer";
+import { JSON_TYPE } from "../../sdk/body.ts";
 import type { Message, SendOptions } from "../../sdk/types.ts";
 import { messageOf } from "../../support/errors.ts";
 import { HandlerFailure } from "../failure.ts";
@@ -14,7 +15,6 @@ const TUPLE_VERSION = 1;
 const STREAM_HEADER = "x-multilang-stream";
 const COMPONENT_HEADER = "x-multilang-component";
 const TASK_HEADER = "x-multilang-task";
-const JSON_TYPE = /^[^;]*[/+]json\s*(;|$)/i;
 
 export const DEFAULT_STREAM = "default";
 
