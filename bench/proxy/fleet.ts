@@ -3,7 +3,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { encodeTable, stringField } from "../../src/amqp/tables.ts";
 import { startCluster, startNode, startNodes, startWarren, until } from "../../test/support/index.ts";
-import { Connection, publishFrames } from "./connection.ts";
+import { Connection, publishFrames, type Target } from "./connection.ts";
 import {
   declareQueues,
   inParallel,
@@ -13,8 +13,8 @@ import {
   streamOnce,
   USUAL,
 } from "./loads.ts";
-import { interleave, printTable, ratio, spread } from "./report.ts";
-import { capToQuarterCore } from "./rig.ts";
+import { interleave, printTable, ratio, type Rounds, spread } from "./report.ts";
+import { capToQuarterCore, makeCertificate, startHaproxy } from "./rig.ts";
 
 const SPREAD = [{ by: "message" }];
 const SIZES = { "100 B": 100, "1 KiB": 1024 };
@@ -120,34 +120,47 @@ export async function manyClients() {
 export async function tenfold(rounds: number, durationMs: number) {
   const nodes = await startNodes(3);
   const warren = await startWarren({ nodes });
+  // A broker under more load writes in smaller pieces, which costs any proxy more. HAProxy shows how much.
+  const haproxy = await startHaproxy(nodes[0].port, (await makeCertificate()).both);
   const queues = Array.from({ length: 10_000 }, (_, index) => `q${index}`);
   const usual = { ...USUAL, queues: queues.slice(0, 1) };
   await declareQueues(warren, usual.queues);
-  const measure = (shape: Partial<typeof usual>) => () =>
-    streamOnce(warren, { ...usual, ...shape }, durationMs, { proxy: [warren.pid] });
-  const rows = [["Load", "Usual", "Ten times", "Ten times ÷ usual"]];
+  const measure = (proxy: Target & { pid: number }, shape: Partial<typeof usual>) => () =>
+    streamOnce(proxy, { ...usual, ...shape }, durationMs, { proxy: [proxy.pid] });
+  const rows = [["Load", "Proxy", "Usual", "Ten times", "Ten times ÷ usual"]];
+  const addRow = (label: string, proxy: string, { proxy: few }: Rounds, { proxy: many }: Rounds) =>
+    rows.push([label, proxy, spread(few), spread(many), ratio(many, few)]);
   const cases = {
     "500 → 5,000 unconfirmed": [{}, { unconfirmed: 5000 }],
-    "prefetch 200 → 2,000": [{}, { prefetch: 2000 }],
+    "Prefetch 200 → 2,000": [{}, { prefetch: 2000 }],
     "100 → 1,000 channels": [{ channels: 100 }, { channels: 1000 }],
   };
   for (const [label, [small, large]] of Object.entries(cases)) {
-    const { few, many } = await interleave(rounds, { few: measure(small), many: measure(large) });
-    rows.push([label, spread(few.proxy), spread(many.proxy), ratio(many.proxy, few.proxy)]);
+    const { few, many, theirFew, theirMany } = await interleave(rounds, {
+      few: measure(warren, small),
+      many: measure(warren, large),
+      theirFew: measure(haproxy, small),
+      theirMany: measure(haproxy, large),
+    });
+    addRow(label, "Warren", few, many);
+    addRow("", "HAProxy", theirFew, theirMany);
   }
 
   // These cannot be interleaved, since the larger fleet costs its sync whichever queues carry the traffic.
   const atSize = async (count: number) => {
     await declareQueues(warren, queues.slice(0, count));
-    const stream = await Stream.open(warren, { ...usual, queues: queues.slice(0, count) });
-    const { only } = await interleave(rounds, {
-      only: () => stream.measure(durationMs * 2, { proxy: [warren.pid] }),
-    });
-    await stream.close();
-    return only;
+    const results: Rounds[] = [];
+    for (const proxy of [warren, haproxy]) {
+      const stream = await Stream.open(proxy, { ...usual, queues: queues.slice(0, count) });
+      const only = () => stream.measure(durationMs * 4, { proxy: [proxy.pid] });
+      results.push((await interleave(rounds, { only })).only);
+      await stream.close();
+    }
+    return results;
   };
   const [few, many] = [await atSize(1000), await atSize(10_000)];
-  rows.push(["1,000 → 10,000 queues", spread(few.proxy), spread(many.proxy), ratio(many.proxy, few.proxy)]);
+  addRow("1,000 → 10,000 queues", "Warren", few[0], many[0]);
+  addRow("", "HAProxy", few[1], many[1]);
   printTable("Proxy CPU per message at ten times the load, µs", rows);
 
   await nodes[2].wipe();

@@ -1,6 +1,8 @@
 /** Rounds, medians, and the table and chart that come of them. */
 
-export type Samples = Record<string, Record<string, number[]>>;
+/** Each measure, round by round. */
+export type Rounds = Record<string, number[]>;
+export type Samples = Record<string, Rounds>;
 
 /** Runs each contender once a round, each round starting one further on, after a round that warms them up. */
 export async function interleave(

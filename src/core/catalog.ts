@@ -105,11 +105,14 @@ export class Catalog {
   /** Rises when an answer may have changed. */
   version = 0;
   private vhosts = new Map<string, Vhost>();
+  private read: Topology | undefined;
   private fresh = new Map<string, { vhost: string; method: Declaration; atMs: number }>();
   private readonly verdicts = new Map<string, boolean>();
 
   /** `readAtMs` is when the read began: declares since then may be missing from it. */
   replace(topology: Topology, readAtMs: number): void {
+    if (topology === this.read && this.fresh.size === 0) return;
+    this.read = topology;
     this.vhosts = new Map();
     [topology.policies, topology.operatorPolicies].forEach((policies, index) => {
       for (const policy of policies.toSorted((a, b) => b.priority - a.priority)) {

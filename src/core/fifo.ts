@@ -1,22 +1,21 @@
 /** A queue whose `shift` stays cheap at any length, which an array's does not. */
 export class Fifo<Item> {
+  length = 0;
   private items: (Item | undefined)[] = [];
   private head = 0;
 
-  get length(): number {
-    return this.items.length - this.head;
-  }
-
   push(item: Item): void {
     this.items.push(item);
+    this.length++;
   }
 
   peek(): Item | undefined {
-    return this.head < this.items.length ? this.items[this.head] : undefined;
+    return this.length > 0 ? this.items[this.head] : undefined;
   }
 
   shift(): Item | undefined {
-    if (this.head === this.items.length) return undefined;
+    if (this.length === 0) return undefined;
+    this.length--;
     const item = this.items[this.head];
     this.items[this.head++] = undefined;
     if (this.head >= 32 && this.head * 2 >= this.items.length) {
@@ -37,6 +36,7 @@ export class Fifo<Item> {
     this.items = [];
     this.head = 0;
     for (const item of all) (matches(item) ? taken : this.items).push(item);
+    this.length = this.items.length;
     return taken;
   }
 }

@@ -10,8 +10,8 @@ export interface Transport {
   backlogBytes(): number;
   pause(): void;
   resume(): void;
-  /** Leaves input unread for about a millisecond, so that more of it comes at once. */
-  rest(): void;
+  /** Leaves input unread for up to about this long, so that more of it comes at once. */
+  rest(mostMs: number): void;
   /** Closes once the backlog is written. */
   end(): void;
   destroy(): void;

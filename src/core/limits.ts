@@ -48,13 +48,17 @@ export const PARKED_CHECK_MS = 400;
 /** Unconfirmed publishes, over all nodes, from which the nodes count as saturated for `SATURATED_MS`. */
 export const SATURATED_PUBLISHES = 128;
 export const SATURATED_MS = 200;
-/** A link that brings this many commands within the window is in bulk use, unless its reads are already large. */
+/** A link that brings this many commands within one rest is in bulk use, unless its reads are already large. */
 export const BULK_COMMANDS = 4;
-export const BULK_WINDOW_MS = 1;
 export const BULK_READ_BYTES = 128 * KiB;
 /** A consumer with a smaller prefetch than this waits in step with its link, which is then read at once. */
 export const DEEP_WINDOW = 64;
 export const URGENT_MS = 200;
+/** A link's rest grows until a read brings this many commands, which is well within any deep window. */
+export const BATCH_COMMANDS: number = DEEP_WINDOW / 2;
+export const LONGEST_REST_MS = 4;
+/** Past its first millisecond, a rest is at most one part in this many of the time that a confirm takes. */
+export const REST_SHARE = 10;
 
 /** Output that a client has not read, past which its links are not read either. */
 export const OUTPUT_BYTES = 1 * MiB;

@@ -121,7 +121,7 @@ export class Link implements Peer, CommandSink {
       this.commands = 0;
       this.reader.push(chunk, 0, length);
       this.owner.linkRead();
-      if (this.pacer.mayRest(this.hub, this.commands, length)) this.wire.rest();
+      this.wire.rest(this.pacer.restAfter(this.hub, this.commands, length));
     } catch (error) {
       if (!(error instanceof Refusal)) this.owner.broken(error);
       this.closed(

@@ -176,8 +176,8 @@ export class Wire {
     else this.transport.resume();
   }
 
-  rest(): void {
-    if (this.open && !this.paused) this.transport.rest();
+  rest(mostMs: number): void {
+    if (mostMs > 0 && this.open && !this.paused) this.transport.rest(mostMs);
   }
 
   /** Sends a heartbeat when one is due. Returns false once the peer has missed its own. */

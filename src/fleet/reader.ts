@@ -26,6 +26,8 @@ export class Reader {
   readonly #management: () => Management;
   readonly #onRead: (snapshot: Snapshot, ageMs: number) => void;
   readonly #lists = new Map<Kind, { digest: string; items: Items }>();
+  /** Stays the same object while nothing changes. */
+  #whole = NOTHING;
   #latest: { beganAt: number; snapshot: Promise<Snapshot> } | undefined;
 
   constructor(management: () => Management, onRead: (snapshot: Snapshot, ageMs: number) => void) {
@@ -56,8 +58,9 @@ export class Reader {
     // Dependants first, so that whatever is listed has what it depends on, unless that was just deleted.
     for (const kind of KINDS.toReversed()) snapshot[kind] = await this.#readList(kind);
     this.costMs = performance.now() - beganAt;
-    this.#onRead(snapshot as Snapshot, this.costMs);
-    return snapshot as Snapshot;
+    if (KINDS.some((kind) => snapshot[kind] !== this.#whole[kind])) this.#whole = snapshot as Snapshot;
+    this.#onRead(this.#whole, this.costMs);
+    return this.#whole;
   }
 
   async #readList(kind: Kind): Promise<Items> {
@@ -81,7 +84,15 @@ export function rereadPath({ kind, row }: Item): string {
   return SHAPES[kind].reread?.(row) ?? SHAPES[kind].list;
 }
 
+const topologies = new WeakMap<Snapshot, Topology>();
+
+/** The same object for the same snapshot, which the core then need not index again. */
 export function topologyOf(snapshot: Snapshot): Topology {
+  if (!topologies.has(snapshot)) topologies.set(snapshot, buildTopology(snapshot));
+  return topologies.get(snapshot)!;
+}
+
+function buildTopology(snapshot: Snapshot): Topology {
   const rows = (kind: Kind): Row[] => Array.from(snapshot[kind].values(), ({ row }) => row);
   return {
     queues: rows("queues"),

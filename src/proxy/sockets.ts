@@ -10,14 +10,14 @@ import { messageOf } from "../support/errors.ts";
 /** Links keep nothing of what they read, so they all read into this. */
 const LINK_READ_BUFFER = Buffer.allocUnsafeSlow(256 * 1024);
 
-const REST_MS = 1;
-
 /** One timer wakes them all, so their output leaves in one flush. */
 let resting: SocketTransport[] = [];
+let alarm: { timer: NodeJS.Timeout; restMs: number } | undefined;
 
 function wakeResting(): void {
   const transports = resting;
   resting = [];
+  alarm = undefined;
   for (const transport of transports) transport.endRest();
 }
 
@@ -63,9 +63,12 @@ export class SocketTransport implements Transport {
     this.socket.resume();
   }
 
-  rest(): void {
+  rest(mostMs: number): void {
     this.socket.pause();
-    if (resting.push(this) === 1) setTimeout(wakeResting, REST_MS);
+    resting.push(this);
+    if (alarm && alarm.restMs <= mostMs) return;
+    clearTimeout(alarm?.timer);
+    alarm = { timer: setTimeout(wakeResting, mostMs), restMs: mostMs };
   }
 
   endRest(): void {
