@@ -39,7 +39,10 @@ async function relocateErlang(root: string): Promise<void> {
     launcher,
     script.replace(/^BINDIR=/m, (line) => `${relative}\n${line}`),
   );
-  // The broker runs the launcher beside the binaries only to start epmd, which is running by then.
+  // The broker runs the launcher beside the binaries to find its peers, and to start epmd, which runs by then.
   const [, erts] = /^BINDIR=.*\/(erts-[\d.]+)\/bin/m.exec(script) ?? [];
-  await writeFile(join(root, ERLANG, `${erts}/bin/erl`), "#!/bin/sh\n");
+  await writeFile(
+    join(root, ERLANG, `${erts}/bin/erl`),
+    `#!/bin/sh\ncase "$*" in *epmd-starter*) exit ;; esac\nexec "$(dirname "$0")/../../bin/erl" "$@"\n`,
+  );
 }

@@ -130,7 +130,7 @@ export async function definitions(node: Rabbit) {
     ...rest,
     users: users.filter(({ name }) => name !== ADMIN.username),
     global_parameters: global_parameters.filter(
-      ({ name }) => !/^(warren|internal_cluster_id|cluster_name)$/.test(name),
+      ({ name }) => !/^(warren|internal_cluster_id|cluster_name|cluster_tags)$/.test(name),
     ),
   };
   const text = (row: object) => JSON.stringify(Object.entries(row).sort(([x], [y]) => (x < y ? -1 : 1)));

@@ -382,11 +382,10 @@ test("managementListen lets guest in from loopback only, as RabbitMQ would witho
     await body.dump();
     return statusCode;
   };
-  const asGuest = async () => [
-    await statusOf("/api/whoami", "guest:guest"),
-    await statusOf(`/api/definitions?auth=${btoa("guest:guest")}`),
-  ];
-  expect(await asGuest()).toEqual([200, 200]);
+  const download = `/api/definitions?auth=${btoa("guest:guest")}`;
+  const asGuest = async () => [await statusOf("/api/whoami", "guest:guest"), await statusOf(download)];
+  // RabbitMQ 3 takes a login in the query, and 4 does not.
+  expect(await asGuest()).toEqual([200, (await fetch(fleet.management().url + download)).status]);
   remoteAddress = "192.0.2.7";
   expect(await asGuest()).toEqual([401, 401]);
   expect(await statusOf("/api/whoami", `${ADMIN.username}:${ADMIN.password}`)).toBe(200);

@@ -161,7 +161,7 @@ describe("through relays", () => {
     await fill(channel, queue, 1);
     const [held] = await channel.delivered(1);
     const [parked] = await fillNodes(queue, 1, [strict]);
-    await until(async () => (await logOf(strict)).split("has timed out waiting for delivery").length > 2);
+    await until(async () => (await logOf(strict)).split("has timed out waiting for").length > 2);
 
     channel.ack(held);
     expect((await channel.delivered(2))[1]).toMatchObject({ text: parked, redelivered: true });

@@ -64,7 +64,8 @@ describe("public reports", () => {
   test("amqproxy#162: a 20 kB header table arrives intact", async () => {
     const channel = await open();
     const queue = await declare(channel, "plain");
-    const entries = range(200).map((index) => [`header-${index}`, randomBytes(45).toString("hex")]);
+    // In order, since RabbitMQ 4 sorts headers.
+    const entries = range(200).map((index) => [`header-${100 + index}`, randomBytes(45).toString("hex")]);
     const headers = table({ ...Object.fromEntries(entries), "x-warren-key": "last" });
     expect(headers.length).toBeGreaterThan(20_000);
     channel.publish(queue, "body", { headers });
