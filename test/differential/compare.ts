@@ -215,7 +215,7 @@ export async function compare(seed: number, steps: number, brokerPort: number, w
   let compared = 0;
 
   const run = async (client: number, channel: number, choose: () => Step) => {
-    const frameMax = random.pick([4096, 131072]);
+    const frameMax = random.pick([8192, 131072]);
     await both((side) => side.reopen(client, channel, frameMax));
     const step = choose();
     if (mayEndConnection(step.method, broker.view(client, channel))) {

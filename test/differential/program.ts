@@ -140,7 +140,7 @@ export class Program {
     const target =
       view.hasReplyAddress && view.mode !== "tx" && random.chance(0.7) ? REPLY_ADDRESS : this.queue();
     const route = random.chance(0.7) ? { exchange: "", routingKey: target } : this.route();
-    const size = random.chance(0.1) ? random.pick([0, 4088, 4089, 20_000]) : random.below(20);
+    const size = random.chance(0.1) ? random.pick([0, 8184, 8185, 20_000]) : random.below(20);
     const properties = encodeProperties({
       headers: random.chance(0.3)
         ? encodeTable([["big", { type: "l", value: Buffer.from("0020000000000001", "hex") }]])
