@@ -1,10 +1,10 @@
 /** `warren check`: whether a proxy would work with this config. It only reads, from files and from nodes. */
 
-import { existsSync } from "node:fs";
-import { dateProblem } from "../certs/certificate.ts";
+import { dateProblem, expiryMs } from "../certs/certificate.ts";
 import { Dialer } from "../certs/dialer.ts";
 import { type Material, readContents, type Role, toMaterial } from "../certs/material.ts";
 import type { TlsOptions } from "../certs/options.ts";
+import { readHeld } from "../certs/renew.ts";
 import { type Config, loadConfig } from "../config/config.ts";
 import { messageOf } from "../support/errors.ts";
 import { isLoopback } from "../support/loopback.ts";
@@ -50,20 +50,21 @@ async function checkFiles(
   report: Report,
 ): Promise<Material | undefined> {
   const { cert, renew } = options;
-  if (renew && cert !== undefined && !existsSync(cert)) {
-    report.add("ok", `${key}.cert does not exist yet, and the proxy asks ${key}.renew for it as it starts`);
-    return undefined;
-  }
   try {
+    if (renew && cert !== undefined && options.key !== undefined) {
+      const held = await readHeld(cert, options.key);
+      if (!held || expiryMs(held.leaf) <= Date.now()) {
+        const state = held ? dateProblem(held.leaf) : "does not exist yet";
+        report.add(
+          held ? "warning" : "ok",
+          `${key}.cert ${state}, and the proxy asks ${key}.renew for one as it starts`,
+        );
+        return undefined;
+      }
+    }
     const material = toMaterial(options, await readContents(options), role);
-    const { leaf } = material;
-    const problem = leaf && dateProblem(leaf);
-    if (problem) report.add(renew ? "warning" : "problem", `${key}.cert ${problem}: renew it`);
-    else
-      report.add(
-        "ok",
-        `the files of ${key} load${leaf ? `, and the certificate is valid until ${leaf.validTo}` : ""}`,
-      );
+    const validity = material.leaf ? `, and the certificate is valid until ${material.leaf.validTo}` : "";
+    report.add("ok", `the files of ${key} load${validity}`);
     return material;
   } catch (error) {
     report.add("problem", messageOf(error));

@@ -5,6 +5,7 @@ import { MiB } from "../support/units.ts";
 import { dialerOf, shellWord } from "./connect.ts";
 
 const CONNECT_TIMEOUT_MS = 5000;
+const MAX_REASON_LENGTH = 300;
 const DEFAULT_TIMEOUT_MS = 60_000;
 /** About a million bindings. */
 const MAX_RESPONSE_BYTES = 256 * MiB;
@@ -95,7 +96,7 @@ export class Management {
     const { status, text } = await this.#send(method, apiPath, options);
     if (status === 404) return undefined;
     if (status < 300) return text;
-    const reason = /"reason":\s*"((?:[^"\\]|\\.){0,300})/.exec(text)?.[1] ?? "";
+    const reason = reasonIn(text);
     const { username } = this.#node;
     if (status === 401 && /not (management|administrator|monitor) user/i.test(reason)) {
       throw new ManagementError(
@@ -155,6 +156,22 @@ export class Management {
       `${this.url} is not RabbitMQ's management API: correct the node's management URL`,
     );
   }
+}
+
+/** The start of the reason in an error's body, on one line. */
+function reasonIn(body: string): string {
+  try {
+    const { reason = "" } = JSON.parse(body) as { reason?: unknown };
+    return termText(reason).replace(/\s+/g, " ").trim().slice(0, MAX_REASON_LENGTH);
+  } catch {
+    return "";
+  }
+}
+
+/** A reason may be an Erlang term, whose strings arrive as lists of bytes. */
+function termText(term: unknown): string {
+  if (!Array.isArray(term)) return typeof term === "string" ? term : JSON.stringify(term);
+  return term.every(Number.isInteger) ? Buffer.from(term).toString() : term.map(termText).join(" ");
 }
 
 /** An argument such as 2^63 - 1 would come out of a JavaScript number changed, so it travels as marked text. */

@@ -152,11 +152,10 @@ export class Sync {
         }
         for (let start = 0; start < copies.length; start += IMPORT_BATCH) {
           job.check();
-          await this.#copy(copies.slice(start, start + IMPORT_BATCH));
-        }
-        copied += copies.length;
-        for (const { action, node } of copies) {
-          if (action === "copy" && node) undone.push(`overwrote ${describe(node)}`);
+          for (const { action, node } of await this.#copy(copies.slice(start, start + IMPORT_BATCH))) {
+            copied++;
+            if (action === "copy" && node) undone.push(`overwrote ${describe(node)}`);
+          }
         }
       }
       for (const kind of KINDS.toReversed()) {
@@ -167,21 +166,25 @@ export class Sync {
     }
   }
 
-  async #copy(steps: readonly Step[]): Promise<void> {
+  /** Resolves to the steps that the node did not refuse. */
+  async #copy(steps: readonly Step[]): Promise<readonly Step[]> {
     const body = { [steps[0]!.kind]: steps.map(({ home }) => importable(home!)) };
     try {
       await this.#target.management.call("POST", "/definitions", { body });
       for (const step of steps) if (step.kind === "users" && step.node) await this.#dropLimits(step);
       // An import answers 204 for what it ignores, so only the next comparison can tell.
       for (const step of steps) this.#attempted(step, "the node ignores its import");
+      return steps;
     } catch (error) {
       if (!isRefusal(error)) throw error;
       // An import stops at its first error, and one bad thing must not keep out the rest.
-      if (steps.length > 1) for (const step of steps) await this.#copy([step]);
+      const taken: Step[] = [];
+      if (steps.length > 1) for (const step of steps) taken.push(...(await this.#copy([step])));
       // The broker's reason quotes what it refused, which for these may be a secret.
       else if (/users|parameters/.test(steps[0]!.kind)) {
         this.#attempted(steps[0]!, `the node refuses it with ${error.status}; its log says why`);
       } else this.#attempted(steps[0]!, error.message);
+      return taken;
     }
   }
 

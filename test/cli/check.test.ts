@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { beforeAll, expect, test } from "vitest";
 import { stringify } from "yaml";
 import { checkConfig } from "../../src/check/check.ts";
+import { DAY_MS, makeCa } from "../certs/pki.ts";
 import {
   nodeEntry,
   type Rabbit,
@@ -110,6 +111,18 @@ test("--offline tries no node, and finds what is wrong with the config's own fil
     { level: "problem", message: expect.stringMatching(/no\.(pem|key): there is no such file/) },
   ]);
   expect(code).toBe(1);
+});
+
+test("an expired certificate fails only if the proxy would not renew it", async () => {
+  const ca = await makeCa();
+  const { files } = await ca.issueServer({ ageMs: 2 * DAY_MS });
+  const verdict = async (more: object) =>
+    (await checkConfig(fileOf({ nodes: [nodeEntry(a)], tls: { listen: 5671, ...files, ...more } }), true)).at(
+      -1,
+    );
+  const message = expect.stringContaining("expired at");
+  expect(await verdict({})).toMatchObject({ level: "problem", message });
+  expect(await verdict({ renew: { caDir: ca.dir } })).toMatchObject({ level: "warning", message });
 });
 
 test("it foresees a start that needs an operator, and shows drift in a fleet that has started", async () => {

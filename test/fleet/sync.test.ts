@@ -1,8 +1,9 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { afterEach, beforeAll, expect, test } from "vitest";
-import { type Rabbit, startNodes, until } from "../support/index.ts";
+import { type Rabbit, startNode, startNodes, until } from "../support/index.ts";
 import {
   addUser,
+  afterTest,
   canLogIn,
   definitions,
   endTest,
@@ -137,6 +138,23 @@ test("reports, with its content, what it undoes on a former home", async () => {
       details: [expect.stringMatching(/removed policy "late".*"max-length":77/)],
     }),
   );
+});
+
+test("what a node refuses keeps it out with the broker's reason, and is not reported as copied", async () => {
+  const home = await startNode("home", { plugins: ["rabbitmq_consistent_hash_exchange"] });
+  afterTest(() => home.close());
+  await home.api("PUT", "/exchanges/%2F/hashed", { type: "x-consistent-hash" });
+  await home.api("PUT", "/exchanges/%2F/plain", { type: "direct" });
+  const fleet = await startFleet([home, b]);
+  await fleet.says("b", /exchange "hashed".* is missing: .* 400 .*x-consistent-hash/);
+  expect(await names(b, "/exchanges")).toContain("plain");
+  const copies = () => fleet.events().filter(({ message }) => message.includes("copied"));
+  const [before, { time }] = [copies(), fleet.drift()[1]];
+  await fleet.when(() => fleet.drift()[1].time !== time);
+  expect(copies()).toEqual(before);
+
+  await home.api("DELETE", "/exchanges/%2F/hashed");
+  await fleet.allUp();
 });
 
 test("leaves a node with unrelated contents untouched until it is adopted", async () => {
