@@ -1,3 +1,4 @@
+import { setFlagsFromString } from "node:v8";
 import { type Command, InvalidArgumentError, Option } from "commander";
 import type { Address } from "../support/address.ts";
 import { GiB, KiB, MiB, parseSizeBytes, parseTimeoutMs } from "../support/units.ts";
@@ -98,6 +99,8 @@ export function addWorker(program: Command): void {
     )
     .action(async (queue: string, handler: string[], flags: WorkerFlags) => {
       refuseMisplaced(command, flags);
+      // A fork costs in proportion to this process's memory, which these two keep small.
+      if (flags.protocol === "exec") setFlagsFromString("--semi-space-growth-factor=1 --no-opt");
       const stopping = stopRequested();
       const { runWorker } = await import("./worker-run.ts");
       await runWorker(queue, handler, flags, stopping);

@@ -1,13 +1,15 @@
 /** `--protocol exec`: one process for each message. */
 
 import { isUtf8 } from "node:buffer";
+import { addAbortListener } from "node:events";
+import { setImmediate } from "node:timers/promises";
 import { KEY_BYTES } from "../sdk/limits.ts";
 import type { Message } from "../sdk/types.ts";
 import { messageOf } from "../support/errors.ts";
 import { findCommand } from "./command.ts";
 import { formatDuration, formatSize, HandlerFailure } from "./failure.ts";
 import type { Ending, HandlerProcess } from "./handler-process.ts";
-import { MAX_ENVIRONMENT_VALUE_BYTES } from "./limits.ts";
+import { MAX_ENVIRONMENT_VALUE_BYTES, QUICK_RUN_MS } from "./limits.ts";
 import type { Context, MessageRunner } from "./runner.ts";
 
 /** EX_DATAERR of sysexits.h: "the input data was incorrect". */
@@ -44,6 +46,8 @@ export class ExecRunner implements MessageRunner {
   async close(): Promise<void> {}
 
   async handle(message: Message): Promise<void> {
+    // A spawn blocks, so the last ack goes first and the broker works meanwhile. amqplib takes a turn to send it.
+    await setImmediate().then(() => setImmediate());
     const { supervisor, timeoutMs, maxOutputBytes } = this.#context;
     const output: Buffer[] = [];
     let outputBytes = 0;
@@ -63,9 +67,10 @@ export class ExecRunner implements MessageRunner {
       if (handler.running) handler.kill("timeout", `ran longer than --timeout ${formatDuration(timeoutMs)}`);
     }, timeoutMs);
     const abort = (): void => handler.kill("aborted", `was stopped: ${messageOf(message.signal.reason)}`);
-    message.signal.addEventListener("abort", abort);
+    // The signal is made on first use, at a tenth of the cost of a quick handler's whole run.
+    const watch = setTimeout(() => addAbortListener(message.signal, abort), QUICK_RUN_MS);
     const ending = this.#excuse(await handler.ended);
-    message.signal.removeEventListener("abort", abort);
+    clearTimeout(watch);
     clearTimeout(timer);
 
     this.#startable = ending.cause !== "start";

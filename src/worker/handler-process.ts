@@ -1,4 +1,4 @@
-/** One running handler: its pipes, and why it ended. Both of its outputs are read at all times. */
+/** One running handler: its pipes, and why it ended. Both of its outputs are read for as long as it runs. */
 
 import { type ChildProcess, spawn } from "node:child_process";
 import { closeSync } from "node:fs";
@@ -7,9 +7,10 @@ import type { Logger } from "pino";
 import { messageOf } from "../support/errors.ts";
 import { type Launch, limitedCommand } from "./command.ts";
 import { type Cause, formatSize } from "./failure.ts";
-import { KILL_TIMEOUT_MS, LINGER_MS } from "./limits.ts";
+import { KILL_TIMEOUT_MS, LINGER_MS, QUICK_RUN_MS } from "./limits.ts";
 import { OutputLog } from "./output.ts";
-import type { Pipe, Scratch } from "./scratch.ts";
+import type { OutputPipe } from "./output-pipe.ts";
+import type { Scratch } from "./scratch.ts";
 
 /** A refused allocation is no event to the kernel, so only the handler's last words can tell of it. */
 const OUT_OF_MEMORY =
@@ -48,10 +49,11 @@ export class HandlerProcess {
   /** Settles once it has ended and its output has been read. It never rejects. */
   readonly ended: Promise<Ending>;
   readonly #host: ProcessHost;
-  readonly #outputs: Socket[] = [];
+  readonly #outputs: OutputPipe[] = [];
   readonly #stdoutLog: OutputLog;
   #exited = false;
   #killedFor: Ending | undefined;
+  #watchLater: NodeJS.Timeout | undefined;
   #giveUp: NodeJS.Timeout | undefined;
   #onExit!: (ending: Ending) => void;
 
@@ -67,16 +69,17 @@ export class HandlerProcess {
     );
 
     const stdio: number[] = [];
-    const addOutput = ({ fd, socket }: Pipe): void => {
+    const addOutput = (onChunk: (chunk: Buffer) => void): void => {
+      const { fd, end } = scratch.output(onChunk);
       stdio.push(fd);
-      this.#outputs.push(socket);
+      this.#outputs.push(end);
     };
     try {
-      const input = files ? { fd: scratch.file(files.stdin), socket: undefined } : scratch.input();
+      const input = files ? { fd: scratch.file(files.stdin), end: undefined } : scratch.input();
       stdio.push(input.fd);
-      this.stdin = input.socket;
-      addOutput(scratch.output(onStdout ?? ((chunk) => this.#stdoutLog.write(chunk))));
-      addOutput(scratch.output((chunk) => this.stderr.write(chunk)));
+      this.stdin = input.end;
+      addOutput(onStdout ?? ((chunk) => this.#stdoutLog.write(chunk)));
+      addOutput((chunk) => this.stderr.write(chunk));
       if (files) stdio.push(scratch.file(files.fd3));
 
       const [file = "", ...args] = limitedCommand(launch, launch.command);
@@ -85,11 +88,15 @@ export class HandlerProcess {
       this.pid = child.pid;
       for (const fields of [stdoutFields, stderrFields]) Object.assign(fields, { pid: child.pid });
       this.#watch(child);
+      const watchOutputs = (): void => this.#outputs.forEach((output) => output.watch());
+      if (files) this.#watchLater = setTimeout(watchOutputs, QUICK_RUN_MS);
+      else watchOutputs();
     } catch (error) {
       this.#onExit(notStarted(error));
     } finally {
       for (const fd of stdio) closeSync(fd);
     }
+    if (files) scratch.prepareFiles();
   }
 
   /** Whether it is still at work, as far as the worker knows. */
@@ -112,8 +119,7 @@ export class HandlerProcess {
 
   /** Back-pressure. It ends with the process, whose last words must still be read. */
   holdStdout(hold: boolean): void {
-    if (hold && this.running) this.#outputs[0]?.pause();
-    else this.#outputs[0]?.resume();
+    this.#outputs[0]?.hold(hold && this.running);
   }
 
   #watch(child: ChildProcess): void {
@@ -131,12 +137,13 @@ export class HandlerProcess {
   async #finish(exit: Ending): Promise<Ending> {
     this.#exited = true;
     clearTimeout(this.#giveUp);
+    clearTimeout(this.#watchLater);
     this.stdin?.destroy();
-    this.holdStdout(false);
+    for (const output of this.#outputs) output.finish();
     const drained = await this.#drained();
     this.#host.sweep(this, drained && exit.code === 0 && !this.stdin ? "soon" : "now");
     if (!drained) await this.#drained();
-    for (const socket of this.#outputs) socket.destroy();
+    for (const output of this.#outputs) output.destroy();
     this.#stdoutLog.end();
     this.stderr.end();
     return this.#killedFor ?? this.#explain(exit);
@@ -153,17 +160,17 @@ export class HandlerProcess {
 
   /** Whether both outputs reached their end in the time that descendants are given. */
   #drained(): boolean | Promise<boolean> {
-    const done = (): boolean => this.#outputs.every((socket) => socket.destroyed);
+    const done = (): boolean => this.#outputs.every((output) => output.closed);
     if (done()) return true;
     return new Promise((resolve) => {
       // If the worker itself was stalled, the timer comes first. The immediate lets the pipes be read.
       const timer = setTimeout(() => setImmediate(() => resolve(done())), LINGER_MS);
-      for (const socket of this.#outputs) {
-        socket.once("close", () => {
+      for (const output of this.#outputs) {
+        output.onClose = () => {
           if (!done()) return;
           clearTimeout(timer);
           resolve(true);
-        });
+        };
       }
     });
   }

@@ -14,6 +14,8 @@ export const LINGER_MS = 250;
 export const KILL_TIMEOUT_MS = 5000;
 /** After clean exits, one search for strays serves every handler that ended in this time. */
 export const SWEEP_DELAY_MS = 200;
+/** A handler of one message runs unwatched this long, since watching costs more than a quick one's run. */
+export const QUICK_RUN_MS = 5;
 export const USAGE_INTERVAL_MS = 100;
 /** The kernel's limit also counts what is reserved and never touched, such as the stacks of threads. */
 export const DATA_HEADROOM_BYTES = 64 * MiB;

@@ -5,29 +5,28 @@
 
 import { execFileSync } from "node:child_process";
 import fs from "node:fs";
-import { Socket, type SocketConstructorOpts } from "node:net";
+import { Socket } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { codeOf } from "../support/errors.ts";
-import { KiB } from "../support/units.ts";
 import type { Identity } from "./identity.ts";
+import { OutputPipe } from "./output-pipe.ts";
 
 const { O_RDONLY, O_WRONLY, O_NONBLOCK } = fs.constants;
 const PIPES_PER_BATCH = 8;
+const FILES_PER_HANDLER = 2;
 
-/** One buffer serves every read, so a flood of output allocates nothing. */
-const readBuffer = Buffer.allocUnsafeSlow(64 * KiB);
-
-export interface Pipe {
+interface Pipe<End> {
   /** For the child. The caller closes it after the spawn. */
   readonly fd: number;
-  readonly socket: Socket;
+  readonly end: End;
 }
 
 export class Scratch {
   readonly #owner: Identity | undefined;
   #folder = createFolder();
   #idlePipes: string[] = [];
+  readonly #spareFiles: number[] = [];
   #names = 0;
 
   constructor(owner: Identity | undefined) {
@@ -40,12 +39,7 @@ export class Scratch {
 
   /** An open file with no name. Unlike a pipe, it does not mind how much of it is read, or when. */
   file(content: Buffer): number {
-    const fd = this.#mending(() => {
-      const path = this.#newPath();
-      const opened = fs.openSync(path, "wx+", 0o600);
-      fs.unlinkSync(path);
-      return opened;
-    });
+    const fd = this.#spareFiles.pop() ?? this.#newFile();
     try {
       if (this.#owner) fs.fchownSync(fd, this.#owner.uid, this.#owner.gid);
       for (let at = 0; at < content.length;) at += fs.writeSync(fd, content, at, content.length - at, at);
@@ -56,24 +50,31 @@ export class Scratch {
     }
   }
 
+  /** Makes the next handler's files while this one runs. */
+  prepareFiles(): void {
+    try {
+      while (this.#spareFiles.length < FILES_PER_HANDLER) this.#spareFiles.push(this.#newFile());
+    } catch {
+      // `file` meets the same fault, where it can be reported.
+    }
+  }
+
   /** A pipe from the child. A chunk is valid only during the call. */
-  output(onChunk: (chunk: Buffer) => void): Pipe {
+  output(onChunk: (chunk: Buffer) => void): Pipe<OutputPipe> {
     const { path, reader, writer } = this.#mending(() => this.#openPipe());
-    const callback = (sizeBytes: number): void => onChunk(readBuffer.subarray(0, sizeBytes));
-    const options = { fd: reader, writable: false, onread: { buffer: readBuffer, callback } };
-    const socket = new Socket(options as SocketConstructorOpts).on("error", () => {});
     // The end of the stream proves that no stray still holds the pipe, to write into a later message's output.
-    socket.on("close", () => (socket.readableEnded ? this.#idlePipes.push(path) : this.remove(path)));
-    return { fd: writer, socket: socket.resume() };
+    const release = (reachedEnd: boolean): unknown =>
+      reachedEnd ? this.#idlePipes.push(path) : this.remove(path);
+    return { fd: writer, end: new OutputPipe(reader, onChunk, release) };
   }
 
   /** A pipe to the child. */
-  input(): Pipe {
+  input(): Pipe<Socket> {
     const { path, reader, writer } = this.#mending(() => this.#openPipe());
     try {
       // The first reader had to be non-blocking, which the child would not expect.
       const fd = fs.openSync(path, O_RDONLY);
-      return { fd, socket: new Socket({ fd: writer, readable: false }).on("error", () => {}) };
+      return { fd, end: new Socket({ fd: writer, readable: false }).on("error", () => {}) };
     } catch (error) {
       fs.closeSync(writer);
       throw error;
@@ -99,6 +100,15 @@ export class Scratch {
     } catch {
       // A handler left something there that this user cannot remove.
     }
+  }
+
+  #newFile(): number {
+    return this.#mending(() => {
+      const path = this.#newPath();
+      const fd = fs.openSync(path, "wx+", 0o600);
+      fs.unlinkSync(path);
+      return fd;
+    });
   }
 
   #openPipe(): { path: string; reader: number; writer: number } {

@@ -6,8 +6,9 @@ import { connect, credentials } from "amqplib";
 import { beforeAll, expect, test } from "vitest";
 import { socketOf } from "../../src/certs/dialer.ts";
 import { Child, run } from "../../src/local/child.ts";
-import { fetchDebianPackages, findProgram, obtainProgram } from "../../src/local/debian-packages.ts";
+import { obtainProgram } from "../../src/local/debian-packages.ts";
 import { ADMIN, type Rabbit, runCli, startNode, tempDir, until } from "../support/index.ts";
+import { obtainPika } from "../support/pika.ts";
 import {
   type Ca,
   complaintsOf,
@@ -86,10 +87,9 @@ test("pika, amqplib and openssl s_client connect with certificates that pass -x5
   await channel.waitForConfirms();
   expect((await channel.get(queue)).content.equals(body)).toBe(true);
 
-  const { env } = await fetchDebianPackages(["python3-pika"]);
-  const python = findProgram("python3", env.PATH.split(":")[0] + ":/usr/bin")!;
+  const { python, env } = await obtainPika();
   const pika = [python, "-c", PIKA, String(port), caFile, app.cert, app.key];
-  expect(await run(pika, { env: { ...process.env, ...env } })).toBe("from pika\n");
+  expect(await run(pika, { env })).toBe("from pika\n");
 
   const program = await obtainProgram("openssl", ["openssl"]);
   for (const version of ["-tls1_2", "-tls1_3"]) {

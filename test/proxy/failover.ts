@@ -4,6 +4,7 @@ import { fileURLToPath } from "node:url";
 import { connect } from "amqplib";
 import { Child } from "../../src/local/child.ts";
 import { onCleanup, type Rabbit, until, type Warren } from "../support/index.ts";
+import { obtainPika } from "../support/pika.ts";
 import { Ledger, nowMs } from "./ledger.ts";
 
 export const WINDOW = 500;
@@ -62,7 +63,8 @@ export const CLIENTS = {
       else ledger.errors.push(line);
     };
     const settings = [count, WINDOW, BODY_BYTES].map(String);
-    const child = new Child(["/usr/bin/python3", script, `${url}/%2F`, queue, ...settings], { onLine });
+    const { python, env } = await obtainPika();
+    const child = new Child([python, script, `${url}/%2F`, queue, ...settings], { env, onLine });
     onCleanup(() => child.kill());
     void child.exited.then(() => ledger.errors.push(`pika ended: ${child.output.slice(-1000)}`));
     return { finish: () => child.signal("SIGUSR1"), close: () => child.kill() };
