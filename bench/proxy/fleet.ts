@@ -165,26 +165,31 @@ export async function tenfold(rounds: number, durationMs: number) {
 
   await nodes[2].wipe();
   await nodes[2].start();
-  const publisher = await Connection.open(warren);
   const consumer = await startConsumer(warren, usual.queues, 10);
-  await publisher.openChannel(1, true);
   const frames = publishFrames(1, usual.queues[0], 1024);
   const startMs = performance.now();
-  let longestMs = 0;
   let synced = false;
   const sync = until(async () => (await warren.nodes()).every(({ state }) => state === "up"), {
     timeoutMs: 900_000,
     intervalMs: 500,
   });
   void sync.finally(() => (synced = true));
-  for (; !synced; await sleep(5)) {
-    const sentMs = performance.now();
-    await publishAndWait(publisher, frames);
-    longestMs = Math.max(longestMs, performance.now() - sentMs);
-  }
-  await Promise.all([publisher.close(), consumer.close()]);
+  const longestWait = async (target: Target) => {
+    const publisher = await Connection.open(target);
+    await publisher.openChannel(1, true);
+    let longestMs = 0;
+    for (; !synced; await sleep(5)) {
+      const sentMs = performance.now();
+      await publishAndWait(publisher, frames);
+      longestMs = Math.max(longestMs, performance.now() - sentMs);
+    }
+    await publisher.close();
+    return `${longestMs.toFixed(0)} ms`;
+  };
+  const waits = await Promise.all([longestWait(warren), longestWait(nodes[0])]);
+  await consumer.close();
   printTable("A wiped node is refilled with 10,000 queues", [
-    ["Time to up", "Longest wait for a confirm meanwhile"],
-    [`${((performance.now() - startMs) / 1000).toFixed(0)} s`, `${longestMs.toFixed(0)} ms`],
+    ["Time to up", "Longest wait for a confirm meanwhile", "The same, directly on the home"],
+    [`${((performance.now() - startMs) / 1000).toFixed(0)} s`, ...waits],
   ]);
 }

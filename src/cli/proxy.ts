@@ -1,4 +1,3 @@
-import { setFlagsFromString } from "node:v8";
 import type { Command } from "commander";
 import type { Config } from "../config/config.ts";
 import { messageOf, UserError } from "../support/errors.ts";
@@ -18,8 +17,6 @@ export function addProxy(program: Command): void {
 }
 
 async function runProxy(file: string): Promise<void> {
-  // Messages in flight dwarf the heap, and by default they set off a full collection ten times a second.
-  setFlagsFromString("--heap-growing-percent=300");
   const stopping = stopRequested();
   const starting = start(file);
   // Signals are handled one at a time, and one that comes during start-up waits for it.

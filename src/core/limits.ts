@@ -48,8 +48,8 @@ export const PARKED_CHECK_MS = 400;
 /** Unconfirmed publishes, over all nodes, from which the nodes count as saturated for `SATURATED_MS`. */
 export const SATURATED_PUBLISHES = 128;
 export const SATURATED_MS = 200;
-/** A link that brings this many commands within one rest is in bulk use, unless its reads are already large. */
-export const BULK_COMMANDS = 4;
+/** A link that brings this many messages within one rest is in bulk use, unless its reads are already large. */
+export const BULK_MESSAGES = 4;
 export const BULK_READ_BYTES = 128 * KiB;
 /** A consumer with a smaller prefetch than this waits in step with its link, which is then read at once. */
 export const DEEP_WINDOW = 64;

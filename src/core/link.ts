@@ -118,10 +118,14 @@ export class Link implements Peer, CommandSink {
   receive(chunk: Buffer, length: number = chunk.length): void {
     this.wire.heard = true;
     try {
+      const { stats } = this.hub;
+      const confirmedBefore = stats.confirmed;
       this.commands = 0;
       this.reader.push(chunk, 0, length);
       this.owner.linkRead();
-      this.wire.rest(this.pacer.restAfter(this.hub, this.commands, length));
+      this.wire.rest(
+        this.pacer.restAfter(this.hub, this.commands, stats.confirmed - confirmedBefore, length),
+      );
     } catch (error) {
       if (!(error instanceof Refusal)) this.owner.broken(error);
       this.closed(

@@ -1,7 +1,7 @@
 import type { Hub } from "./hub.ts";
 import {
   BATCH_COMMANDS,
-  BULK_COMMANDS,
+  BULK_MESSAGES,
   BULK_READ_BYTES,
   LONGEST_REST_MS,
   REST_SHARE,
@@ -16,7 +16,7 @@ import {
 export class Pacer {
   private urgentUntilMs = 0;
   private windowStartMs = 0;
-  private commands = 0;
+  private messages = 0;
   private restMs = 1;
 
   /** The client cannot go on without what this link brings: an answer, or the next of a few messages. */
@@ -25,17 +25,18 @@ export class Pacer {
   }
 
   /** For how many milliseconds the link may rest after a read, or 0. */
-  restAfter(hub: Hub, commands: number, sizeBytes: number): number {
+  restAfter(hub: Hub, commands: number, confirmed: number, sizeBytes: number): number {
     if (hub.nowMs < this.urgentUntilMs || sizeBytes >= BULK_READ_BYTES || !hub.isSaturated) return 0;
     const shareMs = Math.floor(hub.stats.lastLatencyMs / REST_SHARE);
     const longestMs = Math.max(1, Math.min(shareMs, LONGEST_REST_MS));
     const nowMs = hub.host.clockMs();
     if (nowMs - this.windowStartMs > longestMs) {
       this.windowStartMs = nowMs;
-      this.commands = 0;
+      this.messages = 0;
     }
-    this.commands += commands;
-    if (this.commands < BULK_COMMANDS) return 0;
+    // One command can confirm many publishes.
+    this.messages += Math.max(commands, confirmed);
+    if (this.messages < BULK_MESSAGES) return 0;
     const wantedMs = this.restMs + (commands < BATCH_COMMANDS ? 1 : -1);
     return (this.restMs = Math.max(1, Math.min(wantedMs, longestMs)));
   }

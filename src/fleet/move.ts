@@ -2,8 +2,9 @@
 
 import { reframe, replyToOffset, withMethod, withReplyTo } from "../amqp/content.ts";
 import { frameEnd, PAYLOAD_OFFSET, readShort } from "../amqp/frames.ts";
-import { EMPTY, type Method } from "../amqp/methods.ts";
+import { EMPTY } from "../amqp/methods.ts";
 import { fromText, shortStringAt } from "../amqp/text.ts";
+import { passiveDeclare } from "../core/ask.ts";
 import { tagReplyAddress } from "../core/reply-address.ts";
 import { messageOf } from "../support/errors.ts";
 import { MiB } from "../support/units.ts";
@@ -49,7 +50,7 @@ export async function moveQueue(move: Move): Promise<Obstacle | undefined> {
   for (const signal of signals) signal.addEventListener("abort", abort);
   try {
     await from.open(queue.vhost);
-    const { method } = await from.call(passiveDeclare(queue), "queue.declare-ok");
+    const { method } = await from.call(passiveDeclare(fromText(queue.name)), "queue.declare-ok");
     if (method.consumerCount > 0) return { note: "left to its consumers", final: false };
     await to.open(queue.vhost);
     await throughExchange(to, queue, (exchange) => carry(move, from, to, exchange));
@@ -75,7 +76,7 @@ async function throughExchange(
   const common = { ticket: 0, exchange, nowait: false, arguments: EMPTY };
   const remove = (): Promise<unknown> =>
     to.call({ name: "exchange.delete", ...common, ifUnused: false }, "exchange.delete-ok");
-  await to.call(passiveDeclare(queue), "queue.declare-ok").catch((error: unknown) => {
+  await to.call(passiveDeclare(fromText(queue.name)), "queue.declare-ok").catch((error: unknown) => {
     throw error instanceof ChannelClosed ? new Error(`the home has no such queue (${error.message})`) : error;
   });
   await to.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
@@ -169,9 +170,4 @@ function republished(
 
 function hasUserId(message: Buffer): boolean {
   return (readShort(message, frameEnd(message, 0) + PROPERTY_FLAGS_OFFSET) & USER_ID_FLAG) !== 0;
-}
-
-function passiveDeclare({ name }: QueueDepth): Method {
-  const flags = { passive: true, durable: false, exclusive: false, autoDelete: false, nowait: false };
-  return { name: "queue.declare", ticket: 0, queue: fromText(name), ...flags, arguments: EMPTY };
 }
