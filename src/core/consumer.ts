@@ -1,7 +1,7 @@
 import type { Method } from "../amqp/methods.ts";
+import { Fifo } from "../support/fifo.ts";
 import type { Channel } from "./channel.ts";
 import type { Delivery } from "./deliveries.ts";
-import { Fifo } from "./fifo.ts";
 import type { Lane } from "./lane.ts";
 import { DEEP_WINDOW } from "./limits.ts";
 import type { Node } from "./node.ts";

@@ -1,8 +1,8 @@
 import { withMethod } from "../amqp/content.ts";
 import { type Method, decodeMethod } from "../amqp/methods.ts";
 import { holdsAt } from "../amqp/text.ts";
+import { Fifo } from "../support/fifo.ts";
 import type { Channel } from "./channel.ts";
-import { Fifo } from "./fifo.ts";
 import type { Lane } from "./lane.ts";
 import { COMMAND_OVERHEAD_BYTES } from "./limits.ts";
 import type { Node } from "./node.ts";

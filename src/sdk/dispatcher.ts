@@ -2,6 +2,7 @@
 
 import type { Message as Delivered } from "amqplib";
 import { parseDurationMs } from "../support/units.ts";
+import { Fifo } from "../support/fifo.ts";
 import { type Claim, type Claimant, type Dedup, NO_CLAIM } from "./dedup.ts";
 import { DeadLetterError, HandlerAbortedError, RequeueError, type WarrenError } from "./errors.ts";
 import { attemptOf, failureHeaders, head, HEADER, isFromLaterVersion, textOf } from "./headers.ts";
@@ -17,7 +18,7 @@ import { deadQueueOf, queueRoute } from "./routes.ts";
 import { type Result, Run } from "./run.ts";
 import type { ConsumerSettings } from "./settings.ts";
 import type { Handler, Headers, Outcome, Status } from "./types.ts";
-import { backoffMs, Line, pause, Slots, Tally } from "./waits.ts";
+import { backoffMs, pause, Slots, Tally } from "./waits.ts";
 
 /** What a consumer needs of its client. */
 export interface Host {
@@ -55,7 +56,7 @@ export class Dispatcher<Body> {
   readonly #scope: string;
   readonly #slots: Slots;
   /** For each key in hand, the deliveries behind it. It outlives a channel, as a running handler does. */
-  readonly #behind = new Map<string, Line<Delivery>>();
+  readonly #behind = new Map<string, Fifo<Delivery>>();
   readonly #runs = new Set<Run<Body>>();
   readonly #unsettled = new Tally();
 
@@ -95,7 +96,7 @@ export class Dispatcher<Body> {
     if (key === undefined) {
       await this.#process(first);
     } else {
-      const line = new Line<Delivery>();
+      const line = new Fifo<Delivery>();
       this.#behind.set(key, line);
       for (let next: Delivery | undefined = first; next; next = line.shift()) await this.#process(next);
       this.#behind.delete(key);

@@ -1,5 +1,6 @@
 import type { ConfirmChannel, Message as Delivered } from "amqplib";
 import { messageOf } from "../support/errors.ts";
+import { Fifo } from "../support/fifo.ts";
 import type { Connector } from "./connector.ts";
 import { type ErrorCode, SendError } from "./errors.ts";
 import { HEADER } from "./headers.ts";
@@ -15,7 +16,7 @@ import type { Route } from "./routes.ts";
 import type { Session } from "./session.ts";
 import { NOT_FOUND, refusal, replyCodeOf } from "./topology.ts";
 import type { Sent } from "./types.ts";
-import { Line, onAbort, Tally } from "./waits.ts";
+import { onAbort, Tally } from "./waits.ts";
 
 interface Entry {
   /** Gone once the caller has its answer. */
@@ -47,9 +48,9 @@ export class Outbox {
   readonly #connector: Connector;
   readonly #maxBytes: number;
   readonly #unanswered = new Tally();
-  readonly #waiting = new Line<Entry>();
+  readonly #waiting = new Fifo<Entry>();
   /** Published before, and so ahead of all that wait. */
-  #again = new Line<Entry>();
+  #again = new Fifo<Entry>();
   /** For each quorum queue too new to trust, by its need's id, what waits for it. Other sends pass these. */
   readonly #parked = new Map<string, Entry[]>();
   #window: Window | undefined;
@@ -146,8 +147,8 @@ export class Outbox {
 
   #pump(): void {
     for (;;) {
-      const line = this.#again.first ? this.#again : this.#waiting;
-      const entry = line.first;
+      const line = this.#again.peek() ? this.#again : this.#waiting;
+      const entry = line.peek();
       if (!entry) return;
       if (!entry.message) {
         line.shift();
@@ -291,7 +292,7 @@ export class Outbox {
       }
     }
     const again = [...entries, ...this.#again.toArray()].sort((a, b) => a.order - b.order);
-    this.#again = new Line();
+    this.#again = new Fifo();
     for (const entry of again) this.#again.push(entry);
     // If the whole connection is closing, its session does not know yet.
     queueMicrotask(() => this.#pump());

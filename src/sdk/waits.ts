@@ -1,3 +1,4 @@
+import { Fifo } from "../support/fifo.ts";
 import { FIRST_BACKOFF_MS, MAX_BACKOFF_MS } from "./limits.ts";
 
 const listeners = new WeakMap<AbortSignal, Set<() => void>>();
@@ -63,39 +64,10 @@ export class Tally {
   }
 }
 
-/** First in, first out. `Array.shift` takes linear time on a long array. */
-export class Line<Item> {
-  #items: (Item | undefined)[] = [];
-  #head = 0;
-
-  get first(): Item | undefined {
-    return this.#items[this.#head];
-  }
-
-  push(item: Item): void {
-    this.#items.push(item);
-  }
-
-  shift(): Item | undefined {
-    const item = this.first;
-    if (item === undefined) return undefined;
-    this.#items[this.#head++] = undefined;
-    if (this.#head >= 1024 && 2 * this.#head >= this.#items.length) {
-      this.#items = this.#items.slice(this.#head);
-      this.#head = 0;
-    }
-    return item;
-  }
-
-  toArray(): Item[] {
-    return this.#items.slice(this.#head) as Item[];
-  }
-}
-
 /** Lets a number of holders in at once, in the order they asked. */
 export class Slots {
   #free: number;
-  readonly #waiters = new Line<() => void>();
+  readonly #waiters = new Fifo<() => void>();
 
   constructor(count: number) {
     this.#free = count;
