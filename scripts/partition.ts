@@ -6,9 +6,9 @@
 import { spawnSync } from "node:child_process";
 import { readlinkSync } from "node:fs";
 import { parseArgs } from "node:util";
-import { Child, run } from "../src/local/child.ts";
-import { obtainProgram } from "../src/local/debian-packages.ts";
-import { obtainRabbit } from "../src/local/rabbit-install.ts";
+import { Child, run } from "../src/dev/child.ts";
+import { obtainProgram } from "../src/dev/debian-packages.ts";
+import { obtainRabbit } from "../src/dev/rabbit-install.ts";
 import { Ledger } from "../test/fleet/ledger.ts";
 import { cleanup, onCleanup, startNode, startWarren, until } from "../test/support/index.ts";
 

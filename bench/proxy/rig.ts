@@ -5,8 +5,8 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { connect } from "node:net";
 import { join } from "node:path";
 import { Worker } from "node:worker_threads";
-import { Child, run } from "../../src/local/child.ts";
-import { obtainProgram } from "../../src/local/debian-packages.ts";
+import { Child, run } from "../../src/dev/child.ts";
+import { obtainProgram } from "../../src/dev/debian-packages.ts";
 import { onCleanup, reservePort, tempDir, until } from "../../test/support/index.ts";
 
 /** A self-signed certificate for 127.0.0.1, and one file with it and its key. */

@@ -1,9 +1,9 @@
 /** The lists of clients and queues. Each answer is one page, however many there are. */
 
-import type { Client } from "../core/client.ts";
+import type { Client } from "../core/client/client.ts";
 import type { Hub } from "../core/hub.ts";
-import { queueKey } from "../fleet/definitions.ts";
-import type { Depths } from "../fleet/depths.ts";
+import { queueKey } from "../fleet/sync/definitions.ts";
+import type { Depths } from "../fleet/rabbit/depths.ts";
 
 const MAX_ROWS = 100;
 

@@ -21,7 +21,7 @@ export interface TlsRefusal {
   readonly reason: string;
 }
 
-export interface Verdict {
+export interface Admission {
   readonly leaf: X509Certificate | undefined;
   readonly peer: TlsPeer | undefined;
   readonly refusal: TlsRefusal | undefined;
@@ -43,7 +43,7 @@ export function serverOptions({ options, trust }: Material): TlsOptions {
   };
 }
 
-export function judge(socket: TLSSocket, policy: Policy): Verdict {
+export function judge(socket: TLSSocket, policy: Policy): Admission {
   const { trust } = policy.material;
   const chain = trust ? chainOf(socket) : [];
   const [leaf] = chain;

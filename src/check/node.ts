@@ -2,11 +2,11 @@
 
 import { once } from "node:events";
 import type { NodeAddress, NodeConfig } from "../config/config.ts";
-import { connectSocket, grantAdvice, loginAdvice, shellWord, withAmqp } from "../fleet/connect.ts";
-import type { Snapshot } from "../fleet/definitions.ts";
-import { Management, ManagementError } from "../fleet/management.ts";
-import { Reader } from "../fleet/reader.ts";
-import { type Found, parseRecord, RECORD_NAME } from "../fleet/record.ts";
+import { connectSocket, grantAdvice, loginAdvice, shellWord, withAmqp } from "../fleet/rabbit/connect.ts";
+import type { Snapshot } from "../fleet/sync/definitions.ts";
+import { Management, ManagementError } from "../fleet/rabbit/management.ts";
+import { Reader } from "../fleet/sync/reader.ts";
+import { type Found, parseRecord, RECORD_NAME } from "../fleet/record/record.ts";
 import { formatAddress } from "../support/address.ts";
 import { codeOf, messageOf } from "../support/errors.ts";
 import { isLoopback } from "../support/loopback.ts";

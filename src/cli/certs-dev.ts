@@ -3,7 +3,7 @@
 import { join } from "node:path";
 import { caFileOf, createAuthority, hasAuthority } from "../certs/authority.ts";
 import { CertificateStore } from "../certs/store.ts";
-import { shellWord } from "../fleet/connect.ts";
+import { shellWord } from "../fleet/rabbit/connect.ts";
 import { type Address, formatAddress } from "../support/address.ts";
 
 export interface DevTls {

@@ -1,10 +1,10 @@
 import { randomBytes } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { type Config, parseConfig } from "../config/config.ts";
-import { Demo } from "../demo/demo.ts";
-import { startDevNodes } from "../local/dev-nodes.ts";
-import { checkFree } from "../local/ports.ts";
-import { ADMIN, type Rabbit } from "../local/rabbit.ts";
+import { Demo } from "../dev/demo/demo.ts";
+import { startDevNodes } from "../dev/dev-nodes.ts";
+import { checkFree } from "../dev/ports.ts";
+import { ADMIN, type Rabbit } from "../dev/rabbit.ts";
 import { type Address, formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
 import { createLog } from "../support/log.ts";

@@ -1,6 +1,6 @@
 import { join, resolve } from "node:path";
 import { type Command, Option } from "commander";
-import { dataDir } from "../local/folders.ts";
+import { dataDir } from "../dev/folders.ts";
 import type { Address } from "../support/address.ts";
 import { addressOption, example, integerOption } from "./options.ts";
 

@@ -1,7 +1,7 @@
 import type { Hono } from "hono";
 import { serveAdmin } from "../admin/admin.ts";
 import type { Config } from "../config/config.ts";
-import { createManagementListener } from "../fleet/management-listener.ts";
+import { createManagementListener } from "../admin/management/listener.ts";
 import { type RunningProxy, startProxy } from "../proxy/proxy.ts";
 import { type Address, formatAddress } from "../support/address.ts";
 import { listen } from "../support/listen.ts";

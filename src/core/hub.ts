@@ -1,16 +1,16 @@
 import type { Method } from "../amqp/methods.ts";
 import { type CloseReason, reason } from "../amqp/refusal.ts";
 import { fromText } from "../amqp/text.ts";
-import { Catalog, type Declaration } from "./catalog.ts";
-import { Client } from "./client.ts";
+import { Catalog, type Declaration } from "./publish/catalog.ts";
+import { Client } from "./client/client.ts";
 import type { FleetView, Topology } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
 import { DEPARTED_CLIENTS, SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
-import { LinkPool } from "./link-pool.ts";
-import { Node } from "./node.ts";
-import { type Rule, compileRule, hashOf } from "./placement.ts";
-import { QueueIndex } from "./queue-index.ts";
-import { windDownClient } from "./shutdown.ts";
+import { LinkPool } from "./upstream/link-pool.ts";
+import { Node } from "./upstream/node.ts";
+import { type Rule, compileRule, hashOf } from "./publish/placement.ts";
+import { QueueIndex } from "./consume/queue-index.ts";
+import { windDownClient } from "./client/shutdown.ts";
 import { Stats } from "./stats.ts";
 import { Outbox } from "./wire.ts";
 
@@ -181,7 +181,7 @@ export class Hub {
   tick(elapsedMs: number): void {
     this.nowMs += elapsedMs;
     const hasGivenUp = this.outageMs > this.settings.holdForMs;
-    let burdenBytes = 0;
+    let retainedBytes = 0;
     this.departedCount = 0;
     for (const client of this.clients) {
       try {
@@ -191,20 +191,20 @@ export class Hub {
       } catch (error) {
         client.broken(error);
       }
-      burdenBytes += client.burdenBytes;
-      if (!client.audible && client.heldBytes > 0) this.departedCount++;
+      retainedBytes += client.retainedBytes;
+      if (!client.writable && client.heldBytes > 0) this.departedCount++;
     }
     this.pool.tick();
-    if (burdenBytes > this.settings.processBytes) this.shed(burdenBytes);
+    if (retainedBytes > this.settings.processBytes) this.shed(retainedBytes);
   }
 
   /** Closes the clients that weigh most. Their parked and unread messages go back to the nodes. */
   private shed(totalBytes: number): void {
     let excessBytes = totalBytes - this.settings.processBytes;
-    for (const client of [...this.clients].sort((a, b) => b.burdenBytes - a.burdenBytes)) {
+    for (const client of [...this.clients].sort((a, b) => b.retainedBytes - a.retainedBytes)) {
       if (excessBytes <= 0) return;
-      excessBytes -= client.burdenBytes;
-      const text = `${client.burdenBytes} bytes of unread, prefetched or uncommitted messages exceed limits.processBytes`;
+      excessBytes -= client.retainedBytes;
+      const text = `${client.retainedBytes} bytes of unread, prefetched or uncommitted messages exceed limits.processBytes`;
       this.guard(client, () => {
         client.close(reason("RESOURCE_ERROR", text));
         client.hangUp();

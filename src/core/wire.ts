@@ -14,7 +14,7 @@ import { ACK, EMPTY, type Method, NACK, encodeMethod } from "../amqp/methods.ts"
 import type { Host, Transport } from "./host.ts";
 
 /** How a delivery or a publish ends. Toward a client, `discard` is a nack. */
-export type Verdict = "ack" | "requeue" | "discard";
+export type Disposition = "ack" | "requeue" | "discard";
 
 const BLOCK_BYTES = 128 * 1024;
 const BLOCKS = 16;
@@ -72,7 +72,7 @@ export class Wire {
   private heardAtMs = 0;
   private wroteAtMs = 0;
   /** The last frame of the output, when that is a settlement that a later one may absorb. */
-  private settlement = { end: -1, channel: 0, tag: 0, verdict: "ack" as Verdict };
+  private settlement = { end: -1, channel: 0, tag: 0, disposition: "ack" as Disposition };
 
   constructor(transport: Transport, outbox: Outbox) {
     this.transport = transport;
@@ -108,13 +108,13 @@ export class Wire {
    * Writes an ack or nack. `completesPrefix` says that no lower tag is unsettled: only then may it
    * absorb the one before it as `multiple`.
    */
-  settle(channel: number, tag: number, verdict: Verdict, completesPrefix: boolean): void {
+  settle(channel: number, tag: number, disposition: Disposition, completesPrefix: boolean): void {
     const last = this.settlement;
     const absorbs =
       completesPrefix &&
       last.end === this.length &&
       last.channel === channel &&
-      last.verdict === verdict &&
+      last.disposition === disposition &&
       last.tag < tag;
     const at = absorbs ? this.length - SETTLEMENT_BYTES : this.reserve(SETTLEMENT_BYTES);
     const buffer = this.buffer;
@@ -122,15 +122,15 @@ export class Wire {
       buffer[at] = METHOD_FRAME;
       writeShort(buffer, at + 1, channel);
       writeLong(buffer, at + 3, 13);
-      writeLong(buffer, at + 7, verdict === "ack" ? ACK : NACK);
+      writeLong(buffer, at + 7, disposition === "ack" ? ACK : NACK);
       buffer[at + 20] = FRAME_END;
     }
     writeLongLong(buffer, at + ARGUMENTS_OFFSET, tag);
-    buffer[at + 19] = (absorbs ? 1 : 0) | (verdict === "requeue" ? 2 : 0);
+    buffer[at + 19] = (absorbs ? 1 : 0) | (disposition === "requeue" ? 2 : 0);
     last.end = this.length;
     last.channel = channel;
     last.tag = tag;
-    last.verdict = verdict;
+    last.disposition = disposition;
   }
 
   private reserve(sizeBytes: number): number {

@@ -3,18 +3,18 @@ import { isDeepStrictEqual } from "node:util";
 import type { Config, NodeAddress, NodeConfig } from "../config/config.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
-import type { Depths } from "./depths.ts";
-import { countQueues, Drainer } from "./drain.ts";
-import { spread } from "./flush.ts";
-import { Starter } from "./founding.ts";
-import { Joiner } from "./join.ts";
+import type { Depths } from "./rabbit/depths.ts";
+import { countQueues, Drainer } from "./move/drain.ts";
+import { syncEdit } from "./sync/flush.ts";
+import { Starter } from "./record/founding.ts";
+import { Joiner } from "./sync/join.ts";
 import { Journal, type FleetEvent } from "./journal.ts";
-import { exchangeAll, watch } from "./keeper.ts";
+import { exchangeAll, watch } from "./record/keeper.ts";
 import { type LoopFailure, Loops } from "./loops.ts";
-import type { Management } from "./management.ts";
-import { Member, Visit } from "./member.ts";
+import type { Management } from "./rabbit/management.ts";
+import { Member, Contact } from "./member.ts";
 import { adopt, drain, promote, undrain, type Adoption } from "./operator.ts";
-import { topologyOf } from "./reader.ts";
+import { topologyOf } from "./sync/reader.ts";
 import { checkEntry, checkGrowth, release } from "./reload.ts";
 import { Roster } from "./roster.ts";
 import { driftOf, stateOf, statusOf, type NodeDrift, type NodeStatus } from "./status.ts";
@@ -42,7 +42,7 @@ export interface FleetOptions {
 export interface Edit {
   readonly management: Management;
   /** Resolves once every node that is up has the edit. */
-  spread(): Promise<void>;
+  syncEdit(): Promise<void>;
 }
 
 /** Decides which nodes serve and which is the home, keeps them alike, and tells the core. */
@@ -75,7 +75,7 @@ export class Fleet {
     const starter = new Starter(roster);
     roster.members = this.#nodes.map((config) => this.#newMember(config));
     roster.decide();
-    this.#loops.run({ name: "start", signal, bell: roster.startBell, turn: () => starter.turn() });
+    this.#loops.run({ name: "start", signal, wakeup: roster.startWakeup, turn: () => starter.turn() });
     this.#loops.run({ name: "clock", signal, turn: async () => this.#tick() });
   }
 
@@ -132,14 +132,14 @@ export class Fleet {
 
   /** The node refused what the home accepted. It takes no publishes until it has been compared again. */
   repair(name: string, reason: string): void {
-    const visit = this.#find(name)?.visit;
-    if (visit && visit !== this.#roster.home) {
-      if (visit.stage === "admitted") {
-        visit.stage = "attached";
-        visit.reason = reason;
+    const contact = this.#find(name)?.contact;
+    if (contact && contact !== this.#roster.home) {
+      if (contact.stage === "admitted") {
+        contact.stage = "attached";
+        contact.reason = reason;
       }
-      visit.repairs++;
-      visit.wantSync();
+      contact.repairs++;
+      contact.wantSync();
     }
     if (this.#viewOwed) return;
     this.#viewOwed = true;
@@ -191,7 +191,7 @@ export class Fleet {
       const began = performance.now();
       const counting = {
         at: Infinity,
-        done: Promise.allSettled(this.#roster.visits().map((visit) => countQueues(visit))),
+        done: Promise.allSettled(this.#roster.contacts().map((contact) => countQueues(contact))),
       };
       this.#counting = counting;
       await counting.done;
@@ -231,11 +231,11 @@ export class Fleet {
     const home = this.#source();
     return {
       management: home.management,
-      spread: async () => (roster.lone ? undefined : spread(roster, home)),
+      syncEdit: async () => (roster.lone ? undefined : syncEdit(roster, home)),
     };
   }
 
-  #source(): Visit {
+  #source(): Contact {
     const { source, reason } = this.#roster;
     if (!source) throw new UserError(`there is no home: ${reason}`);
     return source;
@@ -262,45 +262,51 @@ export class Fleet {
   }
 
   #retire(member: Member): Promise<void> {
-    member.visit?.end();
-    member.visit = undefined;
+    member.contact?.end();
+    member.contact = undefined;
     return member.probe.stop();
   }
 
   #probed(member: Member): void {
     const { alive, life } = member.probe;
-    if (member.visit && (!alive || member.visit.life !== life)) {
-      member.visit.end();
-      member.visit = undefined;
+    if (member.contact && (!alive || member.contact.life !== life)) {
+      member.contact.end();
+      member.contact = undefined;
       // A node that restarted unseen has been away like any other.
       if (alive) this.#roster.decide();
     }
-    if (alive) (member.visit ??= this.#newVisit(member)).follow();
+    if (alive) (member.contact ??= this.#newContact(member)).follow();
     this.#roster.decide();
   }
 
-  #newVisit(member: Member): Visit {
+  #newContact(member: Member): Contact {
     const roster = this.#roster;
-    const visit: Visit = new Visit(member, (snapshot, ageMs) => {
-      if (roster.source === visit && roster.members.length > 1)
+    const contact: Contact = new Contact(member, (snapshot, ageMs) => {
+      if (roster.source === contact && roster.members.length > 1)
         roster.traffic.setTopology(topologyOf(snapshot), ageMs);
     });
-    const joiner = new Joiner(roster, visit);
-    const drainer = new Drainer(roster, visit);
-    const { name: node, signal } = visit;
-    // The loops start once the visit is in its place.
+    const joiner = new Joiner(roster, contact);
+    const drainer = new Drainer(roster, contact);
+    const { name: node, signal } = contact;
+    // The loops start once the contact is in its place.
     queueMicrotask(() => {
       this.#loops.run({
         name: "record",
         node,
         signal,
-        bell: visit.watchBell,
-        turn: () => watch(roster, visit),
+        wakeup: contact.watchWakeup,
+        turn: () => watch(roster, contact),
       });
-      this.#loops.run({ name: "sync", node, signal, bell: visit.syncBell, turn: () => joiner.turn() });
-      this.#loops.run({ name: "drain", node, signal, bell: visit.drainBell, turn: () => drainer.turn() });
+      this.#loops.run({ name: "sync", node, signal, wakeup: contact.syncWakeup, turn: () => joiner.turn() });
+      this.#loops.run({
+        name: "drain",
+        node,
+        signal,
+        wakeup: contact.drainWakeup,
+        turn: () => drainer.turn(),
+      });
     });
-    return visit;
+    return contact;
   }
 
   #tick(): number {
@@ -311,7 +317,7 @@ export class Fleet {
     if (!roster.lone && now - this.#syncedAt >= gapMs) {
       this.#syncedAt = now;
       // They all ask at one time, and so share one read of the home.
-      for (const visit of roster.visits()) visit.wantSync(now);
+      for (const contact of roster.contacts()) contact.wantSync(now);
     }
     roster.decide();
     return CLOCK_MS;

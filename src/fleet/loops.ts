@@ -1,5 +1,5 @@
 import { messageOf } from "../support/errors.ts";
-import { Bell } from "./bell.ts";
+import { Wakeup } from "./wakeup.ts";
 import type { Journal } from "./journal.ts";
 
 const MAX_FAILURES = 100;
@@ -23,7 +23,7 @@ interface Loop {
   readonly node?: string;
   readonly signal: AbortSignal;
   /** Starts the next turn early. */
-  readonly bell?: Bell;
+  readonly wakeup?: Wakeup;
   /** Resolves to how long to rest. */
   readonly turn: () => Promise<number>;
 }
@@ -56,16 +56,16 @@ export class Loops {
     }
   }
 
-  async #repeat({ name, node, signal, bell = new Bell(), turn }: Loop): Promise<void> {
+  async #repeat({ name, node, signal, wakeup = new Wakeup(), turn }: Loop): Promise<void> {
     while (!signal.aborted) {
       try {
         const restMs = await turn();
         this.#recovered(name, node);
-        await bell.wait(restMs, signal);
+        await wakeup.wait(restMs, signal);
       } catch (error) {
         if (signal.aborted) break;
         this.#failed(name, node, error);
-        await new Bell().wait(RESTART_MS, signal);
+        await new Wakeup().wait(RESTART_MS, signal);
       }
     }
     this.#recovered(name, node);

@@ -1,14 +1,14 @@
 import { createHash, randomBytes } from "node:crypto";
 import type { NodeConfig } from "../config/config.ts";
-import { Bell } from "./bell.ts";
-import type { Snapshot } from "./definitions.ts";
-import type { Depths, Endpoint } from "./depths.ts";
-import type { DrainProgress } from "./drain.ts";
-import { Management } from "./management.ts";
-import { Probe } from "./probe.ts";
-import { Reader } from "./reader.ts";
-import type { Found } from "./record.ts";
-import { Sync, type Drift } from "./sync.ts";
+import { Wakeup } from "./wakeup.ts";
+import type { Snapshot } from "./sync/definitions.ts";
+import type { Depths, Endpoint } from "./rabbit/depths.ts";
+import type { DrainProgress } from "./move/drain.ts";
+import { Management } from "./rabbit/management.ts";
+import { Probe } from "./rabbit/probe.ts";
+import { Reader } from "./sync/reader.ts";
+import type { Found } from "./record/record.ts";
+import { Sync, type Drift } from "./sync/sync.ts";
 
 export function hashId(text: string): string {
   return createHash("sha256").update(text).digest("hex").slice(0, 12);
@@ -23,7 +23,7 @@ export class Member {
   config: NodeConfig;
   readonly probe: Probe;
   /** Undefined while the node is down. */
-  visit: Visit | undefined;
+  contact: Contact | undefined;
   /** Its id in the record when it was last seen. */
   lastId: string | undefined;
   /** As last seen. */
@@ -59,17 +59,17 @@ export type Stage =
   | "admitted";
 
 /**
- * One unbroken stay of a node, from answering the probe to failing it. Everything learnt in that time is
- * here and dies with it, so a late result from an earlier stay can change nothing.
+ * One unbroken contact with a node, from its answering the probe to its failing it. Everything learnt in that time is
+ * here and dies with it, so a late result from an earlier contact can change nothing.
  */
-export class Visit {
+export class Contact {
   readonly member: Member;
   readonly life: number;
   readonly reader: Reader;
   readonly sync: Sync;
-  readonly watchBell = new Bell();
-  readonly syncBell = new Bell();
-  readonly drainBell = new Bell();
+  readonly watchWakeup = new Wakeup();
+  readonly syncWakeup = new Wakeup();
+  readonly drainWakeup = new Wakeup();
   management: Management;
 
   /** Its id in this fleet's record. Undefined until it has shown that it belongs, or has been enrolled. */
@@ -140,7 +140,7 @@ export class Visit {
 
   wantSync(at = performance.now()): void {
     this.wantedAt = at;
-    this.syncBell.ring();
+    this.syncWakeup.wake();
   }
 
   end(): void {

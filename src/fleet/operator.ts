@@ -1,14 +1,14 @@
 /** What an operator can tell the fleet. Each refusal is a UserError that says what to do instead. */
 
 import { UserError } from "../support/errors.ts";
-import { describe } from "./definitions.ts";
-import { found, resume, witnesses } from "./founding.ts";
-import { flush } from "./flush.ts";
-import { claim, enlist, exchange, exchangeAll, identify } from "./keeper.ts";
-import { randomId, type Member, type Visit } from "./member.ts";
-import { plan } from "./plan.ts";
-import { fleetsOf } from "./quorum.ts";
-import { enrol, has, moveHome, reconcile, setMark, type FleetRecord } from "./record.ts";
+import { describe } from "./sync/definitions.ts";
+import { found, resume, witnesses } from "./record/founding.ts";
+import { flush } from "./sync/flush.ts";
+import { claim, enlist, exchange, exchangeAll, identify } from "./record/keeper.ts";
+import { randomId, type Member, type Contact } from "./member.ts";
+import { plan } from "./sync/plan.ts";
+import { fleetsOf } from "./record/quorum.ts";
+import { enrol, has, moveHome, reconcile, setMark, type FleetRecord } from "./record/record.ts";
 import type { Roster } from "./roster.ts";
 
 export interface Adoption {
@@ -24,7 +24,7 @@ export async function drain(roster: Roster, member: Member, move: boolean): Prom
     const { home, source } = roster;
     if (!home)
       throw new UserError(`there is no home to take the publishes of node ${member.name}: ${roster.reason}`);
-    const next = source === member.visit ? await successor(roster, member) : undefined;
+    const next = source === member.contact ? await successor(roster, member) : undefined;
     roster.change((record) => setMark(next ? moveHome(record, next.id!) : record, id, "draining", true));
     roster.journal.note("info", member.name, `an operator drains node ${member.name}`);
   }
@@ -44,26 +44,26 @@ export async function undrain(roster: Roster, member: Member): Promise<void> {
 
 /** Makes the node the home as it is, whatever the rules say. */
 export async function promote(roster: Roster, member: Member): Promise<void> {
-  const visit = await reach(roster, member);
+  const contact = await reach(roster, member);
   if (roster.lone) return;
   if (!roster.record) {
-    const { found: own } = visit;
+    const { found: own } = contact;
     const fleet = fleetsOf(witnesses(roster)).find(
       ({ record }) => own?.kind === "record" && record.fleet === own.record.fleet,
     );
     if (fleet) {
-      identify(roster, visit, fleet.record);
-      resume(roster, enthrone(fleet.record, visit.id!));
-    } else await found(roster, visit, []);
-  } else if (visit.id) {
+      identify(roster, contact, fleet.record);
+      resume(roster, makeHome(fleet.record, contact.id!));
+    } else await found(roster, contact, []);
+  } else if (contact.id) {
     // A node that serves becomes the home with all that the present one has.
     if (roster.source && !roster.has(member, "stale")) {
       const { unsynced, homeTrouble } = await flush(roster, roster.source);
       // This is the only way to leave a home that serves and cannot be read.
       if (unsynced.includes(member) && !homeTrouble)
-        throw new UserError(`node ${member.name} could not be synced: ${visit.reason}`);
+        throw new UserError(`node ${member.name} could not be synced: ${contact.reason}`);
     }
-    roster.change((record) => enthrone(record, visit.id!));
+    roster.change((record) => makeHome(record, contact.id!));
   } else {
     // Its contents have nothing to do with the others', so each keeps its own until it is adopted.
     const id = randomId();
@@ -71,10 +71,10 @@ export async function promote(roster: Roster, member: Member): Promise<void> {
     const taken = (record: FleetRecord): FleetRecord =>
       record.nodes.reduce(
         (sum, other) => setMark(sum, other.id, "diverged", true),
-        enthrone(enrol(record, id, tag), id),
+        makeHome(enrol(record, id, tag), id),
       );
     await claim(
-      visit,
+      contact,
       id,
       () => taken(roster.record!),
       (written) => roster.change((record) => reconcile(record, written)),
@@ -87,19 +87,19 @@ export async function promote(roster: Roster, member: Member): Promise<void> {
 
 /** Lets sync make a node with contents of its own like the home. Without `confirmed`, it only lists them. */
 export async function adopt(roster: Roster, member: Member, confirmed: boolean): Promise<Adoption> {
-  const visit = await reach(roster, member);
+  const contact = await reach(roster, member);
   const { source } = roster;
   if (!source) throw new UserError(`there is no home to copy from: ${roster.reason}`);
-  if (roster.lone || (visit.id && !roster.has(member, "diverged"))) {
+  if (roster.lone || (contact.id && !roster.has(member, "diverged"))) {
     throw new UserError(`node ${member.name} already belongs to the fleet`);
   }
-  const [home, node] = await Promise.all([source.reader.snapshot(), visit.reader.snapshot()]);
+  const [home, node] = await Promise.all([source.reader.snapshot(), contact.reader.snapshot()]);
   const removes = plan(home, node, { login: member.config.username, diverged: false })
     .filter(({ action }) => action === "remove" || action === "replace" || action === "copy")
     .flatMap((step) => (step.node ? [describe(step.node)] : []));
   if (confirmed) {
-    if (visit.id) roster.change((record) => setMark(record, visit.id!, "diverged", false));
-    else await enlist(roster, visit, randomId());
+    if (contact.id) roster.change((record) => setMark(record, contact.id!, "diverged", false));
+    else await enlist(roster, contact, randomId());
     roster.journal.note("warn", member.name, `an operator adopted node ${member.name}`);
     await save(roster);
   }
@@ -107,17 +107,18 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
 }
 
 /** Syncs, and resolves to the node that can then take over from the home. */
-export async function successor(roster: Roster, member: Member): Promise<Visit> {
-  const next = (unsynced: readonly Member[]): Visit => {
-    const visit = roster
+export async function successor(roster: Roster, member: Member): Promise<Contact> {
+  const next = (unsynced: readonly Member[]): Contact => {
+    const contact = roster
       .successors()
       .find((other) => other.stage === "admitted" && !unsynced.includes(other.member));
-    if (!visit) throw new UserError(`node ${member.name} is the home, and no other node is up to take over`);
-    return visit;
+    if (!contact)
+      throw new UserError(`node ${member.name} is the home, and no other node is up to take over`);
+    return contact;
   };
   next([]);
-  const { unsynced, homeTrouble } = await flush(roster, member.visit!);
-  if (roster.source !== member.visit) throw new UserError("the home moved meanwhile: try again");
+  const { unsynced, homeTrouble } = await flush(roster, member.contact!);
+  if (roster.source !== member.contact) throw new UserError("the home moved meanwhile: try again");
   if (homeTrouble) {
     throw new UserError(
       `node ${member.name} is the home, and cannot be read (${homeTrouble}): ` +
@@ -128,7 +129,7 @@ export async function successor(roster: Roster, member: Member): Promise<Visit> 
 }
 
 /** A stale home has another history than the rest, so they must be synced from it before they serve. */
-function enthrone(before: FleetRecord, id: string): FleetRecord {
+function makeHome(before: FleetRecord, id: string): FleetRecord {
   let record = before.home.node === id && !has(before, id, "stale") ? before : moveHome(before, id);
   for (const other of before.nodes) {
     record = setMark(record, other.id, "diverged", false);
@@ -137,15 +138,15 @@ function enthrone(before: FleetRecord, id: string): FleetRecord {
   return setMark(record, id, "draining", false);
 }
 
-async function reach(roster: Roster, member: Member): Promise<Visit> {
-  const { visit, name, probe } = member;
-  if (!visit) throw new UserError(`node ${name} is down: ${probe.reason}`);
-  if (roster.lone) return visit;
+async function reach(roster: Roster, member: Member): Promise<Contact> {
+  const { contact, name, probe } = member;
+  if (!contact) throw new UserError(`node ${name} is down: ${probe.reason}`);
+  if (roster.lone) return contact;
   await exchangeAll(roster, readable(roster));
-  if (!(await exchange(roster, visit)) && visit.found?.kind !== "unreadable") {
-    throw new UserError(`node ${name}: ${visit.trouble}`);
+  if (!(await exchange(roster, contact)) && contact.found?.kind !== "unreadable") {
+    throw new UserError(`node ${name}: ${contact.trouble}`);
   }
-  return visit;
+  return contact;
 }
 
 async function recordedId(roster: Roster, member: Member): Promise<string> {
@@ -154,7 +155,7 @@ async function recordedId(roster: Roster, member: Member): Promise<string> {
   if (!roster.record) throw new UserError(`the fleet has not started: ${roster.reason}`);
   const id = roster.idOf(member);
   if (id === undefined) {
-    const why = member.visit?.reason ?? member.probe.reason;
+    const why = member.contact?.reason ?? member.probe.reason;
     throw new UserError(`node ${member.name} has not joined the fleet: ${why}`);
   }
   return id;
@@ -162,12 +163,12 @@ async function recordedId(roster: Roster, member: Member): Promise<string> {
 
 /** Other proxies learn of a change only from the nodes. */
 async function save(roster: Roster): Promise<void> {
-  const visits = roster.visits().filter(({ id }) => id);
-  if ((await exchangeAll(roster, visits)).includes(true)) return;
-  const why = visits[0]?.trouble ?? "no node answers";
+  const contacts = roster.contacts().filter(({ id }) => id);
+  if ((await exchangeAll(roster, contacts)).includes(true)) return;
+  const why = contacts[0]?.trouble ?? "no node answers";
   throw new UserError(`this proxy obeys, but others will not until it can write the record: ${why}`);
 }
 
-function readable(roster: Roster): Visit[] {
-  return roster.visits().filter(({ trouble }) => !trouble);
+function readable(roster: Roster): Contact[] {
+  return roster.contacts().filter(({ trouble }) => !trouble);
 }

@@ -4,13 +4,13 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { NodeAddress, NodeConfig } from "../config/config.ts";
 import { formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
-import { loginAdvice, withAmqp } from "./connect.ts";
-import { mayHoldMessages, totalMessages, TOTALS_LAG_MS } from "./depths.ts";
-import { countQueues } from "./drain.ts";
-import { Management, ManagementError } from "./management.ts";
-import type { Member, Visit } from "./member.ts";
+import { loginAdvice, withAmqp } from "./rabbit/connect.ts";
+import { mayHoldMessages, totalMessages, TOTALS_LAG_MS } from "./rabbit/depths.ts";
+import { countQueues } from "./move/drain.ts";
+import { Management, ManagementError } from "./rabbit/management.ts";
+import type { Member, Contact } from "./member.ts";
 import { successor } from "./operator.ts";
-import { moveHome, parseRecord, RECORD_NAME } from "./record.ts";
+import { moveHome, parseRecord, RECORD_NAME } from "./record/record.ts";
 import type { Roster } from "./roster.ts";
 
 const CHECK_TIMEOUT_MS = 5000;
@@ -18,8 +18,8 @@ const CONFIRMS_TIMEOUT_MS = 5000;
 const CONFIRMS_POLL_MS = 20;
 
 /** The fleet would be founded on the new, empty nodes. */
-export function checkGrowth({ name, visit, probe }: Member): void {
-  if (visit) return;
+export function checkGrowth({ name, contact, probe }: Member): void {
+  if (contact) return;
   throw new UserError(
     `node ${name} is down (${probe.reason}): new nodes copy from it, so add them once it is up`,
   );
@@ -32,8 +32,8 @@ export async function checkEntry(
   lone: boolean,
   growing: boolean,
 ): Promise<void> {
-  const { visit, name } = member;
-  if (!visit) return;
+  const { contact, name } = member;
+  if (!contact) return;
   try {
     if (config !== member.config) {
       const dial = (address: NodeAddress): Promise<void> =>
@@ -44,12 +44,12 @@ export async function checkEntry(
         );
       });
     }
-    if (lone) await checkSameBroker(visit, config);
+    if (lone) await checkSameBroker(contact, config);
     if (lone && !growing) return;
     const id = await recordedId(config);
     const known = new Set(member.config.addresses.map(formatAddress));
     const moved = !config.addresses.some((address) => known.has(formatAddress(address)));
-    if (moved && visit.id !== undefined && id !== visit.id) {
+    if (moved && contact.id !== undefined && id !== contact.id) {
       throw anotherBroker(name);
     }
   } catch (error) {
@@ -64,12 +64,12 @@ function anotherBroker(name: string): UserError {
 }
 
 /** As for a node with a record, an address that does not answer passes if another shows the same cluster. */
-async function checkSameBroker(visit: Visit, config: NodeConfig): Promise<void> {
-  const known = new Set(visit.member.config.addresses.map(formatAddress));
+async function checkSameBroker(contact: Contact, config: NodeConfig): Promise<void> {
+  const known = new Set(contact.member.config.addresses.map(formatAddress));
   const added = config.addresses.filter((address) => !known.has(formatAddress(address)));
-  const results = await Promise.allSettled(added.map((address) => sharesQueues(visit, config, address)));
+  const results = await Promise.allSettled(added.map((address) => sharesQueues(contact, config, address)));
   if (results.some((result) => result.status === "fulfilled" && !result.value))
-    throw anotherBroker(visit.name);
+    throw anotherBroker(contact.name);
   const failed = results.filter((result) => result.status === "rejected");
   if (failed.length < config.addresses.length) return;
   throw new UserError(
@@ -81,7 +81,7 @@ async function checkSameBroker(visit: Visit, config: NodeConfig): Promise<void> 
  * A lone node has no record and may have no management API, and unrelated brokers can share a cluster name.
  * But only the same broker or cluster knows of an exclusive queue that has just been declared.
  */
-function sharesQueues({ endpoint }: Visit, config: NodeConfig, address: NodeAddress): Promise<boolean> {
+function sharesQueues({ endpoint }: Contact, config: NodeConfig, address: NodeAddress): Promise<boolean> {
   // The old login may have been withdrawn already.
   const { username, password, vhost } = config;
   const old = { node: { ...endpoint.node, username, password, vhost }, address: endpoint.address };
@@ -113,7 +113,7 @@ export async function release(roster: Roster, leaving: readonly Member[]): Promi
   for (const member of leaving) await checkEmpty(roster, member);
   try {
     for (const member of leaving) member.leaving = true;
-    const home = leaving.find(({ visit }) => visit && visit === roster.source);
+    const home = leaving.find(({ contact }) => contact && contact === roster.source);
     const next = home && (await successor(roster, home));
     roster.change((record) => (next ? moveHome(record, next.id!) : record));
     // A publish may have gone to one of them since it was counted.
@@ -132,18 +132,18 @@ export async function release(roster: Roster, leaving: readonly Member[]): Promi
 }
 
 /** A quorum queue's unacked messages show only in its totals. A finished drain has waited for those. */
-function countsLate({ visit, depths }: Member): boolean {
-  if (!visit?.id || visit.progress?.drained) return false;
+function countsLate({ contact, depths }: Member): boolean {
+  if (!contact?.id || contact.progress?.drained) return false;
   return depths?.queues.some(({ type }) => type === "quorum") ?? false;
 }
 
 async function checkEmpty(roster: Roster, member: Member): Promise<void> {
-  const { name, visit } = member;
+  const { name, contact } = member;
   // What a stranger holds never came through this fleet.
-  if (visit?.found && !visit.id) return;
+  if (contact?.found && !contact.id) return;
   const counted =
-    visit &&
-    (await countQueues(visit, true).catch((error: unknown) => {
+    contact &&
+    (await countQueues(contact, true).catch((error: unknown) => {
       if (error instanceof ManagementError) return undefined;
       throw error;
     }));
@@ -155,7 +155,7 @@ async function checkEmpty(roster: Roster, member: Member): Promise<void> {
     throw new UserError(`node ${name} ${held}: run \`warren drain ${name}\` before removing it`);
   }
   // One that never joined the fleet took no publishes.
-  if (!counted && (visit?.id || (!member.depths && roster.idOf(member) !== undefined))) {
+  if (!counted && (contact?.id || (!member.depths && roster.idOf(member) !== undefined))) {
     throw new UserError(
       `the messages of node ${name} cannot be counted: run \`warren drain ${name}\` before removing it`,
     );

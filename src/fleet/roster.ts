@@ -3,12 +3,12 @@
 import type { Config } from "../config/config.ts";
 import type { FleetView, NodeMode } from "../core/fleet-view.ts";
 import { UserError } from "../support/errors.ts";
-import { Bell } from "./bell.ts";
-import type { Snapshot } from "./definitions.ts";
+import { Wakeup } from "./wakeup.ts";
+import type { Snapshot } from "./sync/definitions.ts";
 import type { Journal } from "./journal.ts";
 import type { Loops } from "./loops.ts";
-import { hashId, type Member, type Visit } from "./member.ts";
-import { entryOf, has, moveHome, setMark, type FleetRecord, type MarkName } from "./record.ts";
+import { hashId, type Member, type Contact } from "./member.ts";
+import { entryOf, has, moveHome, setMark, type FleetRecord, type MarkName } from "./record/record.ts";
 import type { Traffic } from "./traffic.ts";
 
 /** A home that another proxy chose gets this long to answer this one, which may be about to redial. */
@@ -22,7 +22,7 @@ export class Roster {
   /** A fleet of one node, which has no record and no sync. */
   lone: boolean;
   /** The lone node of a fleet that has just grown. It serves on until there is a record. */
-  incumbent: Visit | undefined;
+  incumbent: Contact | undefined;
   stopped = false;
   /** Undefined until this proxy has started or founded the fleet. */
   record: FleetRecord | undefined;
@@ -31,13 +31,13 @@ export class Roster {
   /** Why there is no record yet. */
   startReason = "waiting for the nodes to answer";
   /** The recorded home, if it is here and fit. Sync copies from it. */
-  source: Visit | undefined;
+  source: Contact | undefined;
   /** Where the core sends publishes. It is the source, once clients are attached to that. */
-  home: Visit | undefined;
+  home: Contact | undefined;
   /** Why there is no home. */
   reason = this.startReason;
   /** Wakes the loop that starts the fleet. */
-  readonly startBell = new Bell();
+  readonly startWakeup = new Wakeup();
 
   readonly journal: Journal;
   readonly #loops: Loops;
@@ -76,13 +76,13 @@ export class Roster {
     throw new UserError(`no node is named ${JSON.stringify(name)}; the nodes are ${names}`);
   }
 
-  visits(): Visit[] {
-    return this.members.flatMap(({ visit }) => visit ?? []);
+  contacts(): Contact[] {
+    return this.members.flatMap(({ contact }) => contact ?? []);
   }
 
   /** The id of a node that may be down, and may have been since before this proxy started. */
   idOf(member: Member): string | undefined {
-    if (member.visit?.found) return member.visit.id;
+    if (member.contact?.found) return member.contact.id;
     const taken = (id: string): boolean => this.members.some(({ lastId }) => lastId === id);
     return (
       member.lastId ?? this.record?.nodes.findLast((e) => e.tag === member.defaultTag && !taken(e.id))?.id
@@ -115,15 +115,17 @@ export class Roster {
   grow(): void {
     this.lone = false;
     this.incumbent = this.source;
-    for (const visit of this.visits()) visit.watchBell.ring();
+    for (const contact of this.contacts()) contact.watchWakeup.wake();
   }
 
   /** The nodes that could be the home, best first: those that are up, by name. */
-  successors(): Visit[] {
-    const rank = ({ stage, alarm }: Visit): number =>
+  successors(): Contact[] {
+    const rank = ({ stage, alarm }: Contact): number =>
       stage === "admitted" ? (alarm ? 1 : 0) : stage === "apart" ? 3 : 2;
-    return this.visits()
-      .filter((visit) => visit !== this.source && visit.id !== undefined && visit.member.probe.responsive)
+    return this.contacts()
+      .filter(
+        (contact) => contact !== this.source && contact.id !== undefined && contact.member.probe.responsive,
+      )
       .filter(({ behind }) => !behind)
       .filter(({ member }) => !member.leaving && !this.has(member, "stale") && !this.has(member, "draining"))
       .sort((a, b) => rank(a) - rank(b) || (a.name < b.name ? -1 : 1));
@@ -135,24 +137,24 @@ export class Roster {
     if (always) this.#lastView = "";
     this.#loops.guard("election", () => {
       const { source } = this;
-      if (this.lone) this.source = this.members[0]?.visit;
+      if (this.lone) this.source = this.members[0]?.contact;
       else if (this.record) this.#elect();
       else {
         this.source = this.incumbent?.signal.aborted ? undefined : this.incumbent;
-        this.startBell.ring();
+        this.startWakeup.wake();
       }
-      if (this.source !== source) for (const visit of this.visits()) visit.wantSync();
+      if (this.source !== source) for (const contact of this.contacts()) contact.wantSync();
       this.#serve();
       this.#publish();
     });
   }
 
   mode(member: Member): NodeMode {
-    const { visit } = member;
-    if (!visit || visit.stage === "apart") return "down";
-    if (visit !== this.home && (member.leaving || this.has(member, "draining"))) return "draining";
-    if (visit.stage !== "admitted") return "joining";
-    return visit.alarm ? "blocked" : "up";
+    const { contact } = member;
+    if (!contact || contact.stage === "apart") return "down";
+    if (contact !== this.home && (member.leaving || this.has(member, "draining"))) return "draining";
+    if (contact.stage !== "admitted") return "joining";
+    return contact.alarm ? "blocked" : "up";
   }
 
   /** The id that the core knows the node by. */
@@ -170,25 +172,27 @@ export class Roster {
     const changed = JSON.stringify(record) !== JSON.stringify(this.record);
     this.record = record;
     if (!changed) return;
-    for (const visit of this.visits()) {
-      visit.watchBell.ring();
-      visit.drainBell.ring();
-      if (visit.stage !== "admitted") visit.syncBell.ring();
+    for (const contact of this.contacts()) {
+      contact.watchWakeup.wake();
+      contact.drainWakeup.wake();
+      if (contact.stage !== "admitted") contact.syncWakeup.wake();
     }
   }
 
   #elect(): void {
     let record = this.record!;
     const now = performance.now();
-    const present = new Map(this.visits().flatMap((visit) => (visit.id ? [[visit.id, visit]] : [])));
+    const present = new Map(
+      this.contacts().flatMap((contact) => (contact.id ? [[contact.id, contact]] : [])),
+    );
     for (const id of present.keys()) {
       this.#markedAbsent.delete(id);
       this.#deposed.delete(id);
     }
     // A node without links misses clients' declares. It is marked once, as another proxy may find it synced.
-    for (const [id, visit] of this.home ? present : []) {
-      if (visit.stage !== "apart" || visit.behind || id === record.home.node) continue;
-      visit.behind = true;
+    for (const [id, contact] of this.home ? present : []) {
+      if (contact.stage !== "apart" || contact.behind || id === record.home.node) continue;
+      contact.behind = true;
       record = setMark(record, id, "stale", true);
     }
     if (present.size === this.members.length) this.blind = undefined;
@@ -216,11 +220,11 @@ export class Roster {
       record = setMark(record, id, "stale", true);
     }
     this.#keep(record);
-    for (const [id, visit] of present) {
-      if (visit.stage !== "admitted" || !has(record, id, "stale")) continue;
-      visit.stage = "attached";
-      visit.reason = "another proxy found it behind the home";
-      visit.wantSync();
+    for (const [id, contact] of present) {
+      if (contact.stage !== "admitted" || !has(record, id, "stale")) continue;
+      contact.stage = "attached";
+      contact.reason = "another proxy found it behind the home";
+      contact.wantSync();
     }
   }
 
@@ -230,10 +234,10 @@ export class Roster {
     if (source && !this.#open) {
       this.#openedAt ??= performance.now();
       const late = performance.now() - this.#openedAt > OPENING_MS;
-      this.#open = late || this.visits().every(({ tried, stage }) => tried || stage === "admitted");
+      this.#open = late || this.contacts().every(({ tried, stage }) => tried || stage === "admitted");
     }
     // While clients are being attached to a new home, the last one goes on if it still can.
-    const stays = source && home?.member.visit === home && home?.stage === "admitted";
+    const stays = source && home?.member.contact === home && home?.stage === "admitted";
     this.home = !this.#open ? undefined : source?.stage === "admitted" ? source : stays ? home : undefined;
     this.reason = this.home ? "" : this.#whyNoHome();
     if (this.home === home) return;
@@ -243,11 +247,11 @@ export class Roster {
 
   #whyNoHome(): string {
     if (this.source) return `node ${this.source.name} is about to serve`;
-    const down = this.members.flatMap(({ name, visit, probe }) => {
-      const why = visit ? visit.trouble : probe.reason;
+    const down = this.members.flatMap(({ name, contact, probe }) => {
+      const why = contact ? contact.trouble : probe.reason;
       return why ? [`node ${name}: ${why}`] : [];
     });
-    if (this.lone || this.visits().length === 0) return down.join("; ");
+    if (this.lone || this.contacts().length === 0) return down.join("; ");
     if (!this.record) return [this.startReason, ...down].join("; ");
     const promote = "`warren promote NODE` serves from NODE as it is";
     if (this.#term?.movableAt === Infinity) {
@@ -255,7 +259,7 @@ export class Roster {
         "; ",
       );
     }
-    const unfit = this.visits().flatMap(({ name, member, id, trouble, behind }) => {
+    const unfit = this.contacts().flatMap(({ name, member, id, trouble, behind }) => {
       if (trouble) return [];
       if (id === undefined) return [`node ${name} is new to the fleet`];
       if (behind || this.has(member, "stale")) return [`node ${name} is stale`];

@@ -2,8 +2,8 @@
 
 import { formatAddress } from "../support/address.ts";
 import { abridge } from "../support/text.ts";
-import { totalMessages } from "./depths.ts";
-import type { DrainProgress } from "./drain.ts";
+import { totalMessages } from "./rabbit/depths.ts";
+import type { DrainProgress } from "./move/drain.ts";
 import type { Member } from "./member.ts";
 import type { Roster } from "./roster.ts";
 
@@ -42,45 +42,45 @@ export interface NodeDrift {
 }
 
 export function statusOf(roster: Roster, member: Member): NodeStatus {
-  const { name, probe, visit, depths } = member;
+  const { name, probe, contact, depths } = member;
   const draining = roster.has(member, "draining");
   return {
     name,
     ...stateOf(roster, member),
-    home: visit !== undefined && visit === roster.home,
+    home: contact !== undefined && contact === roster.home,
     address: formatAddress(probe.address),
     brokers: probe.brokers(),
     version: probe.version,
     stale: roster.has(member, "stale"),
     draining,
     messages: depths && totalMessages(depths.queues),
-    drain: draining ? visit?.progress : undefined,
+    drain: draining ? contact?.progress : undefined,
   };
 }
 
 export function stateOf(roster: Roster, member: Member): { state: NodeState; reason: string } {
-  const { visit, probe } = member;
-  if (!visit) return { state: "down", reason: probe.reason };
+  const { contact, probe } = member;
+  if (!contact) return { state: "down", reason: probe.reason };
   const mode = roster.mode(member);
   if (mode === "draining") {
-    if (visit.progress?.drained) return { state: "drained", reason: "it is empty and can be switched off" };
+    if (contact.progress?.drained) return { state: "drained", reason: "it is empty and can be switched off" };
     return {
       state: "draining",
-      reason: visit.progress?.problem ?? "it takes no publishes, and is being emptied",
+      reason: contact.progress?.problem ?? "it takes no publishes, and is being emptied",
     };
   }
   if (mode === "down" || mode === "joining")
-    return { state: "syncing", reason: visit.trouble ?? visit.reason };
+    return { state: "syncing", reason: contact.trouble ?? contact.reason };
   if (!roster.home) return { state: "syncing", reason: roster.reason };
-  return { state: mode, reason: visit.alarm ?? visit.trouble ?? visit.syncTrouble ?? "" };
+  return { state: mode, reason: contact.alarm ?? contact.trouble ?? contact.syncTrouble ?? "" };
 }
 
-export function driftOf(roster: Roster, { name, visit, probe }: Member): NodeDrift {
-  const compared = visit !== roster.source ? visit : undefined;
+export function driftOf(roster: Roster, { name, contact, probe }: Member): NodeDrift {
+  const compared = contact !== roster.source ? contact : undefined;
   return {
     node: name,
     time: compared?.comparedAt,
-    problem: visit ? (visit.trouble ?? visit.syncTrouble) : probe.reason,
+    problem: contact ? (contact.trouble ?? contact.syncTrouble) : probe.reason,
     differences: abridge(compared?.drift.map(({ what }) => what) ?? [], MAX_DRIFT_SHOWN),
   };
 }

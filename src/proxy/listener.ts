@@ -2,7 +2,7 @@
 
 import { BlockList, type Server, type Socket, createServer, isIPv6 } from "node:net";
 import type { Config } from "../config/config.ts";
-import type { Client } from "../core/client.ts";
+import type { Client } from "../core/client/client.ts";
 import type { Origin } from "../core/host.ts";
 import type { Hub } from "../core/hub.ts";
 import { HANDSHAKE_MS } from "../core/limits.ts";

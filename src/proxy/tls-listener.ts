@@ -15,7 +15,7 @@ import {
   type TlsRefusal,
 } from "../certs/admission.ts";
 import type { TlsPeer } from "../certs/peer.ts";
-import type { Client } from "../core/client.ts";
+import type { Client } from "../core/client/client.ts";
 import type { Credentials, Origin } from "../core/host.ts";
 import type { Hub } from "../core/hub.ts";
 import { codeOf, messageOf } from "../support/errors.ts";

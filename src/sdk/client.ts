@@ -1,14 +1,14 @@
 import { EventEmitter } from "node:events";
 import { checkKeys, durationMs, integer, invalid, queueName } from "./checks.ts";
-import { Connector } from "./connector.ts";
-import { Dedup, type Store } from "./dedup.ts";
-import type { Host } from "./dispatcher.ts";
+import { Connector } from "./connection/connector.ts";
+import { Dedup, type Store } from "./dedup/dedup.ts";
+import type { Host } from "./consume/dispatcher.ts";
 import { WarrenError } from "./errors.ts";
-import { newMessage } from "./outgoing.ts";
-import { Outbox } from "./outbox.ts";
-import { replayDeadLetters } from "./replay.ts";
+import { newMessage } from "./send/outgoing.ts";
+import { Outbox } from "./send/outbox.ts";
+import { replayDeadLetters } from "./consume/replay.ts";
 import { type ClientSettings, clientSettings, closeTimeoutMs, consumerSettings } from "./settings.ts";
-import { Subscription } from "./subscription.ts";
+import { Subscription } from "./consume/subscription.ts";
 import type * as api from "./types.ts";
 import { onAbort, settlesWithin, Tally } from "./waits.ts";
 
@@ -64,7 +64,7 @@ class WarrenClient implements api.Client {
     if (!dedup) return;
     let store: Store | undefined;
     if (dedup.redis) {
-      const { RedisStore } = await import("./redis-store.ts");
+      const { RedisStore } = await import("./dedup/redis-store.ts");
       const redis = new RedisStore(dedup.redis, dedup.tls ?? tls, this.#report);
       await redis.open(connectTimeoutMs);
       store = redis;

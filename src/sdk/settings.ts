@@ -12,13 +12,13 @@ import {
   queueName,
   text,
 } from "./checks.ts";
-import type { DedupSettings } from "./dedup.ts";
-import { type Endpoint, parseEndpoints, parseUrl } from "./endpoint.ts";
+import type { DedupSettings } from "./dedup/dedup.ts";
+import { type Endpoint, parseEndpoints, parseUrl } from "./connection/endpoint.ts";
 import { WarrenError } from "./errors.ts";
 import * as limits from "./limits.ts";
 import { isDeadQueue } from "./routes.ts";
-import type { SessionSettings } from "./session.ts";
-import { ClientTls } from "./tls.ts";
+import type { SessionSettings } from "./connection/session.ts";
+import { ClientTls } from "./connection/tls.ts";
 import type * as api from "./types.ts";
 
 const SENTINEL_PORT = 26_379;

@@ -77,7 +77,7 @@ export class ExecRunner implements MessageRunner {
     if (ending.cause === "exit" && ending.code === 0) return this.#publish(message, Buffer.concat(output));
     const blameless = ending.cause === "start" || ending.cause === "aborted";
     throw new HandlerFailure(ending.cause, `the handler ${ending.detail}`, {
-      verdict: blameless ? "wait" : ending.code === DEAD_LETTER_CODE ? "dead" : "retry",
+      nextStep: blameless ? "wait" : ending.code === DEAD_LETTER_CODE ? "dead" : "retry",
       stderr: handler.stderr.tail,
     });
   }

@@ -17,22 +17,22 @@ export const CAUSES = [
 export type Cause = (typeof CAUSES)[number];
 
 /** `wait` is for a message that is not at fault: it comes again without spending an attempt. */
-export type Verdict = "retry" | "dead" | "wait";
+export type NextStep = "retry" | "dead" | "wait";
 
 export class HandlerFailure extends Error {
   override readonly name: string = "HandlerFailure";
   override readonly cause: Cause;
-  readonly verdict: Verdict;
+  readonly nextStep: NextStep;
   readonly stderr: string;
 
   constructor(
     cause: Cause,
     message: string,
-    { verdict = "retry", stderr = "" }: { readonly verdict?: Verdict; readonly stderr?: string } = {},
+    { nextStep = "retry", stderr = "" }: { readonly nextStep?: NextStep; readonly stderr?: string } = {},
   ) {
     super(message);
     this.cause = cause;
-    this.verdict = verdict;
+    this.nextStep = nextStep;
     this.stderr = stderr;
   }
 }

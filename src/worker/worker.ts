@@ -108,8 +108,8 @@ export class Worker {
     if (!(error instanceof HandlerFailure)) return error;
     this.counts.failures[error.cause]++;
     const details = { reason: error.cause, stderr: error.stderr || undefined };
-    if (error.verdict === "retry") return new HandlerError(error.message, details);
-    if (error.verdict === "dead") return new DeadLetterError(error.message, details);
+    if (error.nextStep === "retry") return new HandlerError(error.message, details);
+    if (error.nextStep === "dead") return new DeadLetterError(error.message, details);
     return new RequeueError(error.message, { cause: error, delay: this.#stopping ? 0 : REQUEUE_DELAY_MS });
   }
 

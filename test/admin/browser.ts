@@ -1,7 +1,7 @@
 import { existsSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { chromium, type Browser } from "playwright-core";
-import { fetchDebianPackages, findProgram } from "../../src/local/debian-packages.ts";
+import { fetchDebianPackages, findProgram } from "../../src/dev/debian-packages.ts";
 import { onCleanup, tempDir } from "../support/index.ts";
 
 const QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"];

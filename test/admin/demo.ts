@@ -1,5 +1,5 @@
 import type { Page } from "playwright-core";
-import { Child } from "../../src/local/child.ts";
+import { Child } from "../../src/dev/child.ts";
 import { CLI, onCleanup, tempDir, until } from "../support/index.ts";
 
 /** Runs the built `warren dev --demo` with three nodes. */

@@ -1,5 +1,5 @@
-import { run } from "../../src/local/child.ts";
-import { obtainProgram } from "../../src/local/debian-packages.ts";
+import { run } from "../../src/dev/child.ts";
+import { obtainProgram } from "../../src/dev/debian-packages.ts";
 
 /** Rejects unless it exits with 0. */
 export async function promtool(...args: string[]) {

@@ -6,7 +6,7 @@ import { EMPTY, encodeMethod } from "../../src/amqp/methods.ts";
 import { Refusal } from "../../src/amqp/refusal.ts";
 import { decodeTable, encodeTable, findField, stringOf } from "../../src/amqp/tables.ts";
 import { Hub } from "../../src/core/hub.ts";
-import type { Link } from "../../src/core/link.ts";
+import type { Link } from "../../src/core/upstream/link.ts";
 import { encodeMessage, encodeProperties } from "../support/messages.ts";
 import { Random } from "../support/random.ts";
 import { entries, method } from "./arbitraries.ts";

@@ -5,8 +5,8 @@ import { join } from "node:path";
 import { connect, credentials } from "amqplib";
 import { beforeAll, expect, test } from "vitest";
 import { socketOf } from "../../src/certs/dialer.ts";
-import { Child, run } from "../../src/local/child.ts";
-import { obtainProgram } from "../../src/local/debian-packages.ts";
+import { Child, run } from "../../src/dev/child.ts";
+import { obtainProgram } from "../../src/dev/debian-packages.ts";
 import { ADMIN, type Rabbit, runCli, startNode, tempDir, until } from "../support/index.ts";
 import { obtainPika } from "../support/pika.ts";
 import {

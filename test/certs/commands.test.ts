@@ -1,8 +1,8 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { Child, run } from "../../src/local/child.ts";
-import { startRedis } from "../../src/local/redis.ts";
+import { Child, run } from "../../src/dev/child.ts";
+import { startRedis } from "../../src/dev/redis.ts";
 import { connect, type Status } from "../../src/sdk/index.ts";
 import { CLI, onCleanup, reservePort, runCli, tempDir, until } from "../support/index.ts";
 import { type Ca, makeCa, read } from "./pki.ts";

@@ -6,7 +6,7 @@ import type { TlsOptions } from "../../src/certs/options.ts";
 import { renewalTimeMs, retryDelayMs } from "../../src/certs/schedule.ts";
 import { type CertificateEvent, CertificateStore } from "../../src/certs/store.ts";
 import { loadConfig, parseConfig } from "../../src/config/config.ts";
-import { run } from "../../src/local/child.ts";
+import { run } from "../../src/dev/child.ts";
 import { isRunning, onCleanup, reservePort, runCli, tempDir, until } from "../support/index.ts";
 import { type Ca, DAY_MS, HOSTS, type Issued, makeCa, openssl, read, serialOf } from "./pki.ts";
 

@@ -11,8 +11,8 @@ import { vi } from "vitest";
 import { caFileOf, createAuthority, generateKey, sign } from "../../src/certs/authority.ts";
 import { privateKeyPem } from "../../src/certs/pem.ts";
 import { createRequest, parseRequest, subjectFor } from "../../src/certs/x509.ts";
-import { obtainProgram } from "../../src/local/debian-packages.ts";
-import { run } from "../../src/local/child.ts";
+import { obtainProgram } from "../../src/dev/debian-packages.ts";
+import { run } from "../../src/dev/child.ts";
 import {
   ADMIN,
   onCleanup,

@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { connect as connectAmqp } from "amqplib";
 import { beforeAll, expect, test } from "vitest";
 import { createToken } from "../../src/certs/tokens.ts";
-import { obtainProgram } from "../../src/local/debian-packages.ts";
+import { obtainProgram } from "../../src/dev/debian-packages.ts";
 import { connect, type ConnectOptions, type Status } from "../../src/sdk/index.ts";
 import { ADMIN, onCleanup, type Rabbit, reservePort, startNode, tempDir, until } from "../support/index.ts";
 import {

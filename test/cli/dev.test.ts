@@ -3,7 +3,7 @@ import { createServer } from "node:net";
 import { join } from "node:path";
 import { connect } from "amqplib";
 import { expect, onTestFinished, test } from "vitest";
-import { Child } from "../../src/local/child.ts";
+import { Child } from "../../src/dev/child.ts";
 import { listen } from "../../src/support/listen.ts";
 import { CLI, onCleanup, processesMentioning, runCli, tempDir, until } from "../support/index.ts";
 

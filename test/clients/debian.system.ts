@@ -3,7 +3,7 @@
 import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
 import { beforeAll, describe, expect, test } from "vitest";
-import { Child } from "../../src/local/child.ts";
+import { Child } from "../../src/dev/child.ts";
 import { failOver } from "../proxy/failover.ts";
 import { addVhost, fresh, nodes, useFleet, warren } from "../proxy/fleet.ts";
 import { onCleanup, startNode } from "../support/index.ts";

@@ -2,7 +2,7 @@
 
 import { cp, readFile, writeFile } from "node:fs/promises";
 import { join } from "node:path";
-import { Child, run } from "../../src/local/child.ts";
+import { Child, run } from "../../src/dev/child.ts";
 import { tempDir } from "../support/index.ts";
 
 const SOURCE = "/usr/share/gocode/src/github.com/rabbitmq/amqp091-go";

@@ -4,7 +4,7 @@ import { createHash } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Method } from "../../src/amqp/methods.ts";
 import { NORMAL_CLOSE } from "../../src/amqp/refusal.ts";
-import { ADMIN } from "../../src/local/rabbit.ts";
+import { ADMIN } from "../../src/dev/rabbit.ts";
 import { startNodes, startWarren } from "../support/index.ts";
 import { encodeMessage } from "../support/messages.ts";
 import { Random } from "../support/random.ts";

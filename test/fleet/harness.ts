@@ -3,7 +3,7 @@ import { parseConfig } from "../../src/config/config.ts";
 import type { FleetView } from "../../src/core/fleet-view.ts";
 import { Fleet } from "../../src/fleet/fleet.ts";
 import type { Traffic } from "../../src/fleet/traffic.ts";
-import { Rabbit } from "../../src/local/rabbit.ts";
+import { Rabbit } from "../../src/dev/rabbit.ts";
 import { createLog } from "../../src/support/log.ts";
 import { ADMIN, nodeEntry, startWarren, until, type Warren } from "../support/index.ts";
 import { Ledger } from "./ledger.ts";
@@ -60,7 +60,7 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
     allUp: () => when(() => fleet.nodes().every(({ state }) => state === "up")),
     reload: (list: (Rabbit | object)[]) => fleet.reconfigure(nodeConfigs(list), health),
     /** Resolves once every node has been compared with the home as it is now. */
-    synced: async () => (await fleet.edit()).spread(),
+    synced: async () => (await fleet.edit()).syncEdit(),
   });
 }
 

@@ -4,8 +4,8 @@ import type { Socket } from "node:net";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { expect, onTestFailed, onTestFinished, test } from "vitest";
-import { Child } from "../../src/local/child.ts";
-import { obtainProgram } from "../../src/local/debian-packages.ts";
+import { Child } from "../../src/dev/child.ts";
+import { obtainProgram } from "../../src/dev/debian-packages.ts";
 import { connect } from "../../src/sdk/index.ts";
 import {
   ADMIN,

@@ -3,7 +3,7 @@ import { join, resolve } from "node:path";
 import { pathToFileURL } from "node:url";
 import { beforeAll, expect, test } from "vitest";
 import manifest from "../../package.json" with { type: "json" };
-import { Child, run } from "../../src/local/child.ts";
+import { Child, run } from "../../src/dev/child.ts";
 import { onCleanup, tempDir, until } from "../support/index.ts";
 
 const PROGRAM = `

@@ -2,7 +2,7 @@
 
 import { fileURLToPath } from "node:url";
 import { connect } from "amqplib";
-import { Child } from "../../src/local/child.ts";
+import { Child } from "../../src/dev/child.ts";
 import { onCleanup, type Rabbit, until, type Warren } from "../support/index.ts";
 import { obtainPika } from "../support/pika.ts";
 import { Ledger, nowMs } from "./ledger.ts";

@@ -4,7 +4,7 @@ import { readdirSync } from "node:fs";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { beforeAll, describe, expect, test } from "vitest";
-import { run } from "../../src/local/child.ts";
+import { run } from "../../src/dev/child.ts";
 import { CLI, onCleanup, type Rabbit, startNode, until } from "../support/index.ts";
 import { freshName, inspector, open, range, redisServer, ROOT } from "./support.ts";
 

@@ -2,8 +2,8 @@
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { Redis } from "ioredis";
-import type { RedisServer } from "../../src/local/redis.ts";
-import type { SentinelGroup } from "../../src/local/redis-sentinel.ts";
+import type { RedisServer } from "../../src/dev/redis.ts";
+import type { SentinelGroup } from "../../src/dev/redis-sentinel.ts";
 import { until } from "../support/index.ts";
 import { freshName, inspector, open } from "./support.ts";
 

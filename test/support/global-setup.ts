@@ -1,5 +1,5 @@
-import { run } from "../../src/local/child.ts";
-import { obtainRabbit } from "../../src/local/rabbit-install.ts";
+import { run } from "../../src/dev/child.ts";
+import { obtainRabbit } from "../../src/dev/rabbit-install.ts";
 
 /** Tests run the built CLI, as users do. */
 export default async function setup() {

@@ -1,5 +1,5 @@
-export { releasePort, reservePort } from "../../src/local/ports.ts";
-export { ADMIN, type Rabbit } from "../../src/local/rabbit.ts";
+export { releasePort, reservePort } from "../../src/dev/ports.ts";
+export { ADMIN, type Rabbit } from "../../src/dev/rabbit.ts";
 export { cleanup, onCleanup, tempDir } from "./cleanup.ts";
 export { freshVhost, nodeEntry, startCluster, startNode, startNodes } from "./nodes.ts";
 export { isRunning, processesMentioning } from "./processes.ts";

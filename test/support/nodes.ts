@@ -1,5 +1,5 @@
 import { randomBytes } from "node:crypto";
-import { ADMIN, type Rabbit, type RabbitOptions, startRabbit } from "../../src/local/rabbit.ts";
+import { ADMIN, type Rabbit, type RabbitOptions, startRabbit } from "../../src/dev/rabbit.ts";
 import { onCleanup, tempDir } from "./cleanup.ts";
 
 type Options = Partial<RabbitOptions>;

@@ -1,4 +1,4 @@
-import { fetchDebianPackages, findProgram } from "../../src/local/debian-packages.ts";
+import { fetchDebianPackages, findProgram } from "../../src/dev/debian-packages.ts";
 
 /** The distribution's own Python, whatever else is on the PATH, and an environment in which it finds pika. */
 export async function obtainPika() {

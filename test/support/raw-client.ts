@@ -13,7 +13,7 @@ import {
 } from "../../src/amqp/frames.ts";
 import { METHOD_TABLE } from "../../src/amqp/method-table.ts";
 import { EMPTY, type MethodName, decodeMethod, encodeMethod } from "../../src/amqp/methods.ts";
-import { ADMIN } from "../../src/local/rabbit.ts";
+import { ADMIN } from "../../src/dev/rabbit.ts";
 import { type Properties, contentHeader, replyToIn, table } from "./raw-content.ts";
 
 const DEADLINE_MS = 60_000;

@@ -2,7 +2,7 @@ import { createHash, randomBytes } from "node:crypto";
 import { chmodSync, existsSync, mkdirSync, readdirSync, renameSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { beforeAll, describe, expect, test } from "vitest";
-import { startRedis } from "../../src/local/redis.ts";
+import { startRedis } from "../../src/dev/redis.ts";
 import { ADMIN, isRunning, onCleanup, until } from "../support/index.ts";
 import { type Broker, pathTo, pythonEnv, Scene, startBroker, untilAllDead } from "./harness.ts";
 

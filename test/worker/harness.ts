@@ -3,8 +3,8 @@ import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import amqp, { type ConfirmChannel, type GetMessage, type Options } from "amqplib";
-import { Child } from "../../src/local/child.ts";
-import { obtainProgram } from "../../src/local/debian-packages.ts";
+import { Child } from "../../src/dev/child.ts";
+import { obtainProgram } from "../../src/dev/debian-packages.ts";
 import { CLI, isRunning, onCleanup, type Rabbit, startNode, tempDir, until } from "../support/index.ts";
 
 export const pathTo = (relative: string) => fileURLToPath(new URL(relative, import.meta.url));

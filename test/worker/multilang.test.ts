@@ -3,7 +3,7 @@ import { connect, createServer, type Socket } from "node:net";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { beforeAll, describe, expect, test } from "vitest";
-import { run } from "../../src/local/child.ts";
+import { run } from "../../src/dev/child.ts";
 import { listen } from "../../src/support/listen.ts";
 import { isRunning, until } from "../support/index.ts";
 import { type Broker, pathTo, pythonEnv, Scene, startBroker, untilAllDead } from "./harness.ts";

@@ -1,5 +1,5 @@
 import type { VNode } from "preact";
-import type { DemoStatus } from "../../demo/demo.ts";
+import type { DemoStatus } from "../../dev/demo/demo.ts";
 import { count, latency, plural } from "./format.ts";
 
 export function DemoPanel({ demo }: { demo: DemoStatus }): VNode {

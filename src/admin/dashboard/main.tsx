@@ -1,7 +1,7 @@
 import { type VNode, render } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import "uplot/dist/uPlot.min.css";
-import type { DemoStatus } from "../../demo/demo.ts";
+import type { DemoStatus } from "../../dev/demo/demo.ts";
 import type { Overview } from "../overview.ts";
 import { type ApiError, hasToken, setToken, usePoll } from "./api.ts";
 import { Certificates } from "./certificates.tsx";

@@ -8,14 +8,14 @@ import { certificateWarning } from "./certificates.tsx";
 import { clock, sentence } from "./format.ts";
 import { Prose, type Tone } from "./parts.tsx";
 
-interface Verdict {
+interface Headline {
   readonly tone: Tone;
   readonly title: string;
   readonly detail: string;
 }
 
 export function Summary({ overview, error }: { overview?: Overview; error?: ApiError }): VNode {
-  const { tone, title, detail } = verdictOf(overview, error);
+  const { tone, title, detail } = headlineOf(overview, error);
   useEffect(() => {
     document.title = tone === "good" ? "Warren" : `${title} · Warren`;
   }, [tone, title]);
@@ -29,7 +29,7 @@ export function Summary({ overview, error }: { overview?: Overview; error?: ApiE
   );
 }
 
-function verdictOf(overview: Overview | undefined, error: ApiError | undefined): Verdict {
+function headlineOf(overview: Overview | undefined, error: ApiError | undefined): Headline {
   if (error) {
     const shown = overview ? ` What you see is from ${clock(overview.timeMs)}.` : "";
     return { tone: "bad", title: "No contact", detail: `${sentence(error.message)}.${shown}` };

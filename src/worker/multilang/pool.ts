@@ -10,7 +10,7 @@ import type { Ending } from "../handler-process.ts";
 import { MAX_OUTAGE_MS, MAX_REMEMBERED_CULPRITS } from "../limits.ts";
 import type { MessageRunner } from "../runner.ts";
 import { Bolt, type Job } from "./bolt.ts";
-import { Crew } from "./crew.ts";
+import { Components } from "./components.ts";
 import type { Topology } from "./topology.ts";
 import { tupleMembers } from "./tuples.ts";
 
@@ -24,7 +24,7 @@ interface Waiting extends Job {
 
 export class BoltPool implements MessageRunner {
   readonly capacity: number;
-  readonly #crew: Crew<Bolt<Waiting>>;
+  readonly #components: Components<Bolt<Waiting>>;
   readonly #waiting: Waiting[] = [];
   /** The ids of messages that crashed a process, so that their next attempt takes no others with it. */
   readonly #culprits = new Set<string>();
@@ -32,7 +32,7 @@ export class BoltPool implements MessageRunner {
 
   constructor(topology: Topology) {
     this.capacity = topology.context.concurrency * topology.options.maxPending;
-    this.#crew = new Crew(
+    this.#components = new Components(
       topology.context,
       (task) => new Bolt<Waiting>(topology, task, () => this.#dispatch()),
       (bolt, ending) => this.#onEnd(bolt, ending),
@@ -40,11 +40,11 @@ export class BoltPool implements MessageRunner {
   }
 
   get ready(): boolean {
-    return this.#crew.ready;
+    return this.#components.ready;
   }
 
   start(): Promise<void> {
-    return this.#crew.start();
+    return this.#components.start();
   }
 
   handle(message: Message): Promise<void> {
@@ -58,21 +58,21 @@ export class BoltPool implements MessageRunner {
   }
 
   drain(): void {
-    this.#crew.drain();
+    this.#components.drain();
     this.#dispatch();
   }
 
   async close(): Promise<void> {
-    await Promise.all([...this.#crew.members].map((bolt) => bolt.close()));
+    await Promise.all([...this.#components.members].map((bolt) => bolt.close()));
   }
 
   /** A job that has only just come is spared the look at its signal, which is slow to make. */
   #dispatch(newest?: Waiting): void {
-    if (this.#crew.draining) return this.#giveBack("the worker is stopping");
+    if (this.#components.draining) return this.#giveBack("the worker is stopping");
     for (let job = this.#waiting[0]; job; job = this.#waiting[0]) {
       const exclusive = job.suspicion >= SUSPECT;
       let best: Bolt<Waiting> | undefined;
-      for (const bolt of this.#crew.members) {
+      for (const bolt of this.#components.members) {
         if (bolt.accepts(exclusive) && (!best || bolt.load < best.load)) best = bolt;
       }
       if (!best) return this.#watchOutage();
@@ -120,5 +120,5 @@ export class BoltPool implements MessageRunner {
 }
 
 function blameless(reason: string): HandlerFailure {
-  return new HandlerFailure("aborted", reason, { verdict: "wait" });
+  return new HandlerFailure("aborted", reason, { nextStep: "wait" });
 }

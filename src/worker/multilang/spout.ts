@@ -3,7 +3,7 @@
 import { formatDuration } from "../failure.ts";
 import type { Runner } from "../runner.ts";
 import { Component } from "./component.ts";
-import { Crew } from "./crew.ts";
+import { Components } from "./components.ts";
 import { excerpt, type Frame, ProtocolError } from "./frames.ts";
 import type { Topology } from "./topology.ts";
 import { portable, rawMember } from "./tuples.ts";
@@ -125,20 +125,20 @@ class Spout extends Component {
 }
 
 export class SpoutRunner implements Runner {
-  readonly #crew: Crew<Spout>;
+  readonly #components: Components<Spout>;
   #finished: Promise<unknown> = Promise.resolve();
 
   constructor(topology: Topology) {
     const create = (task: number): Spout => {
       const spout = new Spout(topology, task);
-      void spout.started.then(() => this.#crew.draining || spout.activate());
+      void spout.started.then(() => this.#components.draining || spout.activate());
       return spout;
     };
-    this.#crew = new Crew(topology.context, create, () => {});
+    this.#components = new Components(topology.context, create, () => {});
   }
 
   get ready(): boolean {
-    return this.#crew.ready;
+    return this.#components.ready;
   }
 
   /** After `drain`: every spout has been told the fate of its emits. */
@@ -147,15 +147,15 @@ export class SpoutRunner implements Runner {
   }
 
   start(): Promise<void> {
-    return this.#crew.start();
+    return this.#components.start();
   }
 
   drain(): void {
-    this.#crew.drain();
-    this.#finished = Promise.all([...this.#crew.members].map((spout) => spout.finish()));
+    this.#components.drain();
+    this.#finished = Promise.all([...this.#components.members].map((spout) => spout.finish()));
   }
 
   async close(): Promise<void> {
-    await Promise.all([...this.#crew.members].map((spout) => spout.close()));
+    await Promise.all([...this.#components.members].map((spout) => spout.close()));
   }
 }

@@ -66,7 +66,7 @@ function values({ raw, headers, properties }: Message): string {
 }
 
 function undecodable(reason: string): HandlerFailure {
-  return new HandlerFailure("undecodable", reason, { verdict: "dead" });
+  return new HandlerFailure("undecodable", reason, { nextStep: "dead" });
 }
 
 /** The same JSON on one line of ASCII, which a process reads rightly whatever its locale. */

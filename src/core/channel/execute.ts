@@ -1,0 +1,85 @@
+import { type Method, idOf } from "../../amqp/methods.ts";
+import { refuse } from "../../amqp/refusal.ts";
+import { askHome } from "./ask.ts";
+import type { Task } from "../upstream/call.ts";
+import type { Channel } from "./channel.ts";
+import { cancel, consume, get, recover, setQos } from "./consume-methods.ts";
+import { changeBinding, changeExchange, declareQueue, deleteQueue, purgeQueue } from "./topology-methods.ts";
+import { Transaction } from "./transaction.ts";
+
+/** Carries out one method of a client's channel, and answers it. */
+export function* execute(channel: Channel, method: Method): Task {
+  const reply = yield* perform(channel, method);
+  if (reply && !("nowait" in method && method.nowait)) channel.reply(reply);
+  channel.deliveries.releaseParked();
+}
+
+/** Returns the answer, unless there is none or it had to go out earlier. */
+function* perform(channel: Channel, method: Method): Task<Method | undefined | void> {
+  const id = idOf(method.name);
+  switch (method.name) {
+    case "exchange.declare":
+    case "exchange.delete":
+    case "exchange.bind":
+    case "exchange.unbind":
+      return yield* changeExchange(channel, method);
+    case "queue.declare":
+      return yield* declareQueue(channel, method);
+    case "queue.bind":
+    case "queue.unbind":
+      return yield* changeBinding(channel, method);
+    case "queue.purge":
+      return yield* purgeQueue(channel, method);
+    case "queue.delete":
+      return yield* deleteQueue(channel, method);
+
+    case "basic.qos":
+      return yield* setQos(channel, method);
+    // Messages taken for a client that has left would be lost under `no_ack`.
+    case "basic.consume":
+      return channel.writable ? yield* consume(channel, method) : undefined;
+    case "basic.get":
+      return channel.writable ? yield* get(channel, method) : undefined;
+    case "basic.cancel":
+      return yield* cancel(channel, method);
+    case "basic.recover":
+    case "basic.recover-async":
+      return yield* recover(channel, method);
+    case "basic.ack":
+      return channel.deliveries.settle(method.deliveryTag, method.multiple, "ack", id);
+    case "basic.nack":
+    case "basic.reject": {
+      const multiple = method.name === "basic.nack" && method.multiple;
+      return channel.deliveries.settle(
+        method.deliveryTag,
+        multiple,
+        method.requeue ? "requeue" : "discard",
+        id,
+      );
+    }
+
+    case "confirm.select":
+      if (channel.transaction) refuse("PRECONDITION_FAILED", "cannot switch from tx to confirm mode", id);
+      channel.publisher.confirming = true;
+      return { name: "confirm.select-ok" };
+    case "tx.select":
+      if (channel.publisher.confirming)
+        refuse("PRECONDITION_FAILED", "cannot switch from confirm to tx mode", id);
+      channel.transaction ??= new Transaction(channel);
+      return { name: "tx.select-ok" };
+    case "tx.commit":
+    case "tx.rollback":
+      if (!channel.transaction) refuse("PRECONDITION_FAILED", "channel is not transactional", id);
+      if (method.name === "tx.commit") return yield* channel.transaction.commit();
+      channel.transaction.rollback();
+      return { name: "tx.rollback-ok" };
+
+    case "channel.flow":
+    case "access.request":
+      return (yield* askHome(channel, method)).reply;
+    case "channel.open":
+      return refuse("CHANNEL_ERROR", "second 'channel.open' seen", id);
+    default:
+      return refuse("COMMAND_INVALID", "unimplemented method", id);
+  }
+}

@@ -1,0 +1,150 @@
+/** Declares, binds, purges and deletes: the home first, then every other node. */
+
+import { type Method, idOf } from "../../amqp/methods.ts";
+import { Refusal, reason, refuse } from "../../amqp/refusal.ts";
+import { askAside, askHome, askNode, askOthers, passiveDeclare } from "./ask.ts";
+import type { Call, Task } from "../upstream/call.ts";
+import type { Channel } from "./channel.ts";
+import type { Node } from "../upstream/node.ts";
+import { REPLY_QUEUE, untagReplyAddress } from "../publish/reply-address.ts";
+
+/** RabbitMQ reserves `amq.gen-`, and each node would pick another name. */
+const GENERATED_PREFIX = "warren.gen-";
+
+/** RabbitMQ drops line breaks from a name that is declared, bound or deleted. */
+function clean(name: string): string {
+  return name.replace(/[\r\n]/g, "");
+}
+
+/** An empty name means the queue last declared on the channel, which a rebuilt lane would not know. */
+export function queueNamed(channel: Channel, method: Method & { queue: string }): string {
+  if (method.queue !== "") return method.queue;
+  return channel.lastQueue || refuse("NOT_FOUND", "no previously declared queue", idOf(method.name));
+}
+
+export function messageCount({ reply }: Call): number {
+  return reply && "messageCount" in reply ? reply.messageCount : 0;
+}
+
+function consumerCount({ reply }: Call): number {
+  return reply?.name === "queue.declare-ok" ? reply.consumerCount : 0;
+}
+
+export function totalMessages(calls: readonly Call[]): number {
+  return calls.reduce((sum, call) => sum + messageCount(call), 0);
+}
+
+/** Applies a change everywhere. It is recorded in between, so that a link built meanwhile gets it too. */
+function* change(channel: Channel, method: Method, onOthers: Method = method): Task<Call[]> {
+  const home = yield* askHome(channel, method);
+  channel.hub.accepted(channel.client, method);
+  return [home, ...(yield* askOthers(channel, home.lane.node, onOthers))];
+}
+
+/** A passive declare that may fail harmlessly. A round trip on the channel's own lane keeps it in order. */
+function* inspect(channel: Channel, node: Node, queue: string): Task<Call | undefined> {
+  const barrier = yield* askNode(channel, node, { name: "channel.flow", active: true });
+  return barrier?.reply && (yield* askAside(barrier.lane.link, passiveDeclare(queue), () => channel.wake()));
+}
+
+export function* changeExchange(
+  channel: Channel,
+  method: Method<"exchange.declare" | "exchange.delete" | "exchange.bind" | "exchange.unbind">,
+): Task<Method> {
+  const waited = { ...method, nowait: false };
+  if (method.name === "exchange.declare" && method.passive) return (yield* askHome(channel, waited)).reply!;
+  const onOthers = method.name === "exchange.delete" ? { ...method, nowait: false, ifUnused: false } : waited;
+  return (yield* change(channel, waited, onOthers))[0]!.reply!;
+}
+
+export function* changeBinding(
+  channel: Channel,
+  method: Method<"queue.bind" | "queue.unbind">,
+): Task<Method> {
+  const queue = clean(queueNamed(channel, method));
+  const routingKey = method.queue === "" && method.routingKey === "" ? queue : method.routingKey;
+  const resolved = { ...method, queue, routingKey, exchange: clean(method.exchange), nowait: false };
+  return (yield* change(channel, resolved))[0]!.reply!;
+}
+
+export function* declareQueue(channel: Channel, method: Method<"queue.declare">): Task<Method> {
+  if (method.queue.startsWith(REPLY_QUEUE)) return yield* declareReplyQueue(channel, method);
+  const { hub, client } = channel;
+  const generated = clean(method.queue) === "" && !method.passive;
+  const queue = generated ? GENERATED_PREFIX + hub.host.randomName() : clean(method.queue);
+  let calls: Call[];
+  try {
+    calls = yield* change(channel, { ...method, queue, nowait: false });
+  } catch (error) {
+    if (!(generated && error instanceof Refusal && error.reason.replyCode === 403)) throw error;
+    const text = error.reason.replyText.replace(/^\w+ - /, "");
+    const hint = "server-named queues need configure, write and read permission on ^warren\\.gen-";
+    throw new Refusal(reason("ACCESS_REFUSED", `${hint}: ${text}`, idOf(method.name)));
+  }
+  channel.lastQueue = queue;
+  return {
+    name: "queue.declare-ok",
+    queue,
+    messageCount: totalMessages(calls) + hub.queues.parked(client.vhost, queue),
+    consumerCount: Math.max(...calls.map(consumerCount)),
+  };
+}
+
+/** Declaring a direct reply-to address asks whether its requester is still there. */
+function* declareReplyQueue(channel: Channel, method: Method<"queue.declare">): Task<Method> {
+  const { queue } = method;
+  const tagged = untagReplyAddress(queue);
+  let reply: Method | undefined;
+  if (tagged) {
+    const node = channel.hub.nodes.find(({ id }) => id === tagged.nodeId);
+    reply = node && (yield* inspect(channel, node, tagged.address))?.reply;
+    if (!reply)
+      refuse("NOT_FOUND", `no queue '${queue}' in vhost '${channel.client.vhost}'`, idOf(method.name));
+  } else {
+    reply = (yield* askHome(channel, { ...method, nowait: false })).reply;
+  }
+  channel.lastQueue = queue;
+  return { ...(reply as Method<"queue.declare-ok">), queue };
+}
+
+export function* purgeQueue(channel: Channel, method: Method<"queue.purge">): Task<Method> {
+  const queue = queueNamed(channel, method);
+  const purged = totalMessages(yield* change(channel, { ...method, queue, nowait: false }));
+  // Parked messages go last: their credit would otherwise draw new ones out ahead of the purge.
+  return {
+    name: "queue.purge-ok",
+    messageCount: purged + channel.hub.queues.purgeParked(channel.client.vhost, queue),
+  };
+}
+
+export function* deleteQueue(channel: Channel, method: Method<"queue.delete">): Task<Method> {
+  const { hub, client } = channel;
+  const resolved = { ...method, queue: clean(queueNamed(channel, method)), nowait: false };
+  if ((method.ifEmpty || method.ifUnused) && hub.nodes.length > 1) yield* checkDeletable(channel, resolved);
+  const calls = yield* change(channel, resolved, { ...resolved, ifUnused: false });
+  const messageCount = totalMessages(calls) + hub.queues.purgeParked(client.vhost, resolved.queue);
+  return { name: "queue.delete-ok", messageCount };
+}
+
+/** The home checks its own copy when it deletes. The others are checked first, while nothing is lost by refusing. */
+function* checkDeletable(channel: Channel, method: Method<"queue.delete">): Task {
+  const { hub, client, publisher } = channel;
+  // Until it is confirmed, a publish may not have reached its queue.
+  while (publisher.pending > 0) yield;
+  const calls: Call[] = [];
+  for (const node of hub.nodes) {
+    const call = yield* inspect(channel, node, method.queue);
+    if (call?.reply) calls.push(call);
+  }
+  const others = calls.filter((call) => call.lane.node !== hub.home);
+  const inUse = (some: Call[]): boolean => method.ifUnused && some.some((call) => consumerCount(call) > 0);
+  const notEmpty =
+    method.ifEmpty && totalMessages(others) + hub.queues.parked(client.vhost, method.queue) > 0;
+  if (!notEmpty && (!inUse(others) || inUse(calls.filter((call) => !others.includes(call))))) return;
+  const problem = inUse(calls) ? "in use" : "not empty";
+  refuse(
+    "PRECONDITION_FAILED",
+    `queue '${method.queue}' in vhost '${client.vhost}' ${problem}`,
+    idOf(method.name),
+  );
+}

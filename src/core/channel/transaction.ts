@@ -1,0 +1,78 @@
+import { type Method, PUBLISH, idOf } from "../../amqp/methods.ts";
+import { Refusal, refuse } from "../../amqp/refusal.ts";
+import { shortStringAt } from "../../amqp/text.ts";
+import { askHome, passiveExchange } from "./ask.ts";
+import type { Task } from "../upstream/call.ts";
+import type { Channel } from "./channel.ts";
+import type { Delivery } from "../consume/deliveries.ts";
+import { TRANSACTION_BYTES } from "../limits.ts";
+import { EXCHANGE_OFFSET } from "../publish/placement.ts";
+import type { Publish } from "../publish/publisher.ts";
+import type { Disposition } from "../wire.ts";
+
+/** A lane in confirm mode cannot be transactional, so the proxy holds a transaction until its commit. */
+export class Transaction {
+  readonly settlements: {
+    readonly tag: number;
+    readonly delivery: Delivery;
+    readonly disposition: Disposition;
+  }[] = [];
+  private readonly channel: Channel;
+  private publishes: Publish[] = [];
+  private sizeBytes = 0;
+  private readonly checkedExchanges = new Set<string>();
+
+  constructor(channel: Channel) {
+    this.channel = channel;
+  }
+
+  /** A missing exchange fails the channel now, as on RabbitMQ, and not halfway through the commit. */
+  *add(publish: Publish): Task {
+    if (this.sizeBytes + publish.costBytes > TRANSACTION_BYTES) {
+      refuse("PRECONDITION_FAILED", `transaction is larger than ${TRANSACTION_BYTES} bytes`, PUBLISH);
+    }
+    const exchange = shortStringAt(publish.bytes, publish.start + EXCHANGE_OFFSET);
+    if (exchange !== "" && !this.checkedExchanges.has(exchange)) {
+      try {
+        yield* askHome(this.channel, passiveExchange(exchange));
+      } catch (error) {
+        throw error instanceof Refusal ? new Refusal({ ...error.reason, classId: 60, methodId: 40 }) : error;
+      }
+      this.checkedExchanges.add(exchange);
+    }
+    this.publishes.push(publish);
+    this.sizeBytes += publish.costBytes;
+    this.channel.client.storedBytes += publish.costBytes;
+  }
+
+  /** Acks go after the publishes are confirmed: a failure in between repeats work, and loses none. */
+  *commit(): Task<Method | undefined> {
+    const { client, publisher, deliveries } = this.channel;
+    publisher.sawNack = false;
+    client.hold(this.sizeBytes);
+    for (const publish of this.takePublishes()) publisher.accept(publish);
+    while (publisher.pending > 0) yield;
+    if (this.channel.failure) throw new Refusal(this.channel.failure);
+    if (publisher.hasAbandoned) return undefined;
+    for (const { delivery, disposition } of this.settlements.splice(0))
+      deliveries.finish(delivery, disposition);
+    if (publisher.sawNack) refuse("PRECONDITION_FAILED", "partial tx completion", idOf("tx.commit"));
+    return { name: "tx.commit-ok" };
+  }
+
+  rollback(): void {
+    this.takePublishes();
+    this.channel.deliveries.unacked.restore(
+      this.settlements.splice(0).map(({ tag, delivery }) => [tag, delivery]),
+    );
+  }
+
+  private takePublishes(): Publish[] {
+    const { publishes } = this;
+    this.channel.client.storedBytes -= this.sizeBytes;
+    this.publishes = [];
+    this.sizeBytes = 0;
+    this.checkedExchanges.clear();
+    return publishes;
+  }
+}

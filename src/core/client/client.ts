@@ -1,0 +1,389 @@
+import { EMPTY, type Method, decodeMethod, idOf } from "../../amqp/methods.ts";
+import { CommandReader, type CommandSink } from "../../amqp/reader.ts";
+import { type CloseReason, Refusal, reason, refuse } from "../../amqp/refusal.ts";
+import { toText } from "../../amqp/text.ts";
+import { Channel } from "../channel/channel.ts";
+import { Handshake } from "./handshake.ts";
+import type { Origin, Peer, Transport } from "../host.ts";
+import type { Hub } from "../hub.ts";
+import {
+  CLOSE_MS,
+  FAREWELL_MS,
+  HANDSHAKE_BYTES,
+  OUTPUT_BYTES,
+  STALLED_OUTPUT_BYTES,
+  YOUNG_CLIENT_MS,
+} from "../limits.ts";
+import type { Session } from "../upstream/link.ts";
+import { Links } from "../upstream/links.ts";
+import type { Login } from "./login.ts";
+import type { Node } from "../upstream/node.ts";
+import { OwnedTopology } from "./owned-topology.ts";
+import { Wire } from "../wire.ts";
+
+/**
+ * How far the socket is from closed. `close-received`: we owe a close-ok once the work is done.
+ * `close-answered`: as with RabbitMQ, the client is the one to close the socket. `close-sent`: we await a
+ * close-ok. `close-heard`: it came, and we hang up once the work is done. `hung-up`: we have closed our side.
+ */
+type Socket =
+  "open" | "close-received" | "close-answered" | "close-sent" | "close-heard" | "hung-up" | "closed";
+
+/** One AMQP connection to the proxy. It outlives its socket until its publishes are confirmed. */
+export class Client implements Peer, CommandSink {
+  readonly hub: Hub;
+  readonly origin: Origin;
+  readonly wire: Wire;
+  readonly reader: CommandReader;
+  readonly links: Links;
+  readonly owned: OwnedTopology = new OwnedTopology(this);
+  /** Every channel that still has work, whether or not it still has its number. */
+  readonly channels = new Set<Channel>();
+  handshake: Handshake | undefined;
+  login: Login | undefined;
+  session: Session | undefined;
+  vhost = "";
+  frameMax = 0;
+  channelMax = 0;
+  /** It set the property `warren-spread`. */
+  spreads = false;
+  openedAtMs = Infinity;
+  /** Unconfirmed publishes and waiting commands. Past its share, it is not read. */
+  heldBytes = 0;
+  /** Parked and uncommitted messages, which only the client can free, so pausing it would not help. */
+  storedBytes = 0;
+  /** It is about to be closed, and no publish is taken that it would send again. */
+  refusesPublishes = false;
+  /** It is behind in reading, so its links are not read either. */
+  linksPaused = false;
+  private readonly numbered = new Map<number, Channel>();
+  private socket: Socket = "open";
+  private socketDeadlineMs = Infinity;
+  /** It takes no more commands, and its channels are finishing. */
+  private leaving = false;
+  private reusableLinks = true;
+  private toldBlocked = false;
+  private secretsOwed = 0;
+  private closesOwed = 0;
+
+  constructor(hub: Hub, transport: Transport, origin: Origin) {
+    this.hub = hub;
+    this.origin = origin;
+    this.wire = new Wire(transport, hub.outbox);
+    this.reader = new CommandReader(this, HANDSHAKE_BYTES, hub.settings.messageBytes);
+    this.links = new Links(this);
+    this.handshake = new Handshake(this);
+  }
+
+  get writable(): boolean {
+    return this.socket === "open" || this.socket === "close-received";
+  }
+
+  get isRunning(): boolean {
+    return !this.handshake && !this.leaving && this.socket === "open";
+  }
+
+  get isYoung(): boolean {
+    return this.hub.nowMs - this.openedAtMs < YOUNG_CLIENT_MS;
+  }
+
+  get needsEveryLink(): boolean {
+    return this.isRunning && (!this.isYoung || this.owned.hasExclusive);
+  }
+
+  /** All that is in memory for it and that pausing it would not free. */
+  get retainedBytes(): number {
+    return this.storedBytes + this.reader.storedBytes + this.wire.backlogBytes;
+  }
+
+  describe(): { address: string; user?: string; vhost?: string; name?: string } {
+    const name = this.login?.property("connection_name");
+    return {
+      address: this.origin.address,
+      ...(this.login && { user: toText(this.login.username) }),
+      ...(this.session && { vhost: toText(this.vhost) }),
+      ...(name !== undefined && { name: toText(name.slice(0, 255)) }),
+    };
+  }
+
+  consumes(queue: string): boolean {
+    return this.hub.queues.isConsumedBy(this, queue);
+  }
+
+  isAttached(node: Node): boolean {
+    if (!this.isRunning) return true;
+    if (this.needsEveryLink && !this.links.isRestored(node)) return false;
+    return [...this.channels].every((channel) => channel.consumers.isAttached(node));
+  }
+
+  receive(chunk: Buffer): void {
+    if (this.socket === "hung-up" || this.socket === "closed") return;
+    this.wire.heard = true;
+    try {
+      this.reader.push(chunk, this.handshake?.stage === "header" ? this.handshake.readHeader(chunk) : 0);
+      this.handshake?.checkSize();
+      this.applyPressure();
+    } catch (error) {
+      // What follows cannot be framed, so a close-ok would go unnoticed.
+      this.reader.stop();
+      this.broken(error);
+      this.hangUp();
+    }
+  }
+
+  command(number: number, bytes: Buffer, start: number, end: number): void {
+    try {
+      if (this.handshake) return this.handshake.command(number, bytes, start, end);
+      const channel = this.numbered.get(number);
+      if (channel) channel.command(bytes, start, end);
+      else if (number === 0) this.connectionMethod(decodeMethod(bytes, start));
+      else if (!this.leaving) this.openChannel(number, decodeMethod(bytes, start));
+    } catch (error) {
+      this.broken(error);
+    }
+  }
+
+  oversized(number: number, sizeBytes: number): void {
+    const channel = this.numbered.get(number);
+    if (channel) channel.oversized(sizeBytes);
+    else this.close(reason("CHANNEL_ERROR", "expected 'channel.open'", idOf("basic.publish")));
+  }
+
+  opened(): void {
+    const { early } = this.handshake!;
+    this.handshake = undefined;
+    this.openedAtMs = this.hub.nowMs;
+    this.spreads = this.login!.property("warren-spread") === "true";
+    this.hub.stats.clientsOpened++;
+    this.wire.method(0, { name: "connection.open-ok", knownHosts: "" });
+    for (const { channel, bytes } of early) this.command(channel, bytes, 0, bytes.length);
+  }
+
+  private connectionMethod(method: Method): void {
+    if (method.name === "connection.close") {
+      // Some libraries close from several threads at once, and each awaits an answer.
+      this.closesOwed++;
+      if (!this.writable) this.answerClose();
+      else if (this.socket === "open") this.setSocket("close-received", CLOSE_MS);
+      this.leave();
+    } else if (this.socket !== "open") {
+      if (method.name !== "connection.close-ok") return;
+      this.socket = "close-heard";
+      this.leave();
+    } else if (method.name === "connection.update-secret") {
+      this.updateSecret(method);
+    } else {
+      refuse("CHANNEL_ERROR", "unexpected method in connection state running", idOf(method.name));
+    }
+  }
+
+  private updateSecret(method: Method<"connection.update-secret">): void {
+    this.login!.setPassword(method.secret.toString("latin1"));
+    this.reusableLinks = false;
+    for (const link of this.links.all()) link.updateSecret(method);
+    this.secretsOwed++;
+    this.wake();
+  }
+
+  private openChannel(number: number, method: Method): void {
+    const id = idOf(method.name);
+    // The late answer to a close that crossed the client's own.
+    if (method.name === "channel.close-ok") return;
+    if (method.name !== "channel.open") refuse("CHANNEL_ERROR", "expected 'channel.open'", id);
+    const open = this.numbered.size;
+    if (open >= this.channelMax) {
+      const text = `number of channels opened (${open}) has reached the negotiated channel_max (${this.channelMax})`;
+      refuse("NOT_ALLOWED", text, id);
+    }
+    const channel = new Channel(this, number);
+    channel.writable = this.writable;
+    this.numbered.set(number, channel);
+    this.channels.add(channel);
+    channel.reply({ name: "channel.open-ok", channelId: EMPTY });
+  }
+
+  freeNumber(channel: Channel): void {
+    if (this.numbered.get(channel.number) === channel) this.numbered.delete(channel.number);
+  }
+
+  channelEnded(channel: Channel): void {
+    this.channels.delete(channel);
+    if (this.leaving) this.depart();
+  }
+
+  hold(sizeBytes: number): void {
+    this.heldBytes += sizeBytes;
+    this.hub.heldBytes += sizeBytes;
+  }
+
+  release(sizeBytes: number): void {
+    this.hold(-sizeBytes);
+  }
+
+  /** Stops reading whichever side is ahead of the other, and resumes at half the limit. */
+  applyPressure(): void {
+    const { wire } = this;
+    const backlogBytes = wire.backlogBytes;
+    const share = wire.paused ? 0.5 : 1;
+    const isAhead =
+      this.heldBytes > this.hub.allowanceBytes * share || backlogBytes > STALLED_OUTPUT_BYTES * share;
+    wire.setPaused(isAhead && !this.leaving);
+    const mostBytes = wire.paused && this.heldBytes > 0 ? STALLED_OUTPUT_BYTES : OUTPUT_BYTES;
+    const isBehind = backlogBytes > mostBytes;
+    if (isBehind || this.linksPaused) this.links.setPaused(isBehind);
+    this.linksPaused = isBehind;
+  }
+
+  drained(): void {
+    this.applyPressure();
+  }
+
+  /** Moves on everything that may have been waiting for a link or for the fleet. */
+  wake(): void {
+    this.links.advance();
+    this.handshake?.advance();
+    for (const channel of this.channels) channel.wake();
+    this.tellBlocked();
+    while (this.secretsOwed > 0 && this.links.all().every((link) => link.secretsPending < this.secretsOwed)) {
+      this.secretsOwed--;
+      if (this.writable) this.wire.method(0, { name: "connection.update-secret-ok" });
+    }
+    if (this.leaving) this.depart();
+  }
+
+  private tellBlocked(): void {
+    if (!this.isRunning) return;
+    const blocked = this.hub.home ? this.links.blockedReason() : "no node is up";
+    if (this.toldBlocked === (blocked !== undefined)) return;
+    this.toldBlocked = blocked !== undefined;
+    if (!this.login!.can("connection.blocked")) return;
+    this.wire.method(
+      0,
+      blocked === undefined
+        ? { name: "connection.unblocked" }
+        : { name: "connection.blocked", reason: blocked },
+    );
+  }
+
+  tick(): void {
+    const { nowMs } = this.hub;
+    if (nowMs >= this.socketDeadlineMs) {
+      if (this.socket === "close-received") this.answerClose();
+      else if (this.socket === "hung-up") this.closed();
+      else this.hangUp();
+    } else if (this.socket === "open" && !this.wire.tick(nowMs)) {
+      this.hub.host.log("warn", this.describe(), "client missed its heartbeats");
+      this.closed();
+    }
+    this.handshake?.tick();
+    this.links.tick();
+    for (const channel of this.channels) channel.tick();
+    this.tellBlocked();
+    if (this.wire.paused || this.linksPaused) this.applyPressure();
+  }
+
+  /** Ends the client over something thrown: its own fault if that is a `Refusal`, and otherwise ours. */
+  broken(error: unknown): void {
+    if (error instanceof Refusal) return this.close(error.reason);
+    this.hub.reportBroken(error, this.describe());
+    try {
+      this.abandon(reason("INTERNAL_ERROR", "Warren hit an internal error, which its log describes"));
+    } catch (next) {
+      // Its state is past unwinding. Closing its sockets lets the nodes clean up.
+      this.hub.reportBroken(next, this.describe());
+      this.hub.clients.delete(this);
+      for (const { wire } of [this, ...this.links.all()]) wire.destroy();
+    }
+  }
+
+  /** Tells the client, and still sees its publishes through. */
+  close(closeReason: CloseReason): void {
+    this.reusableLinks = false;
+    this.sendClose(closeReason);
+    this.leave();
+  }
+
+  /**
+   * Closes a client that is not at fault. Until it hears, what it publishes without confirms is still taken,
+   * since it will never know to send that again.
+   */
+  dismiss(closeReason: CloseReason): void {
+    this.refusesPublishes = true;
+    this.reusableLinks = false;
+    this.sendClose(closeReason);
+    for (const { consumers } of this.channels) {
+      for (const consumer of consumers.byTag.values()) consumers.stop(consumer);
+    }
+  }
+
+  private sendClose(closeReason: CloseReason): void {
+    if (!this.writable) return;
+    if (this.handshake?.stage === "header") return this.hangUp();
+    const { stats, host, stopping } = this.hub;
+    if (this.handshake) stats.clientsRefused++;
+    else stats.clientsClosed++;
+    const fields = { ...this.describe(), code: closeReason.replyCode, reason: toText(closeReason.replyText) };
+    host.log(stopping ? "debug" : "warn", fields, this.handshake ? "client refused" : "client closed");
+    this.wire.method(0, { ...closeReason, name: "connection.close" });
+    if (this.socket === "close-received") this.answerClose();
+    else this.setSocket("close-sent", FAREWELL_MS);
+    if (this.handshake) this.leave();
+  }
+
+  /** Closes, and gives up the publishes that no node has confirmed. */
+  abandon(closeReason: CloseReason): void {
+    this.reusableLinks = false;
+    this.sendClose(closeReason);
+    this.leaving = true;
+    this.handshake = undefined;
+    for (const channel of this.channels) channel.abandon();
+    this.depart();
+  }
+
+  private answerClose(): void {
+    for (; this.closesOwed > 0; this.closesOwed--) this.wire.method(0, { name: "connection.close-ok" });
+    if (this.socket !== "close-answered") this.setSocket("close-answered", FAREWELL_MS);
+  }
+
+  hangUp(): void {
+    if (this.socket === "hung-up" || this.socket === "closed") return;
+    this.setSocket("hung-up", FAREWELL_MS);
+    this.reader.stop();
+    this.wire.end();
+    this.leave();
+  }
+
+  closed(): void {
+    if (this.socket === "closed") return;
+    this.setSocket("closed", Infinity);
+    this.reader.stop();
+    this.wire.destroy();
+    this.hub.guard(this, () => this.leave());
+  }
+
+  private setSocket(socket: Socket, withinMs: number): void {
+    this.socket = socket;
+    this.socketDeadlineMs = this.hub.nowMs + withinMs;
+    if (!this.writable) for (const channel of this.channels) channel.writable = false;
+  }
+
+  private leave(): void {
+    this.handshake = undefined;
+    if (!this.leaving) {
+      this.leaving = true;
+      for (const channel of this.channels) channel.finish();
+    }
+    this.applyPressure();
+    this.depart();
+  }
+
+  /** The close-ok waits for the links to close: by then the client's exclusive queues are gone, as on RabbitMQ. */
+  private depart(): void {
+    if (this.channels.size > 0) return;
+    this.links.release(this.reusableLinks && !this.owned.everExclusive);
+    if (this.links.all().length > 0) return;
+    if (this.socket === "close-received") this.answerClose();
+    else if (this.socket === "close-heard") this.hangUp();
+    else if (this.socket === "closed") this.hub.clients.delete(this);
+  }
+}

@@ -1,0 +1,169 @@
+import type { Method } from "../../amqp/methods.ts";
+import type { CloseReason } from "../../amqp/refusal.ts";
+import { askAside, passiveDeclare, passiveExchange } from "../channel/ask.ts";
+import type { Call, Task } from "../upstream/call.ts";
+import type { Client } from "./client.ts";
+import type { Consumer } from "../consume/consumer.ts";
+import { REMEMBERED_DECLARES } from "../limits.ts";
+import type { Link } from "../upstream/link.ts";
+
+type Binding = Method<"queue.bind" | "exchange.bind">;
+
+interface Declared<Declare> {
+  readonly method: Declare;
+  /** Those that lead to it. */
+  readonly bindings: Map<string, Binding>;
+}
+
+function sourceOf(
+  binding: Method<"queue.bind" | "queue.unbind" | "exchange.bind" | "exchange.unbind">,
+): string {
+  return "source" in binding ? binding.source : binding.exchange;
+}
+
+/** The topology that a client declared and that a broker forgets with the link or with a restart. */
+export class OwnedTopology {
+  /** It has declared something that would not survive a restart of every broker. */
+  hasTransient = false;
+  /** Its links hold, or held, exclusive queues, and so cannot serve another client. */
+  everExclusive = false;
+  private readonly client: Client;
+  private readonly exclusive = new Map<string, Declared<Method<"queue.declare">>>();
+  private readonly shared = new Map<string, Declared<Method<"queue.declare">>>();
+  private readonly exchanges = new Map<string, Declared<Method<"exchange.declare">>>();
+
+  constructor(client: Client) {
+    this.client = client;
+  }
+
+  get hasExclusive(): boolean {
+    return this.exclusive.size > 0;
+  }
+
+  /** Whether a broker deletes one of its queues, messages and all, when its link breaks. */
+  get diesWithLink(): boolean {
+    return this.hasExclusive || this.consumedShared().some(({ method }) => method.autoDelete);
+  }
+
+  private consumedShared(): Declared<Method<"queue.declare">>[] {
+    return [...this.shared.values()].filter(({ method }) => this.client.consumes(method.queue));
+  }
+
+  private queue(name: string): Declared<Method<"queue.declare">> | undefined {
+    return this.exclusive.get(name) ?? this.shared.get(name);
+  }
+
+  /** Notes a change that the home has accepted from this client. */
+  accepted(method: Method): void {
+    switch (method.name) {
+      case "queue.declare":
+        if (method.passive || (method.durable && !method.exclusive && !method.autoDelete)) return;
+        this.everExclusive ||= method.exclusive;
+        return this.remember(method.exclusive ? this.exclusive : this.shared, method.queue, method);
+      case "exchange.declare":
+        if (!method.durable || method.autoDelete) this.remember(this.exchanges, method.exchange, method);
+        return;
+      case "queue.delete":
+        this.exclusive.delete(method.queue);
+        this.shared.delete(method.queue);
+        return;
+      case "queue.bind":
+      case "queue.unbind":
+      case "exchange.bind":
+      case "exchange.unbind": {
+        const source = sourceOf(method);
+        const key = JSON.stringify([source, method.routingKey, method.arguments.toString("latin1")]);
+        const target = "queue" in method ? this.queue(method.queue) : this.exchanges.get(method.destination);
+        if (method.name === "queue.bind" || method.name === "exchange.bind")
+          target?.bindings.set(key, method);
+        else target?.bindings.delete(key);
+        return;
+      }
+      default:
+    }
+  }
+
+  private remember<Declare>(all: Map<string, Declared<Declare>>, name: string, method: Declare): void {
+    this.hasTransient = true;
+    all.set(name, { method, bindings: all.get(name)?.bindings ?? new Map() });
+    if (all.size > REMEMBERED_DECLARES && (all as unknown) !== this.exclusive)
+      all.delete(all.keys().next().value!);
+  }
+
+  /** Any client's delete takes this one's bindings with it. */
+  exchangeDeleted(exchange: string): void {
+    this.exchanges.delete(exchange);
+    for (const all of [this.exclusive, this.shared, this.exchanges]) {
+      for (const { bindings } of all.values()) {
+        for (const [key, binding] of bindings) if (sourceOf(binding) === exchange) bindings.delete(key);
+      }
+    }
+  }
+
+  isExclusive(queue: string): boolean {
+    return this.exclusive.has(queue);
+  }
+
+  /** Whether a node deletes one of its exclusive queues when these consumers go. Sync cannot bring that back. */
+  diesWith(consumers: Iterable<Consumer>): boolean {
+    return [...consumers].some(({ queue }) => this.exclusive.get(queue)?.method.autoDelete);
+  }
+
+  consumerEnded(queue: string): void {
+    if (!this.queue(queue)?.method.autoDelete || this.client.consumes(queue)) return;
+    this.exclusive.delete(queue);
+    this.shared.delete(queue);
+  }
+
+  /**
+   * Declares it on a new link, and returns the node's refusal if there is one. Sync brings shared queues
+   * to the other nodes, from the home; only the home itself, on a new broker of its cluster, needs them from here.
+   */
+  *restore(link: Link): Task<CloseReason | undefined> {
+    const { hub, links, writable } = this.client;
+    // The link of a client that has gone only carries its last publishes.
+    if (!writable) return undefined;
+    const wake = (): void => this.client.wake();
+    const isGoneFromHome = function* (check: Method): Task<boolean> {
+      const home = hub.home && hub.home !== link.node ? links.usable(hub.home) : undefined;
+      if (!home) return false;
+      // The joining node must not wait for a link that is not being read.
+      for (const task = askAside(home, check, wake); home.blocked === undefined && !home.wire.paused; yield) {
+        const step = task.next();
+        if (step.done) return step.value?.refusal?.replyCode === 404;
+      }
+      return false;
+    };
+    const send = (method: Method): Task<Call | undefined> => askAside(link, method, wake);
+    const restoredExchanges = new Set<string>();
+
+    for (const queue of [
+      ...this.exclusive.values(),
+      ...(link.node === hub.home ? this.consumedShared() : []),
+    ]) {
+      const name = queue.method.queue;
+      // It may have expired, or an operator may have deleted it.
+      if (yield* isGoneFromHome(passiveDeclare(name))) this.exclusive.delete(name);
+      if (!this.queue(name)) continue;
+      const refusal = (yield* send(queue.method))?.refusal;
+      if (refusal) return refusal;
+      const targets: Declared<unknown>[] = [queue];
+      for (const { bindings } of targets) {
+        for (const [key, binding] of bindings) {
+          const source = sourceOf(binding);
+          const exchange = link.node === hub.home ? this.exchanges.get(source) : undefined;
+          if (exchange && !restoredExchanges.has(source)) {
+            restoredExchanges.add(source);
+            targets.push(exchange);
+            yield* send(exchange.method);
+          }
+          const refused = bindings.has(key) ? (yield* send(binding))?.refusal : undefined;
+          if (!refused || !this.queue(name)) continue;
+          if (!(yield* isGoneFromHome(passiveExchange(source)))) return refused;
+          bindings.delete(key);
+        }
+      }
+    }
+    return undefined;
+  }
+}

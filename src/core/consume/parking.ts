@@ -1,0 +1,41 @@
+import { passiveDeclare } from "../channel/ask.ts";
+import type { Consumer } from "./consumer.ts";
+import type { Delivery } from "./deliveries.ts";
+import type { Lane } from "../upstream/lane.ts";
+import { PARKED_CHECK_MS, PARKED_MS } from "../limits.ts";
+
+/**
+ * Gives back what a busy consumer has had parked for too long, where another consumer may be idle.
+ * Only on classic queues: on a quorum queue a requeue spends the delivery limit.
+ */
+export function returnStaleParked(consumer: Consumer): void {
+  const { hub, client } = consumer.channel;
+  const isStale = (delivery: Delivery): boolean => hub.nowMs - delivery.parkedAtMs > PARKED_MS;
+  if (hub.nowMs < consumer.nextParkedCheckMs || !isStale(consumer.parked.peek()!)) return;
+  consumer.nextParkedCheckMs = hub.nowMs + PARKED_CHECK_MS;
+  const queue = hub.catalog.queue(client.vhost, consumer.queue);
+  if (queue?.type !== "classic" || queue.singleActive || consumer.method.exclusive) return;
+  const lanes = new Set(
+    consumer.parked.toArray().flatMap((delivery) => (isStale(delivery) ? [delivery.lane] : [])),
+  );
+  for (const lane of lanes) askNode(lane, consumer, isStale);
+}
+
+function askNode(lane: Lane, consumer: Consumer, isStale: (delivery: Delivery) => boolean): void {
+  // A lane of its own, because a refusal closes the lane that asked.
+  const side = lane.checkingParked ? undefined : lane.link.openLane(0xffff, { wake() {} });
+  if (!side) return;
+  lane.checkingParked = true;
+  side.call(passiveDeclare(consumer.queue), ({ reply }) => {
+    lane.checkingParked = false;
+    side.close();
+    // While messages are ready there, every other consumer is as full as this one.
+    if (reply?.name !== "queue.declare-ok" || reply.consumerCount < 2 || reply.messageCount > 0) return;
+    const { hub, deliveries } = consumer.channel;
+    hub.stats.unparked += deliveries.unpark(
+      consumer,
+      "requeue",
+      (each) => each.lane === lane && isStale(each),
+    );
+  });
+}

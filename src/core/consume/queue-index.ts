@@ -1,0 +1,63 @@
+import type { Client } from "../client/client.ts";
+import type { Consumer } from "./consumer.ts";
+import { CACHE_ENTRIES } from "../limits.ts";
+import type { Node } from "../upstream/node.ts";
+
+function keyOf(vhost: string, queue: string): string {
+  return `${vhost.length} ${vhost}${queue}`;
+}
+
+/** What this proxy's clients have in common about a queue. */
+export class QueueIndex {
+  private readonly consumers = new Map<string, Set<Consumer>>();
+  private readonly turns = new Map<string, Node>();
+
+  get size(): number {
+    return this.consumers.size;
+  }
+
+  add(vhost: string, consumer: Consumer): void {
+    const key = keyOf(vhost, consumer.queue);
+    this.consumers.set(key, (this.consumers.get(key) ?? new Set<Consumer>()).add(consumer));
+  }
+
+  remove(vhost: string, consumer: Consumer): void {
+    const key = keyOf(vhost, consumer.queue);
+    const consumers = this.consumers.get(key);
+    if (consumers?.delete(consumer) && consumers.size === 0) this.consumers.delete(key);
+  }
+
+  isConsumedBy(client: Client, queue: string): boolean {
+    for (const consumer of this.consumers.get(keyOf(client.vhost, queue)) ?? []) {
+      if (consumer.channel.client === client) return true;
+    }
+    return false;
+  }
+
+  /** To a client, parked messages are still in the queue. */
+  parked(vhost: string, queue: string): number {
+    let count = 0;
+    for (const consumer of this.consumers.get(keyOf(vhost, queue)) ?? []) count += consumer.parked.length;
+    return count;
+  }
+
+  /** Discards the parked messages of a queue that was purged or deleted, and returns their number. */
+  purgeParked(vhost: string, queue: string): number {
+    const count = this.parked(vhost, queue);
+    for (const consumer of this.consumers.get(keyOf(vhost, queue)) ?? []) {
+      consumer.channel.deliveries.unpark(consumer, "ack");
+    }
+    return count;
+  }
+
+  /** The node that the next `basic.get` tries first, so that a busy home cannot starve the others. */
+  turn(vhost: string, queue: string): Node | undefined {
+    return this.turns.get(keyOf(vhost, queue));
+  }
+
+  setTurn(vhost: string, queue: string, node: Node | undefined): void {
+    if (this.turns.size >= CACHE_ENTRIES) this.turns.clear();
+    if (node) this.turns.set(keyOf(vhost, queue), node);
+    else this.turns.delete(keyOf(vhost, queue));
+  }
+}

@@ -1,0 +1,228 @@
+import type { Method } from "../../amqp/methods.ts";
+import { findField, isTrue, stringOf } from "../../amqp/tables.ts";
+import { fromText, toText } from "../../amqp/text.ts";
+import type { PolicyDefinition, Topology } from "../fleet-view.ts";
+import { CACHE_ENTRIES } from "../limits.ts";
+
+interface QueueFacts {
+  readonly type: string;
+  /** It has a length limit, priorities or a single active consumer, which work on one node only. */
+  readonly needsOneNode: boolean;
+  readonly singleActive: boolean;
+  readonly deadLetterExchange: string | undefined;
+  readonly deadLetterKey: string | undefined;
+}
+
+/** One vhost's topology, as far as placement needs it. Names are in wire form. */
+class Vhost {
+  readonly queues = new Map<string, QueueFacts>();
+  /** Every exchange, with what it can route to. */
+  readonly exchanges = new Map<string, { queues: Set<string>; exchanges: Set<string> }>();
+  policies: Policy[][] = [[], []];
+
+  exchange(name: string): { queues: Set<string>; exchanges: Set<string> } {
+    let exchange = this.exchanges.get(name);
+    if (!exchange) this.exchanges.set(name, (exchange = { queues: new Set(), exchanges: new Set() }));
+    return exchange;
+  }
+
+  /** A setting from the user's or the operator's policy that governs an object. */
+  policy(kind: "queues" | "exchanges", name: string, key: string): unknown {
+    for (const policies of this.policies) {
+      const value = policies.find((policy) => policy.applies(kind, name))?.definition[key];
+      if (value !== undefined) return value;
+    }
+    return undefined;
+  }
+
+  addQueue(name: string, type: string | undefined, argument: (key: string) => unknown): void {
+    const setting = (key: string): unknown => argument(`x-${key}`) ?? this.policy("queues", name, key);
+    const singleActive = argument("x-single-active-consumer") === true;
+    const limited = ["max-length", "max-length-bytes", "max-priority"].some(
+      (key) => setting(key) !== undefined,
+    );
+    this.queues.set(name, {
+      type: type ?? nameIn(argument("x-queue-type")) ?? "classic",
+      needsOneNode: limited || singleActive,
+      singleActive,
+      deadLetterExchange: nameIn(setting("dead-letter-exchange")),
+      deadLetterKey: nameIn(setting("dead-letter-routing-key")),
+    });
+  }
+
+  addExchange(name: string, argument: (key: string) => unknown): void {
+    const alternate = nameIn(
+      argument("alternate-exchange") ?? this.policy("exchanges", name, "alternate-exchange"),
+    );
+    const exchange = this.exchange(name);
+    if (alternate !== undefined) exchange.exchanges.add(alternate);
+  }
+}
+
+function nameIn(value: unknown): string | undefined {
+  return typeof value === "string" ? fromText(value) : undefined;
+}
+
+/** Reads AMQP arguments as the management API would give them. */
+function argumentsIn(table: Buffer): (key: string) => unknown {
+  return (key) => {
+    const field = findField(table, key);
+    return field && (field.type === "t" ? isTrue(field) : toText(stringOf(field)));
+  };
+}
+
+class Policy {
+  readonly definition: PolicyDefinition["definition"];
+  private readonly target: string;
+  private readonly pattern: RegExp;
+
+  constructor(policy: PolicyDefinition) {
+    this.definition = policy.definition;
+    this.target = policy["apply-to"];
+    try {
+      this.pattern = new RegExp(fromText(policy.pattern));
+    } catch {
+      // RabbitMQ's patterns are PCRE. One that JavaScript cannot read is taken to match, which spreads less.
+      this.pattern = /^/;
+    }
+  }
+
+  applies(kind: "queues" | "exchanges", name: string): boolean {
+    return (
+      (this.target === "all" || (this.target === "exchanges") === (kind === "exchanges")) &&
+      this.pattern.test(name)
+    );
+  }
+}
+
+export type Declaration = Method<"queue.declare" | "queue.bind" | "exchange.declare" | "exchange.bind">;
+
+/**
+ * The home's topology as last read, plus what this proxy's clients have declared since. Removals wait
+ * for the next read: an entry too many only keeps a publish on the home.
+ */
+export class Catalog {
+  /** Rises when an answer may have changed. */
+  version = 0;
+  private vhosts = new Map<string, Vhost>();
+  private read: Topology | undefined;
+  private fresh = new Map<string, { vhost: string; method: Declaration; atMs: number }>();
+  private readonly answers = new Map<string, boolean>();
+
+  /** `readAtMs` is when the read began: declares since then may be missing from it. */
+  replace(topology: Topology, readAtMs: number): void {
+    if (topology === this.read && this.fresh.size === 0) return;
+    this.read = topology;
+    this.vhosts = new Map();
+    [topology.policies, topology.operatorPolicies].forEach((policies, index) => {
+      for (const policy of policies.toSorted((a, b) => b.priority - a.priority)) {
+        this.vhost(fromText(policy.vhost)).policies[index]!.push(new Policy(policy));
+      }
+    });
+    for (const queue of topology.queues) {
+      this.vhost(fromText(queue.vhost)).addQueue(
+        fromText(queue.name),
+        queue.type,
+        (key) => queue.arguments[key],
+      );
+    }
+    for (const exchange of topology.exchanges) {
+      this.vhost(fromText(exchange.vhost)).addExchange(
+        fromText(exchange.name),
+        (key) => exchange.arguments[key],
+      );
+    }
+    for (const { vhost, source, destination, destination_type: kind } of topology.bindings) {
+      const routes = this.vhost(fromText(vhost)).exchange(fromText(source));
+      (kind === "queue" ? routes.queues : routes.exchanges).add(fromText(destination));
+    }
+    for (const [key, { vhost, method, atMs }] of this.fresh) {
+      if (atMs < readAtMs) this.fresh.delete(key);
+      else this.apply(this.vhost(vhost), method);
+    }
+    this.changed();
+  }
+
+  /** Notes what the home has just accepted. */
+  declared(vhost: string, method: Declaration, atMs: number): void {
+    const key = `${vhost.length} ${vhost}${describe(method)}`;
+    if (this.fresh.size >= CACHE_ENTRIES && !this.fresh.has(key)) return;
+    const previous = this.fresh.get(key)?.method;
+    this.fresh.set(key, { vhost, method, atMs });
+    if (previous?.arguments.equals(method.arguments)) return;
+    this.apply(this.vhost(vhost), method);
+    this.changed();
+  }
+
+  private apply(vhost: Vhost, method: Declaration): void {
+    if (method.name === "queue.declare") {
+      const argument = argumentsIn(method.arguments);
+      // Without the argument a queue gets its vhost's default type, which only a read reveals.
+      const type = argument("x-queue-type") === undefined ? vhost.queues.get(method.queue)?.type : undefined;
+      vhost.addQueue(method.queue, type, argument);
+    } else if (method.name === "exchange.declare")
+      vhost.addExchange(method.exchange, argumentsIn(method.arguments));
+    else if (method.name === "queue.bind") vhost.exchange(method.exchange).queues.add(method.queue);
+    else vhost.exchange(method.source).exchanges.add(method.destination);
+  }
+
+  private vhost(name: string): Vhost {
+    let vhost = this.vhosts.get(name);
+    if (!vhost) this.vhosts.set(name, (vhost = new Vhost()));
+    return vhost;
+  }
+
+  private changed(): void {
+    this.version++;
+    this.answers.clear();
+  }
+
+  queue(vhost: string, name: string): QueueFacts | undefined {
+    return this.vhosts.get(vhost)?.queues.get(name);
+  }
+
+  /** Whether every queue that the publish could reach is known, and works when spread. */
+  canSpread(vhostName: string, exchange: string, routingKey: string): boolean {
+    const key = `${vhostName.length} ${vhostName}${exchange === "" ? `q${routingKey}` : `x${exchange}`}`;
+    let answer = this.answers.get(key);
+    if (answer === undefined) {
+      const vhost = this.vhosts.get(vhostName);
+      answer = vhost !== undefined && reachesOnlySpreadable(vhost, exchange, routingKey);
+      if (this.answers.size >= CACHE_ENTRIES) this.answers.clear();
+      this.answers.set(key, answer);
+    }
+    return answer;
+  }
+}
+
+function describe(method: Declaration): string {
+  if (method.name === "queue.declare") return `q${method.queue}`;
+  if (method.name === "exchange.declare") return `x${method.exchange}`;
+  if (method.name === "queue.bind") return `b${method.exchange.length} ${method.exchange}${method.queue}`;
+  return `e${method.source.length} ${method.source}${method.destination}`;
+}
+
+/** Follows bindings whatever their keys, alternate exchanges and dead-lettering. */
+function reachesOnlySpreadable(vhost: Vhost, exchange: string, routingKey: string): boolean {
+  if (!(exchange === "" ? vhost.queues.has(routingKey) : vhost.exchanges.has(exchange))) return false;
+  const queues = new Set(exchange === "" ? [routingKey] : []);
+  const exchanges = new Set(exchange === "" ? [] : [exchange]);
+  for (let seen = 0; seen < queues.size + exchanges.size;) {
+    seen = queues.size + exchanges.size;
+    for (const name of exchanges) {
+      const routes = vhost.exchanges.get(name);
+      for (const next of routes?.exchanges ?? []) exchanges.add(next);
+      for (const next of routes?.queues ?? []) queues.add(next);
+    }
+    for (const name of queues) {
+      const queue = vhost.queues.get(name);
+      if (!queue || queue.needsOneNode) return false;
+      const { deadLetterExchange, deadLetterKey } = queue;
+      if (deadLetterExchange) exchanges.add(deadLetterExchange);
+      else if (deadLetterExchange === "" && deadLetterKey !== undefined && vhost.queues.has(deadLetterKey)) {
+        queues.add(deadLetterKey);
+      }
+    }
+  }
+  return true;
+}

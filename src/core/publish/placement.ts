@@ -1,0 +1,109 @@
+import { findHeader } from "../../amqp/content.ts";
+import { ARGUMENTS_OFFSET } from "../../amqp/frames.ts";
+import { stringOf } from "../../amqp/tables.ts";
+import { holdsAt, shortStringAt, toText } from "../../amqp/text.ts";
+import type { Catalog } from "./catalog.ts";
+import type { SpreadRule } from "../fleet-view.ts";
+import type { Node } from "../upstream/node.ts";
+
+export const KEY_HEADER = "x-warren-key";
+/** Where a publish's exchange name begins. Its routing key follows. */
+export const EXCHANGE_OFFSET: number = ARGUMENTS_OFFSET + 2;
+
+/** The home, whichever node has least to do, or the node that a hash belongs to. */
+export type Placement = "home" | "any" | number;
+
+export interface Rule {
+  matches(vhost: string, exchange: string, routingKey: string): boolean;
+  readonly by: SpreadRule["by"];
+}
+
+function globToRegExp(glob = "*"): RegExp {
+  const source = glob.replace(/\*+|\?|\[!?[^\]\\]+\]|\\?[^]/gu, (part) => {
+    if (part.startsWith("*")) return ".*";
+    if (part === "?") return ".";
+    if (part.length > 2 && part.startsWith("[")) return part.replace(/^\[!/, "[^");
+    return part.replace(/^\\(?=[^])/, "").replace(/[$()*+./?[\\\]^{|}]/, "\\$&");
+  });
+  return new RegExp(`^${source}$`, "su");
+}
+
+export function compileRule(rule: SpreadRule): Rule {
+  const globs = [rule.vhost, rule.exchange, rule.routingKey].map((glob) => globToRegExp(glob));
+  return {
+    by: rule.by,
+    matches: (...names) => names.every((name, index) => globs[index]!.test(toText(name))),
+  };
+}
+
+/** FNV-1a. Every proxy, of every version, must give one key the same hash. */
+export function hashOf(wire: string): number {
+  let hash = 0x811c9dc5;
+  for (let index = 0; index < wire.length; index++)
+    hash = Math.imul(hash ^ wire.charCodeAt(index), 0x01000193);
+  return hash | 0;
+}
+
+function scramble(value: number): number {
+  let bits = Math.imul(value ^ (value >>> 16), 0x85ebca6b);
+  bits = Math.imul(bits ^ (bits >>> 13), 0xc2b2ae35);
+  return bits ^ (bits >>> 16);
+}
+
+/** The node that scores highest for a hash. When a node joins or leaves, only its own keys move. */
+export function rendezvous(nodes: readonly Node[], hash: number): Node | undefined {
+  let best: Node | undefined;
+  let bestScore = -Infinity;
+  for (const node of nodes) {
+    const score = scramble(scramble(hash) ^ node.seed);
+    if (node.takesPublishes && score > bestScore) {
+      best = node;
+      bestScore = score;
+    }
+  }
+  return best;
+}
+
+/** Places one channel's publishes. It remembers the last route, since a channel mostly repeats it. */
+export class Placer {
+  private readonly catalog: Catalog;
+  private readonly vhost: string;
+  private readonly clientSpreads: boolean;
+  /** The exchange and routing key as they lie in the frame, lengths included. */
+  private route = "";
+  private rules: readonly Rule[] = [];
+  private catalogVersion = -1;
+  private placement: Placement = "home";
+
+  constructor(catalog: Catalog, vhost: string, clientSpreads: boolean) {
+    this.catalog = catalog;
+    this.vhost = vhost;
+    this.clientSpreads = clientSpreads;
+  }
+
+  place(rules: readonly Rule[], bytes: Buffer, start: number): Placement {
+    const key = findHeader(bytes, start, KEY_HEADER);
+    if (key) return hashOf(stringOf(key));
+    if (rules.length === 0 && !this.clientSpreads) return "home";
+    const at = start + EXCHANGE_OFFSET;
+    if (
+      rules === this.rules &&
+      this.catalog.version === this.catalogVersion &&
+      holdsAt(bytes, at, this.route)
+    ) {
+      return this.placement;
+    }
+    const exchange = shortStringAt(bytes, at);
+    const routingKey = shortStringAt(bytes, at + 1 + exchange.length);
+    this.route = bytes.toString("latin1", at, at + 2 + exchange.length + routingKey.length);
+    this.rules = rules;
+    this.catalogVersion = this.catalog.version;
+    return (this.placement = this.decide(exchange, routingKey));
+  }
+
+  private decide(exchange: string, routingKey: string): Placement {
+    const by = this.rules.find((rule) => rule.matches(this.vhost, exchange, routingKey))?.by;
+    if (by) return by === "message" ? "any" : hashOf(by === "vhost" ? this.vhost : routingKey);
+    return this.clientSpreads && this.catalog.canSpread(this.vhost, exchange, routingKey) ? "any" : "home";
+  }
+}

@@ -1,0 +1,198 @@
+import { withMethod } from "../../amqp/content.ts";
+import { type Method, decodeMethod } from "../../amqp/methods.ts";
+import { holdsAt } from "../../amqp/text.ts";
+import { Fifo } from "../../support/fifo.ts";
+import type { Channel } from "../channel/channel.ts";
+import type { Lane } from "../upstream/lane.ts";
+import { COMMAND_OVERHEAD_BYTES } from "../limits.ts";
+import type { Node } from "../upstream/node.ts";
+import { EXCHANGE_OFFSET, Placer, rendezvous } from "./placement.ts";
+import { TAGGED_PREFIX, untagReplyAddress } from "./reply-address.ts";
+import { SequenceMap } from "../sequence-map.ts";
+
+/** A whole publish, kept as the bytes it came in until a node has confirmed it. */
+export class Publish {
+  bytes: Buffer;
+  start: number;
+  end: number;
+  readonly costBytes: number;
+  /** Its place among the channel's publishes. */
+  ordinal = 0;
+  /** The client's number for it, or 0 outside confirm mode. */
+  sequence = 0;
+  /** For a direct reply: the id of the only node that can take it. */
+  replyNodeId: string | undefined;
+  /** Free to go anywhere, it waits for a link to this node. */
+  awaited: Node | undefined;
+
+  constructor(bytes: Buffer, start: number, end: number) {
+    this.bytes = bytes;
+    this.start = start;
+    this.end = end;
+    this.costBytes = end - start + COMMAND_OVERHEAD_BYTES;
+  }
+}
+
+/** One channel's publishes: places them, maps their confirms back, and replays those of a lost lane. */
+export class Publisher {
+  confirming = false;
+  /** Accepted and not yet settled, whether waiting or on a lane. */
+  pending = 0;
+  /** A node has nacked one since this was last cleared. */
+  sawNack = false;
+  /** One has been given up, which happens only as the channel or its client is closed. */
+  hasAbandoned = false;
+  private readonly channel: Channel;
+  private placer: Placer | undefined;
+  /** In order, those that have no lane yet. Nothing overtakes them. */
+  private readonly waiting = new Fifo<Publish>();
+  /** Those the client awaits a confirm for. One that is abandoned stays, so no `multiple` covers it. */
+  private readonly unsettled = new SequenceMap<true>();
+  private accepted = 0;
+  private sequence = 0;
+
+  constructor(channel: Channel) {
+    this.channel = channel;
+  }
+
+  get isWaiting(): boolean {
+    return this.waiting.length > 0;
+  }
+
+  /** Takes over the publish's share of the client's held bytes. */
+  accept(publish: Publish): void {
+    publish.ordinal = this.accepted++;
+    this.pending++;
+    this.channel.hub.stats.published++;
+    if (this.confirming) this.unsettled.add((publish.sequence = ++this.sequence), true);
+    const route = publish.start + EXCHANGE_OFFSET;
+    if (publish.bytes[route] === 0 && holdsAt(publish.bytes, route + 2, TAGGED_PREFIX)) untag(publish);
+    if (this.waiting.length > 0 || !this.send(publish)) this.waiting.push(publish);
+  }
+
+  sendWaiting(): void {
+    for (let next = this.waiting.peek(); next && this.send(next); next = this.waiting.peek())
+      this.waiting.shift();
+  }
+
+  /** False if it has to wait. */
+  private send(publish: Publish): boolean {
+    const { channel } = this;
+    const { hub, client } = channel;
+    let node: Node | undefined;
+    let pinned = true;
+    if (publish.replyNodeId !== undefined) {
+      node = hub.nodes.find(({ id, mode }) => id === publish.replyNodeId && mode !== "down");
+      // Its requester's address died with the node, and RabbitMQ confirms a reply to one that has gone.
+      if (!node) return this.settle(publish, true);
+    } else if (hub.nodes.length === 1) {
+      node = hub.home;
+    } else {
+      this.placer ??= new Placer(hub.catalog, client.vhost, client.spreads);
+      const placement = this.placer.place(hub.rules, publish.bytes, publish.start);
+      pinned = placement !== "any";
+      if (placement === "any") node = publish.awaited = client.links.leastBusy(publish.awaited);
+      else node = placement === "home" ? hub.home : rendezvous(hub.nodes, placement);
+    }
+    if (!node || !hub.home) return false;
+    let lane = channel.laneOn(node);
+    if (!lane && client.links.gaveUpOn(node)) {
+      const other = publish.replyNodeId === undefined ? client.links.anyForPublishes() : undefined;
+      if (!other) return this.abandon(publish);
+      lane = channel.laneOn(other);
+    }
+    if (!lane) return false;
+    const sequence = lane.publish(publish, client.frameMax);
+    publish.awaited = undefined;
+    lane.node.unconfirmed++;
+    lane.node.published++;
+    if (pinned) lane.link.isNeeded = true;
+    if (lane.timedSequence === 0) {
+      lane.timedSequence = sequence;
+      lane.timedAtMs = hub.host.clockMs();
+    }
+    return true;
+  }
+
+  confirmed(lane: Lane, sequence: number, multiple: boolean, accepted: boolean): void {
+    const { publishes } = lane;
+    const last = multiple && sequence === 0 ? Number.MAX_SAFE_INTEGER : sequence;
+    for (
+      let next = multiple ? publishes.lowest() : last;
+      next <= last;
+      next = multiple ? publishes.lowest() : Infinity
+    ) {
+      const publish = publishes.take(next);
+      if (!publish) throw new Error(`node ${lane.node.name} confirmed ${next}, which is not outstanding`);
+      lane.node.unconfirmed--;
+      this.settle(publish, accepted);
+      if (next === lane.timedSequence) {
+        const { stats, host } = this.channel.hub;
+        stats.observeLatency(host.clockMs() - lane.timedAtMs);
+        lane.timedSequence = 0;
+      }
+    }
+  }
+
+  private settle(publish: Publish, accepted: boolean): true {
+    const { channel } = this;
+    const { sequence } = publish;
+    this.pending--;
+    channel.client.release(publish.costBytes);
+    if (accepted) channel.hub.stats.confirmed++;
+    else {
+      channel.hub.stats.nacked++;
+      this.sawNack = true;
+    }
+    if (sequence === 0) return true;
+    this.unsettled.take(sequence);
+    if (channel.writable) {
+      channel.client.wire.settle(
+        channel.number,
+        sequence,
+        accepted ? "ack" : "discard",
+        this.unsettled.lowest() > sequence,
+      );
+    }
+    return true;
+  }
+
+  private abandon(publish: Publish): true {
+    this.pending--;
+    this.channel.client.release(publish.costBytes);
+    this.hasAbandoned = true;
+    this.channel.hub.stats.abandoned++;
+    return true;
+  }
+
+  /** Takes back a lane's publishes: those from `replayFrom` on go out again, in their first order. */
+  reclaim(lane: Lane, replayFrom: number): void {
+    const replays: Publish[] = [];
+    for (const [sequence, publish] of lane.publishes.takeAll()) {
+      lane.node.unconfirmed--;
+      if (sequence >= replayFrom) replays.push(publish);
+      else this.abandon(publish);
+    }
+    if (replays.length === 0) return;
+    this.channel.hub.stats.replayed += replays.length;
+    const all = [...replays, ...this.waiting.extract()].sort((a, b) => a.ordinal - b.ordinal);
+    for (const publish of all) this.waiting.push(publish);
+  }
+
+  abandonWaiting(): void {
+    for (const publish of this.waiting.extract()) this.abandon(publish);
+  }
+}
+
+function untag(publish: Publish): void {
+  const method = decodeMethod(publish.bytes, publish.start) as Method<"basic.publish">;
+  const reply = untagReplyAddress(method.routingKey);
+  if (!reply) return;
+  publish.bytes = withMethod(publish.bytes.subarray(publish.start, publish.end), {
+    ...method,
+    routingKey: reply.address,
+  });
+  publish.start = 0;
+  publish.end = publish.bytes.length;
+  publish.replyNodeId = reply.nodeId;
+}

@@ -1,0 +1,180 @@
+import { reframe } from "../../amqp/content.ts";
+import { ARGUMENTS_OFFSET, copyOf, methodIdAt, readLongLong } from "../../amqp/frames.ts";
+import { ACK, DELIVER, GET_OK, type Method, NACK, RETURN, decodeMethod } from "../../amqp/methods.ts";
+import { type CloseReason, NORMAL_CLOSE } from "../../amqp/refusal.ts";
+import { holdsAt, shortStringAt } from "../../amqp/text.ts";
+import { Call } from "./call.ts";
+import type { Consumer } from "../consume/consumer.ts";
+import type { Delivery } from "../consume/deliveries.ts";
+import type { Link } from "./link.ts";
+import type { Node } from "./node.ts";
+import type { Publish } from "../publish/publisher.ts";
+import { SequenceMap } from "../sequence-map.ts";
+import type { Disposition } from "../wire.ts";
+
+export interface LaneOwner {
+  /** A call was answered, or the lane finished closing. */
+  wake(): void;
+  confirmed?(lane: Lane, sequence: number, multiple: boolean, accepted: boolean): void;
+  delivered?(lane: Lane, bytes: Buffer, start: number, end: number): void;
+  returned?(lane: Lane, bytes: Buffer, start: number, end: number): void;
+  cancelled?(lane: Lane, consumerTag: string): void;
+  /** The link went, or the node closed the lane: over `culprit`, or else over a publish or a timeout. */
+  lost?(lane: Lane, reason: CloseReason | undefined, culprit: Call | undefined): void;
+}
+
+/** One channel on one link. It is never reused: a late frame or ack for it can reach nothing else. */
+export class Lane {
+  readonly link: Link;
+  readonly node: Node;
+  readonly number: number;
+  state: "open" | "closing" | "gone" = "open";
+  /** Unconfirmed, by the node's sequence number. */
+  readonly publishes = new SequenceMap<Publish>();
+  /** Unsettled, parked or not, by the node's delivery tag. */
+  readonly deliveries = new SequenceMap<Delivery>();
+  /** From `basic.consume` being sent until the consumer is cancelled here. */
+  readonly consumers = new Map<string, Consumer>();
+  /** It has carried nothing but publishes, so closing it changes nothing that a client could see. */
+  onlyPublished = true;
+  /** The publish whose latency is being measured, and when it was sent. */
+  timedSequence = 0;
+  timedAtMs = 0;
+  /** The node is being asked whether another consumer could take what is parked from here. */
+  checkingParked = false;
+  private owner: LaneOwner | undefined;
+  private calls: Call[] = [];
+  private nextSequence = 1;
+  private prefetch = 0;
+  private globalPrefetch = 0;
+  private lastConsumer: Consumer | undefined;
+
+  constructor(link: Link, number: number, owner: LaneOwner) {
+    this.link = link;
+    this.node = link.node;
+    this.number = number;
+    this.owner = owner;
+    // Nothing waits for open-ok: a node handles a channel's frames in order.
+    this.call({ name: "channel.open", outOfBand: "" });
+    this.onlyPublished = true;
+  }
+
+  call(method: Method, onDone?: (call: Call) => void): Call {
+    const call = new Call(this, method, this.nextSequence);
+    call.onDone = onDone;
+    this.onlyPublished = false;
+    this.calls.push(call);
+    this.link.wire.method(this.number, method);
+    return call;
+  }
+
+  /** Returns the publish's sequence number here. */
+  publish(publish: Publish, clientFrameMax: number): number {
+    const { wire, frameMax } = this.link;
+    if (this.nextSequence === 1) wire.method(this.number, { name: "confirm.select", nowait: true });
+    if (frameMax < clientFrameMax) {
+      const message = reframe(publish.bytes.subarray(publish.start, publish.end), frameMax);
+      wire.frames(this.number, message, 0, message.length);
+    } else {
+      wire.frames(this.number, publish.bytes, publish.start, publish.end);
+    }
+    this.publishes.add(this.nextSequence, publish);
+    return this.nextSequence++;
+  }
+
+  /** On a lane that has gone this does nothing: the node has requeued the message. */
+  settle(tag: number, disposition: Disposition): void {
+    if (this.state !== "open") return;
+    this.deliveries.take(tag);
+    this.link.wire.settle(this.number, tag, disposition, this.deliveries.lowest() > tag);
+  }
+
+  /** Sends what it takes to reach these limits. A per-consumer `basic.qos` clears the global one. */
+  setQos(prefetch: number, globalPrefetch: number): void {
+    const qos = { name: "basic.qos", prefetchSize: 0 } as const;
+    if (prefetch !== this.prefetch) {
+      this.call({ ...qos, prefetchCount: prefetch, global: false });
+      this.noteQos(prefetch, false);
+    }
+    this.setGlobalQos(globalPrefetch);
+  }
+
+  setGlobalQos(prefetchCount: number): void {
+    if (prefetchCount === this.globalPrefetch) return;
+    this.call({ name: "basic.qos", prefetchSize: 0, prefetchCount, global: true });
+    this.noteQos(prefetchCount, true);
+  }
+
+  noteQos(prefetchCount: number, global: boolean): void {
+    this.globalPrefetch = global ? prefetchCount : 0;
+    if (!global) this.prefetch = prefetchCount;
+  }
+
+  /** The consumer whose tag is the short string at `offset`. */
+  consumerAt(bytes: Buffer, offset: number): Consumer | undefined {
+    const last = this.lastConsumer;
+    if (last && bytes[offset] === last.tag.length && holdsAt(bytes, offset + 1, last.tag)) return last;
+    return (this.lastConsumer = this.consumers.get(shortStringAt(bytes, offset)));
+  }
+
+  forget(consumer: Consumer): void {
+    if (this.consumers.get(consumer.tag) === consumer) this.consumers.delete(consumer.tag);
+    this.lastConsumer = undefined;
+  }
+
+  /** The owner hears of nothing more, but is woken at the end if it asks. */
+  close(waiter?: LaneOwner): void {
+    if (this.state !== "open") return;
+    this.state = "closing";
+    this.owner = waiter;
+    this.link.wire.method(this.number, { name: "channel.close", ...NORMAL_CLOSE });
+  }
+
+  command(bytes: Buffer, start: number, end: number): void {
+    if (this.state !== "open") return this.whileClosing(decodeMethod(bytes, start));
+    const id = methodIdAt(bytes, start);
+    if (id === DELIVER) return this.owner?.delivered?.(this, bytes, start, end);
+    if (id === ACK || id === NACK) {
+      const at = start + ARGUMENTS_OFFSET;
+      return this.owner?.confirmed?.(this, readLongLong(bytes, at), (bytes[at + 8]! & 1) !== 0, id === ACK);
+    }
+    if (id === RETURN) return this.owner?.returned?.(this, bytes, start, end);
+    const method = decodeMethod(bytes, start);
+    if (method.name === "basic.cancel") return this.owner?.cancelled?.(this, method.consumerTag);
+    if (method.name === "channel.close") {
+      this.link.wire.method(this.number, { name: "channel.close-ok" });
+      return this.end(method);
+    }
+    // Answers are not in order: consume-ok and cancel-ok come from the queue, and later ones overtake them.
+    const index = this.calls.findIndex((each) => each.isAnsweredBy(method));
+    const call = index < 0 ? undefined : this.calls.splice(index, 1)[0];
+    if (!call) throw new Error(`node ${this.node.name} sent ${method.name}, which answers nothing`);
+    this.link.hurry();
+    call.reply = method;
+    if (id === GET_OK) call.message = copyOf(bytes, start, end);
+    call.finish();
+    this.owner?.wake();
+  }
+
+  private whileClosing(method: Method): void {
+    // When closes cross, each side answers the other's, and the number is free only after both.
+    if (method.name === "channel.close") this.link.wire.method(this.number, { name: "channel.close-ok" });
+    else if (method.name === "channel.close-ok") this.end(undefined);
+  }
+
+  /** Called once, when the node has closed the lane or the link has gone. */
+  end(reason: CloseReason | undefined): void {
+    const { owner, calls } = this;
+    const wasOpen = this.state === "open";
+    this.state = "gone";
+    this.owner = undefined;
+    this.calls = [];
+    this.link.release(this);
+    const culprit = reason && Call.blame(calls, reason);
+    if (culprit) culprit.refusal = reason;
+    if (wasOpen) owner?.lost?.(this, reason, culprit);
+    for (const call of calls) call.finish();
+    this.deliveries.takeAll();
+    owner?.wake();
+  }
+}

@@ -1,0 +1,275 @@
+import { PROTOCOL_HEADER } from "../../amqp/frames.ts";
+import { type Method, type MethodName, decodeMethod } from "../../amqp/methods.ts";
+import { CommandReader, type CommandSink } from "../../amqp/reader.ts";
+import { type CloseReason, NORMAL_CLOSE, Refusal } from "../../amqp/refusal.ts";
+import type { Peer } from "../host.ts";
+import type { Hub } from "../hub.ts";
+import { Lane, type LaneOwner } from "./lane.ts";
+import {
+  BACKGROUND_LOGINS,
+  FAREWELL_MS,
+  HANDSHAKE_MS,
+  LINK_FRAME_MAX,
+  LINK_HEARTBEAT_S,
+  SMALLEST_FRAME_MAX,
+} from "../limits.ts";
+import type { Login } from "../client/login.ts";
+import type { Node } from "./node.ts";
+import { Pacer } from "./pacer.ts";
+import { Wire } from "../wire.ts";
+
+/** What a client has agreed after its login. */
+export interface Session {
+  readonly vhost: string;
+  readonly frameMax: number;
+}
+
+export interface LinkOwner {
+  readonly login: Login | undefined;
+  readonly session: Session | undefined;
+  /** It moved a stage on, was blocked or unblocked, or has an answer to `update-secret`. */
+  linkChanged(link: Link): void;
+  /** Called before its lanes end. `reason` is the node's, if it gave one. */
+  linkLost(link: Link, reason: CloseReason | undefined, cause: string): void;
+  /** Called after its lanes have ended. */
+  wake(): void;
+  /** It has read a chunk, and may have filled the client's output. */
+  linkRead(): void;
+  broken(error: unknown): void;
+}
+
+type Stage =
+  "connecting" | "greeted" | "authenticating" | "authenticated" | "opening" | "open" | "closing" | "gone";
+
+/** The stage in which each of a node's handshake methods is due. */
+const HANDSHAKE_STAGES: Partial<Record<MethodName, Stage>> = {
+  "connection.start": "connecting",
+  "connection.tune": "authenticating",
+  "connection.open-ok": "opening",
+};
+
+/** A node may send a header frame of any size that another client was allowed to publish. */
+const LARGEST_FRAME_BYTES = 128 * 1024 * 1024;
+
+/** One client's connection to one node. Its handshake goes as far as the client's own has. */
+export class Link implements Peer, CommandSink {
+  readonly node: Node;
+  readonly wire: Wire;
+  readonly reader: CommandReader = new CommandReader(this, LARGEST_FRAME_BYTES, Infinity);
+  owner: LinkOwner;
+  stage: Stage = "connecting";
+  tune: Method<"connection.tune"> | undefined;
+  frameMax = 0;
+  /** The node's reason, while an alarm keeps it from reading this link. */
+  blocked: string | undefined;
+  /** The client cannot do without it: it carries a publish that could not go elsewhere, or owes an answer. */
+  isNeeded = false;
+  /** The node closed it over something the client sent, which a replay might send again. */
+  poisoned = false;
+  secretsPending = 0;
+  /** Read from the real clock before the node saw the credentials. */
+  loginAtMs = 0;
+  private readonly hub: Hub;
+  private readonly lanes = new Map<number, Lane>();
+  private readonly pacer = new Pacer();
+  /** In the chunk being read. */
+  private commands = 0;
+  private deadlineMs: number;
+  /** It counts among its node's logins under way. */
+  private loggingIn: boolean;
+
+  constructor(hub: Hub, node: Node, owner: LinkOwner) {
+    this.hub = hub;
+    this.node = node;
+    this.owner = owner;
+    this.deadlineMs = hub.nowMs + HANDSHAKE_MS;
+    this.loggingIn = owner.session !== undefined;
+    if (this.loggingIn) node.logins++;
+    node.links++;
+    hub.stats.linksOpened++;
+    this.wire = new Wire(hub.host.connect(node.name, this), hub.outbox);
+    this.wire.raw(PROTOCOL_HEADER);
+  }
+
+  get laneCount(): number {
+    return this.lanes.size;
+  }
+
+  /** Whether a lane number is about to come free. */
+  get hasClosingLane(): boolean {
+    return [...this.lanes.values()].some((lane) => lane.state === "closing");
+  }
+
+  /** Takes the client's own number where it can, which spares rewriting frames. Undefined if none is free. */
+  openLane(preferred: number, owner: LaneOwner): Lane | undefined {
+    const most = this.tune!.channelMax || 0xffff;
+    if (this.lanes.size >= most) return undefined;
+    let number = Math.min(preferred, most);
+    while (this.lanes.has(number)) number = number === 1 ? most : number - 1;
+    const lane = new Lane(this, number, owner);
+    this.lanes.set(number, lane);
+    return lane;
+  }
+
+  release(lane: Lane): void {
+    this.lanes.delete(lane.number);
+  }
+
+  receive(chunk: Buffer, length: number = chunk.length): void {
+    this.wire.heard = true;
+    try {
+      const { stats } = this.hub;
+      const confirmedBefore = stats.confirmed;
+      this.commands = 0;
+      this.reader.push(chunk, 0, length);
+      this.owner.linkRead();
+      this.wire.rest(
+        this.pacer.restAfter(this.hub, this.commands, stats.confirmed - confirmedBefore, length),
+      );
+    } catch (error) {
+      if (!(error instanceof Refusal)) this.owner.broken(error);
+      this.closed(
+        error instanceof Refusal ? `it does not speak AMQP 0-9-1 (${error.message})` : "internal error",
+      );
+    }
+  }
+
+  /** The client waits for an answer on it. */
+  awaited(): void {
+    if (this.blocked !== undefined) this.isNeeded = true;
+  }
+
+  hurry(): void {
+    this.pacer.hurry(this.hub);
+  }
+
+  drained(): void {}
+
+  oversized(): void {}
+
+  command(channel: number, bytes: Buffer, start: number, end: number): void {
+    this.commands++;
+    if (channel === 0) this.connectionMethod(decodeMethod(bytes, start));
+    else this.lanes.get(channel)?.command(bytes, start, end);
+  }
+
+  private connectionMethod(method: Method): void {
+    const expected = HANDSHAKE_STAGES[method.name] ?? this.stage;
+    if (expected !== this.stage) return this.closed(`it sent ${method.name} out of turn`);
+    switch (method.name) {
+      case "connection.close":
+        this.wire.method(0, { name: "connection.close-ok" });
+        this.wire.end();
+        return this.lose(method, method.replyText);
+      case "connection.close-ok":
+        return this.closed("closed");
+      case "connection.start":
+        if (this.node === this.hub.home) this.hub.serverProperties = method.properties;
+        this.stage = "greeted";
+        break;
+      case "connection.tune":
+        this.tune = method;
+        this.stage = "authenticated";
+        break;
+      case "connection.open-ok":
+        this.stage = "open";
+        this.deadlineMs = Infinity;
+        this.endLogin();
+        break;
+      case "connection.blocked":
+        this.blocked = method.reason;
+        break;
+      case "connection.unblocked":
+        this.blocked = undefined;
+        this.isNeeded = false;
+        break;
+      case "connection.update-secret-ok":
+        this.secretsPending--;
+        break;
+      default:
+        return this.closed(`it sent ${method.name}, which Warren does not support`);
+    }
+    this.advance();
+    this.owner.linkChanged(this);
+  }
+
+  /** Sends the next step of the handshake, if the client has supplied it. */
+  advance(): void {
+    const { login, session } = this.owner;
+    if (this.stage === "greeted" && login) {
+      this.loginAtMs = this.hub.host.clockMs();
+      this.wire.method(0, login.startOk());
+      this.stage = "authenticating";
+    } else if (this.stage === "authenticated" && session) {
+      // The client's own frame size, where the node allows it, lets bodies pass in their frames.
+      const { channelMax, frameMax } = this.tune!;
+      this.frameMax = Math.max(
+        SMALLEST_FRAME_MAX,
+        Math.min(Math.max(session.frameMax, LINK_FRAME_MAX), frameMax || Infinity),
+      );
+      this.wire.heartbeatMs = LINK_HEARTBEAT_S * 1000;
+      this.wire.method(0, {
+        name: "connection.tune-ok",
+        channelMax,
+        frameMax: this.frameMax,
+        heartbeat: LINK_HEARTBEAT_S,
+      });
+      this.wire.method(0, { name: "connection.open", vhost: session.vhost, capabilities: "", insist: false });
+      this.stage = "opening";
+    }
+  }
+
+  /** A link whose login is under way may have sent the old secret, so it is built again. */
+  updateSecret(method: Method<"connection.update-secret">): void {
+    if (this.stage !== "open") return this.closed("its secret changed");
+    this.secretsPending++;
+    this.wire.method(0, method);
+  }
+
+  private endLogin(): void {
+    if (!this.loggingIn) return;
+    this.loggingIn = false;
+    this.node.logins--;
+    // One that is woken may no longer need its turn.
+    for (const next of this.node.awaitingLogin) {
+      if (this.node.logins >= BACKGROUND_LOGINS) return;
+      this.node.awaitingLogin.delete(next);
+      next.wake();
+    }
+  }
+
+  close(): void {
+    if (this.stage === "closing") return;
+    if (this.stage !== "open") return this.closed("closed");
+    this.stage = "closing";
+    this.deadlineMs = this.hub.nowMs + FAREWELL_MS;
+    this.wire.setPaused(false);
+    this.wire.method(0, { name: "connection.close", ...NORMAL_CLOSE });
+  }
+
+  tick(): void {
+    if (this.hub.nowMs >= this.deadlineMs) this.closed("it did not answer in time");
+    else if (!this.wire.tick(this.hub.nowMs)) this.closed("it missed its heartbeats");
+  }
+
+  closed(cause: string): void {
+    if (this.stage !== "gone") this.lose(undefined, cause);
+  }
+
+  private lose(reason: CloseReason | undefined, cause: string): void {
+    this.wire.destroy();
+    this.reader.stop();
+    this.node.links--;
+    const owner = this.owner;
+    try {
+      owner.linkLost(this, reason, cause);
+      this.stage = "gone";
+      for (const lane of this.lanes.values()) lane.end(undefined);
+      owner.wake();
+    } catch (error) {
+      this.stage = "gone";
+      owner.broken(error);
+    }
+    this.endLogin();
+  }
+}

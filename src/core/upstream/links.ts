@@ -1,0 +1,320 @@
+import { type CloseReason, reason } from "../../amqp/refusal.ts";
+import { toText } from "../../amqp/text.ts";
+import type { Task } from "./call.ts";
+import type { Channel } from "../channel/channel.ts";
+import type { Client } from "../client/client.ts";
+import type { Hub } from "../hub.ts";
+import type { Lane } from "./lane.ts";
+import {
+  ATTACH_MS,
+  ATTACH_RETRY_MS,
+  BACKGROUND_LOGINS,
+  LINK_BREAKS,
+  LINK_RETRY_MS,
+  LOGIN_SYNC_MS,
+} from "../limits.ts";
+import { Link, type LinkOwner, type Session } from "./link.ts";
+import type { Login } from "../client/login.ts";
+import type { Node } from "./node.ts";
+
+/** A client's dealings with one run of one node. It is thrown away, whole, when that node fails. */
+class Attachment {
+  link: Link | undefined;
+  /** Lanes may open on the link. */
+  usable = false;
+  /** The link holds the client's exclusive queues. */
+  restored = false;
+  restoring: Task<CloseReason | undefined> | undefined;
+  retryAtMs = 0;
+  /** Since when it has been without a restored link, through a failure. */
+  failingSinceMs: number | undefined;
+  problem = "";
+  /** A link broke without a word. If the next one opens, the node had not failed. */
+  broke = false;
+  breaks = 0;
+  brokeAtMs = 0;
+  /** The node refuses a login that the home accepted, until it is repaired. */
+  behind = false;
+  /** Set once there will be no further attempt. */
+  final: CloseReason | undefined;
+}
+
+/** Whether the broker closed a link over its own state, and not over the client. */
+function isNodeFailure({ replyCode, replyText }: CloseReason, wasOpen: boolean): boolean {
+  if (replyCode === 320)
+    return /with reason 'shutdown'|put into maintenance mode|vhost '.*' is down/.test(replyText);
+  return replyCode === 541 && !wasOpen;
+}
+
+/** A client's links: opens them, rebuilds them, and decides whether a loss is the client's business. */
+export class Links implements LinkOwner {
+  private readonly client: Client;
+  private readonly hub: Hub;
+  private readonly attachments = new Map<Node, Attachment>();
+  private released = false;
+
+  constructor(client: Client) {
+    this.client = client;
+    this.hub = client.hub;
+  }
+
+  get login(): Login | undefined {
+    return this.client.login;
+  }
+
+  get session(): Session | undefined {
+    return this.client.session;
+  }
+
+  all(): Link[] {
+    const links: Link[] = [];
+    for (const { link } of this.attachments.values()) if (link) links.push(link);
+    return links;
+  }
+
+  usable(node: Node): Link | undefined {
+    const attachment = this.attachments.get(node);
+    return attachment?.usable ? attachment.link : undefined;
+  }
+
+  /** Its link to a node at whatever stage, which it starts if it may. */
+  ensure(node: Node, urgent: boolean): Link | undefined {
+    if (node.mode === "down" || this.released) return undefined;
+    let attachment = this.attachments.get(node);
+    if (!attachment) this.attachments.set(node, (attachment = new Attachment()));
+    if (attachment.link || attachment.final || this.hub.nowMs < attachment.retryAtMs) return attachment.link;
+    // After a failure only a new link shows that the node is alive.
+    attachment.link = attachment.failingSinceMs === undefined ? this.hub.pool.take(node, this) : undefined;
+    if (attachment.link) this.opened(attachment, attachment.link);
+    else if (urgent || node.logins < BACKGROUND_LOGINS) attachment.link = new Link(this.hub, node, this);
+    else node.awaitingLogin.add(this);
+    if (attachment.link) node.awaitingLogin.delete(this);
+    return attachment.link;
+  }
+
+  openLane(node: Node, channel: Channel, urgent: boolean): Lane | undefined {
+    this.ensure(node, urgent);
+    const link = this.usable(node);
+    const lane = link?.openLane(channel.number, channel);
+    if (link && !lane && !link.hasClosingLane && link.laneCount <= this.client.channels.size) {
+      const text = `node ${node.name} allows only ${link.laneCount} channels`;
+      this.giveUp(this.attachments.get(node)!, reason("NOT_ALLOWED", text));
+    }
+    return lane;
+  }
+
+  /** Whether a link to the node is worth waiting for. */
+  isComing(node: Node): boolean {
+    const attachment = this.attachments.get(node);
+    return node.mode !== "down" && !this.released && !attachment?.final && !attachment?.behind;
+  }
+
+  /** Why there will be no link to the node. The client has been closed with it. */
+  gaveUpOn(node: Node): CloseReason | undefined {
+    return this.attachments.get(node)?.final;
+  }
+
+  isRestored(node: Node): boolean {
+    return this.attachments.get(node)?.restored === true;
+  }
+
+  anyForPublishes(): Node | undefined {
+    return this.hub.nodes.find((node) => node.takesPublishes && this.usable(node) && !this.gaveUpOn(node));
+  }
+
+  private isClear(node: Node): boolean {
+    if (node.mode !== "up") return false;
+    const attachment = this.attachments.get(node);
+    return !attachment || (attachment.failingSinceMs === undefined && attachment.link?.blocked === undefined);
+  }
+
+  /** The node with least unconfirmed work, ties in rotation. It keeps an earlier choice that still holds. */
+  leastBusy(chosen: Node | undefined): Node | undefined {
+    if (chosen && this.isClear(chosen)) return chosen;
+    const { hub } = this;
+    const { nodes } = hub;
+    let best = -1;
+    for (let step = 1; step <= nodes.length; step++) {
+      const index = (hub.rotation + step) % nodes.length;
+      const node = nodes[index]!;
+      if ((best < 0 || node.unconfirmed < nodes[best]!.unconfirmed) && this.isClear(node)) best = index;
+    }
+    if (best < 0) return hub.home;
+    hub.rotation = best;
+    return nodes[best];
+  }
+
+  /** A blocked link is the client's concern unless its publishes can go elsewhere. */
+  blockedReason(): string | undefined {
+    for (const { link } of this.attachments.values()) {
+      if (link?.blocked === undefined) continue;
+      if (link.isNeeded || !this.hub.nodes.some((node) => this.isClear(node))) return link.blocked;
+    }
+    return undefined;
+  }
+
+  setPaused(paused: boolean): void {
+    // A link that is still being set up delivers nothing, and a joining node waits for it.
+    for (const { link, usable } of this.attachments.values()) link?.wire.setPaused(paused && usable);
+  }
+
+  linkChanged(link: Link): void {
+    const attachment = this.attachments.get(link.node)!;
+    if (link.stage === "open" && !attachment.restored && !attachment.restoring && !attachment.usable) {
+      this.opened(attachment, link);
+    }
+    this.wake();
+  }
+
+  private opened(attachment: Attachment, link: Link): void {
+    attachment.behind = false;
+    if (attachment.broke && this.client.owned.diesWithLink) {
+      const lost = "which deleted this connection's exclusive and auto-delete queues there";
+      this.client.dismiss(reason("CONNECTION_FORCED", `the link to node ${link.node.name} broke, ${lost}`));
+    }
+    attachment.broke = false;
+    this.failing(attachment, "it did not answer", 0);
+    attachment.restoring = this.client.owned.restore(link);
+    this.restore(attachment, link);
+  }
+
+  private restore(attachment: Attachment, link: Link): void {
+    const task = attachment.restoring!;
+    // Taken out while it runs: a generator cannot be entered twice.
+    attachment.restoring = undefined;
+    const { done, value: refusal } = task.next();
+    if (!done) {
+      attachment.restoring = task;
+    } else if (refusal) {
+      // Often the node has not yet noticed that the previous link is dead. The client need not wait for a follower.
+      attachment.usable = link.node !== this.hub.home;
+      this.failing(attachment, toText(refusal.replyText), ATTACH_RETRY_MS);
+      this.hub.disagree(link.node, `it refused a client's exclusive queue: ${attachment.problem}`);
+    } else {
+      attachment.usable = attachment.restored = true;
+      attachment.failingSinceMs = undefined;
+    }
+  }
+
+  /** A lost lane has taken an exclusive queue with it, on a node that is not the home. */
+  restoreAgain(node: Node): void {
+    const attachment = this.attachments.get(node);
+    if (!attachment?.restored || node === this.hub.home) return;
+    attachment.restored = false;
+    this.failing(attachment, "it deleted an auto-delete queue", 0);
+    this.hub.disagree(node, "it deleted a client's auto-delete queue");
+  }
+
+  private failing(attachment: Attachment, problem: string, retryInMs: number): void {
+    attachment.problem = problem;
+    attachment.failingSinceMs ??= this.hub.nowMs;
+    attachment.retryAtMs = this.hub.nowMs + retryInMs;
+  }
+
+  private giveUp(attachment: Attachment, closeReason: CloseReason): void {
+    attachment.final = closeReason;
+    this.client.close(closeReason);
+  }
+
+  linkLost(link: Link, closeReason: CloseReason | undefined, cause: string): void {
+    const { hub, client } = this;
+    const { node } = link;
+    const attachment = this.attachments.get(node);
+    if (attachment?.link !== link) return;
+    attachment.link = attachment.restoring = undefined;
+    attachment.usable = attachment.restored = false;
+    if (this.released) return;
+    const wasOpen = link.stage === "open";
+    this.failing(attachment, toText(cause), wasOpen && !closeReason ? 0 : LINK_RETRY_MS);
+
+    if (!closeReason || isNodeFailure(closeReason, wasOpen)) {
+      hub.host.suspect(node.name);
+      if (!wasOpen) return;
+      attachment.broke ||= !closeReason;
+      attachment.breaks = hub.nowMs - attachment.brokeAtMs < ATTACH_MS ? attachment.breaks + 1 : 1;
+      if (attachment.breaks === 1) attachment.brokeAtMs = hub.nowMs;
+      if (attachment.breaks < LINK_BREAKS) return;
+      this.giveUp(
+        attachment,
+        reason("CONNECTION_FORCED", `the link to node ${node.name} keeps breaking: ${cause}`),
+      );
+    } else if (wasOpen) {
+      link.poisoned = closeReason.replyCode !== 320;
+      if (link.poisoned) {
+        // A new link would only be asked the same thing again.
+        attachment.final = closeReason;
+        for (const channel of client.channels) channel.dropCommands();
+      }
+      client.close(closeReason);
+    } else if (node !== hub.home && hub.nowMs - client.openedAtMs < LOGIN_SYNC_MS) {
+      attachment.behind = true;
+      hub.disagree(node, `it refused a login that the home accepted: ${attachment.problem}`);
+    } else {
+      this.giveUp(attachment, closeReason);
+    }
+  }
+
+  /** These nodes have failed, moved or left the fleet. */
+  drop(nodes: readonly Node[]): void {
+    const links = nodes.map((node) => this.attachments.get(node)?.link);
+    for (const node of nodes) {
+      this.attachments.delete(node);
+      node.awaitingLogin.delete(this);
+    }
+    for (const link of links) link?.closed("node failed");
+  }
+
+  /** Moves on whatever was waiting for a reply or a turn. */
+  advance(): void {
+    const { hub, client } = this;
+    if (client.needsEveryLink) for (const node of hub.nodes) this.ensure(node, false);
+    for (const attachment of this.attachments.values()) {
+      if (attachment.restoring) this.restore(attachment, attachment.link!);
+    }
+  }
+
+  tick(): void {
+    const { hub, client } = this;
+    let due = false;
+    for (const [node, attachment] of this.attachments) {
+      attachment.link?.tick();
+      if (attachment.failingSinceMs === undefined || attachment.final || this.released) continue;
+      if (hub.nowMs - attachment.failingSinceMs >= ATTACH_MS) {
+        const text = `cannot attach to node ${node.name}: ${attachment.problem}`;
+        this.giveUp(attachment, reason("CONNECTION_FORCED", text));
+      } else if (attachment.link?.stage === "open" && hub.nowMs >= attachment.retryAtMs) {
+        attachment.restoring ??= client.owned.restore(attachment.link);
+      }
+      due = true;
+    }
+    if (due || (this.attachments.size < hub.reachableCount && client.needsEveryLink)) client.wake();
+  }
+
+  /** The client is done: each link goes to the pool or closes. */
+  release(reusable: boolean): void {
+    if (this.released) return;
+    this.released = true;
+    const { login, session } = this;
+    for (const [node, attachment] of this.attachments) {
+      const { link } = attachment;
+      node.awaitingLogin.delete(this);
+      attachment.restoring = undefined;
+      attachment.usable = false;
+      if (link && reusable && login && session && this.hub.pool.offer(link, login, session))
+        attachment.link = undefined;
+      else link?.close();
+    }
+  }
+
+  wake(): void {
+    this.hub.guard(this.client, () => this.client.wake());
+  }
+
+  linkRead(): void {
+    this.client.applyPressure();
+  }
+
+  broken(error: unknown): void {
+    this.client.broken(error);
+  }
+}

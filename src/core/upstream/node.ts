@@ -1,0 +1,28 @@
+import type { NodeMode } from "../fleet-view.ts";
+
+/** One node as the core sees it: the fleet's word on it, and this proxy's traffic to it. */
+export class Node {
+  readonly name: string;
+  id = "";
+  /** The id, hashed, for rendezvous hashing. */
+  seed = 0;
+  mode: NodeMode = "down";
+  /** The fleet's generation of it. */
+  generation = -1;
+  /** Publishes sent and not yet settled. */
+  unconfirmed = 0;
+  published = 0;
+  delivered = 0;
+  links = 0;
+  /** Logins under way, and who waits for a turn. */
+  logins = 0;
+  readonly awaitingLogin = new Set<{ wake(): void }>();
+
+  constructor(name: string) {
+    this.name = name;
+  }
+
+  get takesPublishes(): boolean {
+    return this.mode === "up" || this.mode === "blocked";
+  }
+}

@@ -1,0 +1,187 @@
+import { Agent, buildConnector, type Dispatcher } from "undici";
+import type { NodeConfig } from "../../config/config.ts";
+import { codeOf, messageOf, UserError } from "../../support/errors.ts";
+import { MiB } from "../../support/units.ts";
+import { dialerOf, shellWord } from "./connect.ts";
+
+const CONNECT_TIMEOUT_MS = 5000;
+const MAX_REASON_LENGTH = 300;
+const DEFAULT_TIMEOUT_MS = 60_000;
+/** About a million bindings. */
+const MAX_RESPONSE_BYTES = 256 * MiB;
+
+/** The node or its management API failed. It is the operator's to mend, and no fault of a loop. */
+export class ManagementError extends UserError {
+  readonly status: number | undefined;
+
+  constructor(message: string, status?: number) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** Every HTTP connection to a node starts here. */
+export function managementAgent(node: NodeConfig): Agent {
+  const dialer = dialerOf(node);
+  const connect: buildConnector.connector = (target, done) => {
+    const options = { ...dialer.options(target.hostname), timeout: CONNECT_TIMEOUT_MS };
+    // undici would verify the name in the Host header, which through managementListen is the caller's.
+    buildConnector(options)({ ...target, servername: undefined }, (...result) => {
+      if (result[1]) dialer.watch(result[1]);
+      done(...result);
+    });
+  };
+  return new Agent({ connect, maxResponseSize: MAX_RESPONSE_BYTES });
+}
+
+/** Builds a path below /api, escaping each value as one segment. */
+export function path(parts: TemplateStringsArray, ...values: readonly string[]): string {
+  return String.raw({ raw: parts }, ...values.map(encodeURIComponent));
+}
+
+export interface CallOptions {
+  readonly body?: unknown;
+  readonly timeoutMs?: number;
+}
+
+/** One node's management API, under the proxy's own login. */
+export class Management {
+  readonly agent: Agent;
+  readonly #node: NodeConfig;
+  #index: number;
+
+  /** `index` picks which of a cluster's URLs is tried first. */
+  constructor(node: NodeConfig, index = 0) {
+    this.#node = node;
+    this.#index = index;
+    this.agent = managementAgent(node);
+  }
+
+  get url(): string {
+    return this.#node.management[this.#index % this.#node.management.length]!;
+  }
+
+  /** Fails the calls in flight. */
+  close(): void {
+    this.agent.destroy().catch(() => {});
+  }
+
+  /** Resolves to undefined if there is no such thing. */
+  async get<T>(apiPath: string, options?: CallOptions): Promise<T | undefined> {
+    const text = await this.call("GET", apiPath, options);
+    return text === undefined ? undefined : this.parse<T>(text);
+  }
+
+  /** For a list that every RabbitMQ has. */
+  async list<T>(apiPath: string, options?: CallOptions): Promise<T[]> {
+    const rows = await this.get<T[]>(apiPath, options);
+    if (!Array.isArray(rows)) throw this.#notRabbit();
+    return rows;
+  }
+
+  parse<T>(text: string): T {
+    try {
+      return JSON.parse(quoteLongIntegers(text)) as T;
+    } catch {
+      throw this.#notRabbit();
+    }
+  }
+
+  /** Resolves to the response's text, or to undefined for 404. */
+  async call(
+    method: Dispatcher.HttpMethod,
+    apiPath: string,
+    options: CallOptions = {},
+  ): Promise<string | undefined> {
+    const { status, text } = await this.#send(method, apiPath, options);
+    if (status === 404) return undefined;
+    if (status < 300) return text;
+    const reason = reasonIn(text);
+    const { username } = this.#node;
+    if (status === 401 && /not (management|administrator|monitor) user/i.test(reason)) {
+      throw new ManagementError(
+        `user "${username}" is not an administrator: run rabbitmqctl set_user_tags ${shellWord(username)} administrator`,
+        status,
+      );
+    }
+    if (status === 401 && method === "GET") {
+      throw new ManagementError(
+        `the management API at ${this.url} refused the login of user "${username}" (${reason}): check ` +
+          `that it is this node's, and run rabbitmqctl set_user_tags ${shellWord(username)} administrator`,
+        status,
+      );
+    }
+    const call = `${method} /api${apiPath.split("?")[0]}`;
+    throw new ManagementError(`${call} at ${this.url} answered ${status} ${reason}`.trim(), status);
+  }
+
+  async #send(
+    method: Dispatcher.HttpMethod,
+    apiPath: string,
+    { body, timeoutMs = DEFAULT_TIMEOUT_MS }: CallOptions,
+  ): Promise<{ status: number; text: string }> {
+    const { username, password, management } = this.#node;
+    for (let attempt = 1; ; attempt++) {
+      const { url } = this;
+      const { origin, pathname } = new URL(url);
+      try {
+        const response = await this.agent.request({
+          origin,
+          method,
+          path: `${pathname.replace(/\/$/, "")}/api${apiPath}`,
+          headers: {
+            authorization: `Basic ${Buffer.from(`${username}:${password}`).toString("base64")}`,
+            "content-type": "application/json",
+          },
+          body: body === undefined ? null : unquoteLongIntegers(JSON.stringify(body)),
+          headersTimeout: timeoutMs,
+          bodyTimeout: timeoutMs,
+        });
+        return { status: response.statusCode, text: await response.body.text() };
+      } catch (error) {
+        if (url === this.url) this.#index++;
+        // Every call is idempotent. A kept-alive socket may have been closed just as it was reused.
+        const broken = ["UND_ERR_SOCKET", "ECONNRESET", "EPIPE"].includes(codeOf(error) ?? "");
+        if (!this.agent.destroyed && attempt < management.length + Number(broken)) continue;
+        throw new ManagementError(
+          `the management API at ${url} does not answer (${messageOf(error)}): run ` +
+            `rabbitmq-plugins enable rabbitmq_management, or correct the node's management URL`,
+        );
+      }
+    }
+  }
+
+  #notRabbit(): ManagementError {
+    return new ManagementError(
+      `${this.url} is not RabbitMQ's management API: correct the node's management URL`,
+    );
+  }
+}
+
+/** The start of the reason in an error's body, on one line. */
+function reasonIn(body: string): string {
+  try {
+    const { reason = "" } = JSON.parse(body) as { reason?: unknown };
+    return termText(reason).replace(/\s+/g, " ").trim().slice(0, MAX_REASON_LENGTH);
+  } catch {
+    return "";
+  }
+}
+
+/** A reason may be an Erlang term, whose strings arrive as lists of bytes. */
+function termText(term: unknown): string {
+  if (!Array.isArray(term)) return typeof term === "string" ? term : JSON.stringify(term);
+  return term.every(Number.isInteger) ? Buffer.from(term).toString() : term.map(termText).join(" ");
+}
+
+/** An argument such as 2^63 - 1 would come out of a JavaScript number changed, so it travels as marked text. */
+function quoteLongIntegers(json: string): string {
+  if (!/[:,[]\s*-?\d{16}/.test(json)) return json;
+  return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g, (token) =>
+    /^-?\d{16,}$/.test(token) ? `"\\u0000integer ${token}"` : token,
+  );
+}
+
+export function unquoteLongIntegers(json: string): string {
+  return json.replace(/(?<!\\)"\\u0000integer (-?\d+)"/g, "$1");
+}

@@ -1,0 +1,105 @@
+import type { NodeAddress, NodeConfig } from "../../config/config.ts";
+import { formatAddress } from "../../support/address.ts";
+import { BrokerProbe } from "./broker-probe.ts";
+
+const keyOf = (address: NodeAddress): string => `${address.tls} ${formatAddress(address)}`;
+
+/**
+ * Says whether a node is alive and which of its addresses links should use. All addresses of a cluster
+ * are probed all the time, so that a move needs no new connection and never looks like an outage.
+ */
+export class Probe {
+  /** Undefined until one address has answered or all have failed. */
+  alive: boolean | undefined;
+  /** Rises whenever links must move. */
+  generation = 0;
+  /** Rises whenever the whole node may have been away. A move within a cluster leaves it alone. */
+  life = 0;
+
+  #node: NodeConfig;
+  readonly #downAfterMs: () => number;
+  readonly #changed: () => void;
+  #brokers: BrokerProbe[] = [];
+  #current: { broker: BrokerProbe; incarnation: number } | undefined;
+
+  constructor(node: NodeConfig, downAfterMs: () => number, changed: () => void) {
+    this.#node = node;
+    this.#downAfterMs = downAfterMs;
+    this.#changed = changed;
+    this.#brokers = node.addresses.map((address) => this.#watch(address));
+  }
+
+  get address(): NodeAddress {
+    return (this.#current?.broker ?? this.#brokers[0]!).address;
+  }
+
+  /** The position of `address` in the node's list. */
+  get index(): number {
+    return this.#current ? this.#brokers.indexOf(this.#current.broker) : 0;
+  }
+
+  get responsive(): boolean {
+    return this.#brokers.some((broker) => broker.responsive);
+  }
+
+  get refused(): boolean {
+    return !this.alive && this.#brokers.some((broker) => broker.refused);
+  }
+
+  get version(): string {
+    return this.#current?.broker.version ?? "";
+  }
+
+  get reason(): string {
+    return this.#brokers.flatMap((broker) => (broker.alive ? [] : [broker.reason])).join("; ");
+  }
+
+  brokers(): { address: string; alive: boolean }[] {
+    return this.#brokers.map((broker) => ({
+      address: formatAddress(broker.address),
+      alive: broker.alive === true,
+    }));
+  }
+
+  probeNow(): void {
+    this.#current?.broker.probeNow();
+  }
+
+  /** Takes a new login or list of addresses. Addresses that stay keep their connections. */
+  async reconfigure(node: NodeConfig): Promise<void> {
+    this.#node = node;
+    const old = this.#brokers;
+    this.#brokers = node.addresses.map(
+      (address) => old.find((broker) => keyOf(broker.address) === keyOf(address)) ?? this.#watch(address),
+    );
+    this.#choose();
+    await Promise.all(old.filter((broker) => !this.#brokers.includes(broker)).map((broker) => broker.stop()));
+  }
+
+  async stop(): Promise<void> {
+    await Promise.all(this.#brokers.map((broker) => broker.stop()));
+  }
+
+  #watch(address: NodeAddress): BrokerProbe {
+    return new BrokerProbe(
+      address,
+      () => this.#node,
+      this.#downAfterMs,
+      () => this.#choose(),
+    );
+  }
+
+  #choose(): void {
+    const was = this.#current;
+    const living = this.#brokers.filter((broker) => broker.alive);
+    if (!was || !living.includes(was.broker) || was.broker.incarnation !== was.incarnation) {
+      const broker = living.find((other) => other !== was?.broker) ?? living[0];
+      this.#current = broker && { broker, incarnation: broker.incarnation };
+      if (broker) this.generation++;
+      if (broker && (!was || broker === was.broker)) this.life++;
+      const undecided = this.alive === undefined && this.#brokers.some(({ alive }) => alive === undefined);
+      this.alive = broker ? true : undecided ? undefined : false;
+    }
+    this.#changed();
+  }
+}

@@ -1,0 +1,178 @@
+/** How a proxy gets its first record: from the nodes, or by founding the fleet. */
+
+import { UserError } from "../../support/errors.ts";
+import type { Item, Snapshot } from "../sync/definitions.ts";
+import { claim, diskId, exchangeAll, identify } from "./keeper.ts";
+import { ManagementError } from "../rabbit/management.ts";
+import { randomId, type Contact } from "../member.ts";
+import { unrelated } from "../sync/plan.ts";
+import { chooseStart, fleetsOf, type Witness } from "./quorum.ts";
+import { NOTHING } from "../sync/reader.ts";
+import { foundRecord, has, setMark, type FleetRecord } from "./record.ts";
+import type { Roster } from "../roster.ts";
+
+const RETRY_MS = 1000;
+/** Empty nodes that are no majority wait this long for the rest, which may have contents and be booting. */
+const EMPTY_GRACE_MS = 10_000;
+
+/** What the node holds that the home does not know of. */
+export function strangeTo(roster: Roster, home: Snapshot, node: Snapshot): Item[] {
+  const configs = roster.members.map(({ config }) => config);
+  return unrelated(home, node, {
+    users: ["guest", ...configs.map(({ username }) => username)],
+    vhosts: ["/", ...configs.map(({ vhost }) => vhost)],
+  });
+}
+
+export function witnesses(roster: Roster): Witness[] {
+  return roster.members.map(({ name, defaultTag, contact }) => ({
+    name,
+    tag: defaultTag,
+    found: contact?.found,
+  }));
+}
+
+/** Starts from a record that the nodes carry. */
+export function resume(roster: Roster, record: FleetRecord): void {
+  for (const contact of roster.contacts()) identify(roster, contact, record);
+  roster.begin(record);
+}
+
+/** Starts a new fleet. The others are enrolled at once, which shows a proxy that founds it too its twin. */
+export async function found(roster: Roster, home: Contact, others: readonly Contact[]): Promise<void> {
+  const nodes = await Promise.all(
+    [home, ...others].map(async (contact) => ({
+      contact,
+      id: contact.found?.kind === "none" ? await diskId(contact) : randomId(),
+      tag: contact.member.defaultTag,
+    })),
+  );
+  const record = foundRecord(randomId(), Date.now(), nodes[0]!.id, nodes);
+  await claim(
+    home,
+    nodes[0]!.id,
+    () => record,
+    () => {
+      for (const { contact, id } of nodes) {
+        const taken = roster.contacts().some((other) => other.id === id);
+        if (!taken) contact.id = contact.member.lastId = id;
+      }
+      roster.begin(record);
+    },
+  );
+  roster.journal.note("info", home.name, `founded the fleet on node ${home.name}`);
+}
+
+/** The loop that runs until there is a record. */
+export class Starter {
+  readonly #roster: Roster;
+  #emptySince: number | undefined;
+  #foundingAt = 0;
+
+  constructor(roster: Roster) {
+    this.#roster = roster;
+  }
+
+  async turn(): Promise<number> {
+    const roster = this.#roster;
+    if (roster.lone || roster.record) return RETRY_MS;
+    if (roster.source) return this.#grow(roster.source);
+    if (this.#pending()) return RETRY_MS;
+    const start = chooseStart(witnesses(roster));
+    if (start.kind === "resume") {
+      roster.blind = {};
+      resume(roster, start.record);
+    } else if (start.kind === "wait") this.#explain(start.reason);
+    // Founding reads every node's definitions, so it is not tried at each change.
+    else if (performance.now() >= this.#foundingAt) {
+      try {
+        await this.#tryFounding();
+      } catch (error) {
+        if (!(error instanceof UserError)) throw error;
+        this.#explain(error.message);
+      }
+      this.#foundingAt = performance.now() + RETRY_MS;
+    }
+    return RETRY_MS;
+  }
+
+  #pending(): boolean {
+    return this.#roster.members.some(({ probe, contact }) =>
+      contact ? !contact.found && !contact.trouble : probe.alive === undefined,
+    );
+  }
+
+  /** The node that served alone stays the home, unless another proxy has grown the fleet and moved it. */
+  async #grow(incumbent: Contact): Promise<number> {
+    const roster = this.#roster;
+    const own = incumbent.found;
+    if (this.#pending()) return RETRY_MS;
+    if (own?.kind === "record") {
+      const { record } =
+        fleetsOf(witnesses(roster)).find((fleet) => fleet.record.fleet === own.record.fleet) ?? own;
+      // If it is stale it has served apart from the recorded home, and may have what that lacks.
+      resume(roster, setMark(record, own.node, "diverged", has(record, own.node, "stale")));
+    } else if (own?.kind === "none" && performance.now() >= this.#foundingAt) {
+      this.#foundingAt = performance.now() + RETRY_MS;
+      await found(roster, incumbent, []).catch((error: unknown) => {
+        if (!(error instanceof UserError)) throw error;
+        this.#explain(error.message);
+      });
+    }
+    return RETRY_MS;
+  }
+
+  async #tryFounding(): Promise<void> {
+    const roster = this.#roster;
+    const first = roster.members.find((member) => member === roster.incumbent?.member);
+    if (first && !first.contact?.found) {
+      throw new UserError(
+        `node ${first.name} served alone and cannot be read: \`warren promote NODE\` starts without it`,
+      );
+    }
+    const contacts = roster.contacts().filter((contact) => contact.found);
+    const contents = await Promise.all(contacts.map(({ reader }) => reader.snapshot()));
+    const filled = contacts.filter((_, index) => strangeTo(roster, NOTHING, contents[index]!).length > 0);
+    if (filled.length === 0) this.#mayFoundOnEmpty(contacts.length);
+
+    const covers = (ours: Snapshot): boolean =>
+      contents.every((theirs) => strangeTo(roster, ours, theirs).length === 0);
+    const home = contacts[contents.findIndex(covers)];
+    if (!home) {
+      const names = filled.map(({ name }) => name).join(", ");
+      throw new UserError(
+        `nodes ${names} have different contents and no record: \`warren promote NODE\` chooses the home`,
+      );
+    }
+    // Another proxy may have founded the fleet, and begun to copy, while the definitions were read.
+    const read = await exchangeAll(roster, contacts);
+    if (read.includes(false)) throw new ManagementError("a node's record could not be read");
+    if (roster.record || contacts.some((contact) => contact.found?.kind !== "none")) return;
+    await found(
+      roster,
+      home,
+      contacts.filter((contact) => contact !== home),
+    );
+  }
+
+  /** Serving from an empty node is wrong if one that could not be read has the contents. */
+  #mayFoundOnEmpty(answering: number): void {
+    const { members } = this.#roster;
+    const unread = members.find(({ contact, probe }) => probe.refused || (contact && !contact.found));
+    if (unread) throw new UserError(`the other nodes are empty, and node ${unread.name} cannot be read`);
+    this.#emptySince ??= performance.now();
+    if (answering * 2 <= members.length && performance.now() - this.#emptySince < EMPTY_GRACE_MS) {
+      throw new UserError(
+        `the nodes that answer are empty, so the others get ${EMPTY_GRACE_MS / 1000} s to start`,
+      );
+    }
+  }
+
+  #explain(reason: string): void {
+    const roster = this.#roster;
+    if (reason === roster.startReason) return;
+    roster.startReason = reason;
+    roster.decide();
+    roster.journal.note("warn", undefined, `cannot serve yet: ${reason}`);
+  }
+}

@@ -1,0 +1,124 @@
+import { createHash } from "node:crypto";
+import { setImmediate as breathe } from "node:timers/promises";
+import type { PolicyDefinition, Topology } from "../../core/fleet-view.ts";
+import {
+  KINDS,
+  SHAPES,
+  toItem,
+  type Item,
+  type Items,
+  type Kind,
+  type Row,
+  type Snapshot,
+} from "./definitions.ts";
+import { ManagementError, type Management } from "../rabbit/management.ts";
+
+/** How many rows are worked on before traffic gets the event loop back. */
+const SLICE_ROWS = 500;
+
+export const NOTHING = Object.fromEntries(KINDS.map((kind) => [kind, new Map()])) as unknown as Snapshot;
+
+/** Reads one node's definitions. Callers at the same time share a read, and an unchanged list is not parsed. */
+export class Reader {
+  /** How long the last whole read took. */
+  costMs = 0;
+
+  readonly #management: () => Management;
+  readonly #onRead: (snapshot: Snapshot, ageMs: number) => void;
+  readonly #lists = new Map<Kind, { digest: string; items: Items }>();
+  /** Stays the same object while nothing changes. */
+  #whole = NOTHING;
+  #latest: { beganAt: number; snapshot: Promise<Snapshot> } | undefined;
+
+  constructor(management: () => Management, onRead: (snapshot: Snapshot, ageMs: number) => void) {
+    this.#management = management;
+    this.#onRead = onRead;
+  }
+
+  /** From a read that began at `notBefore` or later. */
+  snapshot(notBefore = performance.now()): Promise<Snapshot> {
+    if (this.#latest && this.#latest.beganAt >= notBefore) return this.#latest.snapshot;
+    const beganAt = performance.now();
+    const latest = { beganAt, snapshot: this.#readAll(beganAt) };
+    this.#latest = latest;
+    latest.snapshot.catch(() => {
+      if (this.#latest === latest) this.#latest = undefined;
+    });
+    return latest.snapshot;
+  }
+
+  /** What is at a path from `rereadPath` now. */
+  async reread(kind: Kind, apiPath: string): Promise<Items> {
+    if (apiPath === SHAPES[kind].list) return this.#readList(kind);
+    return index(kind, [(await this.#management().get<Row | Row[]>(apiPath)) ?? []].flat());
+  }
+
+  async #readAll(beganAt: number): Promise<Snapshot> {
+    const snapshot: Partial<Record<Kind, Items>> = {};
+    // Dependants first, so that whatever is listed has what it depends on, unless that was just deleted.
+    for (const kind of KINDS.toReversed()) snapshot[kind] = await this.#readList(kind);
+    this.costMs = performance.now() - beganAt;
+    if (KINDS.some((kind) => snapshot[kind] !== this.#whole[kind])) this.#whole = snapshot as Snapshot;
+    this.#onRead(this.#whole, this.costMs);
+    return this.#whole;
+  }
+
+  async #readList(kind: Kind): Promise<Items> {
+    const management = this.#management();
+    const text = await management.call("GET", SHAPES[kind].list);
+    const digest = createHash("sha256")
+      .update(text ?? "")
+      .digest("base64");
+    const known = this.#lists.get(kind);
+    if (known?.digest === digest) return known.items;
+    const rows = text === undefined ? undefined : management.parse<Row[]>(text);
+    // Taking a missing list for an empty one would have sync remove everything of its kind.
+    if (!Array.isArray(rows)) throw new ManagementError(`${management.url} does not list its ${kind}`);
+    const items = await index(kind, rows);
+    this.#lists.set(kind, { digest, items });
+    return items;
+  }
+}
+
+export function rereadPath({ kind, row }: Item): string {
+  return SHAPES[kind].reread?.(row) ?? SHAPES[kind].list;
+}
+
+const topologies = new WeakMap<Snapshot, Topology>();
+
+/** The same object for the same snapshot, which the core then need not index again. */
+export function topologyOf(snapshot: Snapshot): Topology {
+  if (!topologies.has(snapshot)) topologies.set(snapshot, buildTopology(snapshot));
+  return topologies.get(snapshot)!;
+}
+
+function buildTopology(snapshot: Snapshot): Topology {
+  const rows = (kind: Kind): Row[] => Array.from(snapshot[kind].values(), ({ row }) => row);
+  return {
+    queues: rows("queues"),
+    exchanges: rows("exchanges"),
+    bindings: rows("bindings"),
+    policies: rows("policies") as unknown as PolicyDefinition[],
+    operatorPolicies: rows("parameters")
+      .filter(({ component }) => component === "operator_policy")
+      .map(
+        (row) =>
+          ({
+            "apply-to": "all",
+            priority: 0,
+            ...(row["value"] as object),
+            vhost: row.vhost,
+          }) as PolicyDefinition,
+      ),
+  };
+}
+
+async function index(kind: Kind, rows: readonly Row[]): Promise<Items> {
+  const items = new Map<string, Item>();
+  for (const [position, row] of rows.entries()) {
+    if (position % SLICE_ROWS === SLICE_ROWS - 1) await breathe();
+    const item = toItem(kind, row);
+    if (item) items.set(item.key, item);
+  }
+  return items;
+}

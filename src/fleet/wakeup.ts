@@ -1,0 +1,35 @@
+/** Wakes one waiter. A call while nobody waits ends the next wait at once, so none is lost. */
+export class Wakeup {
+  #woken = false;
+  #resume: (() => void) | undefined;
+
+  wake(): void {
+    this.#woken = true;
+    this.#resume?.();
+  }
+
+  async wait(timeoutMs: number, signal: AbortSignal): Promise<void> {
+    if (!this.#woken && !signal.aborted) {
+      await new Promise<void>((resolve) => {
+        const resume = (): void => {
+          clearTimeout(timer);
+          signal.removeEventListener("abort", resume);
+          this.#resume = undefined;
+          resolve();
+        };
+        const timer = setTimeout(resume, timeoutMs);
+        signal.addEventListener("abort", resume);
+        this.#resume = resume;
+      });
+    }
+    this.#woken = false;
+  }
+}
+
+/** Resolves when the work has, the time is up or the signal comes, whichever is first. */
+export async function within(work: Promise<unknown>, timeoutMs: number, signal: AbortSignal): Promise<void> {
+  const wakeup = new Wakeup();
+  const wake = (): void => wakeup.wake();
+  work.then(wake, wake);
+  await wakeup.wait(timeoutMs, signal);
+}

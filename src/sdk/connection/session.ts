@@ -1,0 +1,181 @@
+import type { Writable } from "node:stream";
+import {
+  type Channel,
+  type ChannelModel,
+  type ConfirmChannel,
+  connect,
+  credentials,
+  type SocketOptions,
+} from "amqplib";
+import { socketOf } from "../../certs/dialer.ts";
+import { messageOf } from "../../support/errors.ts";
+import type { Endpoint } from "./endpoint.ts";
+import { WarrenError } from "../errors.ts";
+import { FAREWELL_MS, REPLY_TIMEOUT_MS } from "../limits.ts";
+import type { ClientTls } from "./tls.ts";
+import { Topology } from "./topology.ts";
+import { onAbort, settlesWithin } from "../waits.ts";
+
+export interface SessionSettings {
+  readonly name: string | undefined;
+  readonly connectTimeoutMs: number;
+  readonly queueType: string | undefined;
+  readonly tls: ClientTls;
+}
+
+function isExternal({ hasLogin }: Endpoint, { tls }: SessionSettings): boolean {
+  return !hasLogin && tls.hasCertificate;
+}
+
+/** The one place where a new AMQP connection's socket options are made. */
+function socketOptions(endpoint: Endpoint, settings: SessionSettings): SocketOptions {
+  return {
+    ...(endpoint.secure && settings.tls.dialer.options(endpoint.amqp.hostname!)),
+    ...(isExternal(endpoint, settings) && { credentials: credentials.external() }),
+    noDelay: true,
+    keepAlive: true,
+    keepAliveDelay: 30_000,
+    clientProperties: { "warren-spread": true, connection_name: settings.name },
+  };
+}
+
+/** One AMQP connection. What was learnt on it dies with it, and no wait on it outlives it. */
+export class Session {
+  readonly address: string;
+  readonly model: ChannelModel;
+  readonly topology: Topology;
+  readonly frameMaxBytes: number;
+  /** Never rejects. */
+  readonly ended: Promise<WarrenError>;
+  alive = true;
+  /** Why the broker takes no publishes now. */
+  blockedBy: string | undefined;
+  readonly #socket: AbortController;
+
+  static async open(endpoint: Endpoint, settings: SessionSettings, signal: AbortSignal): Promise<Session> {
+    const socket = new AbortController();
+    const giveUp = (): void => socket.abort(new Error(`no answer in ${settings.connectTimeoutMs} ms`));
+    const timer = setTimeout(giveUp, settings.connectTimeoutMs);
+    const forget = onAbort(signal, giveUp);
+    const gaveUp = new Promise<never>((_, reject) =>
+      onAbort(socket.signal, () => reject(socket.signal.reason)),
+    );
+    const opening = async (): Promise<Session> => {
+      const options = { ...socketOptions(endpoint, settings), signal: socket.signal };
+      socket.signal.throwIfAborted();
+      return new Session(endpoint.address, await connect(endpoint.amqp, options), socket, settings);
+    };
+    try {
+      return await Promise.race([opening(), gaveUp]);
+    } catch (error) {
+      throw explain(endpoint, isExternal(endpoint, settings), socket.signal.reason ?? error);
+    } finally {
+      clearTimeout(timer);
+      forget();
+    }
+  }
+
+  private constructor(
+    address: string,
+    model: ChannelModel,
+    socket: AbortController,
+    settings: SessionSettings,
+  ) {
+    this.address = address;
+    this.model = model;
+    this.#socket = socket;
+    this.frameMaxBytes = (model.connection as unknown as { frameMax: number }).frameMax;
+    this.topology = new Topology(this, settings.queueType);
+    // After a protocol error amqplib would wait for the peer's goodbye, with no deadline.
+    model.on("error", (error: Error) => this.drop(error.message));
+    model.on("blocked", (reason: string) => (this.blockedBy = reason));
+    model.on("unblocked", () => (this.blockedBy = undefined));
+    this.ended = new Promise((resolve) => {
+      model.once("close", (error?: Error) => {
+        this.alive = false;
+        const why = messageOf(socket.signal.reason ?? error ?? "it was closed");
+        resolve(new WarrenError("CONNECTION_LOST", `lost the connection to ${address}: ${why}`));
+        // amqplib only half-closes, which a frozen peer never completes.
+        socket.abort();
+      });
+    });
+    settings.tls.dialer.watch(socketOf(model));
+    batchWrites(socketOf(model));
+  }
+
+  /** Awaits the answer to a method. A broker that gives none loses the connection, which rejects the wait. */
+  async call<Reply>(reply: Promise<Reply>): Promise<Reply> {
+    const timer = setTimeout(() => {
+      // A blocked connection is not read, and a new one would be blocked too.
+      if (this.blockedBy !== undefined) timer.refresh();
+      else this.drop(`no answer in ${REPLY_TIMEOUT_MS} ms`);
+    }, REPLY_TIMEOUT_MS);
+    try {
+      return await reply;
+    } finally {
+      clearTimeout(timer);
+    }
+  }
+
+  channel(): Promise<Channel> {
+    return this.#adopt(this.model.createChannel());
+  }
+
+  confirmChannel(): Promise<ConfirmChannel> {
+    return this.#adopt(this.model.createConfirmChannel());
+  }
+
+  drop(why: string): void {
+    this.#socket.abort(new Error(why));
+  }
+
+  async close(): Promise<void> {
+    if (this.alive) await settlesWithin(this.model.close(), FAREWELL_MS);
+    this.drop("it was closed");
+    await this.ended;
+  }
+
+  async #adopt<Opened extends Channel>(opening: Promise<Opened>): Promise<Opened> {
+    const channel = await this.call(opening);
+    if (!this.alive) throw await this.ended;
+    channel.on("error", () => {});
+    return channel;
+  }
+}
+
+/** amqplib makes a system call for each publish and each ack. This makes one for all those of a tick. */
+function batchWrites(socket: Writable): void {
+  const write = socket.write.bind(socket);
+  const flush = (): void => socket.uncork();
+  socket.write = (bytes: Buffer) => {
+    if (socket.writableCorked === 0) {
+      socket.cork();
+      process.nextTick(flush);
+    }
+    return write(bytes);
+  };
+}
+
+function explain(endpoint: Endpoint, external: boolean, error: unknown): WarrenError {
+  const { address, vhost, amqp } = endpoint;
+  const message = messageOf(error);
+  if (external && /^Handshake terminated by server: 403|SASL mechanism/.test(message)) {
+    const advice = "map its identity to a login there, or put a login in the URL";
+    return new WarrenError("LOGIN_REFUSED", `${address} refused the certificate as a login: ${advice}`);
+  }
+  if (message.startsWith("Handshake terminated by server: 403")) {
+    const login = `the login of "${amqp.username}"`;
+    return new WarrenError("LOGIN_REFUSED", `${address} refused ${login}: check the user name and password`);
+  }
+  // amqplib drops the text of a close at this step.
+  if (message.startsWith("Expected ConnectionOpenOk")) {
+    const causes = `it does not exist, "${amqp.username}" may not use it, or it takes no connections now`;
+    return new WarrenError("VHOST_REFUSED", `${address} refused the vhost "${vhost}": ${causes}`);
+  }
+  // In TLS 1.3 the client's handshake is over before the server has judged its certificate.
+  const wasCut = endpoint.secure && /closed abruptly|ECONNRESET|EPIPE/.test(message);
+  const hint = wasCut
+    ? "; it may need a client certificate, or have refused this one, and its log says why"
+    : "";
+  return new WarrenError("UNREACHABLE", `cannot connect to ${address}: ${message}${hint}`, { cause: error });
+}

@@ -1,0 +1,154 @@
+import fc from "fast-check";
+import { expect, test } from "vitest";
+import {
+  describe,
+  type Item,
+  type Kind,
+  KINDS,
+  type Row,
+  type Snapshot,
+  toItem,
+} from "../../src/fleet/sync/definitions.ts";
+import { itemOf, plan, type Step, unrelated } from "../../src/fleet/sync/plan.ts";
+
+fc.configureGlobal({ seed: 4, numRuns: 500 });
+
+function snapshot(rows: Partial<Record<Kind, object[]>>): Snapshot {
+  const items = (kind: Kind) => (rows[kind] ?? []).flatMap((row) => toItem(kind, row as Row) ?? []);
+  return Object.fromEntries(
+    KINDS.map((kind) => [kind, new Map(items(kind).map((item) => [item.key, item]))]),
+  ) as any;
+}
+
+const vhost = fc.constantFrom("/", "v");
+const name = fc.constantFrom("x", "y", "z");
+const user = fc.constantFrom("login", "app");
+const table = fc.constantFrom({}, { a: 1, b: 2 }, { b: 2, a: 1 }, { a: 2 });
+const some = (shape: object) => fc.array(fc.record(shape as any) as fc.Arbitrary<object>, { maxLength: 5 });
+const anySnapshot = (exclusive: fc.Arbitrary<boolean>) =>
+  fc
+    .record({
+      vhosts: some({ name: vhost }),
+      users: some({ name: user, password_hash: name, tags: fc.constantFrom([], ["administrator"]) }),
+      permissions: some({ vhost, user, read: name }),
+      policies: some({ vhost, name, definition: table }),
+      exchanges: some({ vhost, name, type: fc.constantFrom("direct", "topic"), arguments: table }),
+      queues: some({ vhost, name, exclusive, arguments: table }),
+      bindings: some({
+        vhost,
+        source: name,
+        destination: name,
+        destination_type: fc.constantFrom("queue", "exchange"),
+        arguments: table,
+      }),
+    })
+    .map(snapshot);
+const anyNode = anySnapshot(fc.boolean());
+const plainNode = anySnapshot(fc.constant(false));
+const rules = { login: "login", diverged: false };
+const writes = (steps: Step[]) =>
+  steps.filter(({ action }) => ["copy", "remove", "replace"].includes(action));
+
+function apply(node: Snapshot, steps: Step[]): Snapshot {
+  const result = structuredClone(node) as Record<Kind, Map<string, Item>>;
+  for (const { kind, key, action, home } of writes(steps)) {
+    if (action === "remove") result[kind].delete(key);
+    else result[kind].set(key, home!);
+  }
+  return result;
+}
+
+test("a node like the home needs nothing", () => {
+  fc.assert(fc.property(anyNode, (home) => plan(home, structuredClone(home), rules).length === 0));
+});
+
+test("one plan makes the topology and policies the home's, and leaves nothing to write", () => {
+  fc.assert(
+    fc.property(plainNode, plainNode, (home, node) => {
+      const synced = apply(node, plan(home, node, rules));
+      const contents = (side: Snapshot, kind: Kind) =>
+        new Map([...side[kind]].map(([key, item]) => [key, item.content]));
+      for (const kind of ["policies", "exchanges", "queues", "bindings"] as const) {
+        expect(contents(synced, kind)).toEqual(contents(home, kind));
+      }
+      expect(writes(plan(home, synced, rules))).toEqual([]);
+    }),
+  );
+});
+
+test("no plan deletes a vhost, makes an exclusive queue or changes the proxy's login", () => {
+  fc.assert(
+    fc.property(anyNode, anyNode, (home, node) => {
+      for (const step of writes(plan(home, node, rules))) {
+        const { row } = itemOf(step);
+        if (step.kind === "users") expect(row.name).not.toBe("login");
+        if (step.kind === "vhosts" || row.user === "login") expect(step.node).toBeUndefined();
+        if (step.action !== "remove") expect(row.exclusive).not.toBe(true);
+      }
+    }),
+  );
+});
+
+test("a diverged node only gains topology", () => {
+  fc.assert(
+    fc.property(anyNode, anyNode, (home, node) => {
+      for (const step of writes(plan(home, node, { ...rules, diverged: true }))) {
+        expect([step.action, step.node]).toEqual(["copy", undefined]);
+        expect(["exchanges", "queues", "bindings"]).toContain(step.kind);
+      }
+    }),
+  );
+});
+
+test("a node that joins unasked loses no queue, exchange, binding or policy", () => {
+  fc.assert(
+    fc.property(plainNode, plainNode, (home, node) => {
+      const strange = unrelated(home, node, { users: ["login"], vhosts: ["/"] });
+      for (const step of writes(plan(home, node, rules))) {
+        if (step.node && !/users|permissions/.test(step.kind)) expect(strange).toContain(step.node);
+      }
+    }),
+  );
+});
+
+test("the home's exclusive queue and its bindings are awaited, and the node's own are ignored", () => {
+  const subscriber = (queue: string) => ({
+    queues: [{ vhost: "/", name: queue, exclusive: true, arguments: {} }],
+    bindings: [{ vhost: "/", source: "x", destination: queue, destination_type: "queue", arguments: {} }],
+  });
+  const steps = plan(snapshot(subscriber("here")), snapshot(subscriber("gone")), rules);
+  expect(steps.map(({ kind, action }) => [kind, action])).toEqual([
+    ["queues", "await"],
+    ["bindings", "await"],
+  ]);
+});
+
+test("a queue is the same on a broker that writes x-queue-type into its arguments", () => {
+  const queue = (args: object) =>
+    snapshot({ queues: [{ vhost: "/", name: "q", type: "classic", arguments: args }] });
+  expect(plan(queue({}), queue({ "x-queue-type": "classic" }), rules)).toEqual([]);
+});
+
+test("federation and shovels from an exchange are not copied, as each copy would deliver every message", () => {
+  const parameters = [
+    { component: "federation-upstream", name: "up", value: {} },
+    { component: "shovel", name: "fan", value: { "src-exchange": "x" } },
+    { component: "shovel", name: "work", value: { "src-queue": "q" } },
+  ];
+  expect(plan(snapshot({ parameters }), snapshot({}), rules).map(({ action }) => action)).toEqual([
+    "keep",
+    "keep",
+    "copy",
+  ]);
+});
+
+test("what is reported holds no secret", () => {
+  const { users, parameters, global_parameters } = snapshot({
+    users: [{ name: "app", password_hash: "SECRET", tags: [] }],
+    parameters: [{ vhost: "/", component: "shovel", name: "s", value: { "src-uri": "amqp://u:SECRET@h" } }],
+    global_parameters: [{ name: "g", value: "SECRET" }],
+  });
+  const lines = [users, parameters, global_parameters].flatMap((items) => [...items.values()].map(describe));
+  expect(lines).toHaveLength(3);
+  expect(lines.join()).not.toContain("SECRET");
+});

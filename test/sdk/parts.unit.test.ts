@@ -1,0 +1,128 @@
+import { createServer } from "node:net";
+import { inspect } from "node:util";
+import fc from "fast-check";
+import { expect, test } from "vitest";
+import { parseEndpoints } from "../../src/sdk/connection/endpoint.ts";
+import { head, tail } from "../../src/sdk/headers.ts";
+import { connect, WarrenError } from "../../src/sdk/index.ts";
+import { MAX_DELAY_MS, NAME_BYTES } from "../../src/sdk/limits.ts";
+import { RecentIds } from "../../src/sdk/dedup/recent-ids.ts";
+import { queueRoute, rungOf } from "../../src/sdk/routes.ts";
+import { consumerSettings } from "../../src/sdk/settings.ts";
+import { listen } from "../../src/support/listen.ts";
+import { until } from "../support/index.ts";
+import { errorOf, range } from "./support.ts";
+
+const seed = 5;
+
+test("any delay takes one queue, is never early, and is less than a tenth or 10 ms late", () => {
+  const anyDelay = fc
+    .integer({ min: 1, max: 10 })
+    .chain((digits) => fc.integer({ min: 1, max: Math.min(10 ** digits, MAX_DELAY_MS) }));
+  fc.assert(
+    fc.property(anyDelay, (delayMs) => {
+      const lateMs = rungOf(delayMs) - delayMs;
+      const { needs } = queueRoute(`${"q".repeat(NAME_BYTES)}.dead`, delayMs);
+      const waitsMs = needs
+        .slice(1)
+        .flatMap(({ kind, args }) => (kind === "queue" ? [args?.["x-message-ttl"]] : []));
+      expect(waitsMs).toEqual([rungOf(delayMs)]);
+      return (
+        lateMs >= 0 && lateMs < Math.max(10, delayMs / 10) && needs.every(({ name }) => name.length <= 255)
+      );
+    }),
+    { seed, numRuns: 5000 },
+  );
+});
+
+test("the ladder has 334 rungs, and whole seconds, minutes, hours and days are among them", () => {
+  const rungs = [rungOf(1)];
+  while (rungs.at(-1)! < MAX_DELAY_MS) rungs.push(rungOf(rungs.at(-1)! + 1));
+  expect([rungs.length, rungs.at(-1)]).toEqual([334, MAX_DELAY_MS]);
+  const whole = (count: number, unitMs: number) => range(count).map((n) => (n + 1) * unitMs);
+  const round = [
+    whole(10, 100),
+    whole(60, 1000),
+    whole(60, 60_000),
+    whole(24, 3_600_000),
+    whole(30, 86_400_000),
+  ].flat();
+  expect(round.map(rungOf)).toEqual(round);
+});
+
+test("the default retries wait 1, 2, 4 and 8 seconds, and a late one 10 minutes", () => {
+  const { attempts, retryDelayMs } = consumerSettings("q", {});
+  expect([attempts, ...[1, 2, 3, 4, 5000].map(retryDelayMs)]).toEqual([5, 1000, 2000, 4000, 8000, 600_000]);
+});
+
+test("text is cut between characters, within its limit", () => {
+  fc.assert(
+    fc.property(fc.string({ unit: "binary" }), fc.integer({ min: 1, max: 30 }), (text, maxBytes) => {
+      const [start, end] = [head(text, maxBytes), tail(text, maxBytes)];
+      const fits = [start, end].every((part) => Buffer.byteLength(part) <= maxBytes);
+      return fits && text.startsWith(start) && text.endsWith(end);
+    }),
+    { seed, numRuns: 2000 },
+  );
+});
+
+test("remembered ids are bounded in number and in age", async () => {
+  const ids = new RecentIds(100, 3_600_000);
+  for (const n of range(10_000)) ids.add(String(n));
+  ids.add("9900");
+  ids.add("new");
+  expect(range(10_000).filter((n) => ids.has(String(n)))).toEqual([9900, ...range(98).map((n) => 9902 + n)]);
+  const brief = new RecentIds(100, 5);
+  brief.add("a");
+  await until(() => !brief.has("a"));
+});
+
+test("URLs are read as people write them", () => {
+  expect(parseEndpoints([" amqps://u:p%C3%A4%2F@[::1]/a%2Fb\n", "AMQP://localhost:1/a%2fb"])).toMatchObject([
+    { address: "[::1]:5671", vhost: "a/b", secure: true, amqp: { password: "pä/" } },
+    { address: "localhost:1", amqp: { username: "guest", password: "guest" } },
+  ]);
+});
+
+const redis = (target: unknown) => ({ url: "amqp://127.0.0.1", dedup: { redis: target } });
+
+test.each([
+  [{ url: undefined }, "INVALID_URL", /is missing/],
+  [{ url: [] }, "INVALID_URL", /is missing/],
+  [{ url: "app:hunter2@127.0.0.1" }, "INVALID_URL", /must start with amqp/],
+  [{ url: "http://app:hunter2@127.0.0.1" }, "INVALID_URL", /must start with amqp/],
+  [{ url: "amqp://app:hunter2@127.0.0.1:99999" }, "INVALID_URL", /not of the form/],
+  [{ url: "amqp://app:hunter2#@127.0.0.1" }, "INVALID_URL", /percent-encoded/],
+  [{ url: "amqp://localhost:12/hunter2@127.0.0.1" }, "INVALID_URL", /percent-encoded/],
+  [{ url: "amqp://app:hunter2%@127.0.0.1" }, "INVALID_URL", /malformed %/],
+  [{ url: ["amqp://127.0.0.1", "amqp://"] }, "INVALID_URL", /URL 2 has no host/],
+  [{ url: ["amqp://127.0.0.1/a", "amqp://127.0.0.1/b"] }, "INVALID_URL", /different vhosts/],
+  ["amqp://app:hunter2@127.0.0.1", "INVALID_OPTION", /takes an object/],
+  [redis("redis://:hunter2@127.0.0.1/zero"), "INVALID_URL", /database number/],
+  [redis({ sentinels: [], name: "m", password: "hunter2" }), "INVALID_OPTION", /sentinels must be a list/],
+  [redis({ sentinels: ["redis://:hunter2@127.0.0.1"], name: "m" }), "INVALID_OPTION", /Sentinel 1 must be/],
+  [redis({ sentinels: ["127.0.0.1"] }), "INVALID_OPTION", /name must be/],
+])("connect(%j) names the mistake and no password", async (options, code, message) => {
+  const error = await errorOf(connect(options as never));
+  expect(error).toBeInstanceOf(WarrenError);
+  expect([error.code, error.message]).toEqual([code, expect.stringMatching(message)]);
+  expect(inspect(error, { depth: 9 })).not.toContain("hunter2");
+});
+
+test("a peer that accepts and never speaks meets connectTimeout", async () => {
+  let isClosed = false;
+  const server = createServer((socket) =>
+    socket
+      .resume()
+      .on("error", () => {})
+      .on("close", () => (isClosed = true)),
+  );
+  const { port } = await listen(server, { host: "127.0.0.1", port: 0 });
+  const error = await errorOf(connect({ url: `amqp://127.0.0.1:${port}`, connectTimeout: 200 }));
+  expect([error.code, error.message]).toEqual([
+    "UNREACHABLE",
+    expect.stringContaining("no answer in 200 ms"),
+  ]);
+  await until(() => isClosed);
+  server.close();
+});
