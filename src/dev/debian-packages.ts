@@ -10,6 +10,7 @@ import { cacheDir } from "./folders.ts";
 
 const APT_TIMEOUT_MS = 15 * 60_000;
 const ABANDONED_AFTER_MS = 4 * APT_TIMEOUT_MS;
+const DEBIAN_KEYS = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const SEARCH_PATH = [process.env["PATH"], "/usr/sbin", "/sbin"].filter(Boolean).join(delimiter);
 
 export type Progress = (line: string) => void;
@@ -19,6 +20,11 @@ export interface FetchOptions {
   readonly progress?: Progress | undefined;
   /** Mends the unpacked files once, before anyone sees them. The folder is renamed afterwards. */
   readonly prepare?: (root: string) => Promise<void>;
+  /**
+   * Another release of Debian, such as `trixie`, from the machine's own mirror. Every dependency is fetched
+   * too, down to the C library, so its programs must be run through the loader that comes with them.
+   */
+  readonly suite?: string;
 }
 
 export interface Unpacked {
@@ -68,7 +74,7 @@ export function fetchDebianPackages(
   packages: readonly string[],
   options: FetchOptions = {},
 ): Promise<Unpacked> {
-  const key = packages.join("+");
+  const key = `${packages.join("+")} ${options.suite}`;
   let fetch = fetches.get(key);
   if (!fetch) {
     fetch = fetchOnce(packages, options);
@@ -85,7 +91,8 @@ async function fetchOnce(packages: readonly string[], options: FetchOptions): Pr
   }
   // One home folder may serve several machines, or outlive a release of the distribution.
   const release = createHash("sha256").update(await readFile("/etc/os-release"));
-  const root = join(cacheDir(), `${packages.join("+")}-${process.arch}-${release.digest("hex").slice(0, 8)}`);
+  const suite = options.suite ?? release.digest("hex").slice(0, 8);
+  const root = join(cacheDir(), `${packages.join("+")}-${process.arch}-${suite}`);
   if (!existsSync(root)) {
     await unpack(packages, root, options).catch((error: unknown) => {
       // Each process unpacks its own copy and renames it into place, so only the first one's rename works.
@@ -99,7 +106,7 @@ async function fetchOnce(packages: readonly string[], options: FetchOptions): Pr
 }
 
 async function unpack(packages: readonly string[], root: string, options: FetchOptions): Promise<void> {
-  const { progress = (line) => console.error(line), prepare } = options;
+  const { progress = (line) => console.error(line), prepare, suite } = options;
   progress(`Fetching ${packages.join(", ")} into ${dirname(root)}, once and without root`);
   await mkdir(dirname(root), { recursive: true });
   await removeAbandoned(dirname(root));
@@ -108,7 +115,7 @@ async function unpack(packages: readonly string[], root: string, options: FetchO
     for (const folder of ["lists/partial", "archives/partial", "root"]) {
       await mkdir(join(work, folder), { recursive: true });
     }
-    await writeFile(join(work, "apt.conf"), aptConfig(work));
+    await writeFile(join(work, "apt.conf"), aptConfig(work) + (suite ? await otherSuite(work, suite) : ""));
     const apt = (...args: string[]): Promise<string> =>
       run(["apt-get", "-c", join(work, "apt.conf"), "-q", "-y", ...args], {
         env: { ...process.env, LC_ALL: "C" },
@@ -153,6 +160,20 @@ function aptConfig(work: string): string {
     #clear APT::Update::Pre-Invoke;
     #clear APT::Update::Post-Invoke;
     #clear APT::Update::Post-Invoke-Success;
+  `.replace(/^ +/gm, "");
+}
+
+/** Points apt at that release alone, as if nothing were installed. */
+async function otherSuite(work: string, suite: string): Promise<string> {
+  const indexes = await run(["apt-get", "--print-uris", "update"]);
+  const [, mirror] = /^'(\S+\/debian)\/dists\//m.exec(indexes) ?? [];
+  if (!mirror) throw new Error(`none of apt's sources is a mirror of Debian, which has ${suite}`);
+  await writeFile(join(work, "sources.list"), `deb [signed-by=${DEBIAN_KEYS}] ${mirror} ${suite} main\n`);
+  await writeFile(join(work, "status"), "");
+  return `
+    Dir::Etc::SourceList "${work}/sources.list";
+    Dir::Etc::SourceParts "/dev/null";
+    Dir::State::Status "${work}/status";
   `.replace(/^ +/gm, "");
 }
 

@@ -1,7 +1,9 @@
 import { existsSync } from "node:fs";
 import { readFile, writeFile } from "node:fs/promises";
 import { delimiter, dirname, join } from "node:path";
+import { UserError } from "../support/errors.ts";
 import { fetchDebianPackages, findProgram, type Progress } from "./debian-packages.ts";
+import { obtainRabbit4, RABBIT_4 } from "./rabbit4-install.ts";
 
 /** The real scripts. Those that Linux packages put on the PATH insist on the system's own user and folders. */
 const SCRIPTS = "usr/lib/rabbitmq/bin";
@@ -14,8 +16,22 @@ export interface RabbitInstall {
   readonly env: Readonly<Record<string, string>>;
 }
 
-/** The machine's RabbitMQ, or else the distribution's packages, fetched on first use. */
-export async function obtainRabbit(progress?: Progress): Promise<RabbitInstall> {
+/** `system` is the machine's RabbitMQ, or else the distribution's packages. */
+export type RabbitVersion = "system" | typeof RABBIT_4;
+
+/** What a broker runs unless it is given a version of its own. */
+export function defaultRabbitVersion(): RabbitVersion {
+  const version = process.env["WARREN_RABBITMQ"] || "system";
+  if (version === "system" || version === RABBIT_4) return version;
+  throw new UserError(`WARREN_RABBITMQ must be system or ${RABBIT_4}, not "${version}"`);
+}
+
+/** Fetches what is missing, on first use. */
+export async function obtainRabbit(
+  progress?: Progress,
+  version: RabbitVersion = defaultRabbitVersion(),
+): Promise<RabbitInstall> {
+  if (version === RABBIT_4) return obtainRabbit4(progress);
   const installed = findProgram("rabbitmq-server", `/${SCRIPTS}`) ?? findProgram("rabbitmq-server");
   if (installed) return { scripts: dirname(installed), env: { PATH: process.env["PATH"] ?? "" } };
 

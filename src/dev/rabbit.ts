@@ -16,7 +16,7 @@ import {
   type RabbitSettings,
   writeRabbitFiles,
 } from "./rabbit-files.ts";
-import { obtainRabbit, type RabbitInstall } from "./rabbit-install.ts";
+import { obtainRabbit, type RabbitInstall, type RabbitVersion } from "./rabbit-install.ts";
 
 export { ADMIN, type RabbitPorts };
 
@@ -30,6 +30,8 @@ export interface RabbitOptions {
   readonly name: string;
   /** Holds the broker's config, log and data. Data already there is used. */
   readonly dir: string;
+  /** By default that of `WARREN_RABBITMQ`, or else `system`. */
+  readonly version?: RabbitVersion;
   /** On by default. */
   readonly management?: boolean;
   readonly plugins?: readonly string[];
@@ -56,7 +58,8 @@ export async function reserveRabbitPorts(): Promise<RabbitPorts> {
 
 /** Resolves once a login works, over AMQP and on the management API. */
 export async function startRabbit(options: RabbitOptions): Promise<Rabbit> {
-  const rabbit = new Rabbit(options, await obtainRabbit(), options.ports ?? (await reserveRabbitPorts()));
+  const install = await obtainRabbit(undefined, options.version);
+  const rabbit = new Rabbit(options, install, options.ports ?? (await reserveRabbitPorts()));
   try {
     await rabbit.start();
   } catch (error) {
