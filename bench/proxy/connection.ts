@@ -6,7 +6,7 @@ import { HEARTBEAT, methodIdAt, PROTOCOL_HEADER } from "../../src/amqp/frames.ts
 import { ACK, decodeMethod, DELIVER, EMPTY, encodeMethod, type Method } from "../../src/amqp/methods.ts";
 import { CommandReader } from "../../src/amqp/reader.ts";
 import { NORMAL_CLOSE } from "../../src/amqp/refusal.ts";
-import { passiveDeclare } from "../../src/core/channel/ask.ts";
+import { passiveDeclare } from "../../src/amqp/passive.ts";
 import { ADMIN } from "../../src/dev/rabbit.ts";
 import { encodeMessage, encodeProperties } from "../../test/support/messages.ts";
 

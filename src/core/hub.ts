@@ -3,6 +3,7 @@ import { type CloseReason, reason } from "../amqp/refusal.ts";
 import { fromText } from "../amqp/text.ts";
 import { Catalog, type Declaration } from "./publish/catalog.ts";
 import { Client } from "./client/client.ts";
+import type { ClientHub } from "./client/needs.ts";
 import type { FleetView, Topology } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
 import { DEPARTED_CLIENTS, SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
@@ -15,7 +16,7 @@ import { Stats } from "./stats.ts";
 import { Outbox } from "./wire.ts";
 
 /** The core's entry point: all clients of one proxy, and what they share. Time and bytes come from its driver. */
-export class Hub {
+export class Hub implements ClientHub {
   readonly host: Host;
   readonly outbox: Outbox;
   readonly clients = new Set<Client>();

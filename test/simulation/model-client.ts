@@ -5,7 +5,7 @@ import { decodeMethod, EMPTY, encodeMethod, type Method } from "../../src/amqp/m
 import { CommandReader } from "../../src/amqp/reader.ts";
 import { NORMAL_CLOSE } from "../../src/amqp/refusal.ts";
 import { encodeTable, stringField, TRUE } from "../../src/amqp/tables.ts";
-import { passiveDeclare } from "../../src/core/channel/ask.ts";
+import { passiveDeclare } from "../../src/amqp/passive.ts";
 import { contentOf, encodeMessage, encodeProperties } from "../support/messages.ts";
 import type { Endpoint } from "./network.ts";
 import { idIn, QUEUES, type World } from "./world.ts";

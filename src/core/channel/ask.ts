@@ -1,6 +1,6 @@
 /** The ways in which a synchronous method reaches the nodes. */
 
-import { EMPTY, type Method } from "../../amqp/methods.ts";
+import type { Method } from "../../amqp/methods.ts";
 import { Refusal } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
 import type { Call, Task } from "../upstream/call.ts";
@@ -15,16 +15,6 @@ export type Request = Method | ((lane: Lane) => Call | undefined);
 
 function start(lane: Lane | undefined, request: Request): Call | undefined {
   return lane && (typeof request === "function" ? request(lane) : lane.call(request));
-}
-
-export function passiveDeclare(queue: string): Method<"queue.declare"> {
-  const flags = { passive: true, durable: false, exclusive: false, autoDelete: false, nowait: false };
-  return { name: "queue.declare", ticket: 0, queue, ...flags, arguments: EMPTY };
-}
-
-export function passiveExchange(exchange: string): Method<"exchange.declare"> {
-  const flags = { passive: true, durable: false, autoDelete: false, internal: false, nowait: false };
-  return { name: "exchange.declare", ticket: 0, exchange, type: "", ...flags, arguments: EMPTY };
 }
 
 /** If an alarm keeps the answer from coming, the client is told that it is blocked. */

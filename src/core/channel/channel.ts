@@ -5,16 +5,16 @@ import { type CloseReason, Refusal, reason, refuse } from "../../amqp/refusal.ts
 import { Fifo } from "../../support/fifo.ts";
 import { describeRefusal } from "./ask.ts";
 import type { Call, Task } from "../upstream/call.ts";
-import type { Client } from "../client/client.ts";
 import { Consumers } from "../consume/consumers.ts";
 import { Deliveries } from "../consume/deliveries.ts";
 import { execute } from "./execute.ts";
-import type { Hub } from "../hub.ts";
+import type { ChannelClient, ChannelHub } from "./needs.ts";
 import type { Lane, LaneOwner } from "../upstream/lane.ts";
 import { CLOSE_MS, COMMAND_OVERHEAD_BYTES } from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
 import { EXCHANGE_OFFSET } from "../publish/placement.ts";
-import { Publish, Publisher } from "../publish/publisher.ts";
+import { Publisher } from "../publish/publisher.ts";
+import { Publish } from "../upstream/publish.ts";
 import type { Transaction } from "./transaction.ts";
 import { returnStaleParked } from "../consume/parking.ts";
 
@@ -27,11 +27,11 @@ const ACK_FRAME_BYTES = 21;
  * so nothing outlives it. It may outlive its number: a closed channel stays until its publishes are confirmed.
  */
 export class Channel implements LaneOwner {
-  readonly hub: Hub;
-  readonly client: Client;
+  readonly hub: ChannelHub;
+  readonly client: ChannelClient;
   readonly number: number;
   readonly lanes = new Map<Node, Lane>();
-  readonly publisher: Publisher = new Publisher(this);
+  readonly publisher: Publisher;
   readonly deliveries: Deliveries = new Deliveries(this);
   readonly consumers: Consumers = new Consumers(this);
   transaction: Transaction | undefined;
@@ -50,10 +50,11 @@ export class Channel implements LaneOwner {
   private closeOkOwed = false;
   private answerByMs = Infinity;
 
-  constructor(client: Client, number: number) {
-    this.hub = client.hub;
+  constructor(hub: ChannelHub, client: ChannelClient, number: number) {
+    this.hub = hub;
     this.client = client;
     this.number = number;
+    this.publisher = new Publisher(hub, client, this);
   }
 
   /** The client awaits an answer or a confirm. */
@@ -312,7 +313,11 @@ export class Channel implements LaneOwner {
       this.publisher.reclaim(lane, closeReason.classId === 0 ? 0 : Infinity);
       this.fail(closeReason, closeReason.classId !== 0);
     }
-    if (closeReason && !this.consumers.retired && this.client.owned.diesWith(lane.consumers.values())) {
+    if (
+      closeReason &&
+      !this.consumers.retired &&
+      this.client.owned.diesWith(this.consumers.on(lane).values())
+    ) {
       this.client.links.restoreAgain(lane.node);
     }
   }

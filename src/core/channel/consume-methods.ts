@@ -2,9 +2,10 @@
 
 import { frameEnd, writeLong } from "../../amqp/frames.ts";
 import { type Method, idOf } from "../../amqp/methods.ts";
+import { passiveDeclare } from "../../amqp/passive.ts";
 import { refuse } from "../../amqp/refusal.ts";
 import { findField } from "../../amqp/tables.ts";
-import { askHome, askNode, askOthers, passiveDeclare } from "./ask.ts";
+import { askHome, askNode, askOthers } from "./ask.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Channel } from "./channel.ts";
 import { Consumer } from "../consume/consumer.ts";
@@ -49,7 +50,7 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
   while (hub.nodes.filter((node) => !channel.laneOn(node) && client.links.isComing(node)).length > 0) yield;
   const consumer = new Consumer(channel, { ...method, queue, consumerTag, nowait: false });
   yield* askHome(channel, (lane) =>
-    lane.consumers.has(consumerTag) ? undefined : consumers.attach(lane, consumer),
+    consumers.on(lane).has(consumerTag) ? undefined : consumers.attach(lane, consumer),
   );
   // The home's deliveries come right behind its answer, so the client cannot wait for the other nodes.
   if (!method.nowait) channel.reply({ name: "basic.consume-ok", consumerTag });

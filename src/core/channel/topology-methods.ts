@@ -1,8 +1,9 @@
 /** Declares, binds, purges and deletes: the home first, then every other node. */
 
 import { type Method, idOf } from "../../amqp/methods.ts";
+import { passiveDeclare } from "../../amqp/passive.ts";
 import { Refusal, reason, refuse } from "../../amqp/refusal.ts";
-import { askAside, askHome, askNode, askOthers, passiveDeclare } from "./ask.ts";
+import { askAside, askHome, askNode, askOthers } from "./ask.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Channel } from "./channel.ts";
 import type { Node } from "../upstream/node.ts";
@@ -37,7 +38,7 @@ export function totalMessages(calls: readonly Call[]): number {
 /** Applies a change everywhere. It is recorded in between, so that a link built meanwhile gets it too. */
 function* change(channel: Channel, method: Method, onOthers: Method = method): Task<Call[]> {
   const home = yield* askHome(channel, method);
-  channel.hub.accepted(channel.client, method);
+  channel.client.accepted(method);
   return [home, ...(yield* askOthers(channel, home.lane.node, onOthers))];
 }
 

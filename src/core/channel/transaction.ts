@@ -1,22 +1,18 @@
 import { type Method, PUBLISH, idOf } from "../../amqp/methods.ts";
+import { passiveExchange } from "../../amqp/passive.ts";
 import { Refusal, refuse } from "../../amqp/refusal.ts";
 import { shortStringAt } from "../../amqp/text.ts";
-import { askHome, passiveExchange } from "./ask.ts";
+import { askHome } from "./ask.ts";
 import type { Task } from "../upstream/call.ts";
 import type { Channel } from "./channel.ts";
-import type { Delivery } from "../consume/deliveries.ts";
+import type { Settlement } from "../consume/deliveries.ts";
 import { TRANSACTION_BYTES } from "../limits.ts";
 import { EXCHANGE_OFFSET } from "../publish/placement.ts";
-import type { Publish } from "../publish/publisher.ts";
-import type { Disposition } from "../wire.ts";
+import type { Publish } from "../upstream/publish.ts";
 
 /** A lane in confirm mode cannot be transactional, so the proxy holds a transaction until its commit. */
 export class Transaction {
-  readonly settlements: {
-    readonly tag: number;
-    readonly delivery: Delivery;
-    readonly disposition: Disposition;
-  }[] = [];
+  readonly settlements: Settlement[] = [];
   private readonly channel: Channel;
   private publishes: Publish[] = [];
   private sizeBytes = 0;

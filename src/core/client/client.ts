@@ -5,7 +5,7 @@ import { toText } from "../../amqp/text.ts";
 import { Channel } from "../channel/channel.ts";
 import { Handshake } from "./handshake.ts";
 import type { Origin, Peer, Transport } from "../host.ts";
-import type { Hub } from "../hub.ts";
+import type { ClientHub } from "./needs.ts";
 import {
   CLOSE_MS,
   FAREWELL_MS,
@@ -31,7 +31,7 @@ type Socket =
 
 /** One AMQP connection to the proxy. It outlives its socket until its publishes are confirmed. */
 export class Client implements Peer, CommandSink {
-  readonly hub: Hub;
+  readonly hub: ClientHub;
   readonly origin: Origin;
   readonly wire: Wire;
   readonly reader: CommandReader;
@@ -66,12 +66,12 @@ export class Client implements Peer, CommandSink {
   private secretsOwed = 0;
   private closesOwed = 0;
 
-  constructor(hub: Hub, transport: Transport, origin: Origin) {
+  constructor(hub: ClientHub, transport: Transport, origin: Origin) {
     this.hub = hub;
     this.origin = origin;
     this.wire = new Wire(transport, hub.outbox);
     this.reader = new CommandReader(this, HANDSHAKE_BYTES, hub.settings.messageBytes);
-    this.links = new Links(this);
+    this.links = new Links(hub, this);
     this.handshake = new Handshake(this);
   }
 
@@ -104,6 +104,26 @@ export class Client implements Peer, CommandSink {
       ...(this.session && { vhost: toText(this.vhost) }),
       ...(name !== undefined && { name: toText(name.slice(0, 255)) }),
     };
+  }
+
+  get channelCount(): number {
+    return this.channels.size;
+  }
+
+  can(capability: string): boolean {
+    return this.login!.can(capability);
+  }
+
+  accepted(method: Method): void {
+    this.hub.accepted(this, method);
+  }
+
+  consumerEnded(queue: string): void {
+    this.owned.consumerEnded(queue);
+  }
+
+  dropCommands(): void {
+    for (const channel of this.channels) channel.dropCommands();
   }
 
   consumes(queue: string): boolean {
@@ -195,7 +215,7 @@ export class Client implements Peer, CommandSink {
       const text = `number of channels opened (${open}) has reached the negotiated channel_max (${this.channelMax})`;
       refuse("NOT_ALLOWED", text, id);
     }
-    const channel = new Channel(this, number);
+    const channel = new Channel(this.hub, this, number);
     channel.writable = this.writable;
     this.numbered.set(number, channel);
     this.channels.add(channel);
@@ -256,7 +276,7 @@ export class Client implements Peer, CommandSink {
     const blocked = this.hub.home ? this.links.blockedReason() : "no node is up";
     if (this.toldBlocked === (blocked !== undefined)) return;
     this.toldBlocked = blocked !== undefined;
-    if (!this.login!.can("connection.blocked")) return;
+    if (!this.can("connection.blocked")) return;
     this.wire.method(
       0,
       blocked === undefined

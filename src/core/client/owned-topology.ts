@@ -1,6 +1,7 @@
 import type { Method } from "../../amqp/methods.ts";
+import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
 import type { CloseReason } from "../../amqp/refusal.ts";
-import { askAside, passiveDeclare, passiveExchange } from "../channel/ask.ts";
+import { askAside } from "../channel/ask.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Client } from "./client.ts";
 import type { Consumer } from "../consume/consumer.ts";

@@ -1,6 +1,6 @@
 import type { Method } from "../../amqp/methods.ts";
 import { Fifo } from "../../support/fifo.ts";
-import type { Channel } from "../channel/channel.ts";
+import type { ConsumingChannel } from "./needs.ts";
 import type { Delivery } from "./deliveries.ts";
 import type { Lane } from "../upstream/lane.ts";
 import { DEEP_WINDOW } from "../limits.ts";
@@ -17,7 +17,7 @@ export interface Failure {
 
 /** What a client asked for with one `basic.consume`. It runs on every node. */
 export class Consumer {
-  readonly channel: Channel;
+  readonly channel: ConsumingChannel;
   readonly method: Method<"basic.consume">;
   readonly tag: string;
   readonly queue: string;
@@ -41,7 +41,7 @@ export class Consumer {
   /** Lanes that have not yet answered its `basic.consume`. */
   startingOn: Lane[] = [];
 
-  constructor(channel: Channel, method: Method<"basic.consume">) {
+  constructor(channel: ConsumingChannel, method: Method<"basic.consume">) {
     this.channel = channel;
     this.method = method;
     this.tag = method.consumerTag;

@@ -1,10 +1,11 @@
+import { passiveDeclare } from "../../amqp/passive.ts";
 import { reason } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
-import { passiveDeclare } from "../channel/ask.ts";
 import type { Call } from "../upstream/call.ts";
-import type { Channel } from "../channel/channel.ts";
+import type { ConsumingChannel } from "./needs.ts";
 import type { Consumer, Failure } from "./consumer.ts";
 import type { Lane } from "../upstream/lane.ts";
+import { LaneConsumers } from "./lane-consumers.ts";
 import { ATTACH_MS, ATTACH_RETRY_MS } from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
 
@@ -15,10 +16,17 @@ export class Consumers {
   /** The channel has failed, so a consumer that has lost its lane stays off the node. */
   retired = false;
   readonly byTag = new Map<string, Consumer>();
-  private readonly channel: Channel;
+  private readonly byLane = new WeakMap<Lane, LaneConsumers>();
+  private readonly channel: ConsumingChannel;
 
-  constructor(channel: Channel) {
+  constructor(channel: ConsumingChannel) {
     this.channel = channel;
+  }
+
+  on(lane: Lane): LaneConsumers {
+    let consumers = this.byLane.get(lane);
+    if (!consumers) this.byLane.set(lane, (consumers = new LaneConsumers()));
+    return consumers;
   }
 
   /** Adopts a consumer that the home has accepted. */
@@ -33,7 +41,9 @@ export class Consumers {
   /** It does not wait for `consume-ok`: one stuck queue or unread link must not keep a node from joining. */
   isAttached(node: Node): boolean {
     const lane = this.channel.lanes.get(node);
-    return [...this.byTag.values()].every(({ tag, state }) => state !== "active" || lane?.consumers.has(tag));
+    return [...this.byTag.values()].every(
+      ({ tag, state }) => state !== "active" || (lane && this.on(lane).has(tag)),
+    );
   }
 
   attachEverywhere(): void {
@@ -57,7 +67,7 @@ export class Consumers {
   }
 
   private attachIfDue(lane: Lane, consumer: Consumer): void {
-    const present = lane.consumers.get(consumer.tag);
+    const present = this.on(lane).get(consumer.tag);
     if (this.retired || !this.channel.writable || consumer.state !== "active" || present === consumer) return;
     const failure = consumer.failures?.get(lane.node);
     if (!present && (!failure || failure.queueSeen)) return void this.attach(lane, consumer);
@@ -86,7 +96,7 @@ export class Consumers {
   attach(lane: Lane, consumer: Consumer): Call {
     const { globalPrefetch } = this.channel.deliveries;
     lane.setQos(consumer.prefetch, consumer.beganUnderGlobal ? globalPrefetch : 0);
-    lane.consumers.set(consumer.tag, consumer);
+    this.on(lane).set(consumer.tag, consumer);
     consumer.startingOn.push(lane);
     const call = lane.call(consumer.method, ({ reply, refusal, decisive }) => {
       consumer.startingOn = consumer.startingOn.filter((other) => other !== lane);
@@ -112,9 +122,9 @@ export class Consumers {
 
   /** A node says that the queue is gone. Only the home's word reaches the client; another's copy is restored. */
   cancelledBy(lane: Lane, tag: string): void {
-    const consumer = lane.consumers.get(tag);
+    const consumer = this.on(lane).get(tag);
     if (!consumer) return;
-    lane.forget(consumer);
+    this.on(lane).forget(consumer);
     if (lane.node === this.channel.hub.home) this.cancelForClient(consumer);
     else this.failed(consumer, lane.node, "the node cancelled it");
   }
@@ -123,7 +133,7 @@ export class Consumers {
     if (consumer.state !== "active") return;
     this.stop(consumer);
     this.end(consumer);
-    if (this.channel.client.login!.can("consumer_cancel_notify")) {
+    if (this.channel.client.can("consumer_cancel_notify")) {
       this.channel.reply({ name: "basic.cancel", consumerTag: consumer.tag, nowait: true });
     }
   }
@@ -134,14 +144,14 @@ export class Consumers {
     consumer.state = "stopping";
     for (const lane of this.channel.lanes.values()) {
       // RabbitMQ crashes the connection over a cancel that arrives before it has sent consume-ok.
-      if (lane.consumers.get(consumer.tag) === consumer && !consumer.startingOn.includes(lane))
+      if (this.on(lane).get(consumer.tag) === consumer && !consumer.startingOn.includes(lane))
         this.cancelOn(lane, consumer);
     }
   }
 
   private cancelOn(lane: Lane, consumer: Consumer): void {
     lane.call({ name: "basic.cancel", consumerTag: consumer.tag, nowait: false }, () =>
-      lane.forget(consumer),
+      this.on(lane).forget(consumer),
     );
   }
 
@@ -150,8 +160,9 @@ export class Consumers {
    * `no_ack` it would be lost.
    */
   mayStillDeliver(consumer: Consumer): boolean {
-    for (const { consumers, link } of this.channel.lanes.values()) {
-      if (consumers.get(consumer.tag) !== consumer) continue;
+    for (const lane of this.channel.lanes.values()) {
+      const { link } = lane;
+      if (this.on(lane).get(consumer.tag) !== consumer) continue;
       if (link.blocked !== undefined && !consumer.noAck && link.node !== this.channel.hub.home) continue;
       link.awaited();
       return true;
@@ -165,7 +176,7 @@ export class Consumers {
     this.byTag.delete(consumer.tag);
     hub.queues.remove(client.vhost, consumer);
     deliveries.unpark(consumer, "requeue");
-    client.owned.consumerEnded(consumer.queue);
+    client.consumerEnded(consumer.queue);
   }
 
   fleetChanged(failed: readonly Node[]): void {

@@ -2,7 +2,7 @@ import { reframe, replyToOffset, withReplyTo } from "../../amqp/content.ts";
 import { ARGUMENTS_OFFSET, copyOf, readLongLong, writeLongLong } from "../../amqp/frames.ts";
 import { refuse } from "../../amqp/refusal.ts";
 import { holdsAt, shortStringAt } from "../../amqp/text.ts";
-import type { Channel } from "../channel/channel.ts";
+import type { ConsumingChannel } from "./needs.ts";
 import type { Consumer } from "./consumer.ts";
 import type { Lane } from "../upstream/lane.ts";
 import { DEEP_WINDOW } from "../limits.ts";
@@ -29,6 +29,13 @@ export class Delivery {
   }
 }
 
+/** A client's ack, nack or reject that waits for its transaction to commit. */
+export interface Settlement {
+  readonly tag: number;
+  readonly delivery: Delivery;
+  readonly disposition: Disposition;
+}
+
 /** One channel's deliveries: numbers them, enforces prefetch over all nodes, and maps acks back. */
 export class Deliveries {
   /** For consumers that begin later; 0 for none. */
@@ -39,18 +46,18 @@ export class Deliveries {
   readonly unacked = new SequenceMap<Delivery>();
   /** Consumers that have parked messages. */
   readonly congested = new Set<Consumer>();
-  private readonly channel: Channel;
+  private readonly channel: ConsumingChannel;
   private nextTag = 1;
   private consumersUnacked = 0;
   private parkedSoFar = 0;
 
-  constructor(channel: Channel) {
+  constructor(channel: ConsumingChannel) {
     this.channel = channel;
   }
 
   /** Takes a `basic.deliver`, whose bytes are only lent. */
   arrive(lane: Lane, bytes: Buffer, start: number, end: number): void {
-    const consumer = lane.consumerAt(bytes, start + ARGUMENTS_OFFSET);
+    const consumer = this.channel.consumers.on(lane).at(bytes, start + ARGUMENTS_OFFSET);
     if (!consumer) throw new Error(`node ${lane.node.name} delivered to an unknown consumer`);
     const tagOffset = ARGUMENTS_OFFSET + 1 + consumer.tag.length;
     if (consumer.waitsInStep || (this.globalPrefetch > 0 && this.globalPrefetch < DEEP_WINDOW))

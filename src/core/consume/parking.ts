@@ -1,4 +1,4 @@
-import { passiveDeclare } from "../channel/ask.ts";
+import { passiveDeclare } from "../../amqp/passive.ts";
 import type { Consumer } from "./consumer.ts";
 import type { Delivery } from "./deliveries.ts";
 import type { Lane } from "../upstream/lane.ts";

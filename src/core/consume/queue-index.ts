@@ -1,4 +1,4 @@
-import type { Client } from "../client/client.ts";
+import type { ConsumingClient } from "./needs.ts";
 import type { Consumer } from "./consumer.ts";
 import { CACHE_ENTRIES } from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
@@ -27,7 +27,7 @@ export class QueueIndex {
     if (consumers?.delete(consumer) && consumers.size === 0) this.consumers.delete(key);
   }
 
-  isConsumedBy(client: Client, queue: string): boolean {
+  isConsumedBy(client: ConsumingClient, queue: string): boolean {
     for (const consumer of this.consumers.get(keyOf(client.vhost, queue)) ?? []) {
       if (consumer.channel.client === client) return true;
     }

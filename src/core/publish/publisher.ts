@@ -2,35 +2,35 @@ import { withMethod } from "../../amqp/content.ts";
 import { type Method, decodeMethod } from "../../amqp/methods.ts";
 import { holdsAt } from "../../amqp/text.ts";
 import { Fifo } from "../../support/fifo.ts";
-import type { Channel } from "../channel/channel.ts";
+import type { Context } from "../context.ts";
 import type { Lane } from "../upstream/lane.ts";
-import { COMMAND_OVERHEAD_BYTES } from "../limits.ts";
-import type { Node } from "../upstream/node.ts";
-import { EXCHANGE_OFFSET, Placer, rendezvous } from "./placement.ts";
+import type { Links } from "../upstream/links.ts";
+import type { Node, Nodes } from "../upstream/node.ts";
+import type { Publish } from "../upstream/publish.ts";
+import type { Wire } from "../wire.ts";
+import type { Catalog } from "./catalog.ts";
+import { EXCHANGE_OFFSET, Placer, type Rule, rendezvous } from "./placement.ts";
 import { TAGGED_PREFIX, untagReplyAddress } from "./reply-address.ts";
 import { SequenceMap } from "../sequence-map.ts";
 
-/** A whole publish, kept as the bytes it came in until a node has confirmed it. */
-export class Publish {
-  bytes: Buffer;
-  start: number;
-  end: number;
-  readonly costBytes: number;
-  /** Its place among the channel's publishes. */
-  ordinal = 0;
-  /** The client's number for it, or 0 outside confirm mode. */
-  sequence = 0;
-  /** For a direct reply: the id of the only node that can take it. */
-  replyNodeId: string | undefined;
-  /** Free to go anywhere, it waits for a link to this node. */
-  awaited: Node | undefined;
+export interface PublishHub extends Context, Nodes {
+  readonly catalog: Catalog;
+  readonly rules: readonly Rule[];
+}
 
-  constructor(bytes: Buffer, start: number, end: number) {
-    this.bytes = bytes;
-    this.start = start;
-    this.end = end;
-    this.costBytes = end - start + COMMAND_OVERHEAD_BYTES;
-  }
+export interface PublishingClient {
+  readonly vhost: string;
+  readonly frameMax: number;
+  readonly spreads: boolean;
+  readonly wire: Wire;
+  readonly links: Links;
+  release(sizeBytes: number): void;
+}
+
+interface PublishingChannel {
+  readonly number: number;
+  readonly writable: boolean;
+  laneOn(node: Node): Lane | undefined;
 }
 
 /** One channel's publishes: places them, maps their confirms back, and replays those of a lost lane. */
@@ -42,7 +42,9 @@ export class Publisher {
   sawNack = false;
   /** One has been given up, which happens only as the channel or its client is closed. */
   hasAbandoned = false;
-  private readonly channel: Channel;
+  private readonly hub: PublishHub;
+  private readonly client: PublishingClient;
+  private readonly channel: PublishingChannel;
   private placer: Placer | undefined;
   /** In order, those that have no lane yet. Nothing overtakes them. */
   private readonly waiting = new Fifo<Publish>();
@@ -51,7 +53,9 @@ export class Publisher {
   private accepted = 0;
   private sequence = 0;
 
-  constructor(channel: Channel) {
+  constructor(hub: PublishHub, client: PublishingClient, channel: PublishingChannel) {
+    this.hub = hub;
+    this.client = client;
     this.channel = channel;
   }
 
@@ -63,7 +67,7 @@ export class Publisher {
   accept(publish: Publish): void {
     publish.ordinal = this.accepted++;
     this.pending++;
-    this.channel.hub.stats.published++;
+    this.hub.stats.published++;
     if (this.confirming) this.unsettled.add((publish.sequence = ++this.sequence), true);
     const route = publish.start + EXCHANGE_OFFSET;
     if (publish.bytes[route] === 0 && holdsAt(publish.bytes, route + 2, TAGGED_PREFIX)) untag(publish);
@@ -77,8 +81,7 @@ export class Publisher {
 
   /** False if it has to wait. */
   private send(publish: Publish): boolean {
-    const { channel } = this;
-    const { hub, client } = channel;
+    const { hub, client, channel } = this;
     let node: Node | undefined;
     let pinned = true;
     if (publish.replyNodeId !== undefined) {
@@ -127,7 +130,7 @@ export class Publisher {
       lane.node.unconfirmed--;
       this.settle(publish, accepted);
       if (next === lane.timedSequence) {
-        const { stats, host } = this.channel.hub;
+        const { stats, host } = this.hub;
         stats.observeLatency(host.clockMs() - lane.timedAtMs);
         lane.timedSequence = 0;
       }
@@ -138,16 +141,16 @@ export class Publisher {
     const { channel } = this;
     const { sequence } = publish;
     this.pending--;
-    channel.client.release(publish.costBytes);
-    if (accepted) channel.hub.stats.confirmed++;
+    this.client.release(publish.costBytes);
+    if (accepted) this.hub.stats.confirmed++;
     else {
-      channel.hub.stats.nacked++;
+      this.hub.stats.nacked++;
       this.sawNack = true;
     }
     if (sequence === 0) return true;
     this.unsettled.take(sequence);
     if (channel.writable) {
-      channel.client.wire.settle(
+      this.client.wire.settle(
         channel.number,
         sequence,
         accepted ? "ack" : "discard",
@@ -159,9 +162,9 @@ export class Publisher {
 
   private abandon(publish: Publish): true {
     this.pending--;
-    this.channel.client.release(publish.costBytes);
+    this.client.release(publish.costBytes);
     this.hasAbandoned = true;
-    this.channel.hub.stats.abandoned++;
+    this.hub.stats.abandoned++;
     return true;
   }
 
@@ -174,7 +177,7 @@ export class Publisher {
       else this.abandon(publish);
     }
     if (replays.length === 0) return;
-    this.channel.hub.stats.replayed += replays.length;
+    this.hub.stats.replayed += replays.length;
     const all = [...replays, ...this.waiting.extract()].sort((a, b) => a.ordinal - b.ordinal);
     for (const publish of all) this.waiting.push(publish);
   }

@@ -2,13 +2,10 @@ import { reframe } from "../../amqp/content.ts";
 import { ARGUMENTS_OFFSET, copyOf, methodIdAt, readLongLong } from "../../amqp/frames.ts";
 import { ACK, DELIVER, GET_OK, type Method, NACK, RETURN, decodeMethod } from "../../amqp/methods.ts";
 import { type CloseReason, NORMAL_CLOSE } from "../../amqp/refusal.ts";
-import { holdsAt, shortStringAt } from "../../amqp/text.ts";
 import { Call } from "./call.ts";
-import type { Consumer } from "../consume/consumer.ts";
-import type { Delivery } from "../consume/deliveries.ts";
 import type { Link } from "./link.ts";
 import type { Node } from "./node.ts";
-import type { Publish } from "../publish/publisher.ts";
+import type { Publish } from "./publish.ts";
 import { SequenceMap } from "../sequence-map.ts";
 import type { Disposition } from "../wire.ts";
 
@@ -31,10 +28,8 @@ export class Lane {
   state: "open" | "closing" | "gone" = "open";
   /** Unconfirmed, by the node's sequence number. */
   readonly publishes = new SequenceMap<Publish>();
-  /** Unsettled, parked or not, by the node's delivery tag. */
-  readonly deliveries = new SequenceMap<Delivery>();
-  /** From `basic.consume` being sent until the consumer is cancelled here. */
-  readonly consumers = new Map<string, Consumer>();
+  /** Unsettled, parked or not, by the node's delivery tag. One that is parked has its `message`. */
+  readonly deliveries = new SequenceMap<{ readonly message: Buffer | undefined }>();
   /** It has carried nothing but publishes, so closing it changes nothing that a client could see. */
   onlyPublished = true;
   /** The publish whose latency is being measured, and when it was sent. */
@@ -47,7 +42,6 @@ export class Lane {
   private nextSequence = 1;
   private prefetch = 0;
   private globalPrefetch = 0;
-  private lastConsumer: Consumer | undefined;
 
   constructor(link: Link, number: number, owner: LaneOwner) {
     this.link = link;
@@ -108,18 +102,6 @@ export class Lane {
   noteQos(prefetchCount: number, global: boolean): void {
     this.globalPrefetch = global ? prefetchCount : 0;
     if (!global) this.prefetch = prefetchCount;
-  }
-
-  /** The consumer whose tag is the short string at `offset`. */
-  consumerAt(bytes: Buffer, offset: number): Consumer | undefined {
-    const last = this.lastConsumer;
-    if (last && bytes[offset] === last.tag.length && holdsAt(bytes, offset + 1, last.tag)) return last;
-    return (this.lastConsumer = this.consumers.get(shortStringAt(bytes, offset)));
-  }
-
-  forget(consumer: Consumer): void {
-    if (this.consumers.get(consumer.tag) === consumer) this.consumers.delete(consumer.tag);
-    this.lastConsumer = undefined;
   }
 
   /** The owner hears of nothing more, but is woken at the end if it asks. */

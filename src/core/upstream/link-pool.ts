@@ -1,8 +1,11 @@
-import type { Hub } from "../hub.ts";
+import type { Context } from "../context.ts";
 import { LINK_REUSE_MS } from "../limits.ts";
-import type { Link, LinkOwner, Session } from "./link.ts";
-import type { Login } from "../client/login.ts";
+import type { Link, LinkLogin, LinkOwner, Session } from "./link.ts";
 import type { Node } from "./node.ts";
+
+export interface PoolHub extends Context {
+  reportBroken(error: unknown, fields: object): void;
+}
 
 interface Idle {
   readonly link: Link;
@@ -14,12 +17,12 @@ interface Idle {
 export class LinkPool implements LinkOwner {
   readonly login = undefined;
   readonly session = undefined;
-  private readonly hub: Hub;
+  private readonly hub: PoolHub;
   private readonly idle = new Map<Link, Idle>();
   private readonly byLogin = new Map<string, Set<Idle>>();
   private readonly closing = new Set<Link>();
 
-  constructor(hub: Hub) {
+  constructor(hub: PoolHub) {
     this.hub = hub;
   }
 
@@ -28,7 +31,7 @@ export class LinkPool implements LinkOwner {
   }
 
   /** Takes the link if it is fit for another client. Its lanes must all be closed or closing. */
-  offer(link: Link, login: Login, session: Session): boolean {
+  offer(link: Link, login: LinkLogin, session: Session): boolean {
     if (link.stage !== "open" || !this.isFit(link) || this.hub.stopping) return false;
     const entry = { link, key: login.key, session };
     link.owner = this;
@@ -40,7 +43,7 @@ export class LinkPool implements LinkOwner {
   }
 
   /** A link that the node accepted this login on within the last second; for that session, if given. */
-  find(node: Node, login: Login, session?: Session): Link | undefined {
+  find(node: Node, login: LinkLogin, session?: Session): Link | undefined {
     for (const entry of this.byLogin.get(login.key) ?? []) {
       if (entry.link.node !== node || !this.isFit(entry.link)) continue;
       if (

@@ -3,7 +3,6 @@ import { type Method, type MethodName, decodeMethod } from "../../amqp/methods.t
 import { CommandReader, type CommandSink } from "../../amqp/reader.ts";
 import { type CloseReason, NORMAL_CLOSE, Refusal } from "../../amqp/refusal.ts";
 import type { Peer } from "../host.ts";
-import type { Hub } from "../hub.ts";
 import { Lane, type LaneOwner } from "./lane.ts";
 import {
   BACKGROUND_LOGINS,
@@ -13,10 +12,23 @@ import {
   LINK_HEARTBEAT_S,
   SMALLEST_FRAME_MAX,
 } from "../limits.ts";
-import type { Login } from "../client/login.ts";
 import type { Node } from "./node.ts";
-import { Pacer } from "./pacer.ts";
-import { Wire } from "../wire.ts";
+import { Pacer, type PacerHub } from "./pacer.ts";
+import { type Outbox, Wire } from "../wire.ts";
+
+export interface LinkHub extends PacerHub {
+  readonly outbox: Outbox;
+  readonly home: Node | undefined;
+  /** The home's, as last seen. */
+  serverProperties: Buffer | undefined;
+}
+
+/** Who a link logs in as. */
+export interface LinkLogin {
+  /** Equal for two clients exactly when one may take over the other's link. */
+  readonly key: string;
+  startOk(): Method<"connection.start-ok">;
+}
 
 /** What a client has agreed after its login. */
 export interface Session {
@@ -25,7 +37,7 @@ export interface Session {
 }
 
 export interface LinkOwner {
-  readonly login: Login | undefined;
+  readonly login: LinkLogin | undefined;
   readonly session: Session | undefined;
   /** It moved a stage on, was blocked or unblocked, or has an answer to `update-secret`. */
   linkChanged(link: Link): void;
@@ -69,7 +81,7 @@ export class Link implements Peer, CommandSink {
   secretsPending = 0;
   /** Read from the real clock before the node saw the credentials. */
   loginAtMs = 0;
-  private readonly hub: Hub;
+  private readonly hub: LinkHub;
   private readonly lanes = new Map<number, Lane>();
   private readonly pacer = new Pacer();
   /** In the chunk being read. */
@@ -78,7 +90,7 @@ export class Link implements Peer, CommandSink {
   /** It counts among its node's logins under way. */
   private loggingIn: boolean;
 
-  constructor(hub: Hub, node: Node, owner: LinkOwner) {
+  constructor(hub: LinkHub, node: Node, owner: LinkOwner) {
     this.hub = hub;
     this.node = node;
     this.owner = owner;

@@ -1,10 +1,7 @@
 import { type CloseReason, reason } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
 import type { Task } from "./call.ts";
-import type { Channel } from "../channel/channel.ts";
-import type { Client } from "../client/client.ts";
-import type { Hub } from "../hub.ts";
-import type { Lane } from "./lane.ts";
+import type { Lane, LaneOwner } from "./lane.ts";
 import {
   ATTACH_MS,
   ATTACH_RETRY_MS,
@@ -13,9 +10,33 @@ import {
   LINK_RETRY_MS,
   LOGIN_SYNC_MS,
 } from "../limits.ts";
-import { Link, type LinkOwner, type Session } from "./link.ts";
-import type { Login } from "../client/login.ts";
-import type { Node } from "./node.ts";
+import { Link, type LinkHub, type LinkLogin, type LinkOwner, type Session } from "./link.ts";
+import type { LinkPool } from "./link-pool.ts";
+import type { Node, Nodes } from "./node.ts";
+
+export interface LinksHub extends LinkHub, Nodes {
+  readonly pool: LinkPool;
+  /** The index of the node that last took a `by: message` publish. */
+  rotation: number;
+}
+
+export interface LinkedClient {
+  readonly login: LinkLogin | undefined;
+  readonly session: Session | undefined;
+  readonly openedAtMs: number;
+  readonly needsEveryLink: boolean;
+  readonly channelCount: number;
+  readonly owned: {
+    readonly diesWithLink: boolean;
+    restore(link: Link): Task<CloseReason | undefined>;
+  };
+  wake(): void;
+  applyPressure(): void;
+  dropCommands(): void;
+  close(closeReason: CloseReason): void;
+  dismiss(closeReason: CloseReason): void;
+  broken(error: unknown): void;
+}
 
 /** A client's dealings with one run of one node. It is thrown away, whole, when that node fails. */
 class Attachment {
@@ -48,17 +69,17 @@ function isNodeFailure({ replyCode, replyText }: CloseReason, wasOpen: boolean):
 
 /** A client's links: opens them, rebuilds them, and decides whether a loss is the client's business. */
 export class Links implements LinkOwner {
-  private readonly client: Client;
-  private readonly hub: Hub;
+  private readonly client: LinkedClient;
+  private readonly hub: LinksHub;
   private readonly attachments = new Map<Node, Attachment>();
   private released = false;
 
-  constructor(client: Client) {
+  constructor(hub: LinksHub, client: LinkedClient) {
     this.client = client;
-    this.hub = client.hub;
+    this.hub = hub;
   }
 
-  get login(): Login | undefined {
+  get login(): LinkLogin | undefined {
     return this.client.login;
   }
 
@@ -92,11 +113,11 @@ export class Links implements LinkOwner {
     return attachment.link;
   }
 
-  openLane(node: Node, channel: Channel, urgent: boolean): Lane | undefined {
+  openLane(node: Node, channel: LaneOwner & { readonly number: number }, urgent: boolean): Lane | undefined {
     this.ensure(node, urgent);
     const link = this.usable(node);
     const lane = link?.openLane(channel.number, channel);
-    if (link && !lane && !link.hasClosingLane && link.laneCount <= this.client.channels.size) {
+    if (link && !lane && !link.hasClosingLane && link.laneCount <= this.client.channelCount) {
       const text = `node ${node.name} allows only ${link.laneCount} channels`;
       this.giveUp(this.attachments.get(node)!, reason("NOT_ALLOWED", text));
     }
@@ -243,7 +264,7 @@ export class Links implements LinkOwner {
       if (link.poisoned) {
         // A new link would only be asked the same thing again.
         attachment.final = closeReason;
-        for (const channel of client.channels) channel.dropCommands();
+        client.dropCommands();
       }
       client.close(closeReason);
     } else if (node !== hub.home && hub.nowMs - client.openedAtMs < LOGIN_SYNC_MS) {
@@ -307,7 +328,11 @@ export class Links implements LinkOwner {
   }
 
   wake(): void {
-    this.hub.guard(this.client, () => this.client.wake());
+    try {
+      this.client.wake();
+    } catch (error) {
+      this.client.broken(error);
+    }
   }
 
   linkRead(): void {

@@ -26,3 +26,13 @@ export class Node {
     return this.mode === "up" || this.mode === "blocked";
   }
 }
+
+/** The nodes, as the fleet last described them. */
+export interface Nodes {
+  readonly nodes: readonly Node[];
+  readonly home: Node | undefined;
+  /** Nodes that are not down. */
+  readonly reachableCount: number;
+  /** A node does not match the home. It takes no publishes from this moment until the fleet says so. */
+  disagree(node: Node, why: string): void;
+}

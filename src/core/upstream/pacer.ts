@@ -1,4 +1,4 @@
-import type { Hub } from "../hub.ts";
+import type { Context } from "../context.ts";
 import {
   BATCH_COMMANDS,
   BULK_MESSAGES,
@@ -7,6 +7,10 @@ import {
   REST_SHARE,
   URGENT_MS,
 } from "../limits.ts";
+
+export interface PacerHub extends Context {
+  readonly isSaturated: boolean;
+}
 
 /**
  * Decides when a link may lie unread for a moment. Waking up costs far more than a message does, and a node
@@ -20,12 +24,12 @@ export class Pacer {
   private restMs = 1;
 
   /** The client cannot go on without what this link brings: an answer, or the next of a few messages. */
-  hurry(hub: Hub): void {
+  hurry(hub: PacerHub): void {
     this.urgentUntilMs = hub.nowMs + URGENT_MS;
   }
 
   /** For how many milliseconds the link may rest after a read, or 0. */
-  restAfter(hub: Hub, commands: number, confirmed: number, sizeBytes: number): number {
+  restAfter(hub: PacerHub, commands: number, confirmed: number, sizeBytes: number): number {
     if (hub.nowMs < this.urgentUntilMs || sizeBytes >= BULK_READ_BYTES || !hub.isSaturated) return 0;
     const shareMs = Math.floor(hub.stats.lastLatencyMs / REST_SHARE);
     const longestMs = Math.max(1, Math.min(shareMs, LONGEST_REST_MS));

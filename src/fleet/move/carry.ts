@@ -4,7 +4,7 @@ import { reframe, replyToOffset, withMethod, withReplyTo } from "../../amqp/cont
 import { frameEnd, PAYLOAD_OFFSET, readShort } from "../../amqp/frames.ts";
 import { EMPTY } from "../../amqp/methods.ts";
 import { fromText, shortStringAt } from "../../amqp/text.ts";
-import { passiveDeclare } from "../../core/channel/ask.ts";
+import { passiveDeclare } from "../../amqp/passive.ts";
 import { tagReplyAddress } from "../../core/publish/reply-address.ts";
 import { messageOf } from "../../support/errors.ts";
 import { MiB } from "../../support/units.ts";

@@ -1,0 +1,13 @@
+/** Declares that only ask. */
+
+import { EMPTY, type Method } from "./methods.ts";
+
+export function passiveDeclare(queue: string): Method<"queue.declare"> {
+  const flags = { passive: true, durable: false, exclusive: false, autoDelete: false, nowait: false };
+  return { name: "queue.declare", ticket: 0, queue, ...flags, arguments: EMPTY };
+}
+
+export function passiveExchange(exchange: string): Method<"exchange.declare"> {
+  const flags = { passive: true, durable: false, autoDelete: false, internal: false, nowait: false };
+  return { name: "exchange.declare", ticket: 0, exchange, type: "", ...flags, arguments: EMPTY };
+}

@@ -1,0 +1,26 @@
+/** What a channel needs of the proxy and of its client. */
+
+import type { Method } from "../../amqp/methods.ts";
+import type { CloseReason } from "../../amqp/refusal.ts";
+import type { Consumer } from "../consume/consumer.ts";
+import type { ConsumeHub, ConsumingClient } from "../consume/needs.ts";
+import type { PublishHub, PublishingClient } from "../publish/publisher.ts";
+import type { Channel } from "./channel.ts";
+
+export interface ChannelHub extends PublishHub, ConsumeHub {
+  readonly isFull: boolean;
+}
+
+export interface ChannelClient extends PublishingClient, ConsumingClient {
+  readonly writable: boolean;
+  readonly isYoung: boolean;
+  readonly refusesPublishes: boolean;
+  readonly linksPaused: boolean;
+  readonly owned: { diesWith(consumers: Iterable<Consumer>): boolean };
+  hold(sizeBytes: number): void;
+  /** The home has accepted a change of topology. */
+  accepted(method: Method): void;
+  freeNumber(channel: Channel): void;
+  channelEnded(channel: Channel): void;
+  close(closeReason: CloseReason): void;
+}

@@ -1,0 +1,41 @@
+/** What consuming needs of the proxy, the client and the channel. */
+
+import type { Method } from "../../amqp/methods.ts";
+import type { CloseReason } from "../../amqp/refusal.ts";
+import type { Context } from "../context.ts";
+import type { Catalog } from "../publish/catalog.ts";
+import type { Lane } from "../upstream/lane.ts";
+import type { Node, Nodes } from "../upstream/node.ts";
+import type { Wire } from "../wire.ts";
+import type { Consumers } from "./consumers.ts";
+import type { Deliveries, Settlement } from "./deliveries.ts";
+import type { QueueIndex } from "./queue-index.ts";
+
+export interface ConsumeHub extends Context, Nodes {
+  readonly catalog: Catalog;
+  readonly queues: QueueIndex;
+}
+
+export interface ConsumingClient {
+  readonly vhost: string;
+  readonly frameMax: number;
+  readonly wire: Wire;
+  storedBytes: number;
+  can(capability: string): boolean;
+  consumerEnded(queue: string): void;
+  dismiss(closeReason: CloseReason): void;
+}
+
+export interface ConsumingChannel {
+  readonly hub: ConsumeHub;
+  readonly client: ConsumingClient;
+  readonly number: number;
+  readonly writable: boolean;
+  readonly lanes: ReadonlyMap<Node, Lane>;
+  readonly consumers: Consumers;
+  readonly deliveries: Deliveries;
+  readonly transaction: { readonly settlements: Settlement[] } | undefined;
+  laneOn(node: Node, urgent: boolean): Lane | undefined;
+  reply(method: Method): void;
+  wake(): void;
+}

@@ -1,0 +1,12 @@
+import type { Host, Settings } from "./host.ts";
+import type { Stats } from "./stats.ts";
+
+/** What every part of the core may know of its proxy. A part that needs more says so in an interface of its own. */
+export interface Context {
+  readonly host: Host;
+  readonly settings: Settings;
+  readonly stats: Stats;
+  /** The sum of all ticks. */
+  readonly nowMs: number;
+  readonly stopping: boolean;
+}

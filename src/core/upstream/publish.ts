@@ -1,0 +1,25 @@
+import { COMMAND_OVERHEAD_BYTES } from "../limits.ts";
+import type { Node } from "./node.ts";
+
+/** A whole publish, kept as the bytes it came in until a node has confirmed it. */
+export class Publish {
+  bytes: Buffer;
+  start: number;
+  end: number;
+  readonly costBytes: number;
+  /** Its place among the channel's publishes. */
+  ordinal = 0;
+  /** The client's number for it, or 0 outside confirm mode. */
+  sequence = 0;
+  /** For a direct reply: the id of the only node that can take it. */
+  replyNodeId: string | undefined;
+  /** Free to go anywhere, it waits for a link to this node. */
+  awaited: Node | undefined;
+
+  constructor(bytes: Buffer, start: number, end: number) {
+    this.bytes = bytes;
+    this.start = start;
+    this.end = end;
+    this.costBytes = end - start + COMMAND_OVERHEAD_BYTES;
+  }
+}
