@@ -5,7 +5,6 @@ import { Hono } from "hono";
 import { secureHeaders } from "hono/secure-headers";
 import type { RunningProxy } from "../proxy/proxy.ts";
 import type { Address } from "../support/address.ts";
-import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
 import { denialOf } from "./access.ts";
 import { fleetRoutes } from "./fleet-routes.ts";
@@ -56,7 +55,7 @@ export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Pr
     serverOptions: { requestTimeout: REQUEST_TIMEOUT_MS, connectionsCheckingInterval: 1000 },
   }) as Server;
   server.maxConnections = MAX_CONNECTIONS;
-  const address = await listen(server, proxy.config().admin);
+  const address = await proxy.process.listen("admin", server, proxy.config().admin);
   // Such as running out of descriptors, which must not end the process that carries the traffic.
   server.on("error", (error) => log.error({ err: error }, "the admin server cannot accept a connection"));
   return {

@@ -41,7 +41,7 @@ export async function runDev(options: DevOptions): Promise<void> {
   if (!nodes) process.exit(0);
   const demo = options.demo ? new Demo(nodes) : undefined;
   const tls = options.tls && (await (await import("./certs-dev.ts")).prepareDevTls(options.dir, options.tls));
-  const service = await startService(devConfig(options, nodes, tls), log, demo?.routes);
+  const service = await startService(devConfig(options, nodes, tls), log, { demo: demo?.routes });
   const { proxy } = service;
   await Promise.race([untilUp(service), stopping]);
   const url = `amqp://${ADMIN.username}:${ADMIN.password}@${formatAddress(reachable(proxy.address))}`;

@@ -2,9 +2,9 @@ import type { Hono } from "hono";
 import { serveAdmin } from "../admin/admin.ts";
 import type { Config } from "../config/config.ts";
 import { createManagementListener } from "../admin/management/listener.ts";
+import type { ProxyProcess } from "../proxy/processes/process.ts";
 import { type RunningProxy, startProxy } from "../proxy/proxy.ts";
 import { type Address, formatAddress } from "../support/address.ts";
-import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
 import { isLoopback } from "../support/loopback.ts";
 
@@ -15,8 +15,12 @@ export interface Service {
   shutdown(): Promise<void>;
 }
 
-export async function startService(config: Config, log: Log, demo?: Hono): Promise<Service> {
-  const proxy = await startProxy(config, log);
+export async function startService(
+  config: Config,
+  log: Log,
+  { demo, process }: { readonly demo?: Hono | undefined; readonly process?: ProxyProcess } = {},
+): Promise<Service> {
+  const proxy = await startProxy(config, log, process);
   const admin = await serveAdmin(proxy, log, demo);
   if (config.adminToken === undefined && !isLoopback(config.admin.host)) {
     log.warn(
@@ -24,7 +28,8 @@ export async function startService(config: Config, log: Log, demo?: Hono): Promi
     );
   }
   const management = createManagementListener(proxy.fleet, () => proxy.config().loopbackUsers);
-  if (config.managementListen) await listen(management, config.managementListen);
+  if (config.managementListen)
+    await proxy.process.listen("managementListen", management, config.managementListen);
   management.on("error", (error) => log.error({ err: error }, "managementListen cannot accept a connection"));
   log.info({ listen: formatAddress(proxy.address), admin: formatAddress(admin.address) }, "started");
   return {

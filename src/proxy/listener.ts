@@ -8,6 +8,7 @@ import type { Hub } from "../core/hub.ts";
 import { HANDSHAKE_MS } from "../core/limits.ts";
 import { type Address, formatAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
+import { ONLY_PROCESS, type ProxyProcess } from "./processes/process.ts";
 import { readProxyHeader } from "./proxy-protocol.ts";
 import { SocketTransport } from "./sockets.ts";
 
@@ -38,14 +39,16 @@ export class Gate {
     number
   >;
   private readonly log: Log;
+  private readonly process: Pick<ProxyProcess, "connectionsElsewhere">;
   private readonly loggedAtMs = new Map<Refusal, number>();
   private limits!: Config["limits"];
   private balancers: BlockList | undefined;
   /** A token bucket that holds one second's worth. */
   private allowance = { connections: Infinity, atMs: 0 };
 
-  constructor(config: GateConfig, log: Log) {
+  constructor(config: GateConfig, log: Log, process: Gate["process"] = ONLY_PROCESS) {
     this.log = log;
+    this.process = process;
     this.configure(config);
   }
 
@@ -62,7 +65,8 @@ export class Gate {
       // A health check may have reset the connection already.
       if (host === undefined || port === undefined) return void socket.destroy();
       const peer = originOf({ host, port });
-      if (this.open >= this.limits.connections) return this.refuse(socket, peer, "limit");
+      const open = this.open + this.process.connectionsElsewhere;
+      if (open >= this.limits.connections) return this.refuse(socket, peer, "limit");
       this.open++;
       socket.once("close", () => this.open--);
       this.awaitClient(socket, peer, this.balancers?.check(host, familyOf(host)) ?? false, serve);

@@ -2,10 +2,10 @@ import type { Config } from "../config/config.ts";
 import type { Hub } from "../core/hub.ts";
 import type { Fleet } from "../fleet/fleet.ts";
 import type { Address } from "../support/address.ts";
-import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
 import { Driver, settingsOf } from "./driver.ts";
 import { Gate, admit } from "./listener.ts";
+import { ONLY_PROCESS, type ProxyProcess } from "./processes/process.ts";
 import { type CertificateStatus, ProxyTls } from "./tls.ts";
 
 /** The end of `shutdownTimeout`, kept for leaving the nodes and writing the last log lines. */
@@ -18,6 +18,7 @@ export interface RunningProxy {
   readonly fleet: Fleet;
   readonly hub: Hub;
   readonly gate: Gate;
+  readonly process: ProxyProcess;
   /** The config in force. */
   config(): Config;
   /** One entry for `tls` and one for `nodeTls`, if the config has them. */
@@ -31,16 +32,20 @@ export interface RunningProxy {
 }
 
 /** Resolves once it listens, whether or not a node is up. */
-export async function startProxy(initial: Config, log: Log): Promise<RunningProxy> {
+export async function startProxy(
+  initial: Config,
+  log: Log,
+  process: ProxyProcess = ONLY_PROCESS,
+): Promise<RunningProxy> {
   let config = initial;
   const tls = await ProxyTls.open(config, log);
   const driver = new Driver({ ...config, nodes: tls.nodesOf(config) }, log, tls.dialer);
   const { hub, fleet } = driver;
-  const gate = new Gate(config, log);
+  const gate = new Gate(config, log, process);
   const server = gate.createServer((socket, origin) => admit(hub, socket, origin));
-  const plainAddress = config.listen && (await listen(server, config.listen));
+  const plainAddress = config.listen && (await process.listen("listen", server, config.listen));
   server.on("error", (error) => log.error({ err: error }, "cannot accept a connection"));
-  await tls.listen(hub, gate);
+  await tls.listen(hub, gate, process);
   await driver.start();
 
   return {
@@ -50,6 +55,7 @@ export async function startProxy(initial: Config, log: Log): Promise<RunningProx
     fleet,
     hub,
     gate,
+    process,
     config: () => config,
     ready: () => !hub.stopping && fleet.ready() && (plainAddress !== undefined || !tls.expired),
     async reload(next) {

@@ -13,9 +13,9 @@ import type { Config, NodeConfig } from "../config/config.ts";
 import type { Hub } from "../core/hub.ts";
 import { type Address, formatAddress } from "../support/address.ts";
 import { UserError } from "../support/errors.ts";
-import { listen } from "../support/listen.ts";
 import type { Log } from "../support/log.ts";
 import type { Gate } from "./listener.ts";
+import type { Port, ProxyProcess } from "./processes/process.ts";
 import { type ListenerPolicy, TlsListener } from "./tls-listener.ts";
 
 /** `listener` is the config's `tls`, and `nodes` its `nodeTls`. */
@@ -78,16 +78,22 @@ export class ProxyTls {
     return nodes.map((node) => ({ ...node, dialer: this.dialer }));
   }
 
-  async listen(hub: Hub, gate: Gate): Promise<void> {
+  async listen(hub: Hub, gate: Gate, process: Pick<ProxyProcess, "listen">): Promise<void> {
     const { tls } = this.#setup.config;
     if (!tls) return;
+    const bind = async (port: Port, server: Server, address: Address, what: string): Promise<Address> => {
+      const bound = await process.listen(port, server, address);
+      server.on("error", (error) => this.#log.error({ err: error }, `${what} cannot accept a connection`));
+      this.#log.info({ listen: formatAddress(bound) }, `${what} is open`);
+      return bound;
+    };
     const policy = (): ListenerPolicy => ({
       ...this.#setup.rules,
       material: this.#setup.listener!.store.material,
     });
     this.#listener = new TlsListener(hub, policy, this.#log);
     this.#server = gate.createServer(this.#listener.serve);
-    this.address = await this.#bind(this.#server, tls.listen, "the TLS listener");
+    this.address = await bind("tls.listen", this.#server, tls.listen, "the TLS listener");
     if (!tls.selfService) return;
 
     const { Endpoint } = await import("../certs/endpoint.ts");
@@ -95,7 +101,12 @@ export class ProxyTls {
       const { caDir, previousCa } = this.#setup.config.tls!.selfService!;
       return { ...policy(), caDir, previousCa };
     }, this.#log);
-    await this.#bind(this.#endpoint.server, tls.selfService.listen, "the self-service endpoint");
+    await bind(
+      "tls.selfService.listen",
+      this.#endpoint.server,
+      tls.selfService.listen,
+      "the self-service endpoint",
+    );
   }
 
   /** Takes the new config only if `applyRest` succeeds too. That may dial nodes, with the new files. */
@@ -148,13 +159,6 @@ export class ProxyTls {
     this.#server?.close();
     this.#endpoint?.server.close();
     closeUnused(this.#setup, undefined);
-  }
-
-  async #bind(server: Server, address: Address, what: string): Promise<Address> {
-    const bound = await listen(server, address);
-    server.on("error", (error) => this.#log.error({ err: error }, `${what} cannot accept a connection`));
-    this.#log.info({ listen: formatAddress(bound) }, `${what} is open`);
-    return bound;
   }
 
   async #prepare(config: Config, before: Setup | undefined): Promise<Setup> {
