@@ -1,8 +1,8 @@
 /** `warren worker` from its flags to its exit. */
 
-import { brokerName, optionalText, queueName } from "../sdk/checks.ts";
+import { brokerName, optionalText, queueName } from "../sdk/base/checks.ts";
 import { connect, type Status } from "../sdk/index.ts";
-import { NAME_BYTES } from "../sdk/limits.ts";
+import { NAME_BYTES } from "../sdk/base/limits.ts";
 import { formatAddress } from "../support/address.ts";
 import { createLog, type Log } from "../support/log.ts";
 import { inheritEnvironment } from "../worker/environment.ts";

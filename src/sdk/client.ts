@@ -1,16 +1,16 @@
 import { EventEmitter } from "node:events";
-import { checkKeys, durationMs, integer, invalid, queueName } from "./checks.ts";
+import { checkKeys, durationMs, integer, invalid, queueName } from "./base/checks.ts";
 import { Connector } from "./connection/connector.ts";
 import { Dedup, type Store } from "./dedup/dedup.ts";
 import type { Host } from "./consume/dispatcher.ts";
-import { WarrenError } from "./errors.ts";
+import { WarrenError } from "./base/errors.ts";
 import { newMessage } from "./send/outgoing.ts";
 import { Outbox } from "./send/outbox.ts";
 import { replayDeadLetters } from "./consume/replay.ts";
 import { type ClientSettings, clientSettings, closeTimeoutMs, consumerSettings } from "./settings.ts";
 import { Subscription } from "./consume/subscription.ts";
-import type * as api from "./types.ts";
-import { onAbort, settlesWithin, Tally } from "./waits.ts";
+import type * as api from "./base/types.ts";
+import { onAbort, settlesWithin, Tally } from "./base/waits.ts";
 
 /** Resolves once the broker, and Redis if it is configured, have accepted the login. */
 export async function connect(options: api.ConnectOptions): Promise<api.Client> {

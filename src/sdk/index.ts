@@ -8,5 +8,5 @@ export {
   RequeueError,
   SendError,
   WarrenError,
-} from "./errors.ts";
-export type * from "./types.ts";
+} from "./base/errors.ts";
+export type * from "./base/types.ts";

@@ -11,15 +11,15 @@ import {
   optionalText,
   queueName,
   text,
-} from "./checks.ts";
+} from "./base/checks.ts";
 import type { DedupSettings } from "./dedup/dedup.ts";
 import { type Endpoint, parseEndpoints, parseUrl } from "./connection/endpoint.ts";
-import { WarrenError } from "./errors.ts";
-import * as limits from "./limits.ts";
-import { isDeadQueue } from "./routes.ts";
+import { WarrenError } from "./base/errors.ts";
+import * as limits from "./base/limits.ts";
+import { isDeadQueue } from "./base/routes.ts";
 import type { SessionSettings } from "./connection/session.ts";
 import { ClientTls } from "./connection/tls.ts";
-import type * as api from "./types.ts";
+import type * as api from "./base/types.ts";
 
 const SENTINEL_PORT = 26_379;
 const MAX = Number.MAX_SAFE_INTEGER;

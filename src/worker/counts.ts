@@ -1,4 +1,4 @@
-import type { Outcome } from "../sdk/types.ts";
+import type { Outcome } from "../sdk/base/types.ts";
 import { type Cause, CAUSES } from "./failure.ts";
 
 function zeroFor<Key extends string>(keys: readonly Key[]): Record<Key, number> {

@@ -3,8 +3,8 @@
 import { isUtf8 } from "node:buffer";
 import { addAbortListener } from "node:events";
 import { setImmediate } from "node:timers/promises";
-import { KEY_BYTES } from "../sdk/limits.ts";
-import type { Message } from "../sdk/types.ts";
+import { KEY_BYTES } from "../sdk/base/limits.ts";
+import type { Message } from "../sdk/base/types.ts";
 import { messageOf } from "../support/errors.ts";
 import { findCommand } from "./command.ts";
 import { formatDuration, formatSize, HandlerFailure } from "./failure.ts";

@@ -1,5 +1,5 @@
 import type { Logger } from "pino";
-import type { Client, Message } from "../sdk/types.ts";
+import type { Client, Message } from "../sdk/base/types.ts";
 import type { WorkerCounts } from "./counts.ts";
 import type { Supervisor } from "./supervisor.ts";
 

@@ -2,8 +2,8 @@
 
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Logger } from "pino";
-import { DeadLetterError, HandlerError, RequeueError } from "../sdk/errors.ts";
-import type { Client, ConsumeOptions, Consumer, Message, Outcome } from "../sdk/types.ts";
+import { DeadLetterError, HandlerError, RequeueError } from "../sdk/base/errors.ts";
+import type { Client, ConsumeOptions, Consumer, Message, Outcome } from "../sdk/base/types.ts";
 import { messageOf } from "../support/errors.ts";
 import { WorkerCounts } from "./counts.ts";
 import { type ExecOptions, ExecRunner } from "./exec.ts";

@@ -1,7 +1,7 @@
 import { inspect } from "node:util";
 import { beforeAll, describe, expect, test } from "vitest";
 import { connect, type Message, SendError, WarrenError } from "../../src/sdk/index.ts";
-import { NEW_QUORUM_QUEUE_MS } from "../../src/sdk/limits.ts";
+import { NEW_QUORUM_QUEUE_MS } from "../../src/sdk/base/limits.ts";
 import { freshVhost, type Rabbit, reservePort, startNode, until } from "../support/index.ts";
 import { errorOf, freshName, inspector, open, range, script, startRelay } from "./support.ts";
 

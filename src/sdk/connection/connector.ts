@@ -1,9 +1,9 @@
 import type { Endpoint } from "./endpoint.ts";
-import { WarrenError } from "../errors.ts";
-import { MAX_BACKOFF_MS } from "../limits.ts";
+import { WarrenError } from "../base/errors.ts";
+import { MAX_BACKOFF_MS } from "../base/limits.ts";
 import { Session, type SessionSettings } from "./session.ts";
-import type { Role, Status } from "../types.ts";
-import { backoffMs, onAbort, pause } from "../waits.ts";
+import type { Role, Status } from "../base/types.ts";
+import { backoffMs, onAbort, pause } from "../base/waits.ts";
 
 /** Keeps one session open, over a list of URLs. A single loop makes every attempt, however many callers wait. */
 export class Connector {

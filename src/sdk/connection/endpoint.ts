@@ -2,8 +2,8 @@
 
 import type { Options } from "amqplib";
 import { formatAddress } from "../../support/address.ts";
-import { WarrenError } from "../errors.ts";
-import { HEARTBEAT_S } from "../limits.ts";
+import { WarrenError } from "../base/errors.ts";
+import { HEARTBEAT_S } from "../base/limits.ts";
 
 export interface ParsedUrl {
   readonly host: string;

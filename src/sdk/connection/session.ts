@@ -10,11 +10,11 @@ import {
 import { socketOf } from "../../certs/dialer.ts";
 import { messageOf } from "../../support/errors.ts";
 import type { Endpoint } from "./endpoint.ts";
-import { WarrenError } from "../errors.ts";
-import { FAREWELL_MS, REPLY_TIMEOUT_MS } from "../limits.ts";
+import { WarrenError } from "../base/errors.ts";
+import { FAREWELL_MS, REPLY_TIMEOUT_MS } from "../base/limits.ts";
 import type { ClientTls } from "./tls.ts";
 import { Topology } from "./topology.ts";
-import { onAbort, settlesWithin } from "../waits.ts";
+import { onAbort, settlesWithin } from "../base/waits.ts";
 
 export interface SessionSettings {
   readonly name: string | undefined;

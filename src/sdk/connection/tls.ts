@@ -4,10 +4,10 @@ import { Dialer } from "../../certs/dialer.ts";
 import { optionsProblem, type TlsOptions } from "../../certs/options.ts";
 import type { CertificateEvent, CertificateStore } from "../../certs/store.ts";
 import { messageOf } from "../../support/errors.ts";
-import { checkKeys, invalid } from "../checks.ts";
-import { WarrenError } from "../errors.ts";
-import type { Status } from "../types.ts";
-import { backoffMs, pause, settlesWithin } from "../waits.ts";
+import { checkKeys, invalid } from "../base/checks.ts";
+import { WarrenError } from "../base/errors.ts";
+import type { Status } from "../base/types.ts";
+import { backoffMs, pause, settlesWithin } from "../base/waits.ts";
 
 /** A process that only ever runs briefly must still get its certificate renewed. */
 const RENEWAL_GRACE_MS = 5000;

@@ -1,7 +1,7 @@
 import type { Channel } from "amqplib";
 import { messageOf } from "../../support/errors.ts";
-import { WarrenError } from "../errors.ts";
-import { REMEMBERED_DECLARES } from "../limits.ts";
+import { WarrenError } from "../base/errors.ts";
+import { REMEMBERED_DECLARES } from "../base/limits.ts";
 import type { Session } from "./session.ts";
 
 const ACCESS_REFUSED = 403;

@@ -4,21 +4,21 @@ import type { Message as Delivered } from "amqplib";
 import { parseDurationMs } from "../../support/units.ts";
 import { Fifo } from "../../support/fifo.ts";
 import { type Claim, type Claimant, type Dedup, NO_CLAIM } from "../dedup/dedup.ts";
-import { DeadLetterError, HandlerAbortedError, RequeueError, type WarrenError } from "../errors.ts";
-import { attemptOf, failureHeaders, head, HEADER, isFromLaterVersion, textOf } from "../headers.ts";
+import { DeadLetterError, HandlerAbortedError, RequeueError, type WarrenError } from "../base/errors.ts";
+import { attemptOf, failureHeaders, head, HEADER, isFromLaterVersion, textOf } from "../base/headers.ts";
 import {
   CLAIM_RETRY_MS,
   MAX_TIMEOUT_MS,
   REQUEUE_DELAY_MS,
   RETRY_REFUSALS,
   SHORT_STRING_BYTES,
-} from "../limits.ts";
+} from "../base/limits.ts";
 import { copyOf, failureOf, type Outgoing, usableId } from "../send/outgoing.ts";
-import { deadQueueOf, queueRoute } from "../routes.ts";
+import { deadQueueOf, queueRoute } from "../base/routes.ts";
 import { type Result, Run } from "./run.ts";
 import type { ConsumerSettings } from "../settings.ts";
-import type { Handler, Headers, Outcome, Status } from "../types.ts";
-import { backoffMs, pause, Slots, Tally } from "../waits.ts";
+import type { Handler, Headers, Outcome, Status } from "../base/types.ts";
+import { backoffMs, pause, Slots, Tally } from "../base/waits.ts";
 
 /** What a consumer needs of its client. */
 export interface Host {

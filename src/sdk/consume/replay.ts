@@ -1,13 +1,13 @@
 import type { GetMessage } from "amqplib";
-import { WarrenError } from "../errors.ts";
-import { failureHeaders, isFromLaterVersion } from "../headers.ts";
-import { FAREWELL_MS, REPLAY_BATCH, WINDOW_BYTES } from "../limits.ts";
+import { WarrenError } from "../base/errors.ts";
+import { failureHeaders, isFromLaterVersion } from "../base/headers.ts";
+import { FAREWELL_MS, REPLAY_BATCH, WINDOW_BYTES } from "../base/limits.ts";
 import { copyOf, type Outgoing } from "../send/outgoing.ts";
-import { deadQueueOf, queueRoute } from "../routes.ts";
+import { deadQueueOf, queueRoute } from "../base/routes.ts";
 import type { Session } from "../connection/session.ts";
 import { refusal } from "../connection/topology.ts";
-import type { Replayed } from "../types.ts";
-import { settlesWithin } from "../waits.ts";
+import type { Replayed } from "../base/types.ts";
+import { settlesWithin } from "../base/waits.ts";
 
 /** It takes only as many as were there at the start, so one that fails again is not chased for ever. */
 export async function replayDeadLetters(

@@ -1,12 +1,12 @@
 /** One run of a handler. */
 
 import type { Message as Delivered } from "amqplib";
-import { decodeBody, validateBody } from "../body.ts";
-import { HandlerAbortedError, HandlerError, RequeueError } from "../errors.ts";
-import { attemptOf, HEADER, textOf } from "../headers.ts";
-import { ABORT_GRACE_MS } from "../limits.ts";
+import { decodeBody, validateBody } from "../base/body.ts";
+import { HandlerAbortedError, HandlerError, RequeueError } from "../base/errors.ts";
+import { attemptOf, HEADER, textOf } from "../base/headers.ts";
+import { ABORT_GRACE_MS } from "../base/limits.ts";
 import type { ConsumerSettings } from "../settings.ts";
-import type { Handler, Headers, Message, Properties } from "../types.ts";
+import type { Handler, Headers, Message, Properties } from "../base/types.ts";
 
 export type Result = { readonly ok: true } | { readonly ok: false; readonly error: unknown };
 

@@ -1,13 +1,13 @@
 import type { Connector } from "../connection/connector.ts";
 import { Dispatcher, type Feed, type Host } from "./dispatcher.ts";
-import { WarrenError } from "../errors.ts";
-import { ABORT_GRACE_MS, FAREWELL_MS, MAX_BACKOFF_MS } from "../limits.ts";
-import { consumerNeeds } from "../routes.ts";
+import { WarrenError } from "../base/errors.ts";
+import { ABORT_GRACE_MS, FAREWELL_MS, MAX_BACKOFF_MS } from "../base/limits.ts";
+import { consumerNeeds } from "../base/routes.ts";
 import type { Session } from "../connection/session.ts";
 import { closeTimeoutMs, type ConsumerSettings } from "../settings.ts";
 import { refusal } from "../connection/topology.ts";
-import type { CloseOptions, Consumer, Handler } from "../types.ts";
-import { backoffMs, onAbort, pause, settlesWithin } from "../waits.ts";
+import type { CloseOptions, Consumer, Handler } from "../base/types.ts";
+import { backoffMs, onAbort, pause, settlesWithin } from "../base/waits.ts";
 
 /** One `basic.consume`, on a channel of its own. */
 interface Attachment extends Feed {

@@ -5,9 +5,9 @@
  */
 
 import { randomUUID } from "node:crypto";
-import { CLAIM_RETRY_MS } from "../limits.ts";
+import { CLAIM_RETRY_MS } from "../base/limits.ts";
 import { RecentIds } from "./recent-ids.ts";
-import { pause } from "../waits.ts";
+import { pause } from "../base/waits.ts";
 
 /** What consumers in several processes share. A rejection means that the result is unknown. */
 export interface Store {

@@ -3,10 +3,10 @@
 import { Redis, type RedisOptions } from "ioredis";
 import { messageOf } from "../../support/errors.ts";
 import type { Store } from "./dedup.ts";
-import { WarrenError } from "../errors.ts";
+import { WarrenError } from "../base/errors.ts";
 import type { RedisTarget } from "../settings.ts";
 import type { ClientTls } from "../connection/tls.ts";
-import type { Status } from "../types.ts";
+import type { Status } from "../base/types.ts";
 
 /** Each takes the key, the lease's value, and a time in milliseconds. */
 const SCRIPTS = {

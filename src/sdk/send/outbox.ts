@@ -2,21 +2,21 @@ import type { ConfirmChannel, Message as Delivered } from "amqplib";
 import { messageOf } from "../../support/errors.ts";
 import { Fifo } from "../../support/fifo.ts";
 import type { Connector } from "../connection/connector.ts";
-import { type ErrorCode, SendError } from "../errors.ts";
-import { HEADER } from "../headers.ts";
+import { type ErrorCode, SendError } from "../base/errors.ts";
+import { HEADER } from "../base/headers.ts";
 import {
   NEW_QUORUM_QUEUE_MS,
   PROPERTY_BYTES,
   SEND_OVERHEAD_BYTES,
   WINDOW_BYTES,
   WINDOW_MESSAGES,
-} from "../limits.ts";
+} from "../base/limits.ts";
 import type { Outgoing } from "./outgoing.ts";
-import type { Route } from "../routes.ts";
+import type { Route } from "../base/routes.ts";
 import type { Session } from "../connection/session.ts";
 import { NOT_FOUND, refusal, replyCodeOf } from "../connection/topology.ts";
-import type { Sent } from "../types.ts";
-import { onAbort, Tally } from "../waits.ts";
+import type { Sent } from "../base/types.ts";
+import { onAbort, Tally } from "../base/waits.ts";
 
 interface Entry {
   /** Gone once the caller has its answer. */

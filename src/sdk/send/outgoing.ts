@@ -4,7 +4,7 @@ import { randomUUID } from "node:crypto";
 import { inspect } from "node:util";
 import type { Message as Delivered, Options } from "amqplib";
 import { messageOf } from "../../support/errors.ts";
-import { encodeBody } from "../body.ts";
+import { encodeBody } from "../base/body.ts";
 import {
   brokerName,
   checkKeys,
@@ -14,8 +14,8 @@ import {
   oneOf,
   optionalText,
   queueName,
-} from "../checks.ts";
-import { HandlerAbortedError, HandlerError } from "../errors.ts";
+} from "../base/checks.ts";
+import { HandlerAbortedError, HandlerError } from "../base/errors.ts";
 import {
   type Failure,
   FORMAT_VERSION,
@@ -26,10 +26,10 @@ import {
   lastingHeaders,
   tableBytes,
   tail,
-} from "../headers.ts";
-import * as limits from "../limits.ts";
-import { queueRoute, REPLY_PREFIX, type Route, rungOf, topicRoute } from "../routes.ts";
-import type { Headers, Properties, SendOptions } from "../types.ts";
+} from "../base/headers.ts";
+import * as limits from "../base/limits.ts";
+import { queueRoute, REPLY_PREFIX, type Route, rungOf, topicRoute } from "../base/routes.ts";
+import type { Headers, Properties, SendOptions } from "../base/types.ts";
 
 export interface Outgoing {
   readonly route: Route;

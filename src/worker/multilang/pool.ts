@@ -4,7 +4,7 @@
  * go to another process, and those under suspicion go one at a time.
  */
 
-import type { Message } from "../../sdk/types.ts";
+import type { Message } from "../../sdk/base/types.ts";
 import { HandlerFailure } from "../failure.ts";
 import type { Ending } from "../handler-process.ts";
 import { MAX_OUTAGE_MS, MAX_REMEMBERED_CULPRITS } from "../limits.ts";

@@ -4,8 +4,8 @@
  */
 
 import { isUtf8 } from "node:buffer";
-import { JSON_TYPE } from "../../sdk/body.ts";
-import type { Message, SendOptions } from "../../sdk/types.ts";
+import { JSON_TYPE } from "../../sdk/base/body.ts";
+import type { Message, SendOptions } from "../../sdk/base/types.ts";
 import { messageOf } from "../../support/errors.ts";
 import { HandlerFailure } from "../failure.ts";
 

@@ -1,4 +1,4 @@
-import { UserError } from "../support/errors.ts";
+import { UserError } from "../../support/errors.ts";
 import type { Duration } from "./types.ts";
 
 export type ErrorCode =

@@ -1,6 +1,6 @@
 /** Every default and fixed bound of the SDK. */
 
-import { KiB, MiB } from "../support/units.ts";
+import { KiB, MiB } from "../../support/units.ts";
 
 const DAY_MS = 86_400_000;
 

@@ -1,6 +1,6 @@
 /** Checks of what callers pass in. Plain JavaScript has no compiler to catch a misspelt option. */
 
-import { parseDurationMs } from "../support/units.ts";
+import { parseDurationMs } from "../../support/units.ts";
 import { WarrenError } from "./errors.ts";
 import { MAX_TIMEOUT_MS, NAME_BYTES, SHORT_STRING_BYTES } from "./limits.ts";
 import { isDeadQueue } from "./routes.ts";

@@ -1,7 +1,7 @@
 /** The queues and exchanges that the SDK keeps on a broker. Their names are a stored format. */
 
 import { DELAY_DECLARE_MS } from "./limits.ts";
-import type { Need } from "./connection/topology.ts";
+import type { Need } from "../connection/topology.ts";
 
 const TOPICS = "warren.topics";
 /** Delayed topic messages arrive here, so that one which no group wants by then is kept. */

@@ -1,6 +1,6 @@
 /** The SDK's public types. `docs/sdk.md` is the manual. */
 
-import type { RenewOptions, TlsOptions } from "../certs/options.ts";
+import type { RenewOptions, TlsOptions } from "../../certs/options.ts";
 import type { WarrenError } from "./errors.ts";
 
 export type { RenewOptions, TlsOptions };

@@ -1,5 +1,5 @@
 import { types } from "node:util";
-import { messageOf } from "../support/errors.ts";
+import { messageOf } from "../../support/errors.ts";
 import { DeadLetterError, WarrenError } from "./errors.ts";
 import type { Decoding, Properties, StandardSchema } from "./types.ts";
 

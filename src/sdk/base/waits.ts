@@ -1,4 +1,4 @@
-import { Fifo } from "../support/fifo.ts";
+import { Fifo } from "../../support/fifo.ts";
 import { FIRST_BACKOFF_MS, MAX_BACKOFF_MS } from "./limits.ts";
 
 const listeners = new WeakMap<AbortSignal, Set<() => void>>();
