@@ -12,6 +12,7 @@ import { CALL_TIMEOUT_MS, type Report, testLibraries } from "./rounds.ts";
 
 /** Debian's own, which sees Debian's packages. */
 const PYTHON = ["/usr/bin/python3", "-B", "-u"];
+const JARS = ["amqp-client", "slf4j-api", "slf4j-nop"].map((name) => `/usr/share/java/${name}.jar`);
 const TIMEOUT_S = String(CALL_TIMEOUT_MS / 1000);
 
 function start(command: string[], report: Report, env = {}) {
@@ -73,4 +74,5 @@ testLibraries({
   Celery: celery,
   "php-amqplib": script("php", "rounds.php"),
   bunny: script("/usr/bin/ruby", "rounds.rb"),
+  "the Java client": script("/usr/bin/java", "--class-path", JARS.join(":"), "Rounds.java"),
 });
