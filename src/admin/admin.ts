@@ -1,6 +1,5 @@
 import { readFileSync } from "node:fs";
-import type { Server } from "node:http";
-import { createAdaptorServer } from "@hono/node-server";
+import { getRequestListener } from "@hono/node-server";
 import { Hono } from "hono";
 import { secureHeaders } from "hono/secure-headers";
 import type { RunningProxy } from "../proxy/proxy.ts";
@@ -10,6 +9,7 @@ import { denialOf } from "./access.ts";
 import { fleetRoutes } from "./fleet-routes.ts";
 import { guard } from "./guard.ts";
 import { type Sample, recordHistory } from "./history.ts";
+import { createHttpServer } from "./http-server.ts";
 import { QueueLister, listClients } from "./listings.ts";
 import { METRICS_TYPE, renderMetrics } from "./metrics.ts";
 import { overviewOf } from "./overview.ts";
@@ -47,13 +47,12 @@ export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Pr
     return context.json({ error: "the request failed; the proxy's log says why" }, 500);
   });
 
-  const server = createAdaptorServer({
-    fetch: app.fetch,
-    // For a request with no Host header, as HAProxy's health checks are.
-    hostname: "localhost",
-    overrideGlobalObjects: false,
-    serverOptions: { requestTimeout: REQUEST_TIMEOUT_MS, connectionsCheckingInterval: 1000 },
-  }) as Server;
+  // The host name is for a request with no Host header, as HAProxy's health checks are.
+  const serve = getRequestListener(app.fetch, { hostname: "localhost", overrideGlobalObjects: false });
+  const server = createHttpServer((...exchange) => void serve(...exchange), proxy.httpsFor("admin"), {
+    requestTimeout: REQUEST_TIMEOUT_MS,
+    connectionsCheckingInterval: 1000,
+  });
   server.maxConnections = MAX_CONNECTIONS;
   const address = await proxy.process.listen("admin", server, proxy.config().admin);
   // Such as running out of descriptors, which must not end the process that carries the traffic.

@@ -1,6 +1,7 @@
 /** What the commands that talk to a running proxy share. */
 
 import { type Command, Option } from "commander";
+import { readText } from "../certs/files.ts";
 import { type Address, formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
 import { printable } from "../support/text.ts";
@@ -11,19 +12,26 @@ const READ_TIMEOUT_MS = 10_000;
 const CHANGE_TIMEOUT_MS = 120_000;
 
 export interface AdminOptions {
-  readonly admin: Address;
+  readonly admin: Address & { readonly secure?: boolean };
+  readonly adminCa?: string;
   readonly json?: boolean;
 }
 
 export function adminCommand(program: Command, name: string): Command {
   const admin = new Option(
     "--admin <host:port>",
-    "a proxy's admin address; its token is read from WARREN_ADMIN_TOKEN",
+    "a proxy's admin address, after https:// if it has TLS; its token is read from WARREN_ADMIN_TOKEN",
   )
     .env("WARREN_ADMIN")
-    .argParser(addressOption)
+    .argParser((text) => ({
+      ...addressOption(text.replace(/^https?:\/\/|\/$/gi, "")),
+      secure: /^https:\/\//i.test(text),
+    }))
     .default({ host: "127.0.0.1", port: 15680 }, "127.0.0.1:15680");
-  return program.command(name).addOption(admin).option("--json", "print JSON");
+  const ca = new Option("--admin-ca <file>", "the CA of the proxy's certificate, if not a public one").env(
+    "WARREN_ADMIN_CA",
+  );
+  return program.command(name).addOption(admin).addOption(ca).option("--json", "print JSON");
 }
 
 export function nodePath(name: string, verb: string): string {
@@ -31,17 +39,21 @@ export function nodePath(name: string, verb: string): string {
 }
 
 export async function callAdmin<T>(
-  { admin }: AdminOptions,
+  { admin, adminCa }: AdminOptions,
   method: "GET" | "POST",
   path: string,
 ): Promise<T> {
-  const { request } = await import("undici");
+  const { Agent, request } = await import("undici");
+  // Naming a CA asks for TLS, so that the token is not sent in the clear by mistake.
+  const scheme = admin.secure || adminCa ? "https" : "http";
+  const dispatcher = new Agent({ connect: adminCa ? { ca: await readText(adminCa) } : {} });
   const address = formatAddress(admin);
   const token = process.env["WARREN_ADMIN_TOKEN"]?.trim();
   let status: number;
   let text: string;
   try {
-    const response = await request(`http://${address}${path}`, {
+    const response = await request(`${scheme}://${address}${path}`, {
+      dispatcher,
       method,
       headers: token ? { authorization: `Bearer ${token}` } : {},
       reset: true,
@@ -50,9 +62,11 @@ export async function callAdmin<T>(
     status = response.statusCode;
     text = await response.body.text();
   } catch (error) {
-    throw new UserError(
-      `no proxy answers at ${address} (${messageOf(error)}): give its admin address with --admin`,
-    );
+    const hint =
+      scheme === "https"
+        ? "its CA with --admin-ca, and its admin address"
+        : "its admin address, after https:// if it has TLS,";
+    throw new UserError(`no proxy answers at ${address} (${messageOf(error)}): give ${hint} with --admin`);
   }
   const body = parseJson(text);
   if (status === 200 && body) return body as T;

@@ -27,7 +27,11 @@ export async function startService(
       "the admin address is not loopback, so the dashboard and the API are off until adminToken is set",
     );
   }
-  const management = createManagementListener(proxy.fleet, () => proxy.config().loopbackUsers);
+  const management = createManagementListener(
+    proxy.fleet,
+    () => proxy.config().loopbackUsers,
+    proxy.httpsFor("managementListen"),
+  );
   if (config.managementListen)
     await proxy.process.listen("managementListen", management, config.managementListen);
   management.on("error", (error) => log.error({ err: error }, "managementListen cannot accept a connection"));

@@ -9,6 +9,7 @@ const PATH = "a path";
 const path = z.string(PATH).min(1, PATH);
 const text = (takes: string): z.ZodType<string> => scalar(takes, (value) => value || undefined);
 const COMMAND = "a shell command, or a list of a program and its arguments";
+const HTTPS = "a list, such as [admin, managementListen]";
 
 const renew = section({
   caDir: path.optional().describe("Issue from the built-in CA in this folder."),
@@ -44,6 +45,10 @@ export const tls = section({
   key: path.describe("Its private key. It may be the same file."),
   clientCa: path.optional().describe("If present, a client needs a certificate from one of these CAs."),
   renew: renew.optional().describe("Gets the certificate when there is none, and again before it expires."),
+  https: z
+    .array(z.enum(["admin", "managementListen"], "admin or managementListen"), HTTPS)
+    .optional()
+    .describe("Which of admin and managementListen speak HTTPS, with this certificate."),
   logins: z
     .record(z.string(), login, "identities, each with a username and a password")
     .optional()

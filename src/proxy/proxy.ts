@@ -23,6 +23,7 @@ export interface RunningProxy {
   config(): Config;
   /** One entry for `tls` and one for `nodeTls`, if the config has them. */
   certificates(): CertificateStatus[];
+  readonly httpsFor: ProxyTls["httpsFor"];
   /** Whether a new client would be served. */
   ready(): boolean;
   /** Applies the whole config, or throws and applies none of it. */
@@ -52,6 +53,7 @@ export async function startProxy(
     address: plainAddress ?? tls.address!,
     tlsAddress: tls.address,
     certificates: () => tls.status(),
+    httpsFor: (key) => tls.httpsFor(key),
     fleet,
     hub,
     gate,

@@ -1,6 +1,7 @@
 /** All of a proxy's TLS: its two sets of files, and the listener, endpoint and dialer that use them. */
 
 import type { Server } from "node:net";
+import type { SecureContextOptions } from "node:tls";
 import { isDeepStrictEqual } from "node:util";
 import type { RefusalCause } from "../certs/admission.ts";
 import { type CertificateSummary, dateProblem, summarize } from "../certs/certificate.ts";
@@ -20,6 +21,8 @@ import { type ListenerPolicy, TlsListener } from "./tls-listener.ts";
 
 /** `listener` is the config's `tls`, and `nodes` its `nodeTls`. */
 export type CertificateUse = "listener" | "nodes";
+
+export type HttpKey = "admin" | "managementListen";
 
 /** One entry of `/api/certificates`. */
 export interface CertificateStatus extends StoreStatus {
@@ -112,9 +115,9 @@ export class ProxyTls {
   /** Takes the new config only if `applyRest` succeeds too. That may dial nodes, with the new files. */
   async reload(config: Config, applyRest: () => Promise<void>): Promise<void> {
     const before = this.#setup;
-    const ports = ({ tls }: Config): unknown => [tls?.listen, tls?.selfService?.listen];
+    const ports = ({ tls }: Config): unknown => [tls?.listen, tls?.selfService?.listen, tls?.https];
     if (!isDeepStrictEqual(ports(config), ports(before.config))) {
-      throw new UserError("changing tls.listen or tls.selfService.listen needs a restart");
+      throw new UserError("changing tls.https, tls.listen or tls.selfService.listen needs a restart");
     }
     const next = await this.#prepare(config, before);
     try {
@@ -126,6 +129,12 @@ export class ProxyTls {
       closeUnused(this.#setup === next ? before : next, this.#setup);
       this.#refresh();
     }
+  }
+
+  /** The listener's certificate, if `tls.https` says that this address serves it too. */
+  httpsFor(key: HttpKey): (() => SecureContextOptions) | undefined {
+    if (!this.#setup.config.tls?.https?.includes(key)) return undefined;
+    return () => this.#setup.listener!.store.material.options;
   }
 
   /** The listener's certificate has expired, so no client that verifies it can connect. */

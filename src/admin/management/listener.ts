@@ -1,17 +1,12 @@
 /** `managementListen`: RabbitMQ's own UI and API, always from the home. RabbitMQ checks every login. */
 
-import {
-  createServer,
-  type IncomingHttpHeaders,
-  type IncomingMessage,
-  type Server,
-  type ServerResponse,
-} from "node:http";
+import type { IncomingHttpHeaders, IncomingMessage, Server, ServerResponse } from "node:http";
 import { pipeline } from "node:stream/promises";
 import type { Dispatcher } from "undici";
 import { messageOf } from "../../support/errors.ts";
 import { isLoopback } from "../../support/loopback.ts";
 import type { Fleet } from "../../fleet/fleet.ts";
+import { createHttpServer, type ServerCertificate } from "../http-server.ts";
 
 /** An import of many thousands of queues takes minutes. */
 const ANSWER_TIMEOUT_MS = 10 * 60_000;
@@ -23,8 +18,12 @@ const READS = new Set(["GET", "HEAD", "OPTIONS"]);
 /** Refusals that come before RabbitMQ changes anything. An import that fails with 400 may be half done. */
 const UNCHANGED = new Set([401, 403, 404, 405]);
 
-export function createManagementListener(fleet: Fleet, loopbackUsers: () => readonly string[]): Server {
-  const server = createServer((request, response) => {
+export function createManagementListener(
+  fleet: Fleet,
+  loopbackUsers: () => readonly string[],
+  certificate?: ServerCertificate,
+): Server {
+  const server = createHttpServer((request, response) => {
     const user = usersOf(request).find((name) => loopbackUsers().includes(name));
     // RabbitMQ sees the proxy's address, so it cannot apply this rule itself.
     if (user !== undefined && !isLoopback(request.socket.remoteAddress ?? "")) {
@@ -36,7 +35,7 @@ export function createManagementListener(fleet: Fleet, loopbackUsers: () => read
       if (response.headersSent) response.destroy();
       else refuse(response, 503, "service_unavailable", `Warren: ${messageOf(error)}`);
     });
-  });
+  }, certificate);
   server.maxConnections = MAX_CONNECTIONS;
   return server;
 }
