@@ -5,7 +5,9 @@ import { constants } from "node:fs";
 import { chmod, chown, link, mkdir, open, rename, rm, stat } from "node:fs/promises";
 import { dirname } from "node:path";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
+import { encodingOf } from "../support/text.ts";
 import { MiB } from "../support/units.ts";
+import { derToPem, isDer } from "./der.ts";
 
 export const PRIVATE = 0o600;
 export const PUBLIC = 0o644;
@@ -26,7 +28,7 @@ function problemOf(error: unknown): string {
   return PROBLEMS[codeOf(error) ?? ""] ?? messageOf(error);
 }
 
-/** Resolves to `undefined` if there is no such file. */
+/** Resolves to PEM, whichever form the file is in, or to `undefined` if there is no such file. */
 export async function readIfPresent(file: string): Promise<string | undefined> {
   // The error would otherwise print a private key.
   if (file.includes("-----BEGIN")) throw new UserError("give the path of a PEM file, not its text");
@@ -38,8 +40,7 @@ export async function readIfPresent(file: string): Promise<string | undefined> {
       if (!stats.isFile()) throw new Error("it is not a file");
       if (stats.size > MAX_PEM_BYTES) throw new Error("it is larger than 1 MiB");
       const bytes = await handle.readFile();
-      // Windows PowerShell redirects output as UTF-16.
-      return new TextDecoder(bytes[0] === 0xff ? "utf-16le" : "utf-8").decode(bytes);
+      return isDer(bytes) ? derToPem(bytes) : new TextDecoder(encodingOf(bytes)).decode(bytes);
     } finally {
       await handle.close();
     }

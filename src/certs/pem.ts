@@ -2,9 +2,20 @@
 
 import { createPrivateKey, type KeyObject, X509Certificate } from "node:crypto";
 import { UserError } from "../support/errors.ts";
+import { isTrustedForTls } from "./der.ts";
 
 const BEGIN = "-----BEGIN ";
 const BLOCK = /^([A-Z0-9 ]+)-----([^]*?)-----END \1-----/;
+
+/** For a file that holds no certificate to use, by what it holds instead. */
+const ADVICE = new Map([
+  ["PKCS7", "it is a PKCS #7 bundle; convert it with openssl pkcs7 -print_certs"],
+  ["CERTIFICATE REQUEST", "it holds a request, not the certificate that a CA issues for one"],
+  [
+    "TRUSTED CERTIFICATE",
+    "its trust settings forbid a use or allow no TLS; to drop them, pass it through openssl x509",
+  ],
+]);
 
 interface Block {
   readonly label: string;
@@ -35,17 +46,21 @@ function rebuild({ label, body }: Block): string {
 export type Certificates = readonly [X509Certificate, ...X509Certificate[]];
 
 export function parseCertificates(text: string, source: string): Certificates {
-  const [first, ...rest] = blocksOf(text, source)
-    .filter(({ label }) => label === "CERTIFICATE")
-    .map((block, index) => {
+  const blocks = blocksOf(text, source);
+  const [first, ...rest] = blocks
+    .filter(({ label }) => /^(X509 |TRUSTED )?CERTIFICATE$/.test(label))
+    .flatMap((block, index) => {
       try {
-        return new X509Certificate(rebuild(block));
+        const certificate = new X509Certificate(rebuild(block));
+        // A system's bundle also lists the CAs that it distrusts.
+        return isTrustedForTls(Buffer.from(block.body, "base64")) ? [certificate] : [];
       } catch {
         throw new UserError(`${source}: certificate ${index + 1} in it is damaged`);
       }
     });
-  if (!first) throw new UserError(`${source}: it holds no PEM certificate`);
-  return [first, ...rest];
+  if (first) return [first, ...rest];
+  const advice = blocks.map(({ label }) => ADVICE.get(label)).find(Boolean);
+  throw new UserError(`${source}: ${advice ?? "it holds no PEM certificate"}`);
 }
 
 export function parsePrivateKey(text: string, source: string): KeyObject {

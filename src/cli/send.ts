@@ -3,13 +3,11 @@ import type { Client, SendOptions } from "../sdk/index.ts";
 import { messageOf, UserError } from "../support/errors.ts";
 import { MiB } from "../support/units.ts";
 import { type BrokerFlags, urlOption, withClient } from "./broker.ts";
+import { lines, readWhole, textOf, utf8 } from "./input.ts";
 import { example, type Pair, pairsOption } from "./options.ts";
 
-/** RabbitMQ 3's own default limit. */
-const MAX_BODY_BYTES = 128 * MiB;
 const WINDOW_MESSAGES = 2000;
 const WINDOW_BYTES = 32 * MiB;
-const NEWLINE = 0x0a;
 
 interface Flags extends BrokerFlags, Pick<SendOptions, "key" | "delay" | "ttl" | "topic" | "contentType"> {
   readonly id?: string;
@@ -50,7 +48,7 @@ export function addSend(program: Command): void {
         throw new UserError("--whole reads standard input, and takes no body");
       return withClient("send", flags, async (client) => {
         if (body === undefined && !flags.whole) return sendLines(client, queue, flags);
-        const whole = body ?? (await readWhole());
+        const whole = body ?? (await readWhole(flags.json ? utf8(process.stdin) : process.stdin));
         await client.sendMessage(queue, whole, sendOptions(whole, flags, flags.id));
         console.log("sent 1 message");
       });
@@ -74,7 +72,7 @@ function sendOptions(body: string | Buffer, flags: Flags, messageId: string | un
 function jsonType(body: string | Buffer, { json }: Flags): string | undefined {
   if (!json && (typeof body !== "string" || !/^\s*[[{]/.test(body))) return undefined;
   try {
-    JSON.parse(typeof body === "string" ? body : new TextDecoder("utf-8", { fatal: true }).decode(body));
+    JSON.parse(typeof body === "string" ? body : textOf(body));
     return "application/json";
   } catch (error) {
     if (json) throw new UserError(`the body is not JSON: ${messageOf(error)}`);
@@ -84,8 +82,6 @@ function jsonType(body: string | Buffer, { json }: Flags): string | undefined {
 
 /** It stops reading at the first line that fails, and waits for those already on their way. */
 async function sendLines(client: Client, queue: string, flags: Flags): Promise<void> {
-  // Each call drops a byte order mark, so files that were joined with `cat` read well too.
-  const decoder = new TextDecoder("utf-8", { fatal: true });
   const unconfirmed = new Set<Promise<unknown>>();
   let unconfirmedBytes = 0;
   let lineNumber = 0;
@@ -96,9 +92,9 @@ async function sendLines(client: Client, queue: string, flags: Flags): Promise<v
     process.stdin.destroy();
   };
   try {
-    for await (const bytes of lines(process.stdin)) {
+    for await (const bytes of lines(utf8(process.stdin))) {
       if (failure) break;
-      const body = decoder.decode(bytes).replace(/\r$/, "");
+      const body = textOf(bytes).replace(/\r$/, "");
       if (body.trim() !== "") {
         const at = lineNumber + 1;
         const options = sendOptions(body, flags, flags.id && `${flags.id}-${at}`);
@@ -126,36 +122,4 @@ async function sendLines(client: Client, queue: string, flags: Flags): Promise<v
   const total = `sent ${sent} message${sent === 1 ? "" : "s"}`;
   if (failure) throw new UserError(`line ${failure.at}: ${messageOf(failure.error)} (${total} in all)`);
   console.log(total);
-}
-
-/** `readline` has no limit on a line's length, and replaces bytes that are not UTF-8. */
-async function* lines(input: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
-  let parts: Buffer[] = [];
-  let sizeBytes = 0;
-  for await (let chunk of input) {
-    for (let end = chunk.indexOf(NEWLINE); end >= 0; end = chunk.indexOf(NEWLINE)) {
-      yield Buffer.concat([...parts, chunk.subarray(0, end)]);
-      parts = [];
-      sizeBytes = 0;
-      chunk = chunk.subarray(end + 1);
-    }
-    parts.push(chunk);
-    checkSize((sizeBytes += chunk.length));
-  }
-  yield Buffer.concat(parts);
-}
-
-async function readWhole(): Promise<Buffer> {
-  const parts: Buffer[] = [];
-  let sizeBytes = 0;
-  for await (const chunk of process.stdin as AsyncIterable<Buffer>) {
-    parts.push(chunk);
-    checkSize((sizeBytes += chunk.length));
-  }
-  return Buffer.concat(parts);
-}
-
-function checkSize(sizeBytes: number): void {
-  if (sizeBytes > MAX_BODY_BYTES)
-    throw new UserError(`a message may have at most ${MAX_BODY_BYTES / MiB} MiB`);
 }

@@ -4,9 +4,14 @@ import { spawnSync } from "node:child_process";
 import { accessSync, closeSync, constants, openSync, readSync, statSync } from "node:fs";
 import { basename, delimiter, resolve } from "node:path";
 import { messageOf, UserError } from "../support/errors.ts";
+import { encodingOf } from "../support/text.ts";
 import { KiB } from "../support/units.ts";
 import type { Identity } from "./identity.ts";
 import { DATA_HEADROOM_BYTES } from "./limits.ts";
+import { innerCommand, isShell, type Script, scriptOf } from "./script.ts";
+
+const CHECKED_BYTES = 64 * KiB;
+const MEND = "convert it with dos2unix";
 
 export interface Resources {
   readonly cpuMs?: number | undefined;
@@ -48,27 +53,66 @@ export function checkLaunch(launch: Launch): void {
   }
 }
 
-/** The path of the program. Throws if it, or the interpreter on its first line, cannot be run. */
-export function findCommand({ command: [name = ""], env }: Launch): string {
+/** The path of the program. Throws if it, its interpreter or its script cannot be run. */
+export function findCommand({ command, env }: Pick<Launch, "command" | "env">): string {
+  const [name = ""] = command;
   const path = find(name, env, `"${name}"`);
-  const line = /^(\uFEFF?)#![ \t]*([^\n]*)/.exec(readStart(path));
-  if (!line) return path;
+  checkProgram(name, path, env);
+  const inner = innerCommand(command);
+  const [innerName = ""] = inner;
+  // A bare word may be a shell's own command, or be found on a PATH that the wrapper sets.
+  if (inner !== command && innerName.includes("/") && !/[= ]/.test(innerName)) {
+    checkProgram(innerName, find(innerName, env, `"${innerName}"`), env);
+  }
+  const script = scriptOf(inner);
+  if (script) checkScript(script, env);
+  return path;
+}
+
+function checkProgram(name: string, path: string, env: Launch["env"]): void {
+  const start = readStart(path);
+  const line = /^(\uFEFF?)#![ \t]*([^\n]*)/.exec(start.toString());
+  // The system gives a text with no such line to the shell.
+  if (!line) return checkShellText(name, start);
   const [, bom, text = ""] = line;
   if (bom || text.endsWith("\r")) {
     const fault = bom ? "starts with a byte order mark" : "has Windows line endings";
-    throw new UserError(`cannot run "${name}": it ${fault}, so the system cannot read its #! line`);
+    throw new UserError(`cannot run "${name}": it ${fault}, so the system cannot read its #! line; ${MEND}`);
   }
-  const [interpreter = "", argument] = text.trim().split(/\s+/);
+  const words = text.trim().split(/\s+/);
+  const [interpreter = "", argument] = words;
   find(resolve(interpreter), env, `${interpreter}, the interpreter of "${name}"`);
   if (basename(interpreter) === "env" && argument && /^\w[^=]*$/.test(argument)) {
     find(argument, env, `${argument}, the interpreter of "${name}"`);
   }
-  return path;
+  if (isShell(innerCommand(words)[0]!)) checkShellText(name, start);
+}
+
+function checkScript({ path, interpreter, isShell }: Script, env: Launch["env"]): void {
+  // Bash also looks for a script on the PATH.
+  const found = [path, ...(isShell ? candidates(path, env) : [])].find((each) => permits(each));
+  if (!found) throw new UserError(`cannot run ${interpreter} ${path}: there is no file ${resolve(path)}`);
+  if (isShell) checkShellText(path, readStart(found));
+}
+
+/** A shell skips the lines that it cannot read, `set -e` among them, and then reports a success. */
+function checkShellText(name: string, start: Buffer): void {
+  // After a NUL comes a program, or an archive that the script carries.
+  const [text = ""] = start.toString().split("\0", 1);
+  const fault =
+    (encodingOf(start) !== "utf-8" && "is UTF-16") ||
+    (text.startsWith("\uFEFF") && "starts with a byte order mark") ||
+    (text.includes("\r\n") && "has Windows line endings");
+  if (fault) throw new UserError(`cannot run "${name}": it ${fault}, which a shell misreads; ${MEND}`);
+}
+
+function candidates(name: string, env: Launch["env"]): string[] {
+  const folders = name.includes("/") ? [""] : (env["PATH"] ?? "/usr/bin:/bin").split(delimiter);
+  return folders.map((folder) => resolve(folder, name));
 }
 
 function find(name: string, env: Launch["env"], what: string): string {
-  const folders = name.includes("/") ? [""] : (env["PATH"] ?? "/usr/bin:/bin").split(delimiter);
-  const existing = folders.map((folder) => resolve(folder, name)).filter((path) => name && permits(path));
+  const existing = candidates(name, env).filter((path) => name && permits(path));
   const path = existing.find((each) => statSync(each).isFile() && permits(each, constants.X_OK));
   if (path) return path;
   if (existing[0]) {
@@ -89,12 +133,12 @@ function permits(path: string, mode: number = constants.F_OK): boolean {
   }
 }
 
-function readStart(path: string): string {
-  if (!permits(path, constants.R_OK)) return "";
+function readStart(path: string): Buffer {
+  if (!permits(path, constants.R_OK) || !statSync(path).isFile()) return Buffer.alloc(0);
   const fd = openSync(path, "r");
   try {
-    const start = Buffer.alloc(256);
-    return start.toString("utf8", 0, readSync(fd, start));
+    const start = Buffer.allocUnsafe(CHECKED_BYTES);
+    return start.subarray(0, readSync(fd, start));
   } finally {
     closeSync(fd);
   }

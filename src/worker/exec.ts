@@ -14,8 +14,9 @@ import type { Context, MessageRunner } from "./runner.ts";
 
 /** EX_DATAERR of sysexits.h: "the input data was incorrect". */
 export const DEAD_LETTER_CODE = 65;
-/** What a shell or `env` exits with when it cannot run a program. */
-const NOT_RUN_CODES = new Set([126, 127]);
+
+/** A shell quotes the carriage return or the byte order mark that it stumbled over. */
+const MISREAD = /\r|\\r|\uFEFF|\\357/;
 
 export interface ExecOptions {
   /** The queue that standard output goes to. */
@@ -69,7 +70,7 @@ export class ExecRunner implements MessageRunner {
     const abort = (): void => handler.kill("aborted", `was stopped: ${messageOf(message.signal.reason)}`);
     // The signal is made on first use, at a tenth of the cost of a quick handler's whole run.
     const watch = setTimeout(() => addAbortListener(message.signal, abort), QUICK_RUN_MS);
-    const ending = this.#excuse(await handler.ended);
+    const ending = this.#excuse(await handler.ended, handler.stderr.tail);
     clearTimeout(watch);
     clearTimeout(timer);
 
@@ -82,10 +83,10 @@ export class ExecRunner implements MessageRunner {
     });
   }
 
-  /** A program that vanishes under a running worker, as in a deploy, must not dead-letter the whole queue. */
-  #excuse(ending: Ending): Ending {
+  /** A program that a deploy removes or spoils under a running worker must neither fail nor ack the whole queue. */
+  #excuse(ending: Ending, stderr: string): Ending {
     try {
-      if (NOT_RUN_CODES.has(ending.code ?? 0)) findCommand(this.#context.supervisor.launch);
+      if (ending.code !== 0 || MISREAD.test(stderr)) findCommand(this.#context.supervisor.launch);
       return ending;
     } catch (error) {
       return { cause: "start", detail: `could not be started: ${messageOf(error)}` };

@@ -35,6 +35,9 @@ async function open(options: TlsOptions) {
   return Object.assign(store, { events });
 }
 
+const der = (pem: string) =>
+  Buffer.concat([...pem.matchAll(/-----\n([^-]+)-----END/g)].map(([, body]) => Buffer.from(body, "base64")));
+
 describe("reading", () => {
   test.each<[string, (pem: string) => string | Buffer]>([
     ["CRLF", (pem) => pem.replaceAll("\n", "\r\n")],
@@ -43,6 +46,8 @@ describe("reading", () => {
     ["blocks joined with no newline", (pem) => pem.replaceAll("-----\n-----", "----------")],
     ["a byte order mark", (pem) => `\ufeff${pem}`],
     ["UTF-16", (pem) => Buffer.from(`\ufeff${pem}`, "utf16le")],
+    ["UTF-16, big end first", (pem) => Buffer.from(`\ufeff${pem}`, "utf16le").swap16()],
+    ["its armour taken off, as DER,", der],
     ["indentation and blank lines", (pem) => pem.replaceAll("\n", " \n\n  ")],
   ])("PEM with %s loads like a clean one", async (_, save) => {
     const store = await open(
@@ -64,6 +69,11 @@ describe("reading", () => {
         dir,
       );
       const key = read(join(dir, "key"));
+      expect(
+        (
+          await open(write({ cert: der(cert), key: der(key.replace(/^[^]*END EC PARAMETERS-+/, "")) }))
+        ).status().certificate?.serial,
+      ).toBe(serialOf(cert));
       const { cert: bundle } = write({ cert: key + cert + ca.pem });
       expect((await open({ cert: bundle, key: bundle })).status().certificate?.serial).toBe(serialOf(cert));
       // A renewal keeps such a key.
@@ -74,17 +84,39 @@ describe("reading", () => {
     }
   });
 
+  test("a TRUSTED CERTIFICATE is a CA unless its settings say otherwise", async () => {
+    const trusted = (...settings: string[]) =>
+      openssl(["x509", "-in", second.file, "-trustout", ...settings]);
+    const authorities = async (text: string) => (await open(write({ ca: text }))).material.options.ca;
+    const both = await authorities(ca.pem + second.pem);
+    for (const settings of [[], ["-addtrust", "clientAuth", "-setalias", "ours"]]) {
+      expect(await authorities(ca.pem + (await trusted(...settings)))).toBe(both);
+    }
+    for (const settings of [
+      ["-addreject", "clientAuth"],
+      ["-addtrust", "emailProtection"],
+    ]) {
+      expect(await authorities(ca.pem + (await trusted(...settings)))).toBe(await authorities(ca.pem));
+      await expect(authorities(await trusted(...settings))).rejects.toThrow(/trust settings.*openssl x509/);
+    }
+  });
+
   test("a broken file is an error at start-up that names it", async () => {
     const early = await ca.issueServer({ ageMs: -DAY_MS });
     const clientOnly = await ca.issue("billing");
     const locked = await openssl(["pkey", "-in", good.files.key, "-aes256", "-passout", "pass:secret"]);
+    const bundle = await openssl(["crl2pkcs7", "-nocrl", "-certfile", ca.file]);
     for (const [texts, error] of [
       [{ cert: "" }, /tls\.crt: it is empty/],
       [{ key: "\n" }, /tls\.key: it is empty/],
       [{ ca: "" }, /ca\.crt: it is empty/],
       [{ key: good.key.slice(0, 90) }, /tls\.key: it is truncated/],
       [{ cert: good.cert.replace(/\n.{64}/, "") }, /tls\.crt: certificate 1 in it is damaged/],
-      [{ cert: good.leaf.raw }, /tls\.crt: it holds no PEM certificate/],
+      [{ cert: "0 certificates" }, /tls\.crt: it holds no PEM certificate/],
+      [{ ca: der(ca.pem + second.pem).subarray(0, -1) }, /ca\.crt: it is binary, and neither a whole DER/],
+      [{ key: der(locked) }, /tls\.key: it is binary.*a locked key with openssl pkey/],
+      [{ ca: bundle }, /ca\.crt: it is a PKCS #7 bundle; convert it with openssl pkcs7/],
+      [{ ca: der(bundle) }, /ca\.crt: it is binary.*\.p7b with openssl pkcs7/],
       [{ cert: expired.cert, key: expired.key }, /tls\.crt: the certificate expired at/],
       [{ cert: early.cert, key: early.key }, /tls\.crt: the certificate is not valid until/],
       [{ key: expired.key }, /tls\.crt: the certificate does not match the key in .*tls\.key/],

@@ -66,10 +66,29 @@ describe("commands", () => {
       code: 1,
       stderr: expect.stringMatching(/^error: line 3: the body is not JSON.*sent 1 message in all\)\n$/),
     });
-    expect((await warren(["send", queue], bytes)).stderr).toMatch(/line 2: .*utf-8/);
+    expect((await warren(["send", queue], bytes)).stderr).toMatch(
+      /line 2: it is not UTF-8 text; convert it with iconv/,
+    );
     await broker.use((channel) => channel.purgeQueue(queue));
     await warren(["send", queue, "--whole"], bytes);
     expect((await broker.take(queue)).content).toEqual(bytes);
+  });
+
+  test("send reads UTF-16, as PowerShell saves it", async () => {
+    const queue = freshName();
+    // The second byte of "Ċ" is that of a newline.
+    const saved = (text: string) => Buffer.from(`\uFEFF${text}`, "utf16le");
+    const lines = '{"a":"Ċ🐇"}\r\n\r\n[2]\r\n';
+    await warren(["send", queue, "--json"], saved(lines));
+    await warren(["send", queue], saved(lines).swap16());
+    await warren(["send", queue, "--json", "--whole"], saved('{"é":\r\n3}'));
+    expect((await warren(["consume", queue, "-n", "5"])).stdout).toBe(
+      '{"a":"Ċ🐇"}\n[2]\n{"a":"Ċ🐇"}\n[2]\n{"é":\r\n3}\n',
+    );
+    for (const input of [Buffer.from("no mark\n", "utf16le"), saved("cut").subarray(0, -1)]) {
+      expect((await warren(["send", queue], input)).stderr).toMatch(/line 1: it is not UTF-.*iconv/);
+    }
+    expect(await broker.depth(queue)).toBe(0);
   });
 
   test("a wrong login or URL is one line without the password", async () => {

@@ -198,6 +198,7 @@ describe.concurrent("the worker", () => {
     scene.write("plain", "#!/bin/sh\n", 0o644);
     scene.write("windows", "#!/bin/sh\r\ntrue\r\n");
     scene.write("orphan", "#!/usr/bin/env no-such-interpreter\n");
+    const env = await pythonEnv();
     for (const [args, command, expected] of [
       [[], "no-such-command", /^1 error: cannot run "no-such-command": it is not on the PATH$/],
       [["--memory", "64M"], "./missing", /^1 .*no such file/],
@@ -206,11 +207,13 @@ describe.concurrent("the worker", () => {
       [[], "windows", /^1 .*write \.\/windows/],
       [[], "./windows", /^1 .*Windows line endings/],
       [[], "./orphan", /^1 .*no-such-interpreter, the interpreter of/],
+      [[], "python3 typo.py", /^1 error: cannot run python3 typo.py: there is no file \/.*typo.py$/],
+      [[], "bash windows", /^1 .*Windows line endings, which a shell misreads; convert it with dos2unix$/],
       [["--user", "no-such-user"], "true", /^1 .*there is no user/],
       [["--emit", "default=x"], "true", /^1 .*--emit needs --protocol multilang/],
       [["--timeout", "30"], "true", /^1 .*such as/],
     ] as const) {
-      expect(await scene.launch([...args], [command]).refusal()).toMatch(expected);
+      expect(await scene.launch([...args], command.split(" "), { env }).refusal()).toMatch(expected);
     }
     expect((await scene.take(scene.queue, 1))[0].fields.redelivered).toBe(false);
   });
@@ -228,6 +231,23 @@ describe.concurrent("the worker", () => {
     rmSync(join(TMPDIR, readdirSync(TMPDIR)[0]), { recursive: true });
     renameSync(`${path}.away`, path);
     expect(await scene.texts(scene.out, 1)).toEqual(["kept"]);
+    await worker.stop();
+  });
+
+  test("neither acks nor charges a message while a deploy has spoiled or removed the script", async () => {
+    const scene = await Scene.create(broker);
+    const script = "set -e\ngrep good\ntrue";
+    const path = scene.write("h.sh", script);
+    const worker = await scene.start(["--attempts", "1", "--publish", scene.out], ["bash", "h.sh"]);
+    const excused = (text: string) =>
+      until(() => worker.logged({ cause: "start" }).some(({ msg }) => msg.includes(text)));
+    scene.write("h.sh", script.replaceAll("\n", "\r\n"));
+    await scene.send(["good"]);
+    await excused("Windows line endings");
+    rmSync(path);
+    await excused("there is no file");
+    renameSync(scene.write("new", script), path);
+    expect(await scene.texts(scene.out, 1)).toEqual(["good\n"]);
     await worker.stop();
   });
 
