@@ -2,10 +2,13 @@ import type { Method } from "../amqp/methods.ts";
 import { type CloseReason, reason } from "../amqp/refusal.ts";
 import { fromText } from "../amqp/text.ts";
 import { Catalog, type Declaration } from "./publish/catalog.ts";
+import { Destinations } from "./publish/destinations.ts";
+import { ClientSteering } from "./client/steering.ts";
 import { Client } from "./client/client.ts";
 import type { ClientHub } from "./client/needs.ts";
 import type { FleetView, Topology } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
+import type { Steering } from "./layout.ts";
 import { DEPARTED_CLIENTS, SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
 import { LinkPool } from "./upstream/link-pool.ts";
 import { Node } from "./upstream/node.ts";
@@ -22,6 +25,8 @@ export class Hub implements ClientHub {
   readonly clients = new Set<Client>();
   readonly pool: LinkPool = new LinkPool(this);
   readonly catalog = new Catalog();
+  readonly destinations: Destinations = new Destinations(this);
+  readonly steering: Steering = new ClientSteering(this);
   readonly queues = new QueueIndex();
   readonly stats = new Stats();
   settings: Settings;
@@ -181,6 +186,7 @@ export class Hub implements ClientHub {
 
   tick(elapsedMs: number): void {
     this.nowMs += elapsedMs;
+    this.destinations.tick();
     const hasGivenUp = this.outageMs > this.settings.holdForMs;
     let retainedBytes = 0;
     this.departedCount = 0;

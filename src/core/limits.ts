@@ -78,3 +78,6 @@ export const TRANSACTION_BYTES = 256 * MiB;
 export const REMEMBERED_DECLARES = 10_000;
 /** Entries in each cache of placement decisions or polling turns, and in the list of fresh declares. */
 export const CACHE_ENTRIES = 50_000;
+
+/** How long a node that is being repaired keeps its publishes, which wait, before they go to another. */
+export const REPAIR_WAIT_MS = 2000;

@@ -4,14 +4,14 @@ import { stringOf } from "../../amqp/tables.ts";
 import { holdsAt, shortStringAt, toText } from "../../amqp/text.ts";
 import type { Catalog } from "./catalog.ts";
 import type { SpreadRule } from "../fleet-view.ts";
-import type { Node } from "../upstream/node.ts";
+import { exchangeRoute, queueRoute } from "../layout.ts";
 
 export const KEY_HEADER = "x-warren-key";
 /** Where a publish's exchange name begins. Its routing key follows. */
 export const EXCHANGE_OFFSET: number = ARGUMENTS_OFFSET + 2;
 
-/** The home, whichever node has least to do, or the node that a hash belongs to. */
-export type Placement = "home" | "any" | number;
+/** Its group's destination, whichever node has least to do, or the node that a hash belongs to. */
+export type Placement = "destination" | "any" | number;
 
 export interface Rule {
   matches(vhost: string, exchange: string, routingKey: string): boolean;
@@ -50,30 +50,23 @@ function scramble(value: number): number {
   return bits ^ (bits >>> 16);
 }
 
-/** The node that scores highest for a hash. When a node joins or leaves, only its own keys move. */
-export function rendezvous(nodes: readonly Node[], hash: number): Node | undefined {
-  let best: Node | undefined;
-  let bestScore = -Infinity;
-  for (const node of nodes) {
-    const score = scramble(scramble(hash) ^ node.seed);
-    if (node.takesPublishes && score > bestScore) {
-      best = node;
-      bestScore = score;
-    }
-  }
-  return best;
+/** A hash belongs to the node that scores highest. When a node joins or leaves, only its own keys move. */
+export function scoreOf(hash: number, nodeSeed: number): number {
+  return scramble(scramble(hash) ^ nodeSeed);
 }
 
 /** Places one channel's publishes. It remembers the last route, since a channel mostly repeats it. */
 export class Placer {
+  /** What the layout knows the last publish by. */
+  route = "";
   private readonly catalog: Catalog;
   private readonly vhost: string;
   private readonly clientSpreads: boolean;
   /** The exchange and routing key as they lie in the frame, lengths included. */
-  private route = "";
+  private names = "";
   private rules: readonly Rule[] = [];
   private catalogVersion = -1;
-  private placement: Placement = "home";
+  private placement: Placement = "destination";
 
   constructor(catalog: Catalog, vhost: string, clientSpreads: boolean) {
     this.catalog = catalog;
@@ -81,29 +74,36 @@ export class Placer {
     this.clientSpreads = clientSpreads;
   }
 
-  place(rules: readonly Rule[], bytes: Buffer, start: number): Placement {
+  /** `needsRoute` has it bring `route` up to date even if the placement does not depend on that. */
+  place(rules: readonly Rule[], bytes: Buffer, start: number, needsRoute: boolean): Placement {
     const key = findHeader(bytes, start, KEY_HEADER);
-    if (key) return hashOf(stringOf(key));
-    if (rules.length === 0 && !this.clientSpreads) return "home";
+    if (needsRoute || (!key && (rules.length > 0 || this.clientSpreads))) this.read(rules, bytes, start);
+    else if (!key) return "destination";
+    return key ? hashOf(stringOf(key)) : this.placement;
+  }
+
+  private read(rules: readonly Rule[], bytes: Buffer, start: number): void {
     const at = start + EXCHANGE_OFFSET;
     if (
       rules === this.rules &&
       this.catalog.version === this.catalogVersion &&
-      holdsAt(bytes, at, this.route)
-    ) {
-      return this.placement;
-    }
+      holdsAt(bytes, at, this.names)
+    )
+      return;
     const exchange = shortStringAt(bytes, at);
     const routingKey = shortStringAt(bytes, at + 1 + exchange.length);
-    this.route = bytes.toString("latin1", at, at + 2 + exchange.length + routingKey.length);
+    this.names = bytes.toString("latin1", at, at + 2 + exchange.length + routingKey.length);
+    this.route = exchange === "" ? queueRoute(routingKey) : exchangeRoute(exchange);
     this.rules = rules;
     this.catalogVersion = this.catalog.version;
-    return (this.placement = this.decide(exchange, routingKey));
+    this.placement = this.decide(exchange, routingKey);
   }
 
   private decide(exchange: string, routingKey: string): Placement {
     const by = this.rules.find((rule) => rule.matches(this.vhost, exchange, routingKey))?.by;
     if (by) return by === "message" ? "any" : hashOf(by === "vhost" ? this.vhost : routingKey);
-    return this.clientSpreads && this.catalog.canSpread(this.vhost, exchange, routingKey) ? "any" : "home";
+    return this.clientSpreads && this.catalog.canSpread(this.vhost, exchange, routingKey)
+      ? "any"
+      : "destination";
   }
 }

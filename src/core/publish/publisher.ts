@@ -9,12 +9,14 @@ import type { Node, Nodes } from "../upstream/node.ts";
 import type { Publish } from "../upstream/publish.ts";
 import type { Wire } from "../wire.ts";
 import type { Catalog } from "./catalog.ts";
-import { EXCHANGE_OFFSET, Placer, type Rule, rendezvous } from "./placement.ts";
+import type { Destinations } from "./destinations.ts";
+import { EXCHANGE_OFFSET, type Placement, Placer, type Rule } from "./placement.ts";
 import { TAGGED_PREFIX, untagReplyAddress } from "./reply-address.ts";
 import { SequenceMap } from "../sequence-map.ts";
 
 export interface PublishHub extends Context, Nodes {
   readonly catalog: Catalog;
+  readonly destinations: Destinations;
   readonly rules: readonly Rule[];
 }
 
@@ -79,11 +81,14 @@ export class Publisher {
       this.waiting.shift();
   }
 
+  private readonly takesSpread = (node: Node): boolean =>
+    this.hub.destinations.takesSpread(this.client.vhost, node);
+
   /** False if it has to wait. */
   private send(publish: Publish): boolean {
     const { hub, client, channel } = this;
     let node: Node | undefined;
-    let pinned = true;
+    let placement: Placement | undefined;
     if (publish.replyNodeId !== undefined) {
       node = hub.nodes.find(({ id, mode }) => id === publish.replyNodeId && mode !== "down");
       // Its requester's address died with the node, and RabbitMQ confirms a reply to one that has gone.
@@ -92,10 +97,20 @@ export class Publisher {
       node = hub.home;
     } else {
       this.placer ??= new Placer(hub.catalog, client.vhost, client.spreads);
-      const placement = this.placer.place(hub.rules, publish.bytes, publish.start);
-      pinned = placement !== "any";
-      if (placement === "any") node = publish.awaited = client.links.leastBusy(publish.awaited);
-      else node = placement === "home" ? hub.home : rendezvous(hub.nodes, placement);
+      const { destinations } = hub;
+      placement = this.placer.place(
+        hub.rules,
+        publish.bytes,
+        publish.start,
+        destinations.minds(client.vhost),
+      );
+      if (placement === "any")
+        node = publish.awaited = client.links.leastBusy(publish.awaited, this.takesSpread);
+      node ??= destinations.nodeFor(
+        client.vhost,
+        this.placer.route,
+        placement === "any" ? "destination" : placement,
+      );
     }
     if (!node || !hub.home) return false;
     let lane = channel.laneOn(node);
@@ -109,7 +124,8 @@ export class Publisher {
     publish.awaited = undefined;
     lane.node.unconfirmed++;
     lane.node.published++;
-    if (pinned) lane.link.isNeeded = true;
+    if (placement !== "any") lane.link.isNeeded = true;
+    if (placement === "destination") hub.destinations.count(client.vhost, this.placer!.route);
     if (lane.timedSequence === 0) {
       lane.timedSequence = sequence;
       lane.timedAtMs = hub.host.clockMs();

@@ -37,9 +37,10 @@ export class Lane {
   timedAtMs = 0;
   /** The node is being asked whether another consumer could take what is parked from here. */
   checkingParked = false;
+  /** The number that its next publish gets. */
+  nextSequence = 1;
   private owner: LaneOwner | undefined;
   private calls: Call[] = [];
-  private nextSequence = 1;
   private prefetch = 0;
   private globalPrefetch = 0;
 

@@ -150,17 +150,18 @@ export class Links implements LinkOwner {
   }
 
   /** The node with least unconfirmed work, ties in rotation. It keeps an earlier choice that still holds. */
-  leastBusy(chosen: Node | undefined): Node | undefined {
-    if (chosen && this.isClear(chosen)) return chosen;
+  leastBusy(chosen: Node | undefined, allowed: (node: Node) => boolean): Node | undefined {
+    if (chosen && this.isClear(chosen) && allowed(chosen)) return chosen;
     const { hub } = this;
     const { nodes } = hub;
     let best = -1;
     for (let step = 1; step <= nodes.length; step++) {
       const index = (hub.rotation + step) % nodes.length;
       const node = nodes[index]!;
-      if ((best < 0 || node.unconfirmed < nodes[best]!.unconfirmed) && this.isClear(node)) best = index;
+      if ((best < 0 || node.unconfirmed < nodes[best]!.unconfirmed) && this.isClear(node) && allowed(node))
+        best = index;
     }
-    if (best < 0) return hub.home;
+    if (best < 0) return undefined;
     hub.rotation = best;
     return nodes[best];
   }

@@ -1,0 +1,69 @@
+import { fromText, toText } from "../../amqp/text.ts";
+import type { Channel } from "../channel/channel.ts";
+import type { Layout, QueueName, RouteLoad, Steering } from "../layout.ts";
+import type { Call } from "../upstream/call.ts";
+import type { Lane } from "../upstream/lane.ts";
+import type { ClientHub } from "./needs.ts";
+
+/** Applies a layout to every client, and tells a handover when what went before it has settled. */
+export class ClientSteering implements Steering {
+  private readonly hub: ClientHub;
+  private readonly roundTrips = new WeakMap<Lane, Call>();
+
+  constructor(hub: ClientHub) {
+    this.hub = hub;
+  }
+
+  setLayout(layout: Layout, hold?: { readonly next: Layout; readonly forMs: number }): void {
+    const { hub } = this;
+    hub.destinations.set(layout, hold);
+    for (const client of hub.clients) {
+      hub.guard(client, () => {
+        for (const { consumers } of client.channels) consumers.fleetChanged([]);
+        client.wake();
+      });
+    }
+  }
+
+  watchPublishes(vhosts: readonly string[], nodes: readonly string[]): () => boolean {
+    const sent = this.lanes(vhosts, nodes).map(({ lane }) => ({ lane, end: lane.nextSequence }));
+    return () => sent.every(({ lane, end }) => lane.publishes.lowest() >= end);
+  }
+
+  /** A node answers a lane behind the deliveries that it has sent on it, however many lie unread. */
+  watchDeliveries(vhosts: readonly string[], nodes: readonly string[]): () => QueueName[] {
+    const awaited = this.lanes(vhosts, nodes).flatMap<{ channel: Channel; call?: Call }>(
+      ({ channel, lane }) => {
+        // A link under an alarm answers nothing, though it still delivers.
+        if (channel.consumers.byTag.size === 0 || lane.link.blocked !== undefined) return [];
+        // An earlier round trip proves nothing about later deliveries, and another would only queue up behind it.
+        if (this.roundTrips.get(lane)?.done === false) return [{ channel }];
+        const call = lane.call({ name: "channel.flow", active: true });
+        this.roundTrips.set(lane, call);
+        return [{ channel, call }];
+      },
+    );
+    return () =>
+      awaited
+        .filter(({ call }) => !call?.done)
+        .flatMap(({ channel: { client, consumers } }) =>
+          Array.from(consumers.byTag.values(), ({ queue }) => ({
+            vhost: toText(client.vhost),
+            name: toText(queue),
+          })),
+        );
+  }
+
+  takeLoad(): RouteLoad[] {
+    return this.hub.destinations.takeLoad();
+  }
+
+  private lanes(vhosts: readonly string[], nodes: readonly string[]): { channel: Channel; lane: Lane }[] {
+    const wanted = new Set(vhosts.map(fromText));
+    return [...this.hub.clients]
+      .filter((client) => client.channels.size > 0 && wanted.has(client.vhost))
+      .flatMap((client) => [...client.channels])
+      .flatMap((channel) => Array.from(channel.lanes.values(), (lane) => ({ channel, lane })))
+      .filter(({ lane }) => lane.state === "open" && nodes.includes(lane.node.id));
+  }
+}
