@@ -16,8 +16,17 @@ export interface NodeView {
   /** The same on every proxy, letters and digits only. Keys hash on it and reply addresses carry it. */
   readonly id: string;
   readonly mode: NodeMode;
-  /** Changes when links must move: the broker restarted, or another address of its cluster took over. */
+  /** Changes when the whole node may have restarted, so that no link to it is any good. */
   readonly generation: number;
+  /** Absent for a single broker. */
+  readonly cluster?: ClusterView | undefined;
+}
+
+export interface ClusterView {
+  /** Those that links may use. `run` changes when the links of that one must move. */
+  readonly brokers: readonly { readonly address: string; readonly run: number }[];
+  /** Set when an address may lead to any of several brokers: how long a link may then be silent. */
+  readonly silenceMs?: number | undefined;
 }
 
 export interface FleetView {

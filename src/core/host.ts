@@ -39,8 +39,15 @@ export interface Origin {
   readonly certificate?: { readonly identity: string; readonly login: Credentials | undefined };
 }
 
+/** Where in its node a link goes, and for whom. */
+export interface Route {
+  /** As the view lists it. Absent for a node that is a single broker. */
+  readonly broker: string | undefined;
+  readonly origin: Origin | undefined;
+}
+
 export interface Host {
-  connect(node: string, peer: Peer): Transport;
+  connect(node: string, peer: Peer, route: Route): Transport;
   /** Real elapsed time. Deadlines run on `Hub.nowMs`, which skips time in which the process was stalled. */
   clockMs(): number;
   /** Unique, and fit for a queue name. */
@@ -57,6 +64,8 @@ export interface Host {
 export interface Settings {
   readonly spread: readonly SpreadRule[];
   readonly loopbackUsers: readonly string[];
+  /** Some node is told each client's address, so a link may pass only to a client from the same host. */
+  readonly passesAddresses?: boolean;
   readonly holdForMs: number;
   /** Unconfirmed publishes and waiting commands of one client, past which it is not read. */
   readonly clientBytes: number;

@@ -105,6 +105,9 @@ export class Hub implements ClientHub {
       return Object.assign(node, { id, seed: hashOf(id), mode, generation });
     });
     for (const removed of known.values()) failed.push(Object.assign(removed, { mode: "down" }));
+    const failedBrokers = this.nodes.flatMap((node, index) =>
+      node.brokers.update(view.nodes[index]!.cluster, this.nowMs),
+    );
     this.reachableCount = this.nodes.filter((node) => node.mode !== "down").length;
     const previous = this.home;
     this.home = this.nodes.find((node) => node.name === view.home);
@@ -127,6 +130,7 @@ export class Hub implements ClientHub {
         client.wake();
       });
     }
+    for (const broker of failedBrokers) broker.endLinks();
   }
 
   setTopology(topology: Topology, ageMs: number): void {

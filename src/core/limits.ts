@@ -41,6 +41,15 @@ export const LOGIN_SYNC_MS = 15_000;
 /** For a node other than the home to answer a method, after which it is repaired instead. */
 export const FOLLOWER_REPLY_MS = 15_000;
 
+/** How long after a broker's failure its cluster may be electing. RabbitMQ looks for silent ones every 5 s. */
+export const ELECTIONS_MS = 20_000;
+/** Meanwhile a new lane tries this many routes with one publish each, and is replaced if one takes this long. */
+export const SCOUT_ROUTES = 16;
+export const SCOUT_STALL_MS = 1000;
+/** A nack of such a publish, this soon after the failure, is put down to it. */
+export const SCOUT_NACK_MS = 5000;
+export const SCOUT_PAUSE_MS = 200;
+
 /** A message parked this long goes back to its node if another consumer could take it. */
 export const PARKED_MS = 1000;
 export const PARKED_CHECK_MS = 400;

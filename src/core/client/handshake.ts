@@ -138,7 +138,8 @@ export class Handshake {
       refuse("COMMAND_INVALID", `expected connection.${this.stage}, got ${method.name}`, idOf(method.name));
     }
     if (method.name === "connection.start-ok") {
-      const login = new Login(method.mechanism, this.credentials(method), method.properties);
+      const host = client.hub.settings.passesAddresses ? client.origin.address.replace(/:\d+$/, "") : "";
+      const login = new Login(method.mechanism, this.credentials(method), method.properties, host);
       login.validate();
       client.login = login;
       this.stage = "authenticating";

@@ -34,8 +34,11 @@ export class Login {
   private password = "";
   private readonly mechanism: string;
   private readonly properties: Buffer;
+  /** The client's, if the nodes may judge the login by it. */
+  private readonly host: string;
 
-  constructor(mechanism: string, credentials: Credentials, properties: Buffer) {
+  constructor(mechanism: string, credentials: Credentials, properties: Buffer, host = "") {
+    this.host = host;
     this.mechanism = mechanism === "AMQPLAIN" ? mechanism : "PLAIN";
     this.username = credentials.username;
     this.properties = properties;
@@ -45,7 +48,7 @@ export class Login {
   setPassword(password: string): void {
     const { mechanism, username, properties } = this;
     this.password = password;
-    this.key = `${mechanism} ${username.length} ${password.length} ${username}${password}${properties.toString("latin1")}`;
+    this.key = `${this.host} ${mechanism} ${username.length} ${password.length} ${username}${password}${properties.toString("latin1")}`;
   }
 
   can(capability: string): boolean {

@@ -119,7 +119,7 @@ export class Publisher {
       if (!other) return this.abandon(publish);
       lane = channel.laneOn(other);
     }
-    if (!lane) return false;
+    if (!lane || lane.scout?.admits(publish, lane.publishes.size) === false) return false;
     const sequence = lane.publish(publish, client.frameMax);
     publish.awaited = undefined;
     lane.node.unconfirmed++;
@@ -134,6 +134,10 @@ export class Publisher {
   }
 
   confirmed(lane: Lane, sequence: number, multiple: boolean, accepted: boolean): void {
+    if (lane.scout?.accepts(accepted) === false) {
+      lane.timedSequence = 0;
+      return this.reclaim(lane, 0);
+    }
     const { publishes } = lane;
     const last = multiple && sequence === 0 ? Number.MAX_SAFE_INTEGER : sequence;
     for (

@@ -6,6 +6,7 @@ import { Call } from "./call.ts";
 import type { Link } from "./link.ts";
 import type { Node } from "./node.ts";
 import type { Publish } from "./publish.ts";
+import type { Scout } from "./scout.ts";
 import { SequenceMap } from "../sequence-map.ts";
 import type { Disposition } from "../wire.ts";
 
@@ -25,6 +26,8 @@ export class Lane {
   readonly link: Link;
   readonly node: Node;
   readonly number: number;
+  /** Only on a lane that opened just after a broker of its cluster failed. */
+  readonly scout: Scout | undefined;
   state: "open" | "closing" | "gone" = "open";
   /** Unconfirmed, by the node's sequence number. */
   readonly publishes = new SequenceMap<Publish>();
@@ -44,7 +47,8 @@ export class Lane {
   private prefetch = 0;
   private globalPrefetch = 0;
 
-  constructor(link: Link, number: number, owner: LaneOwner) {
+  constructor(link: Link, number: number, owner: LaneOwner, scout?: Scout) {
+    this.scout = scout;
     this.link = link;
     this.node = link.node;
     this.number = number;
@@ -59,6 +63,7 @@ export class Lane {
     call.onDone = onDone;
     this.onlyPublished = false;
     this.calls.push(call);
+    this.scout?.called(call);
     this.link.wire.method(this.number, method);
     return call;
   }
@@ -113,13 +118,24 @@ export class Lane {
     this.link.wire.method(this.number, { name: "channel.close", ...NORMAL_CLOSE });
   }
 
+  /** Gives up a lane that waits for a leader that is gone. Its owner takes it for lost, and opens another. */
+  replaceIfStuck(): void {
+    if (this.state !== "open" || !this.scout?.isStuck(this.calls)) return;
+    const { owner } = this;
+    this.close();
+    this.disown(owner, true, undefined);
+  }
+
   command(bytes: Buffer, start: number, end: number): void {
     if (this.state !== "open") return this.whileClosing(decodeMethod(bytes, start));
     const id = methodIdAt(bytes, start);
     if (id === DELIVER) return this.owner?.delivered?.(this, bytes, start, end);
     if (id === ACK || id === NACK) {
       const at = start + ARGUMENTS_OFFSET;
-      return this.owner?.confirmed?.(this, readLongLong(bytes, at), (bytes[at + 8]! & 1) !== 0, id === ACK);
+      this.owner?.confirmed?.(this, readLongLong(bytes, at), (bytes[at + 8]! & 1) !== 0, id === ACK);
+      // Publishes may be waiting for the scout.
+      if (this.scout && this.publishes.size === 0) this.owner?.wake();
+      return;
     }
     if (id === RETURN) return this.owner?.returned?.(this, bytes, start, end);
     const method = decodeMethod(bytes, start);
@@ -147,12 +163,16 @@ export class Lane {
 
   /** Called once, when the node has closed the lane or the link has gone. */
   end(reason: CloseReason | undefined): void {
-    const { owner, calls } = this;
     const wasOpen = this.state === "open";
     this.state = "gone";
+    this.link.release(this);
+    this.disown(this.owner, wasOpen, reason);
+  }
+
+  private disown(owner: LaneOwner | undefined, wasOpen: boolean, reason: CloseReason | undefined): void {
+    const { calls } = this;
     this.owner = undefined;
     this.calls = [];
-    this.link.release(this);
     const culprit = reason && Call.blame(calls, reason);
     if (culprit) culprit.refusal = reason;
     if (wasOpen) owner?.lost?.(this, reason, culprit);

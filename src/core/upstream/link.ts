@@ -2,7 +2,8 @@ import { PROTOCOL_HEADER } from "../../amqp/frames.ts";
 import { type Method, type MethodName, decodeMethod } from "../../amqp/methods.ts";
 import { CommandReader, type CommandSink } from "../../amqp/reader.ts";
 import { type CloseReason, NORMAL_CLOSE, Refusal } from "../../amqp/refusal.ts";
-import type { Peer } from "../host.ts";
+import type { Origin, Peer } from "../host.ts";
+import type { Broker } from "./brokers.ts";
 import { Lane, type LaneOwner } from "./lane.ts";
 import {
   BACKGROUND_LOGINS,
@@ -14,6 +15,7 @@ import {
 } from "../limits.ts";
 import type { Node } from "./node.ts";
 import { Pacer, type PacerHub } from "./pacer.ts";
+import { Scout } from "./scout.ts";
 import { type Outbox, Wire } from "../wire.ts";
 
 export interface LinkHub extends PacerHub {
@@ -39,6 +41,7 @@ export interface Session {
 export interface LinkOwner {
   readonly login: LinkLogin | undefined;
   readonly session: Session | undefined;
+  readonly origin?: Origin;
   /** It moved a stage on, was blocked or unblocked, or has an answer to `update-secret`. */
   linkChanged(link: Link): void;
   /** Called before its lanes end. `reason` is the node's, if it gave one. */
@@ -66,6 +69,8 @@ const LARGEST_FRAME_BYTES = 128 * 1024 * 1024;
 /** One client's connection to one node. Its handshake goes as far as the client's own has. */
 export class Link implements Peer, CommandSink {
   readonly node: Node;
+  /** Undefined unless the node is a cluster. */
+  readonly broker: Broker | undefined;
   readonly wire: Wire;
   readonly reader: CommandReader = new CommandReader(this, LARGEST_FRAME_BYTES, Infinity);
   owner: LinkOwner;
@@ -86,20 +91,24 @@ export class Link implements Peer, CommandSink {
   private readonly pacer = new Pacer();
   /** In the chunk being read. */
   private commands = 0;
+  private hasScouts = false;
   private deadlineMs: number;
   /** It counts among its node's logins under way. */
   private loggingIn: boolean;
 
-  constructor(hub: LinkHub, node: Node, owner: LinkOwner) {
+  constructor(hub: LinkHub, node: Node, owner: LinkOwner, avoided?: Broker) {
     this.hub = hub;
     this.node = node;
     this.owner = owner;
-    this.deadlineMs = hub.nowMs + HANDSHAKE_MS;
+    this.deadlineMs = hub.nowMs + (node.brokers.silenceMs ?? HANDSHAKE_MS);
+    this.broker = node.brokers.choose(avoided);
+    this.broker?.links.add(this);
     this.loggingIn = owner.session !== undefined;
     if (this.loggingIn) node.logins++;
     node.links++;
     hub.stats.linksOpened++;
-    this.wire = new Wire(hub.host.connect(node.name, this), hub.outbox);
+    const route = { broker: this.broker?.address, origin: owner.origin };
+    this.wire = new Wire(hub.host.connect(node.name, this, route), hub.outbox);
     this.wire.raw(PROTOCOL_HEADER);
   }
 
@@ -118,9 +127,18 @@ export class Link implements Peer, CommandSink {
     if (this.lanes.size >= most) return undefined;
     let number = Math.min(preferred, most);
     while (this.lanes.has(number)) number = number === 1 ? most : number - 1;
-    const lane = new Lane(this, number, owner);
+    const { brokers } = this.node;
+    const scout = brokers.areElecting(this.hub.nowMs) ? new Scout(this.hub, brokers) : undefined;
+    this.hasScouts ||= scout !== undefined;
+    const lane = new Lane(this, number, owner, scout);
     this.lanes.set(number, lane);
     return lane;
+  }
+
+  /** An alarm, or a client that is behind in reading, explains a lane's silence too. */
+  replaceStuckLanes(): void {
+    if (!this.hasScouts || this.blocked !== undefined || this.wire.paused) return;
+    for (const lane of this.lanes.values()) lane.replaceIfStuck();
   }
 
   release(lane: Lane): void {
@@ -178,6 +196,8 @@ export class Link implements Peer, CommandSink {
       case "connection.start":
         if (this.node === this.hub.home) this.hub.serverProperties = method.properties;
         this.stage = "greeted";
+        // Behind a balancer, only the greeting had to come quickly.
+        if (this.node.brokers.silenceMs !== undefined) this.deadlineMs = this.hub.nowMs + HANDSHAKE_MS;
         break;
       case "connection.tune":
         this.tune = method;
@@ -219,12 +239,15 @@ export class Link implements Peer, CommandSink {
         SMALLEST_FRAME_MAX,
         Math.min(Math.max(session.frameMax, LINK_FRAME_MAX), frameMax || Infinity),
       );
-      this.wire.heartbeatMs = LINK_HEARTBEAT_S * 1000;
+      // A peer is given up after two and a half heartbeats.
+      const { silenceMs } = this.node.brokers;
+      const heartbeat = silenceMs === undefined ? LINK_HEARTBEAT_S : Math.ceil(silenceMs / 1000);
+      this.wire.heartbeatMs = heartbeat * 1000;
       this.wire.method(0, {
         name: "connection.tune-ok",
         channelMax,
         frameMax: this.frameMax,
-        heartbeat: LINK_HEARTBEAT_S,
+        heartbeat,
       });
       this.wire.method(0, { name: "connection.open", vhost: session.vhost, capabilities: "", insist: false });
       this.stage = "opening";
@@ -272,6 +295,7 @@ export class Link implements Peer, CommandSink {
     this.wire.destroy();
     this.reader.stop();
     this.node.links--;
+    this.broker?.links.delete(this);
     const owner = this.owner;
     try {
       owner.linkLost(this, reason, cause);

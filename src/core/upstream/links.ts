@@ -1,5 +1,7 @@
 import { type CloseReason, reason } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
+import type { Origin } from "../host.ts";
+import type { Broker } from "./brokers.ts";
 import type { Task } from "./call.ts";
 import type { Lane, LaneOwner } from "./lane.ts";
 import {
@@ -23,6 +25,7 @@ export interface LinksHub extends LinkHub, Nodes {
 export interface LinkedClient {
   readonly login: LinkLogin | undefined;
   readonly session: Session | undefined;
+  readonly origin: Origin;
   readonly openedAtMs: number;
   readonly needsEveryLink: boolean;
   readonly channelCount: number;
@@ -50,7 +53,9 @@ class Attachment {
   /** Since when it has been without a restored link, through a failure. */
   failingSinceMs: number | undefined;
   problem = "";
-  /** A link broke without a word. If the next one opens, the node had not failed. */
+  /** The broker of its last link, which the next one avoids. */
+  lastBroker: Broker | undefined;
+  /** An open link was lost. If the next one opens, the node as a whole had not failed. */
   broke = false;
   breaks = 0;
   brokeAtMs = 0;
@@ -87,6 +92,10 @@ export class Links implements LinkOwner {
     return this.client.session;
   }
 
+  get origin(): Origin {
+    return this.client.origin;
+  }
+
   all(): Link[] {
     const links: Link[] = [];
     for (const { link } of this.attachments.values()) if (link) links.push(link);
@@ -107,7 +116,8 @@ export class Links implements LinkOwner {
     // After a failure only a new link shows that the node is alive.
     attachment.link = attachment.failingSinceMs === undefined ? this.hub.pool.take(node, this) : undefined;
     if (attachment.link) this.opened(attachment, attachment.link);
-    else if (urgent || node.logins < BACKGROUND_LOGINS) attachment.link = new Link(this.hub, node, this);
+    else if (urgent || node.logins < BACKGROUND_LOGINS)
+      attachment.link = new Link(this.hub, node, this, attachment.lastBroker);
     else node.awaitingLogin.add(this);
     if (attachment.link) node.awaitingLogin.delete(this);
     return attachment.link;
@@ -247,12 +257,16 @@ export class Links implements LinkOwner {
     attachment.usable = attachment.restored = false;
     if (this.released) return;
     const wasOpen = link.stage === "open";
-    this.failing(attachment, toText(cause), wasOpen && !closeReason ? 0 : LINK_RETRY_MS);
+    const isFailure = !closeReason || isNodeFailure(closeReason, wasOpen);
+    const hasOtherBroker = isFailure && node.brokers.isCluster && attachment.failingSinceMs === undefined;
+    this.failing(attachment, toText(cause), hasOtherBroker || (wasOpen && !closeReason) ? 0 : LINK_RETRY_MS);
 
-    if (!closeReason || isNodeFailure(closeReason, wasOpen)) {
+    if (isFailure) {
+      attachment.lastBroker = link.broker;
+      if (wasOpen && node.brokers.isCluster) node.brokers.lostAtMs = hub.nowMs;
       hub.host.suspect(node.name);
       if (!wasOpen) return;
-      attachment.broke ||= !closeReason;
+      attachment.broke = true;
       attachment.breaks = hub.nowMs - attachment.brokeAtMs < ATTACH_MS ? attachment.breaks + 1 : 1;
       if (attachment.breaks === 1) attachment.brokeAtMs = hub.nowMs;
       if (attachment.breaks < LINK_BREAKS) return;
@@ -300,6 +314,8 @@ export class Links implements LinkOwner {
     let due = false;
     for (const [node, attachment] of this.attachments) {
       attachment.link?.tick();
+      // Closing a lane deletes the auto-delete queues that it consumes.
+      if (node.brokers.isCluster && !client.owned.diesWithLink) attachment.link?.replaceStuckLanes();
       if (attachment.failingSinceMs === undefined || attachment.final || this.released) continue;
       if (hub.nowMs - attachment.failingSinceMs >= ATTACH_MS) {
         const text = `cannot attach to node ${node.name}: ${attachment.problem}`;

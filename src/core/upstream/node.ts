@@ -1,4 +1,5 @@
 import type { NodeMode } from "../fleet-view.ts";
+import { Brokers } from "./brokers.ts";
 
 /** One node as the core sees it: the fleet's word on it, and this proxy's traffic to it. */
 export class Node {
@@ -9,6 +10,7 @@ export class Node {
   mode: NodeMode = "down";
   /** The fleet's generation of it. */
   generation = -1;
+  readonly brokers = new Brokers();
   /** Publishes sent and not yet settled. */
   unconfirmed = 0;
   published = 0;

@@ -1,0 +1,84 @@
+import { expect, test } from "vitest";
+import { type Sketch, Stage } from "./stage.ts";
+
+const publish = (routingKey: string): Sketch => ({ name: "basic.publish", routingKey });
+const CONSUME: Sketch = { name: "basic.consume", queue: "jobs", consumerTag: "jobs" };
+
+function useBrokers(stage: Stage, addresses: string[], silenceMs?: number) {
+  const cluster = { brokers: addresses.map((address) => ({ address, run: 0 })), silenceMs };
+  const nodes = [{ name: "a", id: "a", mode: "up" as const, generation: 0, cluster }];
+  stage.later(() => stage.hub.setFleet({ home: "a", reason: "", nodes }));
+}
+
+/** A confirming client whose link has just been moved off a failed broker. */
+function moved(before: Sketch[] = [], intercept: Stage["intercept"] = () => false) {
+  const stage = new Stage({ a: "up" });
+  useBrokers(stage, ["one"]);
+  const client = stage.connect();
+  for (const method of [{ name: "confirm.select" } as Sketch, ...before]) client.send(1, method);
+  stage.intercept = intercept;
+  useBrokers(stage, ["two"]);
+  return { stage, client };
+}
+
+const lanesOf = (stage: Stage, name: string) =>
+  stage.link("a").got.flatMap((method) => (method.name === name ? [method.channel] : []));
+
+test("only the links of a failed broker move", () => {
+  const stage = new Stage({ a: "up" });
+  useBrokers(stage, ["one", "two", "three"]);
+  for (let count = 0; count < 6; count++) stage.connect().send(1, CONSUME);
+  useBrokers(stage, ["one", "two"]);
+  expect(stage.links).toHaveLength(6 + 2);
+});
+
+test("a publish that waits for a silent leader is tried again on a new lane, alone, and order holds", () => {
+  const { stage, client } = moved();
+  for (let count = 0; count < 3; count++) client.send(1, publish("jobs"), 1);
+  stage.pass(1000);
+  const [stuck, fresh] = lanesOf(stage, "basic.publish");
+  expect(lanesOf(stage, "channel.close")).toEqual([stuck]);
+  stage.link("a").send(stuck, { name: "basic.nack", deliveryTag: 1 });
+  stage.link("a").send(fresh, { name: "basic.ack", deliveryTag: 1 });
+  expect(lanesOf(stage, "basic.publish")).toEqual([stuck, fresh, fresh, fresh]);
+  expect(client.got.at(-1)).toMatchObject({ name: "basic.ack", deliveryTag: 1 });
+  expect(client.count("basic.nack")).toBe(0);
+});
+
+test("a nack during an election is tried again, and one that lasts reaches the client", () => {
+  const { stage, client } = moved();
+  client.send(1, publish("jobs"), 1);
+  let tries = 0;
+  while (client.count("basic.nack") === 0 && tries < 100) {
+    stage.link("a").send(1, { name: "basic.nack", deliveryTag: ++tries });
+    stage.pass(200);
+  }
+  expect(tries).toBe(26);
+  expect(lanesOf(stage, "basic.publish")).toHaveLength(26);
+});
+
+test.each([
+  ["is started again on a new lane", false, 2],
+  ["keeps its lane under no_ack, where a late delivery would be lost", true, 1],
+])("a consumer that waits for a silent leader %s", (_, noAck, attempts) => {
+  const { stage } = moved([{ ...CONSUME, noAck }], ({ name }) => name === "basic.consume");
+  stage.pass(1100);
+  expect(new Set(lanesOf(stage, "basic.consume")).size).toBe(attempts);
+});
+
+test("a stuck lane that holds a purge is kept, since the purge could still run", () => {
+  const { stage, client } = moved([CONSUME], ({ name }) => /consume|purge/.test(name));
+  client.send(1, { name: "queue.purge", queue: "jobs" });
+  stage.pass(3000);
+  expect(lanesOf(stage, "queue.purge")).toHaveLength(1);
+  expect(lanesOf(stage, "channel.close")).toEqual([]);
+});
+
+test("behind a balancer, a link finds out for itself that its broker is silent", () => {
+  const stage = new Stage({ a: "up" });
+  useBrokers(stage, ["balancer"], 2000);
+  stage.connect().send(1, CONSUME);
+  stage.link("a").intercept = () => true;
+  stage.pass(5200);
+  expect(stage.links.map((link) => link.count("basic.consume"))).toEqual([1, 1]);
+});
