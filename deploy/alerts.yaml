@@ -24,6 +24,13 @@ groups:
         annotations:
           summary: "Node {{ $labels.node }} is down or cannot join, and its messages wait for it."
 
+      - alert: WarrenDrainUnfinished
+        expr: warren_node_state{state="down"} == 1 and ignoring (state) (warren_node_draining == 1 and warren_node_messages > 0)
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Node {{ $labels.node }} went down before its drain had finished, and its messages wait for it."
+
       - alert: WarrenNodeBlocked
         expr: warren_node_state{state="blocked"} == 1
         for: 1m
@@ -65,11 +72,11 @@ groups:
           summary: "{{ $labels.instance }} turns connections away ({{ $labels.cause }})."
 
       - alert: WarrenBusy
-        expr: rate(warren_process_busy_seconds_total[5m]) > 0.9
+        expr: rate(warren_process_busy_seconds_total[5m]) / warren_processes > 0.9
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} uses all of its one core. Add a proxy."
+          summary: "{{ $labels.instance }} has no idle time left. Raise workers, or add a proxy."
 
       - alert: WarrenInternalError
         expr: increase(warren_broken_invariants_total[15m]) > 0
@@ -78,7 +85,7 @@ groups:
           summary: "{{ $labels.instance }} closed a client over a bug of its own. Please report its log."
 
       - alert: WarrenLoopFailing
-        expr: warren_loop_failing == 1
+        expr: warren_loop_failing > 0
         for: 2m
         labels: { severity: warning }
         annotations:

@@ -6,13 +6,16 @@ import type { RunningProxy } from "../proxy/proxy.ts";
 import type { Address } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
 import { denialOf } from "./access.ts";
+import { listClients } from "./clients.ts";
 import { fleetRoutes } from "./fleet-routes.ts";
 import { guard } from "./guard.ts";
 import { type Sample, recordHistory } from "./history.ts";
 import { createHttpServer } from "./http-server.ts";
-import { QueueLister, listClients } from "./listings.ts";
-import { METRICS_TYPE, renderMetrics } from "./metrics.ts";
+import { METRICS_TYPE, renderMetrics } from "./metrics/families.ts";
+import { processMetrics } from "./metrics/process.ts";
+import { queueMetrics, viewMetrics } from "./metrics/view.ts";
 import { overviewOf } from "./overview.ts";
+import { Queues } from "./queues.ts";
 
 const MAX_CONNECTIONS = 1024;
 const REQUEST_TIMEOUT_MS = 10_000;
@@ -39,9 +42,11 @@ export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Pr
       originAgentCluster: false,
     }),
   );
-  addHealth(app, proxy, log);
+  const queues = new Queues(proxy.fleet);
+  addHealth(app, proxy);
+  addMetrics(app, proxy, log, queues);
   addDashboard(app, proxy);
-  addApi(app, proxy, log, recordHistory(proxy.hub, closed.signal), demo);
+  addApi(app, proxy, log, queues, recordHistory(proxy.hub, closed.signal), demo);
   app.onError((error, context) => {
     log.error({ err: error, path: context.req.path }, "an admin request failed");
     return context.json({ error: "the request failed; the proxy's log says why" }, 500);
@@ -66,7 +71,7 @@ export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Pr
   };
 }
 
-function addHealth(app: Hono, proxy: RunningProxy, log: Log): void {
+function addHealth(app: Hono, proxy: RunningProxy): void {
   // A failing loop restarts by itself and stops no traffic, so it must not get the process restarted.
   app.get("/healthz", (context) => {
     const failing = proxy.fleet.failures().filter((failure) => failure.failing);
@@ -76,9 +81,15 @@ function addHealth(app: Hono, proxy: RunningProxy, log: Log): void {
   app.on(["GET", "OPTIONS"], "/readyz", (context) =>
     proxy.ready() ? context.text("ready\n") : context.text("not ready\n", 503),
   );
-  app.get("/metrics", (context) =>
-    context.body(renderMetrics(proxy, log), 200, { "content-type": METRICS_TYPE }),
-  );
+}
+
+function addMetrics(app: Hono, proxy: RunningProxy, log: Log, queues: Queues): void {
+  app.get("/metrics", async (context) => {
+    // Queues' names are for those who may use the API.
+    const rows = (await denialOf(context, proxy.config())) ? undefined : await queues.all();
+    const lists = [viewMetrics(proxy), rows ? queueMetrics(rows) : [], processMetrics(proxy, log)];
+    return context.body(await renderMetrics(lists), 200, { "content-type": METRICS_TYPE });
+  });
 }
 
 function addDashboard(app: Hono, proxy: RunningProxy): void {
@@ -96,9 +107,15 @@ function addDashboard(app: Hono, proxy: RunningProxy): void {
   }
 }
 
-function addApi(app: Hono, proxy: RunningProxy, log: Log, history: readonly Sample[], demo?: Hono): void {
+function addApi(
+  app: Hono,
+  proxy: RunningProxy,
+  log: Log,
+  queues: Queues,
+  history: readonly Sample[],
+  demo?: Hono,
+): void {
   const { fleet, hub } = proxy;
-  const queues = new QueueLister();
   app.use("/api/*", guard, async (context, next) => {
     context.header("cache-control", "no-store");
     const denial = await denialOf(context, proxy.config());
@@ -107,10 +124,9 @@ function addApi(app: Hono, proxy: RunningProxy, log: Log, history: readonly Samp
   app.get("/api/nodes", (context) => context.json(fleet.nodes()));
   app.get("/api/overview", (context) => context.json(overviewOf(proxy, history, demo !== undefined)));
   app.get("/api/clients", (context) => context.json(listClients(hub, context.req.query("filter") ?? "")));
-  app.get("/api/queues", async (context) => {
-    await fleet.countQueues();
-    return context.json(queues.list(fleet.depths(), context.req.query("filter") ?? ""));
-  });
+  app.get("/api/queues", async (context) =>
+    context.json(await queues.list(context.req.query("filter") ?? "")),
+  );
   app.get("/api/certificates", (context) => context.json(proxy.certificates()));
   app.get("/api/process", (context) =>
     context.json({ rssBytes: process.memoryUsage.rss(), droppedLogLines: log.droppedLines() }),

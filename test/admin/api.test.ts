@@ -6,6 +6,8 @@ import { Hono } from "hono";
 import { beforeAll, expect, onTestFinished, test } from "vitest";
 import { denialOf } from "../../src/admin/access.ts";
 import { quantileMs } from "../../src/admin/history.ts";
+import { queueMetrics } from "../../src/admin/metrics/view.ts";
+import type { QueueRow } from "../../src/admin/queues.ts";
 import { encodeMethod } from "../../src/amqp/methods.ts";
 import {
   type Rabbit,
@@ -16,7 +18,7 @@ import {
   until,
   type Warren,
 } from "../support/index.ts";
-import { promtool } from "./promtool.ts";
+import { promtool, seriesOf } from "./promtool.ts";
 
 const adminToken = "a-token-of-some-length";
 
@@ -32,12 +34,9 @@ beforeAll(async () => {
 
 const json = async (path: string) => (await warren.get(path)).json();
 
-async function metrics(): Promise<Record<string, number>> {
-  const lines = (await (await warren.get("/metrics")).text()).match(/^warren_.*/gm)!;
-  return Object.fromEntries(lines.map((line) => line.split(" ")).map(([key, value]) => [key, Number(value)]));
-}
+const metrics = async () => seriesOf(await fetch(`${warren.adminUrl}/metrics`));
 
-test("metrics count the traffic, and no client adds a series", async () => {
+test("metrics count the traffic, and without the token no client or queue adds a series", async () => {
   const before = await metrics();
   const connection = await connect(warren.url, { clientProperties: { connection_name: 'a"\nname' } });
   const channel = await connection.createConfirmChannel();
@@ -65,7 +64,37 @@ test("metrics count the traffic, and no client adds a series", async () => {
   expect(leftS / 86_400).toBeCloseTo(1, 1);
 });
 
-test("metrics pass promtool, and the manual and the alerts name the same ones", async () => {
+test("a queue has series under its exact name, unless it is temporary", async () => {
+  const connection = await connect(warren.url);
+  onTestFinished(() => connection.close());
+  const channel = await connection.createConfirmChannel();
+  const name = 'a "deep"\\queue';
+  await channel.assertQueue(name);
+  await channel.assertQueue("mine", { exclusive: true, durable: false });
+  for (let number = 0; number < 5; number++) channel.sendToQueue(name, Buffer.of(number));
+  await channel.waitForConfirms();
+  await channel.prefetch(2);
+  await channel.consume(name, () => {});
+  const labels = `{vhost="/",queue=${JSON.stringify(name)}}`;
+  const scrape = async () => seriesOf(await warren.get("/metrics"));
+  await expect.poll(scrape).toMatchObject({
+    [`warren_queue_messages${labels}`]: 5,
+    [`warren_queue_messages_ready${labels}`]: 3,
+    [`warren_queue_messages_unacked${labels}`]: 2,
+    [`warren_queue_consumers${labels}`]: 1,
+  });
+  expect(Object.keys(await scrape()).join()).not.toContain("mine");
+});
+
+test("only the thousand fullest queues have series", () => {
+  const row = { vhost: "/", exclusive: false, ready: 1, unacked: 0, unavailable: 0, consumers: 0 };
+  const rows = Array.from({ length: 1200 }, (_, index) => ({ ...row, name: `q${index}` }) as QueueRow);
+  const families = queueMetrics(rows);
+  expect(Math.max(...families.map(({ values }) => values.length))).toBe(1000);
+  expect(families.find(({ name }) => name === "warren_queues_unlisted")!.values[0].value).toBe(200);
+});
+
+test("metrics pass promtool, and the manual, the alerts and the Grafana dashboard name the same ones", async () => {
   const text = await (await warren.get("/metrics")).text();
   const file = join(tempDir(), "metrics");
   writeFileSync(file, text);
@@ -81,7 +110,8 @@ test("metrics pass promtool, and the manual and the alerts name the same ones", 
       ),
     ].sort();
   expect(namedIn("docs/monitoring.md")).toEqual(names);
-  expect(names).toEqual(expect.arrayContaining(namedIn("deploy/alerts.yaml")));
+  for (const path of ["deploy/alerts.yaml", "deploy/grafana.json"])
+    expect(names).toEqual(expect.arrayContaining(namedIn(path)));
 });
 
 test("the dashboard and the API need the token, and health checks and metrics do not", async () => {

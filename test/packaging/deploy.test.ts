@@ -61,7 +61,7 @@ test("the alert rules pass promtool, and tell a failed node from a drained or bl
 
   const steady = (series: string, value: number) => ({ series, values: `${value}+0x10` });
   const node = (name: string, state: string, draining: number) => [
-    ...["up", "blocked"].map((each) =>
+    ...["up", "blocked", "down"].map((each) =>
       steady(`warren_node_state{node="${name}",state="${each}"}`, Number(each === state)),
     ),
     steady(`warren_node_draining{node="${name}"}`, draining),
@@ -76,6 +76,9 @@ test("the alert rules pass promtool, and tell a failed node from a drained or bl
     ...node("b", "down", 0),
     ...node("c", "down", 1),
     ...node("d", "blocked", 0),
+    ...node("e", "down", 1),
+    steady('warren_node_messages{node="c"}', 0),
+    steady('warren_node_messages{node="e"}', 15_500),
     steady('warren_node_home{job="warren",instance="1",node="a"}', 1),
     steady('warren_node_home{job="warren",instance="2",node="d"}', 1),
     ...[
@@ -88,6 +91,7 @@ test("the alert rules pass promtool, and tell a failed node from a drained or bl
   ];
   const promql_expr_test = [
     firing("WarrenNodeOut", '{node="b"}'),
+    firing("WarrenDrainUnfinished", '{node="e"}'),
     firing("WarrenNodeBlocked", '{node="d"}'),
     firing("WarrenProxiesDisagree", '{job="warren"}'),
     firing("WarrenCertificateExpiring", '{use="near"}'),
@@ -95,5 +99,39 @@ test("the alert rules pass promtool, and tell a failed node from a drained or bl
   const file = join(tempDir(), "test.yaml");
   const tests = [{ interval: "1m", input_series, promql_expr_test }];
   writeFileSync(file, stringify({ rule_files: [resolve("deploy/alerts.yaml")], tests }));
+  expect(await promtool("test", "rules", file)).toContain("SUCCESS");
+});
+
+test("the Grafana dashboard's queries are valid, and count a queue once however many proxies report it", async () => {
+  const { panels } = JSON.parse(read("deploy/grafana.json"));
+  const queriesOf = ({ targets }: any): string[] =>
+    targets.map(({ expr }: any) => expr.replaceAll("$__rate_interval", "1m").replace(/\$(job|vhost)/g, ".*"));
+  const rules = panels
+    .flatMap(queriesOf)
+    .map((expr: string, index: number) => ({ record: `q${index}`, expr }));
+  const rulesFile = join(tempDir(), "rules.yaml");
+  writeFileSync(rulesFile, stringify({ groups: [{ name: "panels", rules }] }));
+
+  const input_series = ["1", "2"].flatMap((instance) =>
+    Object.entries({
+      'warren_queue_messages{vhost="/",queue="jobs"': 40,
+      'warren_node_messages{node="a"': 40,
+      'warren_node_messages{node="b"': 7,
+      'warren_node_state{node="a",state="down"': 0,
+      'warren_node_state{node="b",state="down"': 1,
+    }).map(([start, value]) => ({ series: `${start},instance="${instance}"}`, values: `${value}+0x2` })),
+  );
+  const shows = (title: string, labels: string, value: number) => ({
+    expr: queriesOf(panels.find((panel: any) => panel.title === title))[0],
+    eval_time: "1m",
+    exp_samples: [{ labels, value }],
+  });
+  const promql_expr_test = [
+    shows("Fullest queues", '{vhost="/",queue="jobs"}', 40),
+    shows("Messages on dead nodes", "{}", 7),
+  ];
+  const file = join(tempDir(), "test.yaml");
+  const tests = [{ interval: "1m", input_series, promql_expr_test }];
+  writeFileSync(file, stringify({ rule_files: [rulesFile], tests }));
   expect(await promtool("test", "rules", file)).toContain("SUCCESS");
 });

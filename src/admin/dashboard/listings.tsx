@@ -1,6 +1,8 @@
 import type { ComponentChildren, VNode } from "preact";
 import { useState } from "preact/hooks";
-import type { ClientRow, Listing, QueueListing } from "../listings.ts";
+import type { ClientRow } from "../clients.ts";
+import type { Listing } from "../listing.ts";
+import type { QueueListing } from "../queues.ts";
 import type { Overview } from "../overview.ts";
 import { usePoll } from "./api.ts";
 import { count, duration } from "./format.ts";

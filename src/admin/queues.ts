@@ -1,0 +1,130 @@
+/** Every queue of the fleet, with its counts over all nodes. */
+
+import { setTimeout as sleep } from "node:timers/promises";
+import type { Fleet } from "../fleet/fleet.ts";
+import type { Depths } from "../fleet/rabbit/depths.ts";
+import { queueKey } from "../fleet/sync/definitions.ts";
+import { type Listing, matcher, MAX_ROWS } from "./listing.ts";
+
+const CONSUMERS = "/consumers?columns=queue.vhost,queue.name";
+const CONSUMERS_FRESH_MS = 2000;
+/** Listing consumers may take up only one part in this many of a broker's time. */
+const CONSUMERS_COST_SHARE = 25;
+const CONSUMERS_WAIT_MS = 1000;
+
+export interface QueueRow {
+  readonly vhost: string;
+  readonly name: string;
+  readonly type: string;
+  readonly exclusive: boolean;
+  /** The sum of the next three. */
+  readonly messages: number;
+  /** These two leave out the nodes that are down. */
+  readonly ready: number;
+  readonly unacked: number;
+  /** On nodes that are down, as last counted. */
+  readonly unavailable: number;
+  /** Null if no node lists its consumers. */
+  readonly consumers: number | null;
+  /** In the order of the listing's `nodes`. Null where the queue is absent, or did not answer. */
+  readonly depths: ({ readonly ready: number; readonly unacked: number } | null)[];
+}
+
+export interface QueueListing extends Listing<QueueRow> {
+  /** When each was last counted. A node that is down keeps its last count. */
+  readonly nodes: readonly { readonly name: string; readonly countedAt: string | undefined }[];
+}
+
+type Counts = readonly { readonly depths: Depths | undefined; readonly isDown: boolean }[];
+type Consumers = ReadonlyMap<string, number> | undefined;
+type QueueSource = Pick<Fleet, "countQueues" | "depths" | "nodes" | "management">;
+
+/** Merges the nodes' counts only when one is new, since that holds up traffic in a fleet of many queues. */
+export class Queues {
+  readonly #fleet: QueueSource;
+  #merged: { from: readonly unknown[]; rows: readonly QueueRow[] } = { from: [], rows: [] };
+  #consumers: Consumers;
+  #listing = { nextAtMs: 0, done: Promise.resolve() };
+
+  constructor(fleet: QueueSource) {
+    this.#fleet = fleet;
+  }
+
+  /** Fullest first. A node that is slow to count keeps its last count. */
+  async all(): Promise<readonly QueueRow[]> {
+    const fleet = this.#fleet;
+    if (performance.now() > this.#listing.nextAtMs)
+      this.#listing = { nextAtMs: Infinity, done: this.#listConsumers() };
+    await Promise.all([fleet.countQueues(), Promise.race([this.#listing.done, sleep(CONSUMERS_WAIT_MS)])]);
+    const down = new Set(fleet.nodes().flatMap(({ name, state }) => (state === "down" ? [name] : [])));
+    const counts = fleet.depths().map(({ node, depths }) => ({ depths, isDown: down.has(node) }));
+    const from = [this.#consumers, ...counts.flatMap(({ depths, isDown }) => [depths, isDown])];
+    const known = this.#merged.from;
+    if (from.length !== known.length || from.some((part, index) => part !== known[index]))
+      this.#merged = { from, rows: merge(counts, this.#consumers) };
+    return this.#merged.rows;
+  }
+
+  async list(filter: string): Promise<QueueListing> {
+    const matches = matcher(filter);
+    const all = await this.all();
+    const rows = filter ? all.filter(({ vhost, name }) => matches([vhost, name])) : all;
+    return {
+      total: rows.length,
+      rows: rows.slice(0, MAX_ROWS),
+      nodes: this.#fleet.depths().map(({ node, depths }) => ({ name: node, countedAt: depths?.time })),
+    };
+  }
+
+  async #listConsumers(): Promise<void> {
+    const beganMs = performance.now();
+    this.#consumers = await readConsumers(this.#fleet);
+    const nowMs = performance.now();
+    this.#listing.nextAtMs = nowMs + Math.max(CONSUMERS_FRESH_MS, CONSUMERS_COST_SHARE * (nowMs - beganMs));
+  }
+}
+
+async function readConsumers(fleet: QueueSource): Promise<Consumers> {
+  try {
+    const counts = new Map<string, number>();
+    for (const { queue } of await fleet
+      .management()
+      .list<{ queue: { vhost: string; name: string } }>(CONSUMERS)) {
+      const key = queueKey(queue.vhost, queue.name);
+      counts.set(key, (counts.get(key) ?? 0) + 1);
+    }
+    return counts;
+  } catch {
+    return undefined;
+  }
+}
+
+function merge(counts: Counts, consumers: Consumers): QueueRow[] {
+  const rows = new Map<string, { -readonly [Key in keyof QueueRow]: QueueRow[Key] }>();
+  counts.forEach(({ depths, isDown }, index) => {
+    for (const { vhost, name, type, exclusive, ready, unacked, counted } of depths?.queues ?? []) {
+      const key = queueKey(vhost, name);
+      const row = rows.get(key) ?? {
+        vhost,
+        name,
+        type,
+        exclusive,
+        messages: 0,
+        ready: 0,
+        unacked: 0,
+        unavailable: 0,
+        consumers: consumers ? (consumers.get(key) ?? 0) : null,
+        depths: counts.map(() => null),
+      };
+      rows.set(key, row);
+      row.messages += ready + unacked;
+      if (isDown) row.unavailable += ready + unacked;
+      else {
+        row.ready += ready;
+        row.unacked += unacked;
+      }
+      if (counted) row.depths[index] = { ready, unacked };
+    }
+  });
+  return [...rows.values()].sort((a, b) => b.messages - a.messages || (a.name < b.name ? -1 : 1));
+}
