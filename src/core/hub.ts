@@ -4,6 +4,7 @@ import { fromText } from "../amqp/text.ts";
 import { Catalog, type Declaration } from "./publish/catalog.ts";
 import { Destinations } from "./publish/destinations.ts";
 import { ClientSteering } from "./client/steering.ts";
+import { Tallies } from "./channel/tallies.ts";
 import { Client } from "./client/client.ts";
 import type { ClientHub } from "./client/needs.ts";
 import type { FleetView, Topology } from "./fleet-view.ts";
@@ -28,6 +29,7 @@ export class Hub implements ClientHub {
   readonly destinations: Destinations = new Destinations(this);
   readonly steering: Steering = new ClientSteering(this);
   readonly queues = new QueueIndex();
+  readonly tallies = new Tallies();
   readonly stats = new Stats();
   settings: Settings;
   rules: readonly Rule[];

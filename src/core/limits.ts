@@ -50,6 +50,9 @@ export const SCOUT_STALL_MS = 1000;
 export const SCOUT_NACK_MS = 5000;
 export const SCOUT_PAUSE_MS = 200;
 
+/** For this long, `basic.get` takes a node's count on trust. Only another proxy can make it wrong meanwhile. */
+export const COUNT_FRESH_MS = 100;
+
 /** A message parked this long goes back to its node if another consumer could take it. */
 export const PARKED_MS = 1000;
 export const PARKED_CHECK_MS = 400;

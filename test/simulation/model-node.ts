@@ -312,6 +312,8 @@ class NodeChannel {
       case "confirm.select":
         this.confirming = true;
         return;
+      case "channel.flow":
+        return this.send({ name: "channel.flow-ok", active: true });
       case "queue.declare":
         return this.send({
           name: "queue.declare-ok",

@@ -26,7 +26,7 @@ function* answerTo(call: Call): Task {
 export function* askHome(channel: Channel, request: Request): Task<Call> {
   for (;;) {
     const { home } = channel.hub;
-    const call = home && start(channel.laneOn(home), request);
+    const call = channel.order.allows(home) && home && start(channel.laneOn(home), request);
     if (!call) {
       const final = home && channel.client.links.gaveUpOn(home);
       if (final) throw new Refusal(final);
@@ -42,9 +42,9 @@ export function* askHome(channel: Channel, request: Request): Task<Call> {
 
 /** Asks one node, if it can answer. A refusal costs only the lane. */
 export function* askNode(channel: Channel, node: Node, request: Request): Task<Call | undefined> {
-  let lane = channel.laneOn(node);
-  for (; !lane; lane = channel.laneOn(node)) {
-    if (!channel.client.links.isComing(node)) return undefined;
+  let lane: Lane | undefined;
+  while (!channel.order.allows(node) || !(lane = channel.laneOn(node))) {
+    if (!channel.laneOn(node) && !channel.client.links.isComing(node)) return undefined;
     yield;
   }
   const call = lane.link.blocked === undefined ? start(lane, request) : undefined;

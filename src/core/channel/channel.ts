@@ -7,7 +7,8 @@ import { describeRefusal } from "./ask.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import { Consumers } from "../consume/consumers.ts";
 import { Deliveries } from "../consume/deliveries.ts";
-import { execute } from "./execute.ts";
+import { SECOND_OPEN, execute } from "./execute.ts";
+import { Order, Voided } from "./order.ts";
 import type { ChannelClient, ChannelHub } from "./needs.ts";
 import type { Lane, LaneOwner } from "../upstream/lane.ts";
 import { CLOSE_MS, COMMAND_OVERHEAD_BYTES } from "../limits.ts";
@@ -34,6 +35,7 @@ export class Channel implements LaneOwner {
   readonly publisher: Publisher;
   readonly deliveries: Deliveries = new Deliveries(this);
   readonly consumers: Consumers = new Consumers(this);
+  readonly order: Order = new Order(this);
   transaction: Transaction | undefined;
   lastQueue = "";
   /** The client may still be sent frames on it. */
@@ -49,6 +51,11 @@ export class Channel implements LaneOwner {
   private closingLanes: Lane[] = [];
   private closeOkOwed = false;
   private answerByMs = Infinity;
+  /** The client has sent `channel.open` on its number, which is an error even once it is closing. */
+  private reopened = false;
+  /** A publish was turned away, so what follows it is too. */
+  private deaf = false;
+  private deferredCancels: Method[] | undefined;
 
   constructor(hub: ChannelHub, client: ChannelClient, number: number) {
     this.hub = hub;
@@ -64,7 +71,19 @@ export class Channel implements LaneOwner {
   }
 
   reply(method: Method): void {
-    if (this.writable) this.client.wire.method(this.number, method);
+    if (this.deferredCancels && method.name === "basic.cancel") this.deferredCancels.push(method);
+    else if (this.writable) this.client.wire.method(this.number, method);
+  }
+
+  /** A delete is answered before it cancels the channel's own consumers, though the home is done long before. */
+  deferCancels(): void {
+    this.deferredCancels = [];
+  }
+
+  sendCancels(): void {
+    const cancels = this.deferredCancels;
+    this.deferredCancels = undefined;
+    if (cancels) for (const cancel of cancels) this.reply(cancel);
   }
 
   /** Its lane on a node, or undefined while there is no link for one. `urgent` if the client is waiting. */
@@ -82,13 +101,17 @@ export class Channel implements LaneOwner {
   command(bytes: Buffer, start: number, end: number): void {
     const id = methodIdAt(bytes, start);
     if (id === PUBLISH) return this.publish(bytes, start, end);
-    if (id === ACK && end - start === ACK_FRAME_BYTES && this.isIdle) {
+    if (id === ACK && end - start === ACK_FRAME_BYTES && this.isIdle && !this.deaf) {
       const at = start + ARGUMENTS_OFFSET;
       const tag = readLongLong(bytes, at);
       if (this.deliveries.unacked.get(tag))
         return this.deliveries.settle(tag, (bytes[at + 8]! & 1) !== 0, "ack", id);
     }
     const method = decodeMethod(bytes, start);
+    if (method.name === "channel.open") {
+      if (!this.writable) throw new Refusal(SECOND_OPEN);
+      this.reopened = true;
+    }
     if (method.name === "channel.close") this.closeRequested();
     else if (method.name === "channel.close-ok" && this.failure && !this.writable)
       this.client.freeNumber(this);
@@ -103,7 +126,8 @@ export class Channel implements LaneOwner {
     const routingKey = start + EXCHANGE_OFFSET + 1 + bytes[start + EXCHANGE_OFFSET]!;
     if (routingKey + bytes[routingKey]! + 3 !== frameEnd(bytes, start)) undecodable(PUBLISH);
     // Never confirmed, so the client sends it again, once, through another proxy.
-    if (this.client.refusesPublishes && this.publisher.confirming) return;
+    this.deaf ||= this.client.refusesPublishes && this.publisher.confirming;
+    if (this.deaf) return;
     if (this.hub.isFull && this.client.isYoung) {
       refuse(
         "RESOURCE_ERROR",
@@ -126,7 +150,7 @@ export class Channel implements LaneOwner {
   }
 
   private enqueue(command: Command): void {
-    if (this.stage !== "open") return;
+    if (this.stage !== "open" || this.deaf) return;
     this.client.hold(command.costBytes);
     this.commands.push(command);
     this.wake();
@@ -150,6 +174,7 @@ export class Channel implements LaneOwner {
   private run(): void {
     if (this.consumers.incomplete) this.consumers.attachEverywhere();
     this.publisher.sendWaiting();
+    this.order.release();
     for (;;) {
       if (this.task && !this.step(this.task)) return;
       if (this.publisher.isWaiting) break;
@@ -161,7 +186,6 @@ export class Channel implements LaneOwner {
       }
       this.client.release(command.costBytes);
       if (command instanceof Publish) this.task = this.transaction!.add(command);
-      else if (command.method instanceof Refusal) this.fail(command.method.reason);
       else this.task = execute(this, command.method);
     }
     if (this.stage !== "open" && this.commands.length === 0) this.windDown();
@@ -174,8 +198,8 @@ export class Channel implements LaneOwner {
       this.task = undefined;
     } catch (error) {
       this.task = undefined;
-      if (!(error instanceof Refusal)) throw error;
-      this.fail(error.reason);
+      if (error instanceof Refusal) this.fail(error.reason);
+      else if (!(error instanceof Voided)) throw error;
     }
     return true;
   }
@@ -191,6 +215,7 @@ export class Channel implements LaneOwner {
   }
 
   dropCommands(): void {
+    this.order.refused = true;
     for (const command of this.commands.extract()) this.client.release(command.costBytes);
   }
 
@@ -215,9 +240,10 @@ export class Channel implements LaneOwner {
 
   /** Closing a lane would cost the confirms of its publishes, so each closes only once it has none. */
   private windDown(): void {
-    const { consumers, publisher } = this;
+    const { consumers, publisher, order } = this;
+    if (this.hub.nowMs >= this.answerByMs) order.dropHeld();
     for (const [node, lane] of this.lanes) {
-      if (lane.publishes.size > 0) continue;
+      if (lane.publishes.size > 0 || order.holdsFor(lane)) continue;
       this.lanes.delete(node);
       lane.close(this);
       this.deliveries.laneEnded(lane);
@@ -248,12 +274,15 @@ export class Channel implements LaneOwner {
       this.reply({ name: "channel.close-ok" });
       this.client.freeNumber(this);
     }
-    if (this.failure || this.closeOkOwed) this.writable = false;
+    if (!this.failure && !this.closeOkOwed) return;
+    this.writable = false;
+    if (this.reopened) this.client.close(SECOND_OPEN);
   }
 
   /** Gives up everything that still waits for a node. */
   abandon(): void {
     this.dropCommands();
+    this.order.dropHeld();
     this.task = undefined;
     for (const lane of this.lanes.values()) this.publisher.reclaim(lane, Infinity);
     this.publisher.abandonWaiting();
@@ -268,12 +297,12 @@ export class Channel implements LaneOwner {
     for (const consumer of deliveries.congested) returnStaleParked(consumer);
     if (consumers.incomplete) consumers.checkDeadlines();
     if (this.hub.nowMs >= this.answerByMs) this.answerClose();
-    if (consumers.incomplete || !this.isIdle) this.wake();
+    if (consumers.incomplete || !this.isIdle || this.order.isHolding) this.wake();
   }
 
   confirmed(lane: Lane, sequence: number, multiple: boolean, accepted: boolean): void {
     this.publisher.confirmed(lane, sequence, multiple, accepted);
-    if (this.task || this.stage !== "open") this.wake();
+    if (this.task || this.stage !== "open" || this.order.isHolding) this.wake();
   }
 
   delivered(lane: Lane, bytes: Buffer, start: number, end: number): void {
@@ -310,7 +339,8 @@ export class Channel implements LaneOwner {
       // A consumer timeout over a message that the client never saw.
       this.publisher.reclaim(lane, 0);
     } else {
-      this.publisher.reclaim(lane, closeReason.classId === 0 ? 0 : Infinity);
+      if (closeReason.classId === 0) this.publisher.reclaim(lane, 0);
+      else this.publisher.refused(lane);
       this.fail(closeReason, closeReason.classId !== 0);
     }
     if (

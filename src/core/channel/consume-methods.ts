@@ -1,19 +1,14 @@
-/** qos, consume, cancel, get and recover. */
+/** qos, consume, cancel and recover. */
 
-import { frameEnd, writeLong } from "../../amqp/frames.ts";
 import { type Method, idOf } from "../../amqp/methods.ts";
-import { passiveDeclare } from "../../amqp/passive.ts";
 import { refuse } from "../../amqp/refusal.ts";
 import { findField } from "../../amqp/tables.ts";
-import { askHome, askNode, askOthers } from "./ask.ts";
-import type { Call, Task } from "../upstream/call.ts";
+import { askHome } from "./ask.ts";
+import type { Task } from "../upstream/call.ts";
 import type { Channel } from "./channel.ts";
 import { Consumer } from "../consume/consumer.ts";
-import { Delivery } from "../consume/deliveries.ts";
-import type { Lane } from "../upstream/lane.ts";
-import type { Node } from "../upstream/node.ts";
 import { REPLY_QUEUE } from "../publish/reply-address.ts";
-import { messageCount, queueNamed } from "./topology-methods.ts";
+import { queueNamed } from "./topology-methods.ts";
 
 export function* setQos(channel: Channel, method: Method<"basic.qos">): Task<Method> {
   const { deliveries } = channel;
@@ -67,54 +62,6 @@ export function* cancel(channel: Channel, method: Method<"basic.cancel">): Task<
     consumers.end(consumer);
   }
   return { name: "basic.cancel-ok", consumerTag };
-}
-
-/** Takes a message from one node, and counts the rest on all, which also renews every copy's `x-expires`. */
-export function* get(channel: Channel, method: Method<"basic.get">): Task<Method | undefined> {
-  const { hub, client, deliveries } = channel;
-  const empty = { name: "basic.get-empty", clusterId: "" } as const;
-  if (hub.stopping) return empty;
-  const queue = queueNamed(channel, method);
-  let delivery: Delivery | undefined;
-  const request = (lane: Lane): Call =>
-    lane.call({ ...method, queue }, ({ reply }) => {
-      // Listed at once, so that no `multiple` ack can cover it while the counts come in.
-      if (reply?.name === "basic.get-ok" && !method.noAck)
-        delivery = new Delivery(lane, reply.deliveryTag, undefined);
-    });
-
-  const turn = hub.queues.turn(client.vhost, queue);
-  let source = turn && turn !== hub.home ? yield* askNode(channel, turn, request) : undefined;
-  if (!source?.message) source = yield* askHome(channel, request);
-  const counts = new Map<Node, number>([[source.lane.node, messageCount(source)]]);
-  for (const call of yield* askOthers(channel, source.lane.node, passiveDeclare(queue))) {
-    counts.set(call.lane.node, messageCount(call));
-  }
-  // A message whose lane has gone is back in its queue, unless it was taken for good.
-  const holdsMessage = (call?: Call): boolean =>
-    !!call?.message && (method.noAck || call.lane.state === "open");
-  for (const [node, count] of counts) {
-    if (holdsMessage(source)) break;
-    if (count === 0) continue;
-    source = yield* askNode(channel, node, request);
-    counts.set(node, source ? messageCount(source) : 0);
-  }
-  if (!source?.message || !holdsMessage(source)) {
-    hub.queues.setTurn(client.vhost, queue, undefined);
-    return empty;
-  }
-
-  const after = hub.nodes.indexOf(source.lane.node) + 1;
-  const inTurn = [...hub.nodes.slice(after), ...hub.nodes.slice(0, after)];
-  const next = inTurn.find((node) => counts.get(node));
-  hub.queues.setTurn(client.vhost, queue, next === hub.home ? undefined : next);
-  const total = [...counts.values()].reduce(
-    (sum, count) => sum + count,
-    hub.queues.parked(client.vhost, queue),
-  );
-  writeLong(source.message, frameEnd(source.message, 0) - 5, total);
-  deliveries.forwardGet(source.lane, source.message, delivery);
-  return undefined;
 }
 
 export function* recover(

@@ -1,16 +1,38 @@
 import { type Method, idOf } from "../../amqp/methods.ts";
-import { refuse } from "../../amqp/refusal.ts";
+import { type CloseReason, Refusal, reason, refuse } from "../../amqp/refusal.ts";
 import { askHome } from "./ask.ts";
 import type { Task } from "../upstream/call.ts";
 import type { Channel } from "./channel.ts";
-import { cancel, consume, get, recover, setQos } from "./consume-methods.ts";
+import { cancel, consume, recover, setQos } from "./consume-methods.ts";
+import { get } from "./get.ts";
 import { changeBinding, changeExchange, declareQueue, deleteQueue, purgeQueue } from "./topology-methods.ts";
 import { Transaction } from "./transaction.ts";
 
-/** Carries out one method of a client's channel, and answers it. */
-export function* execute(channel: Channel, method: Method): Task {
-  const reply = yield* perform(channel, method);
-  if (reply && !("nowait" in method && method.nowait)) channel.reply(reply);
+export const SECOND_OPEN: CloseReason = reason(
+  "CHANNEL_ERROR",
+  "second 'channel.open' seen",
+  idOf("channel.open"),
+);
+
+/** Carries out one method of a client's channel, and answers it. A `Refusal` stands for a command that is at fault. */
+export function* execute(channel: Channel, method: Method | Refusal): Task {
+  const { order } = channel;
+  try {
+    if (method instanceof Refusal) throw method;
+    if (!("deliveryTag" in method)) while (order.isHolding) yield;
+    if (order.refused) return;
+    if (method.name === "queue.delete") channel.deferCancels();
+    const reply = yield* perform(channel, method);
+    if (reply && !("nowait" in method && method.nowait)) {
+      while (!order.allows()) yield;
+      channel.reply(reply);
+    }
+  } catch (error) {
+    if (error instanceof Refusal) yield* order.beforeRefusal();
+    throw error;
+  } finally {
+    channel.sendCancels();
+  }
   channel.deliveries.releaseParked();
 }
 
@@ -78,7 +100,7 @@ function* perform(channel: Channel, method: Method): Task<Method | undefined | v
     case "access.request":
       return (yield* askHome(channel, method)).reply;
     case "channel.open":
-      return refuse("CHANNEL_ERROR", "second 'channel.open' seen", id);
+      throw new Refusal(SECOND_OPEN);
     default:
       return refuse("COMMAND_INVALID", "unimplemented method", id);
   }

@@ -6,8 +6,10 @@ import type { Consumer } from "../consume/consumer.ts";
 import type { ConsumeHub, ConsumingClient } from "../consume/needs.ts";
 import type { PublishHub, PublishingClient } from "../publish/publisher.ts";
 import type { Channel } from "./channel.ts";
+import type { Tallies } from "./tallies.ts";
 
 export interface ChannelHub extends PublishHub, ConsumeHub {
+  readonly tallies: Tallies;
   readonly isFull: boolean;
 }
 

@@ -163,9 +163,9 @@ export class Deliveries {
     this.releaseParked();
   }
 
-  /** Tells the node, and frees the credit even if that node has since died. */
+  /** Tells the node in its turn, and frees the credit at once, even if that node has since died. */
   finish(delivery: Delivery, disposition: Disposition): void {
-    delivery.lane.settle(delivery.laneTag, disposition);
+    this.channel.order.settle(delivery.lane, delivery.laneTag, disposition);
     this.channel.hub.stats.settled++;
     if (!delivery.consumer) return;
     delivery.consumer.unacked--;

@@ -6,7 +6,7 @@ import type { Context } from "../context.ts";
 import type { Catalog } from "../publish/catalog.ts";
 import type { Lane } from "../upstream/lane.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
-import type { Wire } from "../wire.ts";
+import type { Disposition, Wire } from "../wire.ts";
 import type { Consumers } from "./consumers.ts";
 import type { Deliveries, Settlement } from "./deliveries.ts";
 import type { QueueIndex } from "./queue-index.ts";
@@ -35,6 +35,7 @@ export interface ConsumingChannel {
   readonly consumers: Consumers;
   readonly deliveries: Deliveries;
   readonly transaction: { readonly settlements: Settlement[] } | undefined;
+  readonly order: { settle(lane: Lane, tag: number, disposition: Disposition): void };
   laneOn(node: Node, urgent: boolean): Lane | undefined;
   reply(method: Method): void;
   wake(): void;

@@ -1,7 +1,5 @@
 import type { ConsumingClient } from "./needs.ts";
 import type { Consumer } from "./consumer.ts";
-import { CACHE_ENTRIES } from "../limits.ts";
-import type { Node } from "../upstream/node.ts";
 
 function keyOf(vhost: string, queue: string): string {
   return `${vhost.length} ${vhost}${queue}`;
@@ -10,7 +8,6 @@ function keyOf(vhost: string, queue: string): string {
 /** What this proxy's clients have in common about a queue. */
 export class QueueIndex {
   private readonly consumers = new Map<string, Set<Consumer>>();
-  private readonly turns = new Map<string, Node>();
 
   get size(): number {
     return this.consumers.size;
@@ -48,16 +45,5 @@ export class QueueIndex {
       consumer.channel.deliveries.unpark(consumer, "ack");
     }
     return count;
-  }
-
-  /** The node that the next `basic.get` tries first, so that a busy home cannot starve the others. */
-  turn(vhost: string, queue: string): Node | undefined {
-    return this.turns.get(keyOf(vhost, queue));
-  }
-
-  setTurn(vhost: string, queue: string, node: Node | undefined): void {
-    if (this.turns.size >= CACHE_ENTRIES) this.turns.clear();
-    if (node) this.turns.set(keyOf(vhost, queue), node);
-    else this.turns.delete(keyOf(vhost, queue));
   }
 }

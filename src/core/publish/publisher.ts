@@ -202,6 +202,18 @@ export class Publisher {
     for (const publish of all) this.waiting.push(publish);
   }
 
+  /** The node refused one of a lane's publishes. Those that came after all of them and are not yet sent are void. */
+  refused(lane: Lane): void {
+    let last = -1;
+    for (const [, publish] of lane.publishes.takeAll()) {
+      lane.node.unconfirmed--;
+      last = Math.max(last, publish.ordinal);
+      this.abandon(publish);
+    }
+    if (last >= 0)
+      for (const publish of this.waiting.extract(({ ordinal }) => ordinal > last)) this.abandon(publish);
+  }
+
   abandonWaiting(): void {
     for (const publish of this.waiting.extract()) this.abandon(publish);
   }

@@ -42,6 +42,9 @@ export class Lane {
   checkingParked = false;
   /** The number that its next publish gets. */
   nextSequence = 1;
+  /** The last publish that the node is known to have taken: it has routed those up to here, and refused none. */
+  taken = 0;
+  private askedAbout = 0;
   private owner: LaneOwner | undefined;
   private calls: Call[] = [];
   private prefetch = 0;
@@ -68,6 +71,18 @@ export class Lane {
     return call;
   }
 
+  /** The sequence number of the last publish. */
+  get sent(): number {
+    return this.nextSequence - 1;
+  }
+
+  /** Has `taken` catch up with `sent` in one round trip, unless the node refuses a publish. */
+  askTaken(): void {
+    if (this.askedAbout === this.sent) return;
+    this.askedAbout = this.sent;
+    this.call({ name: "channel.flow", active: true });
+  }
+
   /** Returns the publish's sequence number here. */
   publish(publish: Publish, clientFrameMax: number): number {
     const { wire, frameMax } = this.link;
@@ -78,6 +93,7 @@ export class Lane {
     } else {
       wire.frames(this.number, publish.bytes, publish.start, publish.end);
     }
+    this.node.changes++;
     this.publishes.add(this.nextSequence, publish);
     return this.nextSequence++;
   }
@@ -86,6 +102,7 @@ export class Lane {
   settle(tag: number, disposition: Disposition): void {
     if (this.state !== "open") return;
     this.deliveries.take(tag);
+    if (disposition !== "ack") this.node.changes++;
     this.link.wire.settle(this.number, tag, disposition, this.deliveries.lowest() > tag);
   }
 
@@ -129,10 +146,13 @@ export class Lane {
   command(bytes: Buffer, start: number, end: number): void {
     if (this.state !== "open") return this.whileClosing(decodeMethod(bytes, start));
     const id = methodIdAt(bytes, start);
+    if (id === DELIVER || id === ACK) this.node.changes++;
     if (id === DELIVER) return this.owner?.delivered?.(this, bytes, start, end);
     if (id === ACK || id === NACK) {
       const at = start + ARGUMENTS_OFFSET;
-      this.owner?.confirmed?.(this, readLongLong(bytes, at), (bytes[at + 8]! & 1) !== 0, id === ACK);
+      const sequence = readLongLong(bytes, at);
+      if (sequence > this.taken) this.taken = sequence;
+      this.owner?.confirmed?.(this, sequence, (bytes[at + 8]! & 1) !== 0, id === ACK);
       // Publishes may be waiting for the scout.
       if (this.scout && this.publishes.size === 0) this.owner?.wake();
       return;
@@ -149,6 +169,8 @@ export class Lane {
     const call = index < 0 ? undefined : this.calls.splice(index, 1)[0];
     if (!call) throw new Error(`node ${this.node.name} sent ${method.name}, which answers nothing`);
     this.link.hurry();
+    this.taken = Math.max(this.taken, call.nextSequence - 1);
+    if (method.name === "queue.purge-ok" || method.name === "queue.delete-ok") this.node.changes++;
     call.reply = method;
     if (id === GET_OK) call.message = copyOf(bytes, start, end);
     call.finish();
@@ -173,6 +195,7 @@ export class Lane {
     const { calls } = this;
     this.owner = undefined;
     this.calls = [];
+    this.node.changes++;
     const culprit = reason && Call.blame(calls, reason);
     if (culprit) culprit.refusal = reason;
     if (wasOpen) owner?.lost?.(this, reason, culprit);

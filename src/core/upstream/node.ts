@@ -15,6 +15,8 @@ export class Node {
   unconfirmed = 0;
   published = 0;
   delivered = 0;
+  /** Rises whenever this proxy may have changed a queue's depth there, other than by `basic.get`. */
+  changes = 0;
   links = 0;
   /** Logins under way, and who waits for a turn. */
   logins = 0;

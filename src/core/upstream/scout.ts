@@ -7,7 +7,7 @@ import type { Call } from "./call.ts";
 import type { Publish } from "./publish.ts";
 
 /** What does no harm if a broker gets round to it after its lane was given up. */
-const HARMLESS = new Set<Method["name"]>(["channel.open", "basic.qos", "basic.consume"]);
+const HARMLESS = new Set<Method["name"]>(["channel.open", "channel.flow", "basic.qos", "basic.consume"]);
 
 /**
  * Watches a lane that opens while its cluster elects new leaders.

@@ -1,0 +1,84 @@
+import { frameEnd, writeLong } from "../../amqp/frames.ts";
+import type { Method } from "../../amqp/methods.ts";
+import { passiveDeclare } from "../../amqp/passive.ts";
+import { Delivery } from "../consume/deliveries.ts";
+import type { Call, Task } from "../upstream/call.ts";
+import type { Lane } from "../upstream/lane.ts";
+import type { Node } from "../upstream/node.ts";
+import { askHome, askNode, askOthers } from "./ask.ts";
+import type { Channel } from "./channel.ts";
+import type { Tally } from "./tallies.ts";
+import { messageCount, queueNamed } from "./topology-methods.ts";
+
+const NO_MESSAGE = { name: "basic.get-empty", clusterId: "" } as const;
+
+/**
+ * Takes a message from one node. The others are asked only for the count, when theirs may have changed, and
+ * always before the queue is called empty: another proxy may have published there.
+ */
+export function* get(channel: Channel, method: Method<"basic.get">): Task<Method | undefined> {
+  const { hub, client, deliveries } = channel;
+  if (hub.stopping) return NO_MESSAGE;
+  const queue = queueNamed(channel, method);
+  const tally = hub.tallies.of(client.vhost, queue);
+  let delivery: Delivery | undefined;
+  const request = (lane: Lane): Call => {
+    const { changes } = lane.node;
+    return lane.call({ ...method, queue }, (call) => {
+      tally.note(lane.node, { messages: messageCount(call), atMs: hub.host.clockMs(), changes });
+      // Listed at once, so that no `multiple` ack can cover it while the counts come in.
+      if (call.reply?.name === "basic.get-ok" && !method.noAck)
+        delivery = new Delivery(lane, call.reply.deliveryTag, undefined);
+    });
+  };
+  // A message whose lane has gone is back in its queue, unless it was taken for good.
+  const holdsMessage = (call?: Call): boolean =>
+    !!call?.message && (method.noAck || call.lane.state === "open");
+
+  const { turn } = tally;
+  let source = turn && turn !== hub.home ? yield* askNode(channel, turn, request) : undefined;
+  if (!source?.message) source = yield* askHome(channel, request);
+  const asked = source.lane.node;
+  const nowMs = hub.host.clockMs();
+  if (!holdsMessage(source) || hub.nodes.some((node) => node !== asked && !tally.isCurrent(node, nowMs))) {
+    const holders = yield* countOthers(channel, asked, queue, tally);
+    for (const node of tally.messagesOn(asked) > 0 ? [asked, ...holders] : holders) {
+      if (holdsMessage(source)) break;
+      source = yield* askNode(channel, node, request);
+    }
+  }
+  if (!source?.message || !holdsMessage(source)) {
+    hub.tallies.forget(client.vhost, queue);
+    return NO_MESSAGE;
+  }
+
+  const { nodes } = hub;
+  const from = nodes.indexOf(source.lane.node);
+  let total = hub.queues.parked(client.vhost, queue);
+  tally.turn = undefined;
+  for (let step = 1; step <= nodes.length; step++) {
+    const node = nodes[(from + step) % nodes.length]!;
+    const messages = tally.messagesOn(node);
+    total += messages;
+    if (messages > 0) tally.turn ??= node;
+  }
+  writeLong(source.message, frameEnd(source.message, 0) - 5, total);
+  deliveries.forwardGet(source.lane, source.message, delivery);
+  return undefined;
+}
+
+/** Returns the nodes that hold messages. Asking also renews every copy's `x-expires`. */
+function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally): Task<Node[]> {
+  const { hub } = channel;
+  const atMs = hub.host.clockMs();
+  const others = hub.nodes.filter((node) => node !== asked).map((node) => [node, node.changes] as const);
+  const calls = yield* askOthers(channel, asked, passiveDeclare(queue));
+  const holders: Node[] = [];
+  for (const [node, changes] of others) {
+    const call = calls.find(({ lane }) => lane.node === node);
+    const messages = call ? messageCount(call) : 0;
+    tally.note(node, { messages, atMs, changes });
+    if (messages > 0) holders.push(node);
+  }
+  return holders;
+}
