@@ -1,0 +1,55 @@
+/** Translation of what clients send. Every argument that it does not touch keeps its bytes. */
+
+import type { Method } from "../amqp/methods.ts";
+import { Refusal } from "../amqp/refusal.ts";
+import { decodeTable, encodeTable, type Field, stringField, stringOf } from "../amqp/tables.ts";
+import { fromText, toText } from "../amqp/text.ts";
+import type { Dialect } from "./dialect.ts";
+import { translateQueue } from "./queues.ts";
+
+/** The method as `node` must get it. `vhost` is in wire form, like the names in the method. */
+export function translateMethod(method: Method, vhost: string, node: Dialect, home: Dialect): Method {
+  if (method.name !== "queue.declare" || method.passive) return method;
+  const fields = fieldsOf(method.arguments);
+  if (!fields) return method;
+  const { durable, exclusive, autoDelete } = method;
+  const given = Object.fromEntries([...fields].map(([key, field]) => [key, valueOf(field)]));
+  const declared = {
+    vhost: toText(vhost),
+    name: toText(method.queue),
+    durable,
+    exclusive,
+    autoDelete,
+    arguments: given,
+  };
+  const { queue } = translateQueue(declared, node, home);
+  if (queue === declared) return method;
+  const table = Object.entries(queue.arguments).map(([key, value]): [string, Field] => [
+    key,
+    value === given[key] ? fields.get(key)! : fieldOf(value),
+  ]);
+  return { ...method, durable: queue.durable, arguments: encodeTable(table) };
+}
+
+/** Refusing a malformed table is left to the node. */
+function fieldsOf(table: Buffer): Map<string, Field> | undefined {
+  try {
+    return decodeTable(table);
+  } catch (error) {
+    if (error instanceof Refusal) return undefined;
+    throw error;
+  }
+}
+
+/** Strings and integers as the management API lists them. The table reads no other type. */
+function valueOf(field: Field): unknown {
+  if (field.type === "S") return toText(stringOf(field));
+  return "lbsIBui".includes(field.type) ? Number(stringOf(field)) : null;
+}
+
+function fieldOf(value: unknown): Field {
+  if (typeof value === "string") return stringField(fromText(value));
+  const bytes = Buffer.alloc(8);
+  bytes.writeBigInt64BE(BigInt(value as number));
+  return { type: "l", value: bytes };
+}
