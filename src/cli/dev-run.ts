@@ -1,4 +1,5 @@
 import { randomBytes } from "node:crypto";
+import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { type Config, parseConfig } from "../config/config.ts";
 import { Demo } from "../dev/demo/demo.ts";
@@ -14,6 +15,7 @@ import type { DevOptions } from "./dev.ts";
 import { type Service, startService } from "./service.ts";
 import { stopRequested } from "./signals.ts";
 
+const CLUSTER = "cluster";
 const READY_TIMEOUT_MS = 30_000;
 const REVIVE_AFTER_MS = 5000;
 const WATCH_INTERVAL_MS = 100;
@@ -36,10 +38,13 @@ export async function runDev(options: DevOptions): Promise<void> {
     });
   }
 
-  const starting = startDevNodes({ dir: options.dir, count: options.nodes, progress: say });
+  const cluster = options.cluster === true;
+  // Brokers that were once independent cannot become a cluster with their data.
+  const dir = cluster ? join(options.dir, CLUSTER) : options.dir;
+  const starting = startDevNodes({ dir, count: options.nodes, cluster, progress: say });
   const nodes = await Promise.race([starting, stopping.then(() => undefined)]);
   if (!nodes) process.exit(0);
-  const demo = options.demo ? new Demo(nodes) : undefined;
+  const demo = options.demo ? new Demo(nodes, cluster) : undefined;
   const tls = options.tls && (await (await import("./certs-dev.ts")).prepareDevTls(options.dir, options.tls));
   const service = await startService(devConfig(options, nodes, tls), log, { demo: demo?.routes });
   const { proxy } = service;
@@ -48,7 +53,7 @@ export async function runDev(options: DevOptions): Promise<void> {
   await Promise.race([demo?.start(url, proxy.fleet), stopping]).catch((error: unknown) => {
     throw new UserError(`the demo's traffic cannot start: ${messageOf(error)}`);
   });
-  say(welcome(service, nodes, demo !== undefined));
+  say(welcome(service, nodes, options));
   if (tls) say(tls.welcome(proxy.tlsAddress!).join("\n"));
   log.level = "info";
 
@@ -66,16 +71,28 @@ export async function runDev(options: DevOptions): Promise<void> {
   process.exit(0);
 }
 
-function devConfig({ listen, admin }: DevOptions, nodes: readonly Rabbit[], tls: DevTls | undefined): Config {
+function devConfig(
+  { listen, admin, cluster }: DevOptions,
+  nodes: readonly Rabbit[],
+  tls: DevTls | undefined,
+): Config {
   return parseConfig({
     listen: formatAddress(listen),
     admin: formatAddress(admin),
     ...(!isLoopback(admin.host) && { adminToken: randomBytes(16).toString("hex") }),
-    nodes: nodes.map(({ name, url, managementUrl }) => ({ name, url, management: managementUrl })),
+    nodes: cluster ? [entryOf(CLUSTER, nodes)] : nodes.map((node) => entryOf(node.name, [node])),
     // Both passwords are public, and --listen may be any address.
     loopbackUsers: ["guest", ADMIN.username],
     ...(tls && { tls: tls.config }),
   });
+}
+
+function entryOf(name: string, brokers: readonly Rabbit[]): object {
+  return {
+    name,
+    url: brokers.map(({ url }) => url),
+    management: brokers.map(({ managementUrl }) => managementUrl),
+  };
 }
 
 /** A listener on every address is reached from this machine over loopback. */
@@ -106,26 +123,34 @@ async function keepReviving(node: Rabbit, stopped: AbortSignal): Promise<void> {
   }
 }
 
-function welcome({ proxy, adminAddress }: Service, nodes: readonly Rabbit[], isDemo: boolean): string {
+function welcome(
+  { proxy, adminAddress }: Service,
+  nodes: readonly Rabbit[],
+  { demo: isDemo, cluster }: DevOptions,
+): string {
+  const noun = cluster ? "broker" : "node";
   const { adminToken } = proxy.config();
   const dashboard = `http://${formatAddress(reachable(adminAddress))}/${adminToken ? `#token=${adminToken}` : ""}`;
   const home = proxy.fleet.nodes().find((node) => node.home)?.name;
   const running = nodes.filter((node) => node.running);
-  const victim = running.find(({ name }) => name === home);
+  const victim = running.find(({ name }) => cluster || name === home);
   return [
     "",
     `Warren is ${proxy.ready() ? "ready" : "not ready yet"} at amqp://guest:guest@${formatAddress(reachable(proxy.address))}`,
     "",
     ...running.map(
       ({ name, host, port, managementUrl, pid }) =>
-        `  node ${name}   ${host}:${port}   ${managementUrl}   process ${pid}${name === home ? "   home" : ""}`,
+        `  ${noun} ${name}   ${host}:${port}   ${managementUrl}   process ${pid}${name === home ? "   home" : ""}`,
     ),
     "",
     "Next:",
-    `  Open the dashboard${isDemo ? ", and kill a node" : ""}:  ${dashboard}`,
+    `  Open the dashboard${isDemo ? `, and kill a ${noun}` : ""}:  ${dashboard}`,
     "  Connect any AMQP 0-9-1 client to the URL above.",
+    ...(cluster
+      ? ["  Declare queues with x-queue-type: quorum, so that every broker has their messages."]
+      : []),
     ...(victim && nodes.length > 1 && !isDemo
-      ? [`  Kill the home:  kill -9 ${victim.pid}   (your client carries on)`]
+      ? [`  Kill ${cluster ? "a broker" : "the home"}:  kill -9 ${victim.pid}   (your client carries on)`]
       : []),
     "  Stop with Ctrl-C.",
     "",

@@ -11,6 +11,7 @@ export interface DevOptions {
   readonly listen: Address;
   readonly admin: Address;
   readonly dir: string;
+  readonly cluster?: boolean;
   readonly demo?: boolean;
   readonly tls?: Address;
 }
@@ -26,6 +27,11 @@ export function addDev(program: Command): void {
       "Run real RabbitMQ nodes on this machine behind the proxy. Ctrl-C stops them; their data is kept.",
     )
     .option("--nodes <count>", "how many nodes", integerOption(1, MAX_NODES), 3)
+    .addOption(
+      new Option("--cluster", "run one node: a cluster of three brokers, for quorum queues").conflicts(
+        "nodes",
+      ),
+    )
     .option("--demo", "send traffic, and add buttons that kill, freeze and revive nodes")
     .addOption(address("--listen", "where AMQP clients connect", "127.0.0.1:5672"))
     .addOption(
@@ -42,6 +48,13 @@ export function addDev(program: Command): void {
       (text) => resolve(text),
       join(dataDir(), "dev"),
     )
-    .addHelpText("after", example("warren dev --demo", "warren dev --nodes 2 --listen 5673 --dir ./data"))
+    .addHelpText(
+      "after",
+      example(
+        "warren dev --demo",
+        "warren dev --cluster --demo",
+        "warren dev --nodes 2 --listen 5673 --dir ./data",
+      ),
+    )
     .action(async (options: DevOptions) => (await import("./dev-run.ts")).runDev(options));
 }

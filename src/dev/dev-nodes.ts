@@ -7,7 +7,7 @@ import { codeOf, messageOf, UserError } from "../support/errors.ts";
 import type { Progress } from "./debian-packages.ts";
 import { releasePort, tryReservePort } from "./ports.ts";
 import { obtainRabbit } from "./rabbit-install.ts";
-import { type Rabbit, type RabbitPorts, reserveRabbitPorts, startRabbit } from "./rabbit.ts";
+import { createRabbit, type Rabbit, type RabbitPorts, reserveRabbitPorts, startRabbit } from "./rabbit.ts";
 
 const STATE_FILE = "dev.json";
 const STATE_VERSION = 1;
@@ -24,10 +24,12 @@ type State = z.infer<typeof stateSchema>;
 export interface DevNodesOptions {
   readonly dir: string;
   readonly count: number;
+  /** The brokers form one cluster. */
+  readonly cluster: boolean;
   readonly progress: Progress;
 }
 
-export async function startDevNodes({ dir, count, progress }: DevNodesOptions): Promise<Rabbit[]> {
+export async function startDevNodes({ dir, count, cluster, progress }: DevNodesOptions): Promise<Rabbit[]> {
   const names = Array.from({ length: count }, (_, index) => String.fromCharCode(97 + index));
   const file = join(dir, STATE_FILE);
   const saved = await readState(file);
@@ -47,8 +49,27 @@ export async function startDevNodes({ dir, count, progress }: DevNodesOptions): 
   await writeState(dir, { version: STATE_VERSION, pid: process.pid, ports });
 
   await obtainRabbit(progress);
+  if (cluster) {
+    progress(`Starting a RabbitMQ cluster of ${count} brokers in ${dir}`);
+    return startCluster(dir, names, ports);
+  }
   progress(`Starting ${count} RabbitMQ ${count === 1 ? "node" : "nodes"} in ${dir}`);
   return Promise.all(names.map((name) => startRabbit({ name, dir: join(dir, name), ports: ports[name] })));
+}
+
+async function startCluster(dir: string, names: readonly string[], ports: State["ports"]): Promise<Rabbit[]> {
+  const brokers: Rabbit[] = [];
+  for (const name of names) {
+    brokers.push(
+      await createRabbit({ name, dir: join(dir, name), ports: ports[name], clusterWith: brokers[0] }),
+    );
+  }
+  // Members wait for each other as they start. New ones join in turn, since two at once can miss each other.
+  const joining = brokers.filter(({ hasData }) => !hasData);
+  await Promise.all(brokers.filter(({ hasData }) => hasData).map((broker) => broker.start()));
+  for (const broker of joining) await broker.start();
+  if (joining.length > 0) await brokers[0]!.api("PUT", "/vhosts/%2F", { default_queue_type: "quorum" });
+  return brokers;
 }
 
 async function reserveAll(ports: RabbitPorts): Promise<boolean> {

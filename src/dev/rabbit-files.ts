@@ -22,6 +22,7 @@ export interface RabbitSettings {
   readonly cookie: string;
   readonly plugins: readonly string[];
   readonly extraConfig: string | undefined;
+  readonly erlangFlags: string;
   /** The Erlang name of the broker whose cluster a new one joins. */
   readonly clusterSeed: string | undefined;
 }
@@ -30,7 +31,12 @@ export interface RabbitSettings {
 const EMULATOR = "+S 1:1 +SDcpu 1:1 +SDio 4 +sbwt none +sbwtdcpu none +sbwtdio none";
 const LOOPBACK_DISTRIBUTION = "-kernel inet_dist_use_interface {127,0,0,1}";
 
-export function rabbitEnvironment({ erlangName, dir, ports }: RabbitSettings): Record<string, string> {
+export function rabbitEnvironment({
+  erlangName,
+  erlangFlags,
+  dir,
+  ports,
+}: RabbitSettings): Record<string, string> {
   return {
     HOME: dir,
     LANG: "C.UTF-8",
@@ -42,6 +48,7 @@ export function rabbitEnvironment({ erlangName, dir, ports }: RabbitSettings): R
     // Makes the script become the broker instead of its parent, so that signals reach the broker.
     RUNNING_UNDER_SYSTEMD: "true",
     RABBITMQ_NODENAME: erlangName,
+    RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS: erlangFlags,
     RABBITMQ_DIST_PORT: String(ports.distribution),
     RABBITMQ_CONF_ENV_FILE: join(dir, "rabbitmq-env.conf"),
     RABBITMQ_CONFIG_FILE: join(dir, "rabbitmq.conf"),

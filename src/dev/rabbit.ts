@@ -37,14 +37,16 @@ export interface RabbitOptions {
   readonly plugins?: readonly string[];
   /** Lines of `rabbitmq.conf`. */
   readonly extraConfig?: string;
+  /** For the broker's emulator. */
+  readonly erlangFlags?: string;
   /** The IPv4 address of the AMQP and management listeners. Loopback by default. */
   readonly host?: string;
   /** Put before every command, such as `["ip", "netns", "exec", "a"]`. That namespace's `lo` must be up. */
   readonly commandPrefix?: readonly string[];
   /** Ports that the caller has reserved. By default the broker reserves its own. */
   readonly ports?: RabbitPorts;
-  /** A running broker, of another name, whose cluster this one joins. Close that one last. */
-  readonly clusterWith?: Rabbit;
+  /** A broker of another name, whose cluster this one joins at its first start. Close that one last. */
+  readonly clusterWith?: Rabbit | undefined;
 }
 
 export async function reserveRabbitPorts(): Promise<RabbitPorts> {
@@ -56,10 +58,15 @@ export async function reserveRabbitPorts(): Promise<RabbitPorts> {
   };
 }
 
+/** A broker that has not been started. */
+export async function createRabbit(options: RabbitOptions): Promise<Rabbit> {
+  const install = await obtainRabbit(undefined, options.version);
+  return new Rabbit(options, install, options.ports ?? (await reserveRabbitPorts()));
+}
+
 /** Resolves once a login works, over AMQP and on the management API. */
 export async function startRabbit(options: RabbitOptions): Promise<Rabbit> {
-  const install = await obtainRabbit(undefined, options.version);
-  const rabbit = new Rabbit(options, install, options.ports ?? (await reserveRabbitPorts()));
+  const rabbit = await createRabbit(options);
   try {
     await rabbit.start();
   } catch (error) {
@@ -77,10 +84,11 @@ export class Rabbit {
   /** With the login `ADMIN`. */
   readonly url: string;
   readonly managementUrl: string;
+  readonly erlangName: string;
 
   readonly #install: RabbitInstall;
   readonly #ports: RabbitPorts;
-  readonly #settings: RabbitSettings;
+  #settings: RabbitSettings;
   readonly #prefix: readonly string[];
   readonly #env: NodeJS.ProcessEnv;
   /** Erlang's name server. Each cluster has its own, so names never clash and no daemon is left behind. */
@@ -97,11 +105,13 @@ export class Rabbit {
     this.port = ports.amqp;
     this.url = `amqp://${ADMIN.username}:${ADMIN.password}@${host}:${ports.amqp}`;
     this.managementUrl = `http://${host}:${ports.management}`;
+    this.erlangName = `${name}@localhost`;
     this.#install = install;
     this.#ports = ports;
     this.#prefix = commandPrefix;
     this.#settings = {
-      erlangName: `${name}@localhost`,
+      erlangName: this.erlangName,
+      erlangFlags: options.erlangFlags ?? "",
       dir: this.dir,
       host,
       ports: { ...ports, epmd: (peer?.ports ?? ports).epmd },
@@ -122,6 +132,11 @@ export class Rabbit {
 
   get running(): boolean {
     return this.#broker?.running ?? false;
+  }
+
+  /** It has got through a first start, and has not been wiped since. */
+  get hasData(): boolean {
+    return existsSync(join(this.dir, "data")) && !existsSync(join(this.dir, "data", "first-start"));
   }
 
   /** Starts it on the same ports and data. If it is running, this only waits until it answers. */
@@ -166,6 +181,14 @@ export class Rabbit {
   async wipe(): Promise<void> {
     await this.kill();
     await rm(join(this.dir, "data"), { recursive: true, force: true });
+  }
+
+  /** Brings a wiped broker back into the cluster of `peer`, as a new member with a copy of each quorum queue. */
+  async rejoin(peer: Rabbit): Promise<void> {
+    await peer.ctl("forget_cluster_node", this.erlangName);
+    this.#settings = { ...this.#settings, clusterSeed: peer.erlangName };
+    await this.start();
+    await peer.ctl("eval", `rabbit_quorum_queue:grow('${this.erlangName}', <<".*">>, <<".*">>, all).`);
   }
 
   /** Runs `rabbitmqctl` and resolves to its output. It costs about a second; `api` is far cheaper. */

@@ -3,8 +3,8 @@ import { Child } from "../../src/dev/child.ts";
 import { CLI, onCleanup, tempDir, until } from "../support/index.ts";
 
 /** Runs the built `warren dev --demo` with three nodes. */
-export async function startDemo() {
-  const args = ["dev", "--demo", "--listen", "0", "--admin", "0", "--dir", tempDir()];
+export async function startDemo(...flags: string[]) {
+  const args = ["dev", "--demo", "--listen", "0", "--admin", "0", "--dir", tempDir(), ...flags];
   const child = new Child([process.execPath, CLI, ...args]);
   onCleanup(() => child.kill());
   await until(() => !child.running || child.output.includes("Stop with Ctrl-C"), { timeoutMs: 200_000 });
@@ -12,7 +12,7 @@ export async function startDemo() {
   return {
     child,
     url: /amqp:\/\/\S+/.exec(child.output)![0],
-    dashboardUrl: /kill a node: +(\S+)/.exec(child.output)![1],
+    dashboardUrl: /kill a \w+: +(\S+)/.exec(child.output)![1],
   };
 }
 

@@ -13,9 +13,9 @@ export function isRunning(pid: number): boolean {
   return /^State:\s+[^ZX\s]/m.test(readProc(pid, "status"));
 }
 
-/** The names of running processes with this text in their environment. */
+/** The names of running processes with this text in their environment. RabbitMQ 4's are run by a loader. */
 export function processesMentioning(text: string): string[] {
   return readdirSync("/proc")
     .filter((name) => /^\d+$/.test(name) && readProc(name, "environ").includes(text))
-    .map((pid) => readProc(pid, "comm").trim());
+    .map((pid) => /([\w.]+)\.real\0/.exec(readProc(pid, "cmdline"))?.[1] ?? readProc(pid, "comm").trim());
 }

@@ -1,5 +1,6 @@
 import type { VNode } from "preact";
 import type { DemoStatus } from "../../dev/demo/demo.ts";
+import { DemoBrokers } from "./demo-brokers.tsx";
 import { count, latency, plural } from "./format.ts";
 
 export function DemoPanel({ demo }: { demo: DemoStatus }): VNode {
@@ -19,14 +20,15 @@ export function DemoPanel({ demo }: { demo: DemoStatus }): VNode {
   return (
     <section class="panel demo" aria-label="Demo">
       <div>
-        <h2>Break a node</h2>
+        <h2>Break a {demo.cluster ? "broker" : "node"}</h2>
         <p>
-          An app on the SDK sends {demo.perSecond} messages a second through Warren and consumes them. The
-          nodes are real RabbitMQ processes.
+          An app on the SDK sends {demo.perSecond} messages a second through Warren and consumes them. The{" "}
+          {demo.cluster ? "queue is a quorum queue, and the brokers" : "nodes"} are real RabbitMQ processes.
         </p>
         <p class="outcome" role="status">
           {outcomeOf(demo)}
         </p>
+        {demo.cluster && <DemoBrokers brokers={demo.nodes} />}
       </div>
       <dl>
         {figures.map(([name, value, tone, note]) => (
@@ -41,12 +43,15 @@ export function DemoPanel({ demo }: { demo: DemoStatus }): VNode {
   );
 }
 
-function outcomeOf({ lastFault, nodes }: DemoStatus): string {
+function outcomeOf({ lastFault, nodes, cluster }: DemoStatus): string {
+  if (cluster && nodes.filter(({ condition }) => condition === "running").length <= nodes.length / 2) {
+    return "The cluster has lost its majority, so sends wait. Revive a broker.";
+  }
   if (nodes.every(({ condition }) => condition !== "running")) {
     return "No node is left, so sends wait. Revive one.";
   }
   if (!lastFault) return "Kill or freeze one, and watch the counts.";
   const { node, condition, slowestConfirmMs } = lastFault;
   const effect = slowestConfirmMs === undefined ? "" : ` The slowest send took ${latency(slowestConfirmMs)}.`;
-  return `Node ${node} was ${condition}.${effect}`;
+  return `${cluster ? "Broker" : "Node"} ${node} was ${condition}.${effect}`;
 }

@@ -25,6 +25,8 @@ export interface DemoStatus extends Counts {
   readonly firstWaiting: number;
   readonly perSecond: number;
   readonly suppressed: number;
+  /** Then `nodes` are the brokers of the fleet's only node. */
+  readonly cluster: boolean;
   readonly nodes: readonly { readonly name: string; readonly condition: Condition }[];
   readonly lastFault: Fault | undefined;
 }
@@ -33,12 +35,14 @@ export class Demo {
   /** To be served behind the admin guard. */
   readonly routes = new Hono();
   private readonly nodes: readonly Rabbit[];
+  private readonly cluster: boolean;
   private readonly traffic = new DemoTraffic();
   private readonly conditions = new Map<Rabbit, "frozen" | "starting">();
   private lastFault: Fault | undefined;
   private watcher: NodeJS.Timeout | undefined;
 
-  constructor(nodes: readonly Rabbit[]) {
+  constructor(nodes: readonly Rabbit[], cluster: boolean) {
+    this.cluster = cluster;
     this.nodes = nodes;
     this.routes.get("/", (context) => context.json(this.status()));
     const actions = {
@@ -62,9 +66,14 @@ export class Demo {
   }
 
   async start(url: string, fleet: Fleet): Promise<void> {
-    await this.traffic.start(url);
+    await this.traffic.start(url, this.cluster ? "quorum" : "classic");
     this.watcher = setInterval(() => {
-      const isAway = fleet.nodes().some(({ state }) => state === "down" || state === "syncing");
+      const isAway = fleet
+        .nodes()
+        .some(
+          ({ state, brokers }) =>
+            state === "down" || state === "syncing" || brokers.some(({ alive }) => !alive),
+        );
       if (isAway) this.traffic.ledger.interrupt(performance.now());
     }, WATCH_INTERVAL_MS);
   }
@@ -80,6 +89,7 @@ export class Demo {
       firstWaiting: this.traffic.ledger.firstWaiting,
       perSecond: MESSAGES_PER_SECOND,
       suppressed: this.traffic.suppressed,
+      cluster: this.cluster,
       nodes: this.nodes.map((node) => ({ name: node.name, condition: this.conditionOf(node) })),
       lastFault: this.lastFault,
     };

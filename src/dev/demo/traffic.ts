@@ -35,10 +35,11 @@ export class DemoTraffic {
   private timer: NodeJS.Timeout | undefined;
   private unconfirmed = 0;
 
-  async start(url: string): Promise<void> {
+  async start(url: string, queueType: "classic" | "quorum"): Promise<void> {
     const client = await connect({
       url,
       name: "demo",
+      queueType,
       waitForBroker: "30s",
       dedup: { maxIds: REMEMBERED_IDS },
     });
