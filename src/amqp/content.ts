@@ -40,6 +40,17 @@ export function findHeader(bytes: Buffer, start: number, name: string): Field | 
   return findField(bytes, name, table, Math.min(limit, table + readLong(bytes, table - 4)));
 }
 
+/** 0 if it has none. */
+export function priorityOf(bytes: Buffer, start: number): number {
+  const header = frameEnd(bytes, start);
+  const flags = readShort(bytes, header + FLAGS_OFFSET);
+  if (!(flags & PRIORITY)) return 0;
+  let offset = headersOffset(bytes, header, flags);
+  if (flags & HEADERS) offset += 4 + readLong(bytes, offset);
+  if (flags & DELIVERY_MODE) offset += 1;
+  return offset < frameEnd(bytes, header) - 1 ? bytes[offset]! : 0;
+}
+
 /** The offset of the `reply_to` short string, or -1. */
 export function replyToOffset(bytes: Buffer, start: number): number {
   const header = frameEnd(bytes, start);

@@ -18,6 +18,8 @@ export interface NodeView {
   readonly mode: NodeMode;
   /** Changes when the whole node may have restarted, so that no link to it is any good. */
   readonly generation: number;
+  /** It has never joined, and so holds nothing that a client needs. */
+  readonly isNew?: boolean | undefined;
   /** Absent for a single broker. */
   readonly cluster?: ClusterView | undefined;
 }

@@ -1,6 +1,7 @@
 import type { Method } from "../amqp/methods.ts";
 import { type CloseReason, reason } from "../amqp/refusal.ts";
 import { fromText } from "../amqp/text.ts";
+import type { Dialect } from "../translation/dialect.ts";
 import { Catalog, type Declaration } from "./publish/catalog.ts";
 import { Destinations } from "./publish/destinations.ts";
 import { ClientSteering } from "./client/steering.ts";
@@ -25,7 +26,7 @@ export class Hub implements ClientHub {
   readonly outbox: Outbox;
   readonly clients = new Set<Client>();
   readonly pool: LinkPool = new LinkPool(this);
-  readonly catalog = new Catalog();
+  readonly catalog: Catalog = new Catalog(this);
   readonly destinations: Destinations = new Destinations(this);
   readonly steering: Steering = new ClientSteering(this);
   readonly queues = new QueueIndex();
@@ -100,11 +101,11 @@ export class Hub implements ClientHub {
   setFleet(view: FleetView): void {
     const known = new Map(this.nodes.map((node) => [node.name, node]));
     const failed: Node[] = [];
-    this.nodes = view.nodes.map(({ name, id, mode, generation }) => {
+    this.nodes = view.nodes.map(({ name, id, mode, generation, isNew }) => {
       const node = known.get(name) ?? new Node(name);
       known.delete(name);
       if (node.mode !== "down" && (mode === "down" || generation !== node.generation)) failed.push(node);
-      return Object.assign(node, { id, seed: hashOf(id), mode, generation });
+      return Object.assign(node, { id, seed: hashOf(id), mode, generation, isNew: isNew === true });
     });
     for (const removed of known.values()) failed.push(Object.assign(removed, { mode: "down" }));
     const failedBrokers = this.nodes.flatMap((node, index) =>
@@ -139,6 +140,18 @@ export class Hub implements ClientHub {
     this.catalog.replace(topology, this.host.clockMs() - ageMs);
   }
 
+  setDialect(name: string, dialect: Dialect): void {
+    this.nodes.find((node) => node.name === name)?.habits.setRead(dialect);
+    this.catalog.changed();
+  }
+
+  /** Why a new node cannot serve some client. */
+  refusalBy(name: string): string | undefined {
+    const node = this.nodes.find((each) => each.name === name);
+    if (!node?.isNew) return undefined;
+    return [...this.clients].map((client) => client.refusalBy(node)).find((text) => text !== undefined);
+  }
+
   isAttached(name: string): boolean {
     const node = this.nodes.find((each) => each.name === name);
     return !node || node.mode === "down" || [...this.clients].every((client) => client.isAttached(node));
@@ -154,10 +167,7 @@ export class Hub implements ClientHub {
     }
     const declares =
       (method.name === "queue.declare" || method.name === "exchange.declare") && !method.passive;
-    if (
-      this.nodes.length > 1 &&
-      (declares || method.name === "queue.bind" || method.name === "exchange.bind")
-    ) {
+    if (declares || method.name === "queue.bind" || method.name === "exchange.bind") {
       this.catalog.declared(client.vhost, method as Declaration, this.host.clockMs());
     }
   }

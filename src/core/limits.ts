@@ -93,3 +93,8 @@ export const CACHE_ENTRIES = 50_000;
 
 /** How long a node that is being repaired keeps its publishes, which wait, before they go to another. */
 export const REPAIR_WAIT_MS = 2000;
+
+/** How often a client's link tries a new node that has refused it. */
+export const NEW_NODE_RETRY_MS = 2000;
+/** A node may close a link once for each feature of a declare that it denies. */
+export const DENIED_FEATURES = 2;

@@ -5,10 +5,22 @@ import { Refusal } from "../amqp/refusal.ts";
 import { decodeTable, encodeTable, type Field, stringField, stringOf } from "../amqp/tables.ts";
 import { fromText, toText } from "../amqp/text.ts";
 import type { Dialect } from "./dialect.ts";
-import { translateQueue } from "./queues.ts";
+import { mayBeConverted, translateQueue } from "./queues.ts";
+
+/** A quorum queue closes the connection over `if-empty` or `if-unused`, so the sender must check them first. */
+export function dropsConditions(
+  method: Method<"queue.delete">,
+  vhost: string,
+  node: Dialect,
+  home: Dialect,
+): boolean {
+  return mayBeConverted(toText(vhost), toText(method.queue), node, home);
+}
 
 /** The method as `node` must get it. `vhost` is in wire form, like the names in the method. */
 export function translateMethod(method: Method, vhost: string, node: Dialect, home: Dialect): Method {
+  if (method.name === "queue.delete" && dropsConditions(method, vhost, node, home))
+    return { ...method, ifEmpty: false, ifUnused: false };
   if (method.name !== "queue.declare" || method.passive) return method;
   const fields = fieldsOf(method.arguments);
   if (!fields) return method;

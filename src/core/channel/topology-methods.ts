@@ -3,6 +3,7 @@
 import { type Method, idOf } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { Refusal, reason, refuse } from "../../amqp/refusal.ts";
+import { dropsConditions } from "../../translation/methods.ts";
 import { askAside, askHome, askNode, askOthers } from "./ask.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Channel } from "./channel.ts";
@@ -121,23 +122,33 @@ export function* purgeQueue(channel: Channel, method: Method<"queue.purge">): Ta
 export function* deleteQueue(channel: Channel, method: Method<"queue.delete">): Task<Method> {
   const { hub, client } = channel;
   const resolved = { ...method, queue: clean(queueNamed(channel, method)), nowait: false };
-  if ((method.ifEmpty || method.ifUnused) && hub.nodes.length > 1) yield* checkDeletable(channel, resolved);
+  if (method.ifEmpty || method.ifUnused) yield* checkDeletable(channel, resolved);
   const calls = yield* change(channel, resolved, { ...resolved, ifUnused: false });
   const messageCount = totalMessages(calls) + hub.queues.purgeParked(client.vhost, resolved.queue);
   return { name: "queue.delete-ok", messageCount };
 }
 
-/** The home checks its own copy when it deletes. The others are checked first, while nothing is lost by refusing. */
+/**
+ * The home checks its own copy when it deletes, unless translation has made that a quorum queue, which takes
+ * no conditions. The other copies are checked first, while nothing is lost by refusing.
+ */
 function* checkDeletable(channel: Channel, method: Method<"queue.delete">): Task {
   const { hub, client, publisher } = channel;
+  const isUnguarded = (node: Node): boolean =>
+    dropsConditions(method, client.vhost, node.habits.dialect, (hub.home ?? node).habits.dialect);
+  if (hub.nodes.length === 1 && !hub.nodes.some(isUnguarded)) return;
   // Until it is confirmed, a publish may not have reached its queue.
   while (publisher.pending > 0) yield;
   const calls: Call[] = [];
   for (const node of hub.nodes) {
     const call = yield* inspect(channel, node, method.queue);
     if (call?.reply) calls.push(call);
+    else if (!call?.refusal && node.mode !== "down" && !node.isNew && isUnguarded(node)) {
+      const text = `queue '${method.queue}' in vhost '${client.vhost}' cannot be checked on node ${node.name}`;
+      refuse("PRECONDITION_FAILED", text, idOf(method.name));
+    }
   }
-  const others = calls.filter((call) => call.lane.node !== hub.home);
+  const others = calls.filter(({ lane: { node } }) => node !== hub.home || isUnguarded(node));
   const inUse = (some: Call[]): boolean => method.ifUnused && some.some((call) => consumerCount(call) > 0);
   const notEmpty =
     method.ifEmpty && totalMessages(others) + hub.queues.parked(client.vhost, method.queue) > 0;

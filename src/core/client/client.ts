@@ -130,8 +130,13 @@ export class Client implements Peer, CommandSink {
     return this.hub.queues.isConsumedBy(this, queue);
   }
 
+  /** Why a new node cannot serve it. */
+  refusalBy(node: Node): string | undefined {
+    return this.isRunning ? this.links.refusalBy(node) : undefined;
+  }
+
   isAttached(node: Node): boolean {
-    if (!this.isRunning) return true;
+    if (!this.isRunning || this.refusalBy(node) !== undefined) return true;
     if (this.needsEveryLink && !this.links.isRestored(node)) return false;
     return [...this.channels].every((channel) => channel.consumers.isAttached(node));
   }

@@ -1,8 +1,11 @@
 import type { Method } from "../../amqp/methods.ts";
 import { findField, isTrue, stringOf } from "../../amqp/tables.ts";
 import { fromText, toText } from "../../amqp/text.ts";
+import { isAtLeast, vhostOf } from "../../translation/dialect.ts";
+import { settingsOf } from "../../translation/policies.ts";
 import type { PolicyDefinition, Topology } from "../fleet-view.ts";
 import { CACHE_ENTRIES } from "../limits.ts";
+import type { Node, Nodes } from "../upstream/node.ts";
 
 interface QueueFacts {
   readonly type: string;
@@ -18,7 +21,8 @@ class Vhost {
   readonly queues = new Map<string, QueueFacts>();
   /** Every exchange, with what it can route to. */
   readonly exchanges = new Map<string, { queues: Set<string>; exchanges: Set<string> }>();
-  policies: Policy[][] = [[], []];
+  /** The users' policies, and the operator's. */
+  readonly policies: PolicyDefinition[][] = [[], []];
 
   exchange(name: string): { queues: Set<string>; exchanges: Set<string> } {
     let exchange = this.exchanges.get(name);
@@ -26,23 +30,20 @@ class Vhost {
     return exchange;
   }
 
-  /** A setting from the user's or the operator's policy that governs an object. */
-  policy(kind: "queues" | "exchanges", name: string, key: string): unknown {
-    for (const policies of this.policies) {
-      const value = policies.find((policy) => policy.applies(kind, name))?.definition[key];
-      if (value !== undefined) return value;
-    }
-    return undefined;
-  }
-
+  /** `type` is undefined if it is not known. */
   addQueue(name: string, type: string | undefined, argument: (key: string) => unknown): void {
-    const setting = (key: string): unknown => argument(`x-${key}`) ?? this.policy("queues", name, key);
+    const named = type ?? nameIn(argument("x-queue-type"));
+    // A classic queue may be a quorum queue on another node, where another policy may govern it.
+    const types = named === undefined || named === "classic" ? ["classic", "quorum"] : [named];
+    const policies = types.map((each) => settingsOf(this.policies, each, toText(name)));
+    const governed = (key: string): unknown => policies.find((settings) => key in settings)?.[key];
+    const setting = (key: string): unknown => argument(`x-${key}`) ?? governed(key);
     const singleActive = argument("x-single-active-consumer") === true;
     const limited = ["max-length", "max-length-bytes", "max-priority"].some(
       (key) => setting(key) !== undefined,
     );
     this.queues.set(name, {
-      type: type ?? nameIn(argument("x-queue-type")) ?? "classic",
+      type: named ?? "classic",
       needsOneNode: limited || singleActive,
       singleActive,
       deadLetterExchange: nameIn(setting("dead-letter-exchange")),
@@ -52,7 +53,8 @@ class Vhost {
 
   addExchange(name: string, argument: (key: string) => unknown): void {
     const alternate = nameIn(
-      argument("alternate-exchange") ?? this.policy("exchanges", name, "alternate-exchange"),
+      argument("alternate-exchange") ??
+        settingsOf(this.policies, "exchange", toText(name))["alternate-exchange"],
     );
     const exchange = this.exchange(name);
     if (alternate !== undefined) exchange.exchanges.add(alternate);
@@ -71,30 +73,6 @@ function argumentsIn(table: Buffer): (key: string) => unknown {
   };
 }
 
-class Policy {
-  readonly definition: PolicyDefinition["definition"];
-  private readonly target: string;
-  private readonly pattern: RegExp;
-
-  constructor(policy: PolicyDefinition) {
-    this.definition = policy.definition;
-    this.target = policy["apply-to"];
-    try {
-      this.pattern = new RegExp(fromText(policy.pattern));
-    } catch {
-      // RabbitMQ's patterns are PCRE. One that JavaScript cannot read is taken to match, which spreads less.
-      this.pattern = /^/;
-    }
-  }
-
-  applies(kind: "queues" | "exchanges", name: string): boolean {
-    return (
-      (this.target === "all" || (this.target === "exchanges") === (kind === "exchanges")) &&
-      this.pattern.test(name)
-    );
-  }
-}
-
 export type Declaration = Method<"queue.declare" | "queue.bind" | "exchange.declare" | "exchange.bind">;
 
 /**
@@ -108,6 +86,11 @@ export class Catalog {
   private read: Topology | undefined;
   private fresh = new Map<string, { vhost: string; method: Declaration; atMs: number }>();
   private readonly answers = new Map<string, boolean>();
+  private readonly fleet: Pick<Nodes, "nodes">;
+
+  constructor(fleet: Pick<Nodes, "nodes">) {
+    this.fleet = fleet;
+  }
 
   /** `readAtMs` is when the read began: declares since then may be missing from it. */
   replace(topology: Topology, readAtMs: number): void {
@@ -115,9 +98,7 @@ export class Catalog {
     this.read = topology;
     this.vhosts = new Map();
     [topology.policies, topology.operatorPolicies].forEach((policies, index) => {
-      for (const policy of policies.toSorted((a, b) => b.priority - a.priority)) {
-        this.vhost(fromText(policy.vhost)).policies[index]!.push(new Policy(policy));
-      }
+      for (const policy of policies) this.vhost(fromText(policy.vhost)).policies[index]!.push(policy);
     });
     for (const queue of topology.queues) {
       this.vhost(fromText(queue.vhost)).addQueue(
@@ -172,7 +153,7 @@ export class Catalog {
     return vhost;
   }
 
-  private changed(): void {
+  changed(): void {
     this.version++;
     this.answers.clear();
   }
@@ -181,13 +162,33 @@ export class Catalog {
     return this.vhosts.get(vhost)?.queues.get(name);
   }
 
-  /** Whether every queue that the publish could reach is known, and works when spread. */
-  canSpread(vhostName: string, exchange: string, routingKey: string): boolean {
-    const key = `${vhostName.length} ${vhostName}${exchange === "" ? `q${routingKey}` : `x${exchange}`}`;
+  /** Whether any node has the queue as a quorum queue, or would make it one. */
+  mayBeQuorum(vhost: string, name: string): boolean {
+    if (this.queue(vhost, name)?.type === "quorum") return true;
+    return this.fleet.nodes.some((node) => this.mayBeQuorumOn(node, vhost, name));
+  }
+
+  private mayBeQuorumOn({ habits }: Node, vhost: string, name: string): boolean {
+    const { queues, defaultType } = vhostOf(habits.dialect, toText(vhost));
+    const type = queues.get(toText(name))?.type ?? defaultType;
+    return type === "quorum" || this.queue(vhost, name)?.type === "quorum";
+  }
+
+  /**
+   * Whether every queue that the publish could reach is known, and works when spread. A quorum queue on
+   * RabbitMQ 4 has priorities without asking for them, which matters to a publish that has one.
+   */
+  canSpread(vhostName: string, exchange: string, routingKey: string, hasPriority = false): boolean {
+    const key = `${Number(hasPriority)}${vhostName.length} ${vhostName}${exchange === "" ? `q${routingKey}` : `x${exchange}`}`;
     let answer = this.answers.get(key);
     if (answer === undefined) {
       const vhost = this.vhosts.get(vhostName);
-      answer = vhost !== undefined && reachesOnlySpreadable(vhost, exchange, routingKey);
+      const ranks = (queue: string): boolean =>
+        hasPriority &&
+        this.fleet.nodes.some(
+          (node) => isAtLeast(node.habits.dialect.broker, 4) && this.mayBeQuorumOn(node, vhostName, queue),
+        );
+      answer = vhost !== undefined && reachesOnlySpreadable(vhost, exchange, routingKey, ranks);
       if (this.answers.size >= CACHE_ENTRIES) this.answers.clear();
       this.answers.set(key, answer);
     }
@@ -203,7 +204,12 @@ function describe(method: Declaration): string {
 }
 
 /** Follows bindings whatever their keys, alternate exchanges and dead-lettering. */
-function reachesOnlySpreadable(vhost: Vhost, exchange: string, routingKey: string): boolean {
+function reachesOnlySpreadable(
+  vhost: Vhost,
+  exchange: string,
+  routingKey: string,
+  ranks: (queue: string) => boolean,
+): boolean {
   if (!(exchange === "" ? vhost.queues.has(routingKey) : vhost.exchanges.has(exchange))) return false;
   const queues = new Set(exchange === "" ? [routingKey] : []);
   const exchanges = new Set(exchange === "" ? [] : [exchange]);
@@ -216,7 +222,7 @@ function reachesOnlySpreadable(vhost: Vhost, exchange: string, routingKey: strin
     }
     for (const name of queues) {
       const queue = vhost.queues.get(name);
-      if (!queue || queue.needsOneNode) return false;
+      if (!queue || queue.needsOneNode || ranks(name)) return false;
       const { deadLetterExchange, deadLetterKey } = queue;
       if (deadLetterExchange) exchanges.add(deadLetterExchange);
       else if (deadLetterExchange === "" && deadLetterKey !== undefined && vhost.queues.has(deadLetterKey)) {

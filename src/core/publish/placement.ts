@@ -1,4 +1,4 @@
-import { findHeader } from "../../amqp/content.ts";
+import { findHeader, priorityOf } from "../../amqp/content.ts";
 import { ARGUMENTS_OFFSET } from "../../amqp/frames.ts";
 import { stringOf } from "../../amqp/tables.ts";
 import { holdsAt, shortStringAt, toText } from "../../amqp/text.ts";
@@ -66,6 +66,7 @@ export class Placer {
   private names = "";
   private rules: readonly Rule[] = [];
   private catalogVersion = -1;
+  private hasPriority = false;
   private placement: Placement = "destination";
 
   constructor(catalog: Catalog, vhost: string, clientSpreads: boolean) {
@@ -84,8 +85,10 @@ export class Placer {
 
   private read(rules: readonly Rule[], bytes: Buffer, start: number): void {
     const at = start + EXCHANGE_OFFSET;
+    const hasPriority = this.clientSpreads && priorityOf(bytes, start) > 0;
     if (
       rules === this.rules &&
+      hasPriority === this.hasPriority &&
       this.catalog.version === this.catalogVersion &&
       holdsAt(bytes, at, this.names)
     )
@@ -95,6 +98,7 @@ export class Placer {
     this.names = bytes.toString("latin1", at, at + 2 + exchange.length + routingKey.length);
     this.route = exchange === "" ? queueRoute(routingKey) : exchangeRoute(exchange);
     this.rules = rules;
+    this.hasPriority = hasPriority;
     this.catalogVersion = this.catalog.version;
     this.placement = this.decide(exchange, routingKey);
   }
@@ -102,7 +106,7 @@ export class Placer {
   private decide(exchange: string, routingKey: string): Placement {
     const by = this.rules.find((rule) => rule.matches(this.vhost, exchange, routingKey))?.by;
     if (by) return by === "message" ? "any" : hashOf(by === "vhost" ? this.vhost : routingKey);
-    return this.clientSpreads && this.catalog.canSpread(this.vhost, exchange, routingKey)
+    return this.clientSpreads && this.catalog.canSpread(this.vhost, exchange, routingKey, this.hasPriority)
       ? "any"
       : "destination";
   }

@@ -67,7 +67,7 @@ export class Lane {
     this.onlyPublished = false;
     this.calls.push(call);
     this.scout?.called(call);
-    this.link.wire.method(this.number, method);
+    this.link.wire.method(this.number, this.link.translate(method));
     return call;
   }
 

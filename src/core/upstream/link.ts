@@ -2,6 +2,7 @@ import { PROTOCOL_HEADER } from "../../amqp/frames.ts";
 import { type Method, type MethodName, decodeMethod } from "../../amqp/methods.ts";
 import { CommandReader, type CommandSink } from "../../amqp/reader.ts";
 import { type CloseReason, NORMAL_CLOSE, Refusal } from "../../amqp/refusal.ts";
+import { translateMethod } from "../../translation/methods.ts";
 import type { Origin, Peer } from "../host.ts";
 import type { Broker } from "./brokers.ts";
 import { Lane, type LaneOwner } from "./lane.ts";
@@ -141,6 +142,17 @@ export class Link implements Peer, CommandSink {
     for (const lane of this.lanes.values()) lane.replaceIfStuck();
   }
 
+  /** A client's method in the form that this node needs. */
+  translate(method: Method): Method {
+    const { node, hub, owner } = this;
+    return translateMethod(
+      method,
+      owner.session?.vhost ?? "",
+      node.habits.dialect,
+      (hub.home ?? node).habits.dialect,
+    );
+  }
+
   release(lane: Lane): void {
     this.lanes.delete(lane.number);
   }
@@ -195,6 +207,7 @@ export class Link implements Peer, CommandSink {
         return this.closed("closed");
       case "connection.start":
         if (this.node === this.hub.home) this.hub.serverProperties = method.properties;
+        this.node.habits.greeted(method.properties);
         this.stage = "greeted";
         // Behind a balancer, only the greeting had to come quickly.
         if (this.node.brokers.silenceMs !== undefined) this.deadlineMs = this.hub.nowMs + HANDSHAKE_MS;

@@ -8,9 +8,11 @@ import {
   ATTACH_MS,
   ATTACH_RETRY_MS,
   BACKGROUND_LOGINS,
+  DENIED_FEATURES,
   LINK_BREAKS,
   LINK_RETRY_MS,
   LOGIN_SYNC_MS,
+  NEW_NODE_RETRY_MS,
 } from "../limits.ts";
 import { Link, type LinkHub, type LinkLogin, type LinkOwner, type Session } from "./link.ts";
 import type { LinkPool } from "./link-pool.ts";
@@ -61,6 +63,10 @@ class Attachment {
   brokeAtMs = 0;
   /** The node refuses a login that the home accepted, until it is repaired. */
   behind = false;
+  /** How often the node closed a link over a declare that then had to be translated. */
+  denials = 0;
+  /** What a new node last did that would have closed the client. */
+  refusal: { readonly text: string; readonly atMs: number } | undefined;
   /** Set once there will be no further attempt. */
   final: CloseReason | undefined;
 }
@@ -129,7 +135,7 @@ export class Links implements LinkOwner {
     const lane = link?.openLane(channel.number, channel);
     if (link && !lane && !link.hasClosingLane && link.laneCount <= this.client.channelCount) {
       const text = `node ${node.name} allows only ${link.laneCount} channels`;
-      this.giveUp(this.attachments.get(node)!, reason("NOT_ALLOWED", text));
+      this.giveUp(node, reason("NOT_ALLOWED", text));
     }
     return lane;
   }
@@ -137,7 +143,17 @@ export class Links implements LinkOwner {
   /** Whether a link to the node is worth waiting for. */
   isComing(node: Node): boolean {
     const attachment = this.attachments.get(node);
+    if (this.refusalBy(node) !== undefined) return false;
     return node.mode !== "down" && !this.released && !attachment?.final && !attachment?.behind;
+  }
+
+  /** Why a new node cannot serve this client. It stands until another attempt has had time to fail. */
+  refusalBy(node: Node): string | undefined {
+    const attachment = node.isNew ? this.attachments.get(node) : undefined;
+    if (!attachment) return undefined;
+    const { refusal, failingSinceMs = Infinity, problem } = attachment;
+    if (refusal && this.hub.nowMs - refusal.atMs < 2 * NEW_NODE_RETRY_MS) return refusal.text;
+    return this.hub.nowMs - failingSinceMs > NEW_NODE_RETRY_MS ? problem : undefined;
   }
 
   /** Why there will be no link to the node. The client has been closed with it. */
@@ -200,7 +216,7 @@ export class Links implements LinkOwner {
 
   private opened(attachment: Attachment, link: Link): void {
     attachment.behind = false;
-    if (attachment.broke && this.client.owned.diesWithLink) {
+    if (attachment.broke && !link.node.isNew && this.client.owned.diesWithLink) {
       const lost = "which deleted this connection's exclusive and auto-delete queues there";
       this.client.dismiss(reason("CONNECTION_FORCED", `the link to node ${link.node.name} broke, ${lost}`));
     }
@@ -243,9 +259,19 @@ export class Links implements LinkOwner {
     attachment.retryAtMs = this.hub.nowMs + retryInMs;
   }
 
-  private giveUp(attachment: Attachment, closeReason: CloseReason): void {
-    attachment.final = closeReason;
+  private giveUp(node: Node, closeReason: CloseReason): void {
+    if (node.isNew) return this.keepOut(node, closeReason);
+    this.attachments.get(node)!.final = closeReason;
     this.client.close(closeReason);
+  }
+
+  /** A node that has never joined holds nothing of the client's, so it is the node that must wait. */
+  private keepOut(node: Node, { replyText }: CloseReason): void {
+    const attachment = this.attachments.get(node)!;
+    const text = toText(replyText);
+    if (text !== attachment.refusal?.text) this.hub.disagree(node, `it refused a client: ${text}`);
+    attachment.refusal = { text, atMs: this.hub.nowMs };
+    attachment.retryAtMs = this.hub.nowMs + NEW_NODE_RETRY_MS;
   }
 
   linkLost(link: Link, closeReason: CloseReason | undefined, cause: string): void {
@@ -271,9 +297,14 @@ export class Links implements LinkOwner {
       if (attachment.breaks === 1) attachment.brokeAtMs = hub.nowMs;
       if (attachment.breaks < LINK_BREAKS) return;
       this.giveUp(
-        attachment,
+        node,
         reason("CONNECTION_FORCED", `the link to node ${node.name} keeps breaking: ${cause}`),
       );
+    } else if (node.habits.learnFrom(closeReason.replyText) && attachment.denials++ < DENIED_FEATURES) {
+      // The next link is asked in a form that the node permits.
+      attachment.broke = true;
+    } else if (node.isNew) {
+      this.keepOut(node, closeReason);
     } else if (wasOpen) {
       link.poisoned = closeReason.replyCode !== 320;
       if (link.poisoned) {
@@ -286,7 +317,7 @@ export class Links implements LinkOwner {
       attachment.behind = true;
       hub.disagree(node, `it refused a login that the home accepted: ${attachment.problem}`);
     } else {
-      this.giveUp(attachment, closeReason);
+      this.giveUp(node, closeReason);
     }
   }
 
@@ -317,9 +348,9 @@ export class Links implements LinkOwner {
       // Closing a lane deletes the auto-delete queues that it consumes.
       if (node.brokers.isCluster && !client.owned.diesWithLink) attachment.link?.replaceStuckLanes();
       if (attachment.failingSinceMs === undefined || attachment.final || this.released) continue;
-      if (hub.nowMs - attachment.failingSinceMs >= ATTACH_MS) {
+      if (!node.isNew && hub.nowMs - attachment.failingSinceMs >= ATTACH_MS) {
         const text = `cannot attach to node ${node.name}: ${attachment.problem}`;
-        this.giveUp(attachment, reason("CONNECTION_FORCED", text));
+        this.giveUp(node, reason("CONNECTION_FORCED", text));
       } else if (attachment.link?.stage === "open" && hub.nowMs >= attachment.retryAtMs) {
         attachment.restoring ??= client.owned.restore(attachment.link);
       }

@@ -1,4 +1,5 @@
 import type { NodeMode } from "../fleet-view.ts";
+import { Habits } from "./habits.ts";
 import { Brokers } from "./brokers.ts";
 
 /** One node as the core sees it: the fleet's word on it, and this proxy's traffic to it. */
@@ -8,6 +9,9 @@ export class Node {
   /** The id, hashed, for rendezvous hashing. */
   seed = 0;
   mode: NodeMode = "down";
+  /** It has never joined. Whatever it refuses keeps it out, and costs no client its connection. */
+  isNew = false;
+  readonly habits: Habits = new Habits();
   /** The fleet's generation of it. */
   generation = -1;
   readonly brokers = new Brokers();
@@ -24,6 +28,10 @@ export class Node {
 
   constructor(name: string) {
     this.name = name;
+  }
+
+  get lacksGlobalQos(): boolean {
+    return this.habits.lacksGlobalQos;
   }
 
   get takesPublishes(): boolean {
