@@ -1,4 +1,4 @@
-/** npm run bench -- [--only side-by-side,scale-out,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
+/** npm run bench -- [--only side-by-side,scale-out,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
 
 import { writeFileSync } from "node:fs";
 import { arch, availableParallelism, totalmem } from "node:os";
@@ -7,6 +7,7 @@ import { cleanup } from "../../test/support/index.ts";
 import { againstQuorum, manyClients, scaleOut, tenfold } from "./fleet.ts";
 import { drawChart } from "./report.ts";
 import { sideBySide } from "./side-by-side.ts";
+import { twoWorkers } from "./workers.ts";
 
 const { values } = parseArgs({
   options: {
@@ -20,6 +21,7 @@ const [rounds, durationMs] = [Number(values.rounds), Number(values.seconds) * 10
 const parts = {
   "side-by-side": async () => writeFileSync(values.chart, drawChart(await sideBySide(rounds, durationMs))),
   "scale-out": () => scaleOut(rounds, durationMs),
+  workers: () => twoWorkers(rounds, durationMs),
   quorum: () => againstQuorum(rounds, durationMs),
   clients: manyClients,
   tenfold: () => tenfold(rounds, durationMs),

@@ -11,7 +11,7 @@ import { fleetRoutes } from "./fleet-routes.ts";
 import { guard } from "./guard.ts";
 import { type Sample, recordHistory } from "./history.ts";
 import { createHttpServer } from "./http-server.ts";
-import { METRICS_TYPE, renderMetrics } from "./metrics/families.ts";
+import { type Family, METRICS_TYPE, renderMetrics } from "./metrics/families.ts";
 import { processMetrics } from "./metrics/process.ts";
 import { queueMetrics, viewMetrics } from "./metrics/view.ts";
 import { overviewOf } from "./overview.ts";
@@ -87,7 +87,10 @@ function addMetrics(app: Hono, proxy: RunningProxy, log: Log, queues: Queues): v
   app.get("/metrics", async (context) => {
     // Queues' names are for those who may use the API.
     const rows = (await denialOf(context, proxy.config())) ? undefined : await queues.all();
-    const lists = [viewMetrics(proxy), rows ? queueMetrics(rows) : [], processMetrics(proxy, log)];
+    const processes = ((await proxy.process.allMetrics?.()) as Family[][] | undefined) ?? [
+      processMetrics(proxy, log),
+    ];
+    const lists = [viewMetrics(proxy), rows ? queueMetrics(rows) : [], ...processes];
     return context.body(await renderMetrics(lists), 200, { "content-type": METRICS_TYPE });
   });
 }

@@ -1,5 +1,7 @@
 import type { Hono } from "hono";
 import { serveAdmin } from "../admin/admin.ts";
+import type { Family } from "../admin/metrics/families.ts";
+import { processMetrics } from "../admin/metrics/process.ts";
 import type { Config } from "../config/config.ts";
 import { createManagementListener } from "../admin/management/listener.ts";
 import type { ProxyProcess } from "../proxy/processes/process.ts";
@@ -12,6 +14,7 @@ import { isLoopback } from "../support/loopback.ts";
 export interface Service {
   readonly proxy: RunningProxy;
   readonly adminAddress: Address;
+  metrics(): Family[];
   shutdown(): Promise<void>;
 }
 
@@ -39,6 +42,7 @@ export async function startService(
   return {
     proxy,
     adminAddress: admin.address,
+    metrics: () => processMetrics(proxy, log),
     // The admin server goes last, so that a balancer sees /readyz fail while work finishes.
     shutdown: () =>
       proxy.shutdown().finally(() => {

@@ -5,6 +5,7 @@ import { dirname } from "node:path";
 import { parseDocument } from "yaml";
 import type { z } from "zod";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
+import { encodingOf } from "../support/text.ts";
 import { type Environment, type Path, substitute } from "./environment.ts";
 import { type Config, configSchema, OPTIONAL_SECTIONS } from "./schema.ts";
 import { resolveTlsPaths } from "./tls.ts";
@@ -30,10 +31,22 @@ const YAML_PROBLEMS: Readonly<Record<string, string>> = {
 const YAML_ADVICE = "check the indentation, and quote any value that has * ! : # or ${VAR} in it";
 
 export async function loadConfig(file: string, env: Environment = process.env): Promise<Config> {
+  return parseConfigFile(file, await readConfigFile(file), env);
+}
+
+export async function readConfigFile(file: string): Promise<string> {
   try {
-    return resolveTlsPaths(parseConfig(parseYaml(decode(await readFile(file))), env), dirname(file));
+    return decode(await readFile(file));
   } catch (error) {
     throw new UserError(`${file}: ${FILE_PROBLEMS[codeOf(error) ?? ""] ?? messageOf(error)}`);
+  }
+}
+
+export function parseConfigFile(file: string, text: string, env: Environment = process.env): Config {
+  try {
+    return resolveTlsPaths(parseConfig(parseYaml(text), env), dirname(file));
+  } catch (error) {
+    throw new UserError(`${file}: ${messageOf(error)}`);
   }
 }
 
@@ -50,8 +63,7 @@ export function parseConfig(input: unknown, env: Environment = process.env): Con
 
 /** YAML allows UTF-16, which is what Windows PowerShell writes. A wrong guess would garble a password. */
 function decode(bytes: Buffer): string {
-  const encoding = bytes[0] === 0xff ? "utf-16le" : bytes[0] === 0xfe ? "utf-16be" : "utf-8";
-  return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+  return new TextDecoder(encodingOf(bytes), { fatal: true }).decode(bytes);
 }
 
 function parseYaml(text: string): unknown {

@@ -91,6 +91,12 @@ const spreadRule = section({
   by: choice(["message", "routing-key", "vhost"]),
 });
 
+export const MAX_WORKERS = 64;
+const workers = scalar<number | "auto">(`auto, or a whole number from 1 to ${MAX_WORKERS}`, (text) => {
+  if (text === "auto") return text;
+  return /^[1-9]\d?$/.test(text) && Number(text) <= MAX_WORKERS ? Number(text) : undefined;
+});
+
 const DEFAULT_LISTEN = { host: "127.0.0.1", port: 5672 };
 const TOKEN = "text of at least 16 characters, with no spaces";
 const USERS = "a list of user names, such as [guest], or []";
@@ -135,6 +141,10 @@ export const configSchema = section({
   })
     .prefault({})
     .describe("Limits on memory and connections."),
+  workers: workers.prefault(1).describe("The processes that carry traffic. auto is one for each core."),
+  upgradeTimeout: duration
+    .optional()
+    .describe("How long clients may stay with the old code after an upgrade. For ever by default."),
   shutdownTimeout: duration.prefault("10s").describe("The time from SIGTERM to exit, at most."),
   proxyProtocol: section({
     from: networks.describe("The balancers whose connections start with a PROXY header."),
@@ -142,7 +152,7 @@ export const configSchema = section({
   tls: tls.optional().describe("The listener for AMQPS clients."),
   nodeTls: nodeTls.optional().describe("The CA and certificate for amqps:// and https:// nodes."),
   logLevel: choice(LOG_LEVELS).default("info").describe("The least severe lines that are logged."),
-}).transform(({ shutdownTimeout, ...rest }, context) => {
+}).transform(({ shutdownTimeout, upgradeTimeout, ...rest }, context) => {
   const isSecure = (entry: NodeConfig): boolean =>
     entry.addresses.some((one) => one.tls) || entry.management.some((url) => url.startsWith("https:"));
   if (rest.nodeTls && !rest.nodes.some(isSecure)) {
@@ -154,7 +164,7 @@ export const configSchema = section({
   }
   // A port that nobody asked for must not be a way round the certificates.
   const listen = rest.listen ?? (rest.tls?.clientCa === undefined ? DEFAULT_LISTEN : undefined);
-  return { ...rest, listen, shutdownTimeoutMs: shutdownTimeout };
+  return { ...rest, listen, shutdownTimeoutMs: shutdownTimeout, upgradeTimeoutMs: upgradeTimeout };
 });
 
 export type Config = Readonly<z.output<typeof configSchema>>;

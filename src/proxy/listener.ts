@@ -43,7 +43,7 @@ export class Gate {
   private readonly loggedAtMs = new Map<Refusal, number>();
   private limits!: Config["limits"];
   private balancers: BlockList | undefined;
-  /** A token bucket that holds one second's worth. */
+  /** A token bucket that holds one second's worth, and at least one: a worker's share may be less. */
   private allowance = { connections: Infinity, atMs: 0 };
 
   constructor(config: GateConfig, log: Log, process: Gate["process"] = ONLY_PROCESS) {
@@ -111,7 +111,7 @@ export class Gate {
     if (perSecond === undefined) return true;
     const atMs = performance.now();
     const earned = ((atMs - this.allowance.atMs) / 1000) * perSecond;
-    const connections = Math.min(perSecond, this.allowance.connections + earned);
+    const connections = Math.min(Math.max(perSecond, 1), this.allowance.connections + earned);
     if (connections < 1) return false;
     this.allowance = { connections: connections - 1, atMs };
     return true;

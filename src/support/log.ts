@@ -12,19 +12,23 @@ const MAX_BACKLOG_BYTES = MiB;
 /** A logger that drops lines sooner than wait for its reader. */
 export interface Log extends Logger {
   droppedLines(): number;
+  /** Writes a line of a child process's log. */
+  relay(line: string): void;
   /** Gives the reader a last chance before `process.exit`, which a stalled reader makes necessary. */
   drain(timeoutMs?: number): Promise<void>;
 }
 
 export interface LogOptions {
   readonly level?: LogLevel;
+  /** On every line. */
+  readonly fields?: Readonly<Record<string, unknown>>;
   /** Standard output by default. No child process may inherit it: that makes writes block again. */
   readonly stream?: Writable;
   /** Turns a line of JSON into what is written. */
   readonly format?: (line: string) => string;
 }
 
-export function createLog({ level = "info", stream = process.stdout, format }: LogOptions = {}): Log {
+export function createLog({ level = "info", fields, stream = process.stdout, format }: LogOptions = {}): Log {
   let dropped = 0;
   let unreported = 0;
 
@@ -39,7 +43,7 @@ export function createLog({ level = "info", stream = process.stdout, format }: L
   const logger = pino(
     {
       level,
-      base: null,
+      base: fields ?? null,
       timestamp: pino.stdTimeFunctions.isoTime,
       formatters: { level: (label) => ({ level: label }) },
     },
@@ -58,6 +62,7 @@ export function createLog({ level = "info", stream = process.stdout, format }: L
 
   return Object.assign(logger, {
     droppedLines: () => dropped,
+    relay: write,
     drain: (timeoutMs = DRAIN_TIMEOUT_MS) =>
       new Promise<void>((resolve) => {
         const timer = setTimeout(resolve, timeoutMs);

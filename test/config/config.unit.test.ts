@@ -43,6 +43,7 @@ test("one node is a whole config", () => {
     health: { downAfterMs: 2000, holdForMs: 30_000 },
     loopbackUsers: ["guest"],
     limits: { clientBytes: 8 * MiB, processBytes: 512 * MiB, messageBytes: 128 * MiB, connections: 10_000 },
+    workers: 1,
     shutdownTimeoutMs: 10_000,
     logLevel: "info",
   });

@@ -1,5 +1,6 @@
 /** Publishes and consumes persistent messages through the loss and return of the home, with no reconnection. */
 
+import { readFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import { connect } from "amqplib";
 import { Child } from "../../src/dev/child.ts";
@@ -16,13 +17,17 @@ interface Load {
   queue: string;
   count: number;
   ledger: Ledger;
+  /** The CA's file, for an `amqps` URL. */
+  ca?: string;
 }
 
 /** Each publishes until it has sent `count` and been told to `finish`, with at most `WINDOW` unconfirmed. */
 export const CLIENTS = {
-  async amqplib({ url, queue, count, ledger }: Load) {
+  async amqplib({ url, queue, count, ledger, ca }: Load) {
     const fail = (error: unknown) => void ledger.errors.push(String(error));
-    const connection = (await connect(url, { noDelay: true })).on("error", fail).on("close", fail);
+    const connection = (await connect(url, { noDelay: true, ca: ca && readFileSync(ca) }))
+      .on("error", fail)
+      .on("close", fail);
     const publisher = (await connection.createConfirmChannel()).on("error", fail);
     const consumer = (await connection.createChannel()).on("error", fail);
     await publisher.assertQueue(queue);
@@ -52,7 +57,7 @@ export const CLIENTS = {
     return { finish: () => void (finishing = true), close: () => connection.off("close", fail).close() };
   },
 
-  async pika({ url, queue, count, ledger }: Load) {
+  async pika({ url, queue, count, ledger, ca }: Load) {
     const script = fileURLToPath(new URL("../clients/pika_failover.py", import.meta.url));
     const onLine = (line: string) => {
       const [event, subject, value] = line.split(" ");
@@ -64,7 +69,8 @@ export const CLIENTS = {
     };
     const settings = [count, WINDOW, BODY_BYTES].map(String);
     const { python, env } = await obtainPika();
-    const child = new Child([python, script, `${url}/%2F`, queue, ...settings], { env, onLine });
+    const query = ca ? `?ssl_options=${encodeURIComponent(JSON.stringify({ ca_certs: ca }))}` : "";
+    const child = new Child([python, script, `${url}/%2F${query}`, queue, ...settings], { env, onLine });
     onCleanup(() => child.kill());
     void child.exited.then(() => ledger.errors.push(`pika ended: ${child.output.slice(-1000)}`));
     return { finish: () => child.signal("SIGUSR1"), close: () => child.kill() };
@@ -75,13 +81,15 @@ export interface FailoverOptions {
   warren: Warren;
   nodes: Rabbit[];
   /** All run at once, through one kill. */
-  loads: { client: keyof typeof CLIENTS; queue: string }[];
+  loads: { client: keyof typeof CLIENTS; queue: string; url?: string; ca?: string }[];
+  /** Runs under the load, before the kill. */
+  beforeKill?: () => Promise<unknown>;
   count: number;
   /** Publishing goes on past `count` until the node is up again, so that its return is measured too. */
   outlastReturn?: boolean;
 }
 
-export async function failOver({ warren, nodes, loads, count, outlastReturn }: FailoverOptions) {
+export async function failOver({ warren, nodes, loads, count, outlastReturn, beforeKill }: FailoverOptions) {
   const ledgers = loads.map(() => new Ledger());
   const errors = () => ledgers.flatMap((ledger) => ledger.errors);
   const untilAll = async (condition: (ledger: Ledger) => boolean) => {
@@ -96,12 +104,13 @@ export async function failOver({ warren, nodes, loads, count, outlastReturn }: F
   const { name } = (await warren.nodes()).find(({ home }) => home)!;
   const victim = nodes.find((node) => node.name === name)!;
   const clients = await Promise.all(
-    loads.map(({ client, queue }, index) =>
-      CLIENTS[client]({ url: warren.url, queue, count, ledger: ledgers[index] }),
+    loads.map(({ client, ...load }, index) =>
+      CLIENTS[client]({ url: warren.url, ...load, count, ledger: ledgers[index] }),
     ),
   );
 
   await untilAll(({ confirmed }) => confirmed >= count / 3);
+  await beforeKill?.();
   const fromMs = nowMs();
   const exited = victim.kill();
   const kill = { fromMs, toMs: nowMs() };

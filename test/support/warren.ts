@@ -22,6 +22,8 @@ export interface WarrenOptions {
   /** Options for Node itself, such as `--cpu-prof`. */
   nodeArgs?: string[];
   commandPrefix?: string[];
+  /** Another installation's `main.js`. */
+  cli?: string;
 }
 
 /** Runs the built `warren proxy` on reserved loopback ports. */
@@ -81,12 +83,12 @@ export class Warren {
   }
 
   async start(waitFor = this.options.waitFor ?? "nodes") {
-    const { env, nodeArgs = [], commandPrefix = [] } = this.options;
+    const { env, nodeArgs = [], commandPrefix = [], cli = CLI } = this.options;
     const command = [
       ...commandPrefix,
       process.execPath,
       ...nodeArgs,
-      CLI,
+      cli,
       "proxy",
       "--config",
       this.configFile,

@@ -51,3 +51,9 @@ export function byNode<Node extends { name: string }>(
 export function renderMetrics(lists: readonly (readonly Family[])[]): Promise<string> {
   return AggregatorRegistry.aggregate([...lists]).metrics();
 }
+
+/** What outlasts the processes of these lists, summed. Without it a counter would fall whenever one ends. */
+export async function totalsOf(lists: readonly (readonly Family[])[]): Promise<Family[]> {
+  const lasting = lists.map((list) => list.filter(({ type }) => type !== "gauge"));
+  return (await AggregatorRegistry.aggregate(lasting).getMetricsAsJSON()) as unknown as Family[];
+}

@@ -25,6 +25,8 @@ export interface ProxyProcess {
   readonly connectionsElsewhere: number;
   /** Gives `server` its share of the connections to `address`, until it is closed. Resolves to what was bound. */
   listen(port: Port, server: Server, address: Address): Promise<Address>;
+  /** The lists of metrics of every process, this one included. Absent where there can be no other. */
+  allMetrics?(): Promise<unknown[][]>;
 }
 
 /** For a proxy that runs inside another program, such as `warren dev`. */
