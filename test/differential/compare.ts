@@ -1,14 +1,24 @@
-/** Runs one seeded program, step by step, against a broker and against Warren, and compares all they send. */
+/** Runs one seeded program, in steps and bursts, against a broker and against Warren, and compares all they send. */
 
 import { createHash } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
-import type { Method } from "../../src/amqp/methods.ts";
+import { encodeMethod, type Method } from "../../src/amqp/methods.ts";
 import { NORMAL_CLOSE } from "../../src/amqp/refusal.ts";
 import { ADMIN } from "../../src/dev/rabbit.ts";
 import { startNodes, startWarren } from "../support/index.ts";
+import { keysByNode } from "../support/keys.ts";
 import { encodeMessage } from "../support/messages.ts";
 import { Random } from "../support/random.ts";
-import { type ChannelView, mayEndConnection, Program, REPLY_ADDRESS, type Step } from "./program.ts";
+import { burst } from "./burst.ts";
+import {
+  type ChannelView,
+  type Keys,
+  mayEndConnection,
+  noteSent,
+  Program,
+  REPLY_ADDRESS,
+  type Step,
+} from "./program.ts";
 import { type Received, Session } from "./session.ts";
 
 const CLIENTS = 2;
@@ -22,11 +32,14 @@ class Side {
   sessions: Session[] = [];
   /** Normalised lines since the last step, by client, channel and stream. */
   lines = new Map<string, string[]>();
+  /** A channel closed while deliveries may have been on their way to it, which marks them or not by chance. */
+  hidesRedelivered = false;
+  private inBurst = false;
   private names = new Map<string, string>();
   /** By client and channel. */
   private channels = new Map<
     string,
-    ChannelView & { address?: string; started: number; published: number; unconfirmed: Set<number> }
+    ChannelView & { address?: string; published: number; unconfirmed: Set<number> }
   >();
 
   constructor(private readonly port: number) {}
@@ -53,42 +66,39 @@ class Side {
     });
   }
 
-  async perform(client: number, channel: number, { method, content }: Step) {
+  /** Sends the steps in one write, and waits for all that they must bring. */
+  async perform(client: number, channel: number, steps: Step[]) {
     const session = this.sessions[client];
     const view = this.view(client, channel);
-    if (method.name === "basic.publish") {
-      const routingKey = method.routingKey === REPLY_ADDRESS ? view.address! : method.routingKey;
-      session.write(
-        encodeMessage(
-          channel,
-          { ...method, routingKey },
-          content!.properties,
-          content!.body,
-          session.frameMax,
-        ),
-      );
+    const frames = steps.map((step) => {
+      const { method, content } = step;
+      noteSent(view, step);
+      if (method.name !== "basic.publish")
+        return encodeMethod(method.name === "connection.close" ? 0 : channel, method);
       if (view.mode === "confirm") view.unconfirmed.add(++view.published);
-    } else if (/ack|reject|async/.test(method.name) || ("nowait" in method && method.nowait)) {
-      session.send(channel, method);
-    } else {
-      await session.call(method.name === "connection.close" ? 0 : channel, method);
-    }
-    if (method.name === "connection.close") await session.end();
-    if (method.name === "confirm.select") view.mode = "confirm";
-    if (view.mode === "tx" && /publish|commit|rollback/.test(method.name))
-      view.uncommitted = content !== undefined;
-    if (method.name === "tx.select") view.mode = "tx";
-    if (method.name === "basic.consume" && method.consumerTag) view.consumers.push(method.consumerTag);
-    if (method.name === "basic.consume") view.started++;
-    if (method.name === "basic.cancel")
-      view.consumers = view.consumers.filter((tag) => tag !== method.consumerTag);
-    if ("deliveryTag" in method) {
-      const multiple = "multiple" in method && method.multiple;
-      view.tags = view.tags.filter(
-        (tag) => tag !== method.deliveryTag && !(multiple && tag < (method.deliveryTag || Infinity)),
+      const routingKey = method.routingKey === REPLY_ADDRESS ? view.address! : method.routingKey;
+      return encodeMessage(
+        channel,
+        { ...method, routingKey },
+        content!.properties,
+        content!.body,
+        session.frameMax,
+      );
+    });
+    this.inBurst = steps.length > 1;
+    const from = session.inbox.length;
+    session.write(Buffer.concat(frames));
+    const { method: last } = steps.at(-1)!;
+    // A barrier is not needed behind a close, can overtake a queue's own answer, and is an error during a commit.
+    if (/close|consume|cancel|commit/.test(last.name) && !("nowait" in last && last.nowait)) {
+      const endings = [`${last.name}-ok`, ...(last.name.endsWith("close") ? [] : ["channel.close"])];
+      await session.waitFor(() =>
+        session.inbox
+          .slice(from)
+          .some((each) => endings.includes(each.method.name) && [0, channel].includes(each.channel)),
       );
     }
-    if (method.name.startsWith("basic.recover")) view.tags = [];
+    if (last.name === "connection.close") await session.end();
     if (session.channels.has(channel)) await session.callQuietly(channel, BARRIER);
     await session.waitFor(
       () => (this.collect(), view.unconfirmed.size === 0 || !session.channels.has(channel)),
@@ -138,6 +148,8 @@ class Side {
       }
       return;
     }
+    // A queue answers a declare ahead of the messages in its mailbox.
+    if (this.inBurst && method.name === "queue.declare-ok") method = { ...method, messageCount: 0 };
     let line = this.normalise(show(method));
     if (content) {
       const properties = content.properties.toString("latin1");
@@ -181,11 +193,17 @@ class Side {
       .sort(([a], [b]) => a.localeCompare(b))
       .flatMap(([key, lines]) => {
         const [, client, , channel, stream] = key.split(" ");
+        const isClosed = !this.sessions[Number(client)].channels.has(Number(channel));
+        // A confirm that is still owed as its channel closes may or may not be sent.
+        if (stream === "confirms" && isClosed) return [];
         const races = racing && stream === "deliveries";
-        if (races && !this.sessions[Number(client)].channels.has(Number(channel))) return [];
+        if (races && isClosed) return [];
         const hidden = races && this.view(Number(client), Number(channel)).started > 1;
-        return lines.map((line) => `    ${key}: ${hidden ? "" : line}`);
+        return (stream === "confirms" ? lines.toSorted() : lines).map(
+          (line) => `    ${key}: ${hidden ? "" : line}`,
+        );
       })
+      .map((line) => (this.hidesRedelivered ? line.replace(" redelivered=true", "") : line))
       .join("\n");
   }
 }
@@ -205,27 +223,40 @@ function show({ name, ...fields }: Method) {
 class Raced extends Error {}
 
 /** Resolves to the number of lines that agreed, or rejects with the transcript up to the first difference. */
-export async function compare(seed: number, steps: number, brokerPort: number, warrenPort: number) {
+export async function compare(
+  seed: number,
+  steps: number,
+  brokerPort: number,
+  warrenPort: number,
+  keys: Keys,
+) {
   const random = new Random(seed);
-  const program = new Program(random, `s${seed}`);
+  const program = new Program(random, `s${seed}`, keys);
   const sides = [new Side(brokerPort), new Side(warrenPort)];
   const [broker, warren] = sides;
   const both = (work: (side: Side) => Promise<unknown>) => Promise.all(sides.map(work));
   const transcript: string[] = [];
   let compared = 0;
+  let bursts = 0;
 
-  const run = async (client: number, channel: number, choose: () => Step) => {
+  const run = async (client: number, channel: number, choose: () => Step | Step[]) => {
     const frameMax = random.pick([8192, 131072]);
     await both((side) => side.reopen(client, channel, frameMax));
-    const step = choose();
-    if (mayEndConnection(step.method, broker.view(client, channel))) {
+    const chosen = [choose()].flat();
+    const view = broker.view(client, channel);
+    if (chosen.some(({ method }) => mayEndConnection(method, view))) {
       for (const other of broker.sessions[client].channels) {
         if (other !== channel)
           await run(client, other, () => ({ method: { name: "channel.close", ...NORMAL_CLOSE } }));
       }
     }
-    transcript.push(`client ${client} channel ${channel}: ${show(step.method)}`);
-    await both((side) => side.perform(client, channel, step).then(() => side.rest()));
+    transcript.push(
+      `client ${client} channel ${channel}: ${chosen.map(({ method }) => show(method)).join("\n  and at once: ")}`,
+    );
+    await both((side) => side.perform(client, channel, chosen).then(() => side.rest()));
+    if (chosen.length > 1) bursts++;
+    if (chosen.length > 1 && view.started > 0 && !broker.sessions[client].channels.has(channel))
+      for (const side of sides) side.hidesRedelivered = true;
     // No round trip proves that a queue has nothing more to send, so the slower side gets time to catch up.
     for (const deadlineMs = Date.now() + AGREE_WITHIN_MS; broker.text() !== warren.text(); await sleep(10)) {
       if (broker.text(true) === warren.text(true)) throw new Raced();
@@ -243,9 +274,11 @@ export async function compare(seed: number, steps: number, brokerPort: number, w
     for (const method of program.prelude()) await run(0, 1, () => ({ method }));
     for (let step = 0; step < steps; step++) {
       const [client, channel] = [random.below(CLIENTS), 1 + random.below(CHANNELS)];
-      await run(client, channel, () =>
-        random.chance(0.005) ? close : program.next(broker.view(client, channel)),
-      );
+      await run(client, channel, () => {
+        const view = broker.view(client, channel);
+        if (random.chance(0.005)) return close;
+        return view.mode !== "tx" && random.chance(0.2) ? burst(program, random, view) : program.next(view);
+      });
       while (broker.view(client, channel).uncommitted && broker.sessions[client].channels.has(channel)) {
         await run(client, channel, () => program.next(broker.view(client, channel)));
       }
@@ -257,9 +290,9 @@ export async function compare(seed: number, steps: number, brokerPort: number, w
       await run(0, 1, () => ({ method: { name: "queue.delete", queue, ...flags } }));
     for (const exchange of program.exchanges)
       await run(0, 1, () => ({ method: { name: "exchange.delete", exchange, ...flags } }));
-    return { compared, raced: false };
+    return { compared, bursts, raced: false };
   } catch (error) {
-    if (error instanceof Raced) return { compared, raced: true };
+    if (error instanceof Raced) return { compared, bursts, raced: true };
     throw new Error(`seed ${seed}:\n${transcript.join("\n")}\n${(error as Error).message}`, { cause: error });
   } finally {
     await both((side) => Promise.all(side.sessions.map((session) => session.end())));
@@ -270,13 +303,17 @@ export async function compare(seed: number, steps: number, brokerPort: number, w
 export async function compareSeeds(first: number, count: number, steps: number) {
   const [broker, ...nodes] = await startNodes(4);
   const warren = await startWarren({ nodes });
-  const totals = { programs: count, raced: 0, lines: 0, differences: [] as string[] };
+  const byNode = await keysByNode(warren, nodes);
+  const totals = { programs: count, raced: 0, bursts: 0, lines: 0, differences: [] as string[] };
   let next = first;
   const work = async () => {
     while (next < first + count) {
-      await compare(next++, steps, broker.port, warren.port).then(
-        ({ compared, raced }) => {
+      // The messages of two programs in three lie on another node than the home.
+      const keys = { own: next % 3 === 0 ? undefined : byNode[next % 3], byNode };
+      await compare(next++, steps, broker.port, warren.port, keys).then(
+        ({ compared, bursts, raced }) => {
           totals.lines += compared;
+          totals.bursts += bursts;
           totals.raced += Number(raced);
         },
         (error: Error) => totals.differences.push(error.message),

@@ -14,6 +14,8 @@ export interface Step {
 export interface ChannelView {
   tags: number[];
   consumers: string[];
+  /** Consumers that it ever began. */
+  started: number;
   mode?: "confirm" | "tx";
   /** Warren routes at the commit, so nothing else may happen until then. */
   uncommitted?: boolean;
@@ -38,6 +40,35 @@ export function mayEndConnection(method: Method, view: ChannelView) {
   return ["connection.close", "channel.open", "channel.flow", "basic.qos-ok"].includes(method.name);
 }
 
+/** Keeps a view in step with what is sent on its channel. */
+export function noteSent(view: ChannelView, { method, content }: Step) {
+  if (method.name === "confirm.select") view.mode = "confirm";
+  if (view.mode === "tx" && /publish|commit|rollback/.test(method.name))
+    view.uncommitted = content !== undefined;
+  if (method.name === "tx.select") view.mode = "tx";
+  if (method.name === "basic.consume" && method.consumerTag) view.consumers.push(method.consumerTag);
+  if (method.name === "basic.consume") view.started++;
+  if (method.name === "basic.cancel")
+    view.consumers = view.consumers.filter((tag) => tag !== method.consumerTag);
+  if ("deliveryTag" in method) {
+    const multiple = "multiple" in method && method.multiple;
+    view.tags = view.tags.filter(
+      (tag) => tag !== method.deliveryTag && !(multiple && tag < (method.deliveryTag || Infinity)),
+    );
+  }
+  if (method.name.startsWith("basic.recover")) view.tags = [];
+}
+
+/** Values of `x-warren-key`: one for the program's messages, if they are to lie away from the home, and one a node. */
+export interface Keys {
+  own: string | undefined;
+  byNode: string[];
+}
+
+function keyHeader(key: string | undefined): [string, Field][] {
+  return key === undefined ? [] : [["x-warren-key", stringField(key)]];
+}
+
 export class Program {
   readonly queues: string[];
   readonly exchanges: string[];
@@ -46,7 +77,8 @@ export class Program {
 
   constructor(
     private readonly random: Random,
-    prefix: string,
+    private readonly prefix: string,
+    private readonly keys: Keys,
   ) {
     this.queues = ["plain", "short", "ranked", "single", "own", "brief", "caf\xc3\xa9"].map(
       (name) => `${prefix}.${name}`,
@@ -82,13 +114,14 @@ export class Program {
 
   private queue() {
     const { random, queues } = this;
-    if (this.rarely()) return random.pick(["", "", "missing", "amq.reserved", `${queues[0]}\r\n`]);
+    if (this.rarely())
+      return random.pick(["", "", `${this.prefix}-missing`, "amq.reserved", `${queues[0]}\r\n`]);
     return random.chance(0.4) ? queues[0] : random.pick(queues);
   }
 
   private exchange() {
     return this.rarely()
-      ? this.random.pick(["", "missing", "amq.reserved"])
+      ? this.random.pick(["", `${this.prefix}-missing`, "amq.reserved"])
       : this.random.pick(this.exchanges);
   }
 
@@ -141,10 +174,11 @@ export class Program {
       view.hasReplyAddress && view.mode !== "tx" && random.chance(0.7) ? REPLY_ADDRESS : this.queue();
     const route = random.chance(0.7) ? { exchange: "", routingKey: target } : this.route();
     const size = random.chance(0.1) ? random.pick([0, 8184, 8185, 20_000]) : random.below(20);
+    const headers = keyHeader(this.keys.own);
+    if (random.chance(0.3))
+      headers.push(["big", { type: "l", value: Buffer.from("0020000000000001", "hex") }]);
     const properties = encodeProperties({
-      headers: random.chance(0.3)
-        ? encodeTable([["big", { type: "l", value: Buffer.from("0020000000000001", "hex") }]])
-        : undefined,
+      headers: headers.length > 0 ? encodeTable(headers) : undefined,
       persistent: random.chance(0.3),
       priority: random.chance(0.5) ? random.below(4) : undefined,
       replyTo: view.consumers.includes("replies")
@@ -157,6 +191,34 @@ export class Program {
     const mandatory = view.mode !== "tx" && route.routingKey !== REPLY_ADDRESS && random.chance(0.3);
     const method = { name: "basic.publish", ticket: 0, ...route, mandatory, immediate: false } as const;
     return { method, content: { properties, body: Buffer.alloc(size, `m${this.messages++};`) } };
+  }
+
+  private unroutable(key: string | undefined, fault: "exchange" | "user" | "expiration" | "none"): Step {
+    const route = { exchange: fault === "exchange" ? "nowhere" : "", routingKey: "nowhere" };
+    const properties = encodeProperties({
+      headers: encodeTable(keyHeader(key)),
+      userId: fault === "user" ? "stranger" : undefined,
+      expiration: fault === "expiration" ? "soon" : undefined,
+    });
+    const method = {
+      name: "basic.publish",
+      ticket: 0,
+      ...route,
+      mandatory: this.random.chance(0.7),
+      immediate: false,
+    } as const;
+    return { method, content: { properties, body: Buffer.from("lost") } };
+  }
+
+  /** A publish that is refused by the node that the program's messages lie on. */
+  doomed() {
+    return this.unroutable(this.keys.own, this.random.pick(["exchange", "user", "expiration"] as const));
+  }
+
+  /** A publish to any node, which is refused, returned or dropped. */
+  stray() {
+    const fault = this.random.pick(["exchange", "user", "none", "none"] as const);
+    return this.unroutable(this.random.pick(this.keys.byNode), fault);
   }
 
   private settle(view: ChannelView): Method {

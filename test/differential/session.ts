@@ -78,7 +78,7 @@ export class Session {
   /** Sends a method and waits for its answer, or for the close of its channel. Both stay in the inbox. */
   async call(channel: number, method: Method) {
     const from = this.inbox.length;
-    const endings = [`${method.name}-ok`, "basic.get-empty", "channel.close"];
+    const endings = [`${method.name}-ok`, "channel.close"];
     const answer = () =>
       this.inbox.slice(from).find((each) => each.channel === channel && endings.includes(each.method.name));
     this.send(channel, method);

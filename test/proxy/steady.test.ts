@@ -7,6 +7,7 @@ import "./suites/bad-input.ts";
 import "./suites/back-pressure.ts";
 import "./suites/logins.ts";
 import "./suites/races.ts";
+import "./suites/order.ts";
 import "./suites/slow.ts";
 import { NODE_MESSAGE_BYTES } from "./suites/public-reports.ts";
 

@@ -67,18 +67,20 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task<Method
   return undefined;
 }
 
-/** Returns the nodes that hold messages. Asking also renews every copy's `x-expires`. */
+/** Returns the nodes that may hold messages. Asking also renews every copy's `x-expires`. */
 function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally): Task<Node[]> {
   const { hub } = channel;
   const atMs = hub.host.clockMs();
   const others = hub.nodes.filter((node) => node !== asked).map((node) => [node, node.changes] as const);
+  // A queue gives its count ahead of the messages in its mailbox, but takes a get in turn.
+  const enqueuing = [...channel.lanes.values()].filter((lane) => channel.order.mayBeEnqueuing(lane));
   const calls = yield* askOthers(channel, asked, passiveDeclare(queue));
   const holders: Node[] = [];
   for (const [node, changes] of others) {
     const call = calls.find(({ lane }) => lane.node === node);
     const messages = call ? messageCount(call) : 0;
     tally.note(node, { messages, atMs, changes });
-    if (messages > 0) holders.push(node);
+    if (messages > 0 || (call && enqueuing.includes(call.lane))) holders.push(node);
   }
   return holders;
 }

@@ -46,6 +46,7 @@ export class Order {
   refused = false;
   private readonly channel: OrderedChannel;
   private readonly held = new Fifo<Held>();
+  private readonly returnedOn = new WeakSet<Lane>();
   private readonly heldOn = new Map<Lane, number>();
 
   constructor(channel: OrderedChannel) {
@@ -58,6 +59,11 @@ export class Order {
 
   holdsFor(lane: Lane): boolean {
     return this.heldOn.has(lane);
+  }
+
+  /** Whether a message that this channel published or gave back may still be on its way into a queue there. */
+  mayBeEnqueuing(lane: Lane): boolean {
+    return lane.publishes.size > 0 || this.returnedOn.has(lane);
   }
 
   private get isVoid(): boolean {
@@ -94,6 +100,7 @@ export class Order {
   /** Passes a client's ack, nack or reject to its node, now or once it is safe. The commands behind it go on. */
   settle(lane: Lane, tag: number, disposition: Disposition): void {
     if (this.isVoid || lane.state !== "open") return;
+    if (disposition !== "ack") this.returnedOn.add(lane);
     if (this.channel.publisher.pending === 0 && !this.isHolding) return lane.settle(tag, disposition);
     const marks = this.mark(lane);
     if (marks.length === 0 && !this.holdsFor(lane)) return lane.settle(tag, disposition);
