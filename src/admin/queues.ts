@@ -3,7 +3,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Fleet } from "../fleet/fleet.ts";
 import type { Depths } from "../fleet/rabbit/depths.ts";
-import { queueKey } from "../fleet/sync/definitions.ts";
+import { queueKey } from "../fleet/definitions/definitions.ts";
 import { type Listing, matcher, MAX_ROWS } from "./listing.ts";
 
 const CONSUMERS = "/consumers?columns=queue.vhost,queue.name";

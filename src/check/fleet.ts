@@ -1,9 +1,9 @@
 /** Compares the nodes that could be read, and foresees what a starting proxy would make of them. */
 
-import { labelOf, type Snapshot } from "../fleet/sync/definitions.ts";
-import { itemOf, plan, type Step, unrelated } from "../fleet/sync/plan.ts";
+import { labelOf, type Snapshot } from "../fleet/definitions/definitions.ts";
+import { itemOf, plan, type Step, unrelated } from "../fleet/definitions/plan.ts";
 import { fleetsOf } from "../fleet/record/quorum.ts";
-import { NOTHING } from "../fleet/sync/reader.ts";
+import { NOTHING } from "../fleet/definitions/reader.ts";
 import { type FleetRecord, has } from "../fleet/record/record.ts";
 import type { CheckedNode, Contents } from "./node.ts";
 

@@ -3,10 +3,11 @@
 import { once } from "node:events";
 import type { NodeAddress, NodeConfig } from "../config/config.ts";
 import { connectSocket, grantAdvice, loginAdvice, shellWord, withAmqp } from "../fleet/rabbit/connect.ts";
-import type { Snapshot } from "../fleet/sync/definitions.ts";
+import { RECORD_NAME, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { Management, ManagementError } from "../fleet/rabbit/management.ts";
-import { Reader } from "../fleet/sync/reader.ts";
-import { type Found, parseRecord, RECORD_NAME } from "../fleet/record/record.ts";
+import { Reader } from "../fleet/definitions/reader.ts";
+import { SYSTEM } from "../fleet/rabbit/system.ts";
+import { type Found, parseRecord } from "../fleet/record/record.ts";
 import { formatAddress } from "../support/address.ts";
 import { codeOf, messageOf } from "../support/errors.ts";
 import { isLoopback } from "../support/loopback.ts";
@@ -68,7 +69,7 @@ export async function checkNode(config: NodeConfig, isLone: boolean): Promise<Ch
 
   let contents: Contents | undefined;
   for (const url of config.management) {
-    const management = new Management({ ...config, management: [url] });
+    const management = new Management(SYSTEM, { ...config, management: [url] });
     try {
       const overview = await checkManagement(config, management, greetings, report);
       contents ??= await checkContents(config, management, overview, report);
@@ -178,6 +179,7 @@ async function checkContents(
     ({ name }) => name,
   );
   const snapshot = await new Reader(
+    SYSTEM.clock,
     () => management,
     () => {},
   ).snapshot();

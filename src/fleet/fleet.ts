@@ -1,8 +1,8 @@
-import { setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual } from "node:util";
 import type { Config, NodeAddress, NodeConfig } from "../config/config.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
+import type { Clock, FleetHost } from "./host.ts";
 import type { Depths } from "./rabbit/depths.ts";
 import { countQueues, Drainer } from "./move/drain.ts";
 import { syncEdit } from "./sync/flush.ts";
@@ -12,13 +12,14 @@ import { Journal, type FleetEvent } from "./journal.ts";
 import { exchangeAll, watch } from "./record/keeper.ts";
 import { type LoopFailure, Loops } from "./loops.ts";
 import type { Management } from "./rabbit/management.ts";
-import { Member, Contact } from "./member.ts";
+import { Member, Contact } from "./record/member.ts";
 import { adopt, drain, promote, undrain, type Adoption } from "./operator.ts";
-import { topologyOf } from "./sync/reader.ts";
+import { topologyOf } from "./definitions/reader.ts";
 import { checkEntry, checkGrowth, release } from "./reload.ts";
-import { Roster } from "./roster.ts";
+import { Roster } from "./record/roster.ts";
 import { driftOf, stateOf, statusOf, type NodeDrift, type NodeStatus } from "./status.ts";
 import type { Traffic } from "./traffic.ts";
+import { within } from "./wakeup.ts";
 
 export type { Adoption, FleetEvent, LoopFailure, NodeDrift, NodeStatus };
 
@@ -32,6 +33,7 @@ const DEPTHS_FRESH_MS = 2000;
 const COUNT_WAIT_MS = 1000;
 
 export interface FleetOptions {
+  readonly host: FleetHost;
   readonly nodes: readonly NodeConfig[];
   readonly health: Config["health"];
   readonly log: Log;
@@ -48,6 +50,7 @@ export interface Edit {
 /** Decides which nodes serve and which is the home, keeps them alike, and tells the core. */
 export class Fleet {
   readonly #nodes: readonly NodeConfig[];
+  readonly #clock: Clock;
   readonly #journal: Journal;
   readonly #loops: Loops;
   readonly #roster: Roster;
@@ -56,14 +59,16 @@ export class Fleet {
   /** Reloads and operators' commands, which take turns. */
   #commands: Promise<unknown> = Promise.resolve();
   #counting: { at: number; done: Promise<unknown> } | undefined;
-  #syncedAt = performance.now();
+  #syncedAt: number;
   #viewOwed = false;
 
-  constructor({ nodes, health, log, traffic }: FleetOptions) {
+  constructor({ host, nodes, health, log, traffic }: FleetOptions) {
     this.#nodes = nodes;
-    this.#journal = new Journal(log);
-    this.#loops = new Loops(this.#journal);
-    this.#roster = new Roster(health, nodes.length === 1, this.#journal, this.#loops, traffic, () =>
+    this.#clock = host.clock;
+    this.#syncedAt = host.clock.nowMs();
+    this.#journal = new Journal(host.clock, log);
+    this.#loops = new Loops(host.clock, this.#journal);
+    this.#roster = new Roster(host, health, nodes.length === 1, this.#journal, this.#loops, traffic, () =>
       this.#report(),
     );
   }
@@ -134,10 +139,7 @@ export class Fleet {
   repair(name: string, reason: string): void {
     const contact = this.#find(name)?.contact;
     if (contact && contact !== this.#roster.home) {
-      if (contact.stage === "admitted") {
-        contact.stage = "attached";
-        contact.reason = reason;
-      }
+      contact.advance("demote", reason);
       contact.repairs++;
       contact.wantSync();
     }
@@ -183,12 +185,12 @@ export class Fleet {
 
   /** Brings `depths` up to date for the nodes that answer. Callers share a count, so it may be polled. */
   async countQueues(): Promise<void> {
-    await Promise.race([this.#sharedCount(), sleep(COUNT_WAIT_MS)]);
+    await within(this.#clock, this.#sharedCount(), COUNT_WAIT_MS);
   }
 
   async #sharedCount(): Promise<void> {
-    if (!this.#counting || performance.now() > this.#counting.at) {
-      const began = performance.now();
+    if (!this.#counting || this.#clock.nowMs() > this.#counting.at) {
+      const began = this.#clock.nowMs();
       const counting = {
         at: Infinity,
         done: Promise.allSettled(this.#roster.contacts().map((contact) => countQueues(contact))),
@@ -196,7 +198,7 @@ export class Fleet {
       this.#counting = counting;
       await counting.done;
       counting.at =
-        performance.now() + Math.max(DEPTHS_FRESH_MS, SYNC_COST_SHARE * (performance.now() - began));
+        this.#clock.nowMs() + Math.max(DEPTHS_FRESH_MS, SYNC_COST_SHARE * (this.#clock.nowMs() - began));
     }
     await this.#counting.done;
   }
@@ -253,6 +255,7 @@ export class Fleet {
 
   #newMember(config: NodeConfig): Member {
     const member: Member = new Member(
+      this.#roster.host,
       config,
       () => this.#roster.health.downAfterMs,
       () => this.#probed(member),
@@ -311,7 +314,7 @@ export class Fleet {
 
   #tick(): number {
     const roster = this.#roster;
-    const now = performance.now();
+    const now = this.#clock.nowMs();
     const costMs = roster.source?.reader.costMs ?? 0;
     const gapMs = Math.min(Math.max(SYNC_EVERY_MS, SYNC_COST_SHARE * costMs), LONGEST_SYNC_GAP_MS);
     if (!roster.lone && now - this.#syncedAt >= gapMs) {

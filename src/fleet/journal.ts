@@ -1,5 +1,6 @@
 import type { Log } from "../support/log.ts";
 import { abridge } from "../support/text.ts";
+import { type Clock, isoTime } from "./host.ts";
 
 const MAX_EVENTS = 200;
 const MAX_DETAILS = 50;
@@ -18,9 +19,11 @@ export interface FleetEvent {
 export class Journal {
   readonly log: Log;
   readonly #events: FleetEvent[] = [];
+  readonly #clock: Clock;
   #lastId = 0;
 
-  constructor(log: Log) {
+  constructor(clock: Clock, log: Log) {
+    this.#clock = clock;
     this.log = log;
   }
 
@@ -43,7 +46,7 @@ export class Journal {
   }
 
   #remember(level: FleetEvent["level"], node: string | undefined, message: string, details: string[]): void {
-    this.#events.push({ id: ++this.#lastId, time: new Date().toISOString(), level, node, message, details });
+    this.#events.push({ id: ++this.#lastId, time: isoTime(this.#clock), level, node, message, details });
     if (this.#events.length > MAX_EVENTS) this.#events.shift();
   }
 }

@@ -1,4 +1,5 @@
 import { messageOf } from "../support/errors.ts";
+import { type Clock, isoTime } from "./host.ts";
 import { Wakeup } from "./wakeup.ts";
 import type { Journal } from "./journal.ts";
 
@@ -30,10 +31,12 @@ interface Loop {
 
 /** Keeps the fleet's background work running, and knows which of it fails. */
 export class Loops {
+  readonly #clock: Clock;
   readonly #journal: Journal;
   readonly #failures = new Map<string, LoopFailure>();
 
-  constructor(journal: Journal) {
+  constructor(clock: Clock, journal: Journal) {
+    this.#clock = clock;
     this.#journal = journal;
   }
 
@@ -56,7 +59,7 @@ export class Loops {
     }
   }
 
-  async #repeat({ name, node, signal, wakeup = new Wakeup(), turn }: Loop): Promise<void> {
+  async #repeat({ name, node, signal, wakeup = new Wakeup(this.#clock), turn }: Loop): Promise<void> {
     while (!signal.aborted) {
       try {
         const restMs = await turn();
@@ -65,7 +68,7 @@ export class Loops {
       } catch (error) {
         if (signal.aborted) break;
         this.#failed(name, node, error);
-        await new Wakeup().wait(RESTART_MS, signal);
+        await new Wakeup(this.#clock).wait(RESTART_MS, signal);
       }
     }
     this.#recovered(name, node);
@@ -82,7 +85,7 @@ export class Loops {
       node,
       error,
       message,
-      time: new Date().toISOString(),
+      time: isoTime(this.#clock),
       count,
       failing: true,
     });

@@ -1,15 +1,15 @@
 /** What an operator can tell the fleet. Each refusal is a UserError that says what to do instead. */
 
 import { UserError } from "../support/errors.ts";
-import { describe } from "./sync/definitions.ts";
+import { describe } from "./definitions/definitions.ts";
 import { found, resume, witnesses } from "./record/founding.ts";
 import { flush } from "./sync/flush.ts";
 import { claim, enlist, exchange, exchangeAll, identify } from "./record/keeper.ts";
-import { randomId, type Member, type Contact } from "./member.ts";
-import { plan } from "./sync/plan.ts";
+import type { Contact, Member } from "./record/member.ts";
+import { plan } from "./definitions/plan.ts";
 import { fleetsOf } from "./record/quorum.ts";
 import { enrol, has, moveHome, reconcile, setMark, type FleetRecord } from "./record/record.ts";
-import type { Roster } from "./roster.ts";
+import type { Roster } from "./record/roster.ts";
 
 export interface Adoption {
   readonly node: string;
@@ -66,7 +66,7 @@ export async function promote(roster: Roster, member: Member): Promise<void> {
     roster.change((record) => makeHome(record, contact.id!));
   } else {
     // Its contents have nothing to do with the others', so each keeps its own until it is adopted.
-    const id = randomId();
+    const id = roster.host.randomId();
     const tag = roster.tagOf(member);
     const taken = (record: FleetRecord): FleetRecord =>
       record.nodes.reduce(
@@ -99,7 +99,7 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
     .flatMap((step) => (step.node ? [describe(step.node)] : []));
   if (confirmed) {
     if (contact.id) roster.change((record) => setMark(record, contact.id!, "diverged", false));
-    else await enlist(roster, contact, randomId());
+    else await enlist(roster, contact, roster.host.randomId());
     roster.journal.note("warn", member.name, `an operator adopted node ${member.name}`);
     await save(roster);
   }

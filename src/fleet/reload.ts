@@ -1,19 +1,22 @@
 /** The checks that a new list of nodes must pass before anything changes. */
 
-import { setTimeout as sleep } from "node:timers/promises";
+import { passiveDeclare } from "../amqp/passive.ts";
 import type { NodeAddress, NodeConfig } from "../config/config.ts";
 import { formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
-import { loginAdvice, withAmqp } from "./rabbit/connect.ts";
+import { RECORD_NAME } from "./definitions/definitions.ts";
+import { type FleetHost, sleep } from "./host.ts";
+import { ChannelClosed, LoginRefused, withChannel } from "./rabbit/byte-channel.ts";
 import { mayHoldMessages, totalMessages, TOTALS_LAG_MS } from "./rabbit/depths.ts";
 import { countQueues } from "./move/drain.ts";
 import { Management, ManagementError } from "./rabbit/management.ts";
-import type { Member, Contact } from "./member.ts";
+import type { Member, Contact } from "./record/member.ts";
 import { successor } from "./operator.ts";
-import { moveHome, parseRecord, RECORD_NAME } from "./record/record.ts";
-import type { Roster } from "./roster.ts";
+import { moveHome, parseRecord } from "./record/record.ts";
+import type { Roster } from "./record/roster.ts";
 
 const CHECK_TIMEOUT_MS = 5000;
+const CHECK = { purpose: "check", timeoutMs: CHECK_TIMEOUT_MS };
 const CONFIRMS_TIMEOUT_MS = 5000;
 const CONFIRMS_POLL_MS = 20;
 
@@ -32,21 +35,21 @@ export async function checkEntry(
   lone: boolean,
   growing: boolean,
 ): Promise<void> {
-  const { contact, name } = member;
+  const { contact, name, host } = member;
   if (!contact) return;
   try {
     if (config !== member.config) {
       const dial = (address: NodeAddress): Promise<void> =>
-        withAmqp({ node: config, address, purpose: "check" }, CHECK_TIMEOUT_MS, async () => {});
-      await Promise.any(config.addresses.map(dial)).catch((error: unknown) => {
-        throw new UserError(
-          loginAdvice(firstMessage(error), config) ?? `its new url does not answer (${firstMessage(error)})`,
-        );
+        withChannel({ host, node: config, address }, CHECK, async () => {});
+      await Promise.any(config.addresses.map(dial)).catch(({ errors: [error] }: AggregateError) => {
+        throw error instanceof LoginRefused
+          ? error
+          : new UserError(`its new url does not answer (${messageOf(error)})`);
       });
     }
     if (lone) await checkSameBroker(contact, config);
     if (lone && !growing) return;
-    const id = await recordedId(config);
+    const id = await recordedId(host, config);
     const known = new Set(member.config.addresses.map(formatAddress));
     const moved = !config.addresses.some((address) => known.has(formatAddress(address)));
     if (moved && contact.id !== undefined && id !== contact.id) {
@@ -84,20 +87,16 @@ async function checkSameBroker(contact: Contact, config: NodeConfig): Promise<vo
 function sharesQueues({ endpoint }: Contact, config: NodeConfig, address: NodeAddress): Promise<boolean> {
   // The old login may have been withdrawn already.
   const { username, password, vhost } = config;
-  const old = { node: { ...endpoint.node, username, password, vhost }, address: endpoint.address };
-  return withAmqp({ node: config, address, purpose: "check" }, CHECK_TIMEOUT_MS, async (there) => {
-    const owner = (await there.createChannel()).on("error", () => {});
-    const { queue } = await owner.assertQueue("", { exclusive: true });
-    return withAmqp({ ...old, purpose: "check" }, CHECK_TIMEOUT_MS, async (here) => {
-      const channel = (await here.createChannel()).on("error", () => {});
-      return channel.checkQueue(queue).then(
-        () => true,
-        (error: unknown) => {
-          if (!/RESOURCE_LOCKED|NOT_FOUND/.test(messageOf(error))) throw error;
-          return messageOf(error).includes("RESOURCE_LOCKED");
-        },
-      );
-    });
+  const old = { ...endpoint, node: { ...endpoint.node, username, password, vhost } };
+  return withChannel({ ...endpoint, node: config, address }, CHECK, async (there) => {
+    const declare = { ...passiveDeclare(""), passive: false, exclusive: true };
+    const { queue } = (await there.call(declare, "queue.declare-ok")).method;
+    const answer = await withChannel(old, CHECK, (here) =>
+      here.attempt(passiveDeclare(queue), "queue.declare-ok"),
+    );
+    if (!(answer instanceof ChannelClosed) || answer.replyCode === 405) return true;
+    if (answer.replyCode === 404) return false;
+    throw answer;
   });
 }
 
@@ -117,12 +116,12 @@ export async function release(roster: Roster, leaving: readonly Member[]): Promi
     const next = home && (await successor(roster, home));
     roster.change((record) => (next ? moveHome(record, next.id!) : record));
     // A publish may have gone to one of them since it was counted.
-    const deadline = performance.now() + CONFIRMS_TIMEOUT_MS;
+    const deadline = roster.clock.nowMs() + CONFIRMS_TIMEOUT_MS;
     for (const member of leaving) {
-      while (roster.traffic.unconfirmed(member.name) > 0 && performance.now() < deadline)
-        await sleep(CONFIRMS_POLL_MS);
+      while (roster.traffic.unconfirmed(member.name) > 0 && roster.clock.nowMs() < deadline)
+        await sleep(roster.clock, CONFIRMS_POLL_MS);
     }
-    if (leaving.some(countsLate)) await sleep(TOTALS_LAG_MS);
+    if (leaving.some(countsLate)) await sleep(roster.clock, TOTALS_LAG_MS);
     for (const member of leaving) await checkEmpty(roster, member);
   } catch (error) {
     for (const member of leaving) member.leaving = false;
@@ -163,8 +162,8 @@ async function checkEmpty(roster: Roster, member: Member): Promise<void> {
 }
 
 /** Also shows that the login is an administrator's, as no one else may list users. */
-async function recordedId(config: NodeConfig): Promise<string | undefined> {
-  const management = new Management(config);
+async function recordedId(host: FleetHost, config: NodeConfig): Promise<string | undefined> {
+  const management = new Management(host, config);
   const options = { timeoutMs: CHECK_TIMEOUT_MS };
   try {
     const brokers = await management.list<{ name: string }>("/nodes?columns=name", options);
@@ -178,8 +177,4 @@ async function recordedId(config: NodeConfig): Promise<string | undefined> {
   } finally {
     management.close();
   }
-}
-
-function firstMessage(error: unknown): string {
-  return messageOf(error instanceof AggregateError ? error.errors[0] : error);
 }

@@ -3,9 +3,9 @@
 import { formatAddress } from "../support/address.ts";
 import { abridge } from "../support/text.ts";
 import { totalMessages } from "./rabbit/depths.ts";
-import type { DrainProgress } from "./move/drain.ts";
-import type { Member } from "./member.ts";
-import type { Roster } from "./roster.ts";
+import type { DrainProgress } from "./drain-progress.ts";
+import type { Member } from "./record/member.ts";
+import type { Roster } from "./record/roster.ts";
 
 const MAX_DRIFT_SHOWN = 100;
 

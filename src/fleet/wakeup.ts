@@ -1,24 +1,31 @@
+import type { Clock } from "./host.ts";
+
 /** Wakes one waiter. A call while nobody waits ends the next wait at once, so none is lost. */
 export class Wakeup {
+  readonly #clock: Clock;
   #woken = false;
   #resume: (() => void) | undefined;
+
+  constructor(clock: Clock) {
+    this.#clock = clock;
+  }
 
   wake(): void {
     this.#woken = true;
     this.#resume?.();
   }
 
-  async wait(timeoutMs: number, signal: AbortSignal): Promise<void> {
-    if (!this.#woken && !signal.aborted) {
+  async wait(timeoutMs: number, signal?: AbortSignal): Promise<void> {
+    if (!this.#woken && !signal?.aborted) {
       await new Promise<void>((resolve) => {
         const resume = (): void => {
-          clearTimeout(timer);
-          signal.removeEventListener("abort", resume);
+          cancel();
+          signal?.removeEventListener("abort", resume);
           this.#resume = undefined;
           resolve();
         };
-        const timer = setTimeout(resume, timeoutMs);
-        signal.addEventListener("abort", resume);
+        const cancel = this.#clock.after(timeoutMs, resume);
+        signal?.addEventListener("abort", resume);
         this.#resume = resume;
       });
     }
@@ -27,8 +34,13 @@ export class Wakeup {
 }
 
 /** Resolves when the work has, the time is up or the signal comes, whichever is first. */
-export async function within(work: Promise<unknown>, timeoutMs: number, signal: AbortSignal): Promise<void> {
-  const wakeup = new Wakeup();
+export async function within(
+  clock: Clock,
+  work: Promise<unknown>,
+  timeoutMs: number,
+  signal?: AbortSignal,
+): Promise<void> {
+  const wakeup = new Wakeup(clock);
   const wake = (): void => wakeup.wake();
   work.then(wake, wake);
   await wakeup.wait(timeoutMs, signal);

@@ -7,6 +7,7 @@ import type { Host, Peer, Settings, Transport } from "../core/host.ts";
 import { Hub } from "../core/hub.ts";
 import { TICK_MS } from "../core/limits.ts";
 import { Fleet } from "../fleet/fleet.ts";
+import { SYSTEM } from "../fleet/rabbit/system.ts";
 import type { Traffic } from "../fleet/traffic.ts";
 import type { Log } from "../support/log.ts";
 import { connectLink } from "./sockets.ts";
@@ -30,7 +31,7 @@ export class Driver implements Host, Traffic {
     this.dialer = dialer;
     this.logger = log;
     this.hub = new Hub(this, settingsOf(config));
-    this.fleet = new Fleet({ nodes: config.nodes, health: config.health, log, traffic: this });
+    this.fleet = new Fleet({ host: SYSTEM, nodes: config.nodes, health: config.health, log, traffic: this });
   }
 
   async start(): Promise<void> {

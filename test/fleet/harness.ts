@@ -2,6 +2,7 @@ import { type ChannelModel, type ConfirmChannel, connect } from "amqplib";
 import { parseConfig } from "../../src/config/config.ts";
 import type { FleetView } from "../../src/core/fleet-view.ts";
 import { Fleet } from "../../src/fleet/fleet.ts";
+import { SYSTEM } from "../../src/fleet/rabbit/system.ts";
 import type { Traffic } from "../../src/fleet/traffic.ts";
 import { Rabbit } from "../../src/dev/rabbit.ts";
 import { createLog } from "../../src/support/log.ts";
@@ -31,6 +32,7 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
   // A loaded machine must not make a node seem silent.
   const health = { downAfterMs: 10_000, holdForMs: 30_000 };
   const fleet = new Fleet({
+    host: SYSTEM,
     nodes: nodeConfigs(nodes),
     health,
     log,

@@ -8,8 +8,8 @@ import {
   type Row,
   type Snapshot,
   toItem,
-} from "../../src/fleet/sync/definitions.ts";
-import { itemOf, plan, type Step, unrelated } from "../../src/fleet/sync/plan.ts";
+} from "../../src/fleet/definitions/definitions.ts";
+import { itemOf, plan, type Step, unrelated } from "../../src/fleet/definitions/plan.ts";
 
 fc.configureGlobal({ seed: 4, numRuns: 500 });
 

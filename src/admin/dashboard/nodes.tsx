@@ -1,7 +1,7 @@
 import type { VNode } from "preact";
 import { useRef, useState } from "preact/hooks";
 import type { Condition, DemoStatus } from "../../dev/demo/demo.ts";
-import type { DrainProgress } from "../../fleet/move/drain.ts";
+import type { DrainProgress } from "../../fleet/drain-progress.ts";
 import type { NodeState, NodeStatus } from "../../fleet/status.ts";
 import type { Overview } from "../overview.ts";
 import { type ApiError, call } from "./api.ts";

@@ -8,11 +8,11 @@ import { passiveDeclare } from "../../amqp/passive.ts";
 import { tagReplyAddress } from "../../core/publish/reply-address.ts";
 import { messageOf } from "../../support/errors.ts";
 import { MiB } from "../../support/units.ts";
+import type { Endpoint } from "../host.ts";
 import { ByteChannel, ChannelClosed, type Command } from "../rabbit/byte-channel.ts";
 import { shellWord } from "../rabbit/connect.ts";
-import { MOVE_EXCHANGE_PREFIX } from "../sync/definitions.ts";
-import type { Endpoint, QueueDepth } from "../rabbit/depths.ts";
-import { randomId } from "../member.ts";
+import { MOVE_EXCHANGE_PREFIX } from "../definitions/definitions.ts";
+import type { QueueDepth } from "../rabbit/depths.ts";
 
 const MAX_BATCH_MESSAGES = 256;
 const MAX_BATCH_BYTES = 4 * MiB;
@@ -45,7 +45,10 @@ export async function moveQueue(move: Move): Promise<Obstacle | undefined> {
   const { queue, signals } = move;
   if (queue.exclusive) return { note: "only its own client can consume it", final: false };
   if (queue.type === "stream") return { note: "a stream cannot be moved", final: false };
-  const [from, to] = [new ByteChannel(move.from), new ByteChannel(move.to)];
+  const [from, to] = [
+    new ByteChannel(move.from, { purpose: "move" }),
+    new ByteChannel(move.to, { purpose: "move" }),
+  ];
   const abort = (): void => [from, to].forEach((channel) => channel.destroy("a node went down"));
   for (const signal of signals) signal.addEventListener("abort", abort);
   try {
@@ -53,7 +56,7 @@ export async function moveQueue(move: Move): Promise<Obstacle | undefined> {
     const { method } = await from.call(passiveDeclare(fromText(queue.name)), "queue.declare-ok");
     if (method.consumerCount > 0) return { note: "left to its consumers", final: false };
     await to.open(queue.vhost);
-    await throughExchange(to, queue, (exchange) => carry(move, from, to, exchange));
+    await throughExchange(move, to, (exchange) => carry(move, from, to, exchange));
     return undefined;
   } catch (error) {
     const grant = /user_id property/.test(messageOf(error))
@@ -68,11 +71,11 @@ export async function moveQueue(move: Move): Promise<Obstacle | undefined> {
 
 /** A fanout exchange with one binding keeps the routing key, and routes no second copy for a CC header. */
 async function throughExchange(
+  { queue, from }: Move,
   to: ByteChannel,
-  queue: QueueDepth,
   work: (exchange: string) => Promise<void>,
 ): Promise<void> {
-  const exchange = MOVE_EXCHANGE_PREFIX + randomId();
+  const exchange = MOVE_EXCHANGE_PREFIX + from.host.randomId();
   const common = { ticket: 0, exchange, nowait: false, arguments: EMPTY };
   const remove = (): Promise<unknown> =>
     to.call({ name: "exchange.delete", ...common, ifUnused: false }, "exchange.delete-ok");

@@ -1,7 +1,8 @@
 /** The loop that counts a node's messages, and sees a drain through. */
 
 import { UserError } from "../../support/errors.ts";
-import { queueKey } from "../sync/definitions.ts";
+import { queueKey } from "../definitions/definitions.ts";
+import { isoTime } from "../host.ts";
 import {
   mayHoldMessages,
   readDepths,
@@ -11,9 +12,9 @@ import {
   type QueueDepth,
 } from "../rabbit/depths.ts";
 import { POLL_MS } from "../record/keeper.ts";
-import type { Contact } from "../member.ts";
+import type { Contact } from "../record/member.ts";
 import { moveQueue } from "./carry.ts";
-import type { Roster } from "../roster.ts";
+import type { Roster } from "../record/roster.ts";
 
 const DRAINING_EVERY_MS = 500;
 const IDLE_EVERY_MS = 10_000;
@@ -21,22 +22,11 @@ const IDLE_EVERY_MS = 10_000;
 const IDLE_COST_SHARE = 50;
 const MAX_QUEUES_SHOWN = 20;
 
-export interface DrainProgress {
-  /** The node is empty, and no proxy publishes to it. */
-  readonly drained: boolean;
-  readonly messages: number;
-  /** Carried to the home by this proxy. */
-  readonly moved: number;
-  /** The fullest queues. A note says why one was not moved. */
-  readonly queues: readonly (QueueDepth & { readonly note?: string | undefined })[];
-  readonly problem?: string;
-}
-
 /** Counts the node's queues now, and keeps the result for when it is down. */
 export async function countQueues(contact: Contact, exact = false): Promise<readonly QueueDepth[]> {
   const { management, endpoint } = contact;
   const queues = await (exact ? readExactDepths(management, endpoint) : readDepths(management));
-  contact.member.depths = { time: new Date().toISOString(), queues };
+  contact.member.depths = { time: isoTime(contact.host.clock), queues };
   return queues;
 }
 
@@ -64,7 +54,7 @@ export class Drainer {
     if (this.#roster.lone || !contact.id) return POLL_MS;
     // Another proxy may have undrained it.
     contact.member.moving &&= this.#roster.has(contact.member, "draining");
-    const began = performance.now();
+    const began = this.#roster.clock.nowMs();
     const busy = this.#draining && !contact.progress?.drained;
     if (!busy && began < this.#countAt) return POLL_MS;
     try {
@@ -75,17 +65,18 @@ export class Drainer {
       const last = contact.progress ?? { messages: 0, moved: 0, queues: [] };
       if (this.#draining) contact.progress = { ...last, drained: false, problem: error.message };
     }
-    const costMs = performance.now() - began;
-    this.#countAt = performance.now() + Math.max(IDLE_EVERY_MS, IDLE_COST_SHARE * (busy ? 0 : costMs));
+    const costMs = this.#roster.clock.nowMs() - began;
+    this.#countAt =
+      this.#roster.clock.nowMs() + Math.max(IDLE_EVERY_MS, IDLE_COST_SHARE * (busy ? 0 : costMs));
     this.#roster.decide();
     return Math.max(DRAINING_EVERY_MS, Math.min(costMs, IDLE_EVERY_MS));
   }
 
   async #advance(): Promise<void> {
     const contact = this.#contact;
-    const drain = (this.#drain ??= { since: performance.now(), moved: 0, wasEmpty: false });
+    const drain = (this.#drain ??= { since: this.#roster.clock.nowMs(), moved: 0, wasEmpty: false });
     // Other proxies stop publishing when they next read the record, and the totals show that only later.
-    const trusted = performance.now() - drain.since > 2 * POLL_MS + TOTALS_LAG_MS;
+    const trusted = this.#roster.clock.nowMs() - drain.since > 2 * POLL_MS + TOTALS_LAG_MS;
     const unconfirmed = this.#roster.traffic.unconfirmed(contact.name);
     const last = trusted && drain.wasEmpty;
     const counted = await countQueues(contact, last && !contact.progress?.drained);

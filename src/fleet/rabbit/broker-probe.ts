@@ -1,8 +1,8 @@
-import type { Channel, ChannelModel } from "amqplib";
+import { findField, stringOf } from "../../amqp/tables.ts";
 import type { NodeAddress, NodeConfig } from "../../config/config.ts";
 import { formatAddress } from "../../support/address.ts";
-import { messageOf } from "../../support/errors.ts";
-import { connectAmqp, loginAdvice } from "./connect.ts";
+import type { Clock, FleetHost } from "../host.ts";
+import { type AmqpError, ByteChannel, LoginRefused } from "./byte-channel.ts";
 
 const TICK_MS = 100;
 /** A longer tick means that the proxy was stalled, which says nothing about the broker. */
@@ -15,13 +15,16 @@ const REDIAL_REFUSED_MS = 2000;
 const SHORTEST_RESTART_MS = 1500;
 const MAX_QUICK_LOSSES = 3;
 const GOODBYE_MS = 250;
+const ROUND_TRIPS_KEPT = 4;
+/** It needs no permission and leaves nothing behind. */
+const PING = { name: "basic.qos", prefetchSize: 0, prefetchCount: 1, global: false } as const;
 
 /** One connection attempt and its life. Results reach the probe only while this is its current one. */
 interface Session {
-  readonly abort: AbortController;
-  connection?: ChannelModel;
-  channel?: Channel;
-  pinging: boolean;
+  readonly channel: ByteChannel;
+  open: boolean;
+  /** When the ping that is under way was sent. */
+  pingedAtMs: number | undefined;
   answered: boolean;
   silentMs: number;
 }
@@ -39,25 +42,38 @@ export class BrokerProbe {
   /** The broker runs, and turned the login down. */
   refused = false;
   version = "";
+  /** Of the last few pings, oldest first. */
+  roundTripsMs: readonly number[] = Array.from({ length: ROUND_TRIPS_KEPT }, () => 0);
 
   readonly address: NodeAddress;
+  readonly #host: FleetHost;
+  readonly #clock: Clock;
   readonly #node: () => NodeConfig;
   readonly #downAfterMs: () => number;
   readonly #changed: () => void;
-  readonly #timer: NodeJS.Timeout;
+  #cancelTick: () => void;
   #session: Session | undefined;
-  #tickedAt = performance.now();
+  #tickedAt: number;
   #answeredAt = 0;
   #dialAt = 0;
   /** Connections that broke before their first ping, in a row. Bounds the immediate redials. */
   #quickLosses = 0;
 
-  constructor(address: NodeAddress, node: () => NodeConfig, downAfterMs: () => number, changed: () => void) {
+  constructor(
+    host: FleetHost,
+    address: NodeAddress,
+    node: () => NodeConfig,
+    downAfterMs: () => number,
+    changed: () => void,
+  ) {
     this.address = address;
+    this.#host = host;
+    this.#clock = host.clock;
     this.#node = node;
     this.#downAfterMs = downAfterMs;
     this.#changed = changed;
-    this.#timer = setInterval(() => this.#tick(), TICK_MS);
+    this.#tickedAt = host.clock.nowMs();
+    this.#cancelTick = host.clock.after(TICK_MS, this.#tick);
     this.#dial();
   }
 
@@ -66,7 +82,7 @@ export class BrokerProbe {
    * the time allowed. Nodes that fail together then do not hand the home along and leave each other stale.
    */
   get responsive(): boolean {
-    return this.#session?.channel !== undefined && this.#session.silentMs < this.#downAfterMs() / 2;
+    return this.#session?.open === true && this.#session.silentMs < this.#downAfterMs() / 2;
   }
 
   probeNow(): void {
@@ -74,18 +90,15 @@ export class BrokerProbe {
   }
 
   async stop(): Promise<void> {
-    clearInterval(this.#timer);
+    this.#cancelTick();
     const session = this.#session;
     this.#session = undefined;
-    if (!session) return;
-    const deadline = setTimeout(() => session.abort.abort(), GOODBYE_MS);
-    await session.connection?.close().catch(() => {});
-    clearTimeout(deadline);
-    session.abort.abort();
+    await session?.channel.close(GOODBYE_MS);
   }
 
-  #tick(): void {
-    const now = performance.now();
+  readonly #tick = (): void => {
+    this.#cancelTick = this.#clock.after(TICK_MS, this.#tick);
+    const now = this.#clock.nowMs();
     const elapsedMs = now - this.#tickedAt;
     this.#tickedAt = now;
     const session = this.#session;
@@ -99,31 +112,42 @@ export class BrokerProbe {
       return;
     }
     // Timers run before sockets are read, so an answer that is already here gets its turn first.
-    setImmediate(() => {
+    this.#clock.after(0, () => {
       if (session !== this.#session || session.silentMs < this.#downAfterMs()) return;
       this.#fail(`has not answered for ${this.#downAfterMs()} ms`, 0);
     });
-  }
+  };
 
   #dial(): void {
-    const session: Session = { abort: new AbortController(), pinging: false, answered: false, silentMs: 0 };
+    const channel = new ByteChannel(
+      { host: this.#host, node: this.#node(), address: this.address },
+      {
+        purpose: "probe",
+        timeoutMs: Infinity,
+        // A login takes five round trips, each of which a slow broker may take its time over.
+        take: () => {
+          session.silentMs = 0;
+          return false;
+        },
+        ended: (error) => session.open && this.#lost(session, error),
+      },
+    );
+    const session: Session = { channel, open: false, pingedAtMs: undefined, answered: false, silentMs: 0 };
     this.#session = session;
-    this.#open(session).catch((error: unknown) => this.#lost(session, error));
+    channel.open().then(
+      () => this.#opened(session),
+      (error: AmqpError) => this.#lost(session, error),
+    );
   }
 
-  async #open(session: Session): Promise<void> {
-    const { signal } = session.abort;
-    const node = this.#node();
-    const connection = await connectAmqp({ node, address: this.address, purpose: "probe", signal });
-    session.connection = connection;
-    connection.on("close", (error) => this.#lost(session, error));
-    const channel = await connection.createChannel();
-    channel.on("error", (error) => this.#lost(session, error));
+  #opened(session: Session): void {
     if (session !== this.#session) return;
-    session.channel = channel;
-    this.version = connection.connection.serverProperties.version;
-    const same = this.alive === true && performance.now() - this.#answeredAt < SHORTEST_RESTART_MS;
-    this.#heard(session);
+    session.open = true;
+    const version = findField(session.channel.serverProperties, "version");
+    this.version = version ? stringOf(version) : "";
+    const now = this.#clock.nowMs();
+    const same = this.alive === true && now - this.#answeredAt < SHORTEST_RESTART_MS;
+    this.#answeredAt = now;
     this.alive = true;
     this.refused = false;
     this.reason = "";
@@ -132,38 +156,32 @@ export class BrokerProbe {
   }
 
   #ping(session: Session): void {
-    if (session.pinging || !session.channel) return;
-    session.pinging = true;
-    // basic.qos needs no permission and leaves nothing behind. A failure arrives as "close".
-    session.channel.prefetch(1).then(
+    if (session.pingedAtMs !== undefined || !session.open) return;
+    session.pingedAtMs = this.#clock.nowMs();
+    session.channel.call(PING, "basic.qos-ok").then(
       () => {
-        session.pinging = false;
         if (session !== this.#session) return;
+        this.#answeredAt = this.#clock.nowMs();
+        this.roundTripsMs = [...this.roundTripsMs.slice(1), this.#answeredAt - session.pingedAtMs!];
+        session.pingedAtMs = undefined;
         session.answered = true;
-        this.#heard(session);
       },
-      () => {},
+      (error: AmqpError) => this.#lost(session, error),
     );
   }
 
-  #heard(session: Session): void {
-    session.silentMs = 0;
-    this.#answeredAt = performance.now();
-  }
-
-  #lost(session: Session, error: unknown): void {
+  #lost(session: Session, error: AmqpError): void {
     if (session !== this.#session) return;
-    const text = messageOf(error);
-    const advice = loginAdvice(error, this.#node());
-    if (/\b320\b.*(shutdown|maintenance)/is.test(text)) {
+    const text = error.message;
+    if (error.replyCode === 320 && /shutdown|maintenance/i.test(text)) {
       this.#fail(/maintenance/i.test(text) ? "is in maintenance mode" : "is shutting down", REDIAL_MS);
-    } else if (session.channel && (session.answered || ++this.#quickLosses <= MAX_QUICK_LOSSES)) {
+    } else if (session.open && (session.answered || ++this.#quickLosses <= MAX_QUICK_LOSSES)) {
       // One broken socket proves nothing. The next attempt decides.
       if (session.answered) this.#quickLosses = 0;
-      session.abort.abort();
       this.#dial();
-    } else if (advice) {
-      this.#fail(advice, REDIAL_REFUSED_MS, true);
+      session.channel.destroy(text);
+    } else if (error instanceof LoginRefused) {
+      this.#fail(text, REDIAL_REFUSED_MS, true);
     } else {
       this.#fail(`is unreachable (${text})`, REDIAL_MS);
     }
@@ -171,9 +189,10 @@ export class BrokerProbe {
 
   #fail(why: string, redialMs: number, refused = false): void {
     this.refused = refused;
-    this.#session?.abort.abort();
+    const session = this.#session;
     this.#session = undefined;
-    this.#dialAt = performance.now() + redialMs;
+    session?.channel.destroy(why);
+    this.#dialAt = this.#clock.nowMs() + redialMs;
     const reason = `${formatAddress(this.address)} ${why}`;
     if (this.alive === false && this.reason === reason) return;
     this.alive = false;

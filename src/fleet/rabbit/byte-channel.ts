@@ -1,19 +1,28 @@
-import { on } from "node:events";
-import type { Socket } from "node:net";
-import { PROTOCOL_HEADER } from "../../amqp/frames.ts";
+import { HEARTBEAT, PROTOCOL_HEADER } from "../../amqp/frames.ts";
 import { decodeMethod, EMPTY, encodeMethod, type Method, type MethodName } from "../../amqp/methods.ts";
 import { CommandReader } from "../../amqp/reader.ts";
+import { type CloseReason, NORMAL_CLOSE } from "../../amqp/refusal.ts";
+import { encodeTable, stringField, TRUE } from "../../amqp/tables.ts";
 import { fromText, toText } from "../../amqp/text.ts";
+import type { Transport } from "../../core/host.ts";
+import { messageOf, UserError } from "../../support/errors.ts";
+import { Fifo } from "../../support/fifo.ts";
 import { MiB } from "../../support/units.ts";
-import { connectSocket, grantAdvice } from "./connect.ts";
-import type { Endpoint } from "./depths.ts";
+import type { Endpoint } from "../host.ts";
+import { grantAdvice } from "./connect.ts";
 
-const CHANNEL = 1;
+export const CHANNEL = 1;
 const SILENCE_TIMEOUT_MS = 30_000;
 const GOODBYE_MS = 1000;
 /** The most that any RabbitMQ takes. */
 const MAX_MESSAGE_BYTES = 512 * MiB;
 const MAX_FRAME_BYTES = 131_072;
+const CAPABILITIES = encodeTable(
+  ["authentication_failure_close", "connection.blocked", "consumer_cancel_notify"].map((name) => [
+    name,
+    TRUE,
+  ]),
+);
 
 export interface Command<Name extends MethodName = MethodName> {
   readonly method: Method<Name>;
@@ -21,53 +30,107 @@ export interface Command<Name extends MethodName = MethodName> {
   readonly bytes: Buffer;
 }
 
+/** A failure of one of the fleet's own connections. */
+export class AmqpError extends UserError {
+  /** The broker's, if it gave one. */
+  readonly replyCode: number | undefined;
+
+  constructor(message: string, replyCode?: number) {
+    super(message);
+    this.replyCode = replyCode;
+  }
+}
+
 /** The broker closed the channel, and the connection goes on. */
-export class ChannelClosed extends Error {}
+export class ChannelClosed extends AmqpError {}
+
+/** The broker runs, and turned down the login or its vhost. The message says what to do. */
+export class LoginRefused extends AmqpError {}
+
+export interface ChannelOptions {
+  /** Shown in RabbitMQ's list of connections. */
+  readonly purpose: string;
+  /** A wait in which nothing comes for this long ends the connection. */
+  readonly timeoutMs?: number;
+  /** Has the broker drop the connection, and its exclusive queues, once this proxy is silent for 2 or 3 of these. */
+  readonly heartbeatS?: number;
+  /** Ends the connection. */
+  readonly signal?: AbortSignal;
+  /** Sees each command first. One for which it returns true is not kept for `expect`. */
+  readonly take?: (command: Command) => boolean;
+  readonly ended?: (error: AmqpError) => void;
+}
 
 /**
- * One channel on a connection of its own, whose messages stay bytes. Client libraries decode properties,
- * which changes the types of header fields and rounds large integers.
+ * One channel on a connection of its own, under the proxy's login. Its messages stay bytes: client libraries
+ * decode properties, which changes the types of header fields and rounds large integers.
  */
 export class ByteChannel {
   frameMax = MAX_FRAME_BYTES;
+  serverProperties: Buffer = EMPTY;
+  /** An alarm keeps the broker from reading it. */
+  blocked = false;
   readonly #endpoint: Endpoint;
-  readonly #socket: Socket;
-  readonly #chunks: AsyncIterator<Buffer[]>;
-  readonly #commands: Command[] = [];
+  readonly #options: ChannelOptions;
+  readonly #transport: Transport;
+  readonly #commands = new Fifo<Command>();
   readonly #reader: CommandReader;
+  #error: AmqpError | undefined;
+  #resume: (() => void) | undefined;
+  #cancelHeartbeat: (() => void) | undefined;
+  #timeoutMs: number;
 
-  constructor(endpoint: Endpoint) {
+  constructor(endpoint: Endpoint, options: ChannelOptions) {
     this.#endpoint = endpoint;
-    this.#socket = connectSocket(endpoint.node, endpoint.address).on("error", () => {});
-    this.#socket.setTimeout(SILENCE_TIMEOUT_MS, () =>
-      this.destroy(`no answer in ${SILENCE_TIMEOUT_MS / 1000} s`),
-    );
-    this.#chunks = on(this.#socket, "data", { close: ["close"] });
-    const command = (_channel: number, chunk: Buffer, start: number, end: number): void => {
-      this.#commands.push({ method: decodeMethod(chunk, start), bytes: chunk.subarray(start, end) });
-    };
+    this.#options = options;
+    this.#timeoutMs = options.timeoutMs ?? SILENCE_TIMEOUT_MS;
+    const command = (_channel: number, chunk: Buffer, start: number, end: number): void =>
+      this.#arrived({ method: decodeMethod(chunk, start), bytes: chunk.subarray(start, end) });
     const oversized = (): void => this.destroy("a message is too large");
     this.#reader = new CommandReader({ command, oversized }, MAX_FRAME_BYTES, MAX_MESSAGE_BYTES);
+    this.#transport = endpoint.host.connect(endpoint.node, endpoint.address, {
+      receive: (chunk) => this.#receive(chunk),
+      drained: () => {},
+      closed: (cause) => this.destroy(cause),
+    });
+    options.signal?.addEventListener("abort", this.#abort);
+    if (options.signal?.aborted) this.#abort();
   }
 
-  async open(vhost: string): Promise<void> {
+  get backlogBytes(): number {
+    return this.#transport.backlogBytes();
+  }
+
+  async open(vhost: string = this.#endpoint.node.vhost): Promise<void> {
     const { node } = this.#endpoint;
+    const { purpose, heartbeatS: heartbeat = 0 } = this.#options;
+    const refused = (code: number, advice: string) => (error: AmqpError) => {
+      throw error.replyCode === code ? new LoginRefused(advice, code) : error;
+    };
     this.write(PROTOCOL_HEADER);
-    await this.expect("connection.start");
+    this.serverProperties = (await this.expect("connection.start")).method.properties;
     const response = Buffer.from(`\0${node.username}\0${node.password}`);
-    this.send(
-      { name: "connection.start-ok", properties: EMPTY, mechanism: "PLAIN", response, locale: "en_US" },
-      0,
+    const properties = encodeTable([
+      ["connection_name", stringField(`warren ${purpose}`)],
+      ["capabilities", { type: "F", value: CAPABILITIES }],
+    ]);
+    this.send({ name: "connection.start-ok", properties, mechanism: "PLAIN", response, locale: "en_US" }, 0);
+    const { method: tune } = await this.expect("connection.tune").catch(
+      refused(
+        403,
+        `refused the login of user "${node.username}": check the user and password in the node's url`,
+      ),
     );
-    const { method: tune } = await this.expect("connection.tune");
     this.frameMax = Math.min(tune.frameMax || MAX_FRAME_BYTES, MAX_FRAME_BYTES);
-    this.send({ name: "connection.tune-ok", channelMax: CHANNEL, frameMax: this.frameMax, heartbeat: 0 }, 0);
+    this.send({ name: "connection.tune-ok", channelMax: CHANNEL, frameMax: this.frameMax, heartbeat }, 0);
+    if (heartbeat > 0) this.#beat(heartbeat * 500);
     this.send({ name: "connection.open", vhost: fromText(vhost), capabilities: "", insist: false }, 0);
-    await this.expect("connection.open-ok").catch((error: Error) => {
-      throw error.message.includes("NOT_ALLOWED")
-        ? new Error(`${error.message}: ${grantAdvice(node, vhost)}`)
-        : error;
-    });
+    await this.expect("connection.open-ok").catch(
+      refused(
+        530,
+        `refused user "${node.username}" on vhost "${vhost}": check that the vhost exists, and ${grantAdvice(node, vhost)}`,
+      ),
+    );
     await this.openChannel();
   }
 
@@ -76,10 +139,10 @@ export class ByteChannel {
   }
 
   write(bytes: Buffer): void {
-    this.#socket.write(bytes);
+    if (!this.#error) this.#transport.write(bytes);
   }
 
-  send(method: Method, channel = CHANNEL): void {
+  send(method: Method, channel: number = CHANNEL): void {
     this.write(encodeMethod(channel, method));
   }
 
@@ -88,32 +151,112 @@ export class ByteChannel {
     return this.expect(...answers);
   }
 
-  /** The next command of one of these names. Others are passed over. */
+  /** Resolves to the answer, or to the refusal once the channel is open again. */
+  async attempt<Name extends MethodName>(
+    method: Method,
+    answer: Name,
+  ): Promise<Method<Name> | ChannelClosed> {
+    try {
+      return (await this.call(method, answer)).method;
+    } catch (error) {
+      if (!(error instanceof ChannelClosed)) throw error;
+      await this.openChannel();
+      return error;
+    }
+  }
+
+  /** The next command of one of these names. Others are passed over. One caller waits at a time. */
   async expect<Name extends MethodName>(...names: Name[]): Promise<Command<Name>> {
     for (;;) {
       const command = this.#commands.shift();
-      if (!command) {
-        const chunk = await this.#chunks.next();
-        if (chunk.done) throw new Error("the connection closed");
-        this.#reader.push(chunk.value[0]!);
-      } else if (command.method.name === "connection.close") {
-        throw new Error(toText(command.method.replyText));
-      } else if (command.method.name === "channel.close") {
-        this.send({ name: "channel.close-ok" });
-        throw new ChannelClosed(toText(command.method.replyText));
+      if (!command) await this.#more();
+      else if (command.method.name === "channel.close") {
+        throw new ChannelClosed(toText(command.method.replyText), command.method.replyCode);
       } else if (names.includes(command.method.name as Name)) return command as Command<Name>;
     }
   }
 
   /** Waits for the broker's answer, so that the acks sent before it have been taken. */
-  async close(): Promise<void> {
-    this.#socket.setTimeout(GOODBYE_MS);
-    this.send({ name: "connection.close", replyCode: 200, replyText: "", classId: 0, methodId: 0 }, 0);
-    await this.expect("connection.close-ok").catch(() => {});
-    this.#socket.destroy();
+  async close(timeoutMs: number = GOODBYE_MS): Promise<void> {
+    this.#timeoutMs = timeoutMs;
+    this.send({ name: "connection.close", ...NORMAL_CLOSE }, 0);
+    if (!this.#resume) await this.expect("connection.close-ok").catch(() => {});
+    this.destroy("the connection was closed");
   }
 
-  destroy(reason: string): void {
-    this.#socket.destroy(new Error(reason));
+  destroy(reason: string, replyCode?: number): void {
+    if (this.#error) return;
+    this.#error = new AmqpError(reason, replyCode);
+    this.#options.signal?.removeEventListener("abort", this.#abort);
+    this.#cancelHeartbeat?.();
+    this.#reader.stop();
+    this.#transport.destroy();
+    this.#resume?.();
+    this.#options.ended?.(this.#error);
+  }
+
+  readonly #abort = (): void => this.destroy("the node went down");
+
+  #more(): Promise<void> {
+    if (this.#error) return Promise.reject(this.#error);
+    const timeoutMs = this.#timeoutMs;
+    const expire = (): void => this.destroy(`no answer in ${timeoutMs / 1000} s`);
+    const cancel = timeoutMs === Infinity ? undefined : this.#endpoint.host.clock.after(timeoutMs, expire);
+    return new Promise((resolve) => {
+      this.#resume = (): void => {
+        this.#resume = undefined;
+        cancel?.();
+        resolve();
+      };
+    });
+  }
+
+  #receive(chunk: Buffer): void {
+    try {
+      this.#reader.push(chunk);
+    } catch (error) {
+      this.destroy(`it does not speak AMQP 0-9-1: ${messageOf(error)}`);
+    }
+    // A broker's heartbeats must not keep a wait alive, and a large message in pieces must.
+    if (this.#commands.length > 0 || this.#reader.storedBytes > 0) this.#resume?.();
+  }
+
+  #arrived(command: Command): void {
+    const { method } = command;
+    if (method.name === "connection.close") return this.#closedBy(method);
+    if (method.name === "connection.blocked" || method.name === "connection.unblocked") {
+      this.blocked = method.name === "connection.blocked";
+      return;
+    }
+    if (method.name === "channel.close") this.send({ name: "channel.close-ok" });
+    if (!this.#options.take?.(command)) this.#commands.push(command);
+  }
+
+  #closedBy({ replyText, replyCode }: CloseReason): void {
+    this.send({ name: "connection.close-ok" }, 0);
+    this.destroy(toText(replyText), replyCode);
+  }
+
+  #beat(everyMs: number): void {
+    if (this.#error) return;
+    this.#cancelHeartbeat = this.#endpoint.host.clock.after(everyMs, () => {
+      if (!this.blocked) this.write(HEARTBEAT);
+      this.#beat(everyMs);
+    });
+  }
+}
+
+/** Runs `work` on a channel that ends with it. */
+export async function withChannel<T>(
+  endpoint: Endpoint,
+  options: ChannelOptions & { readonly vhost?: string },
+  work: (channel: ByteChannel) => Promise<T>,
+): Promise<T> {
+  const channel = new ByteChannel(endpoint, options);
+  try {
+    await channel.open(options.vhost);
+    return await work(channel);
+  } finally {
+    await channel.close();
   }
 }

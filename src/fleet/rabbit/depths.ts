@@ -1,8 +1,10 @@
 /** How many messages a node's queues hold. */
 
-import type { NodeAddress, NodeConfig } from "../../config/config.ts";
+import { fromText } from "../../amqp/text.ts";
+import { passiveDeclare } from "../../amqp/passive.ts";
 import { messageOf } from "../../support/errors.ts";
-import { loginAdvice, withAmqp } from "./connect.ts";
+import type { Endpoint } from "../host.ts";
+import { ChannelClosed, LoginRefused, withChannel } from "./byte-channel.ts";
 import { ManagementError, type Management } from "./management.ts";
 
 /** These totals come from the queues themselves. The usual ones are statistics, seconds old. */
@@ -28,11 +30,6 @@ export interface QueueDepth {
 export interface Depths {
   readonly time: string;
   readonly queues: readonly QueueDepth[];
-}
-
-export interface Endpoint {
-  readonly node: NodeConfig;
-  readonly address: NodeAddress;
 }
 
 interface Totals {
@@ -92,23 +89,18 @@ export async function countOverAmqp(
 ): Promise<Map<string, { ready: number; consumers: number }>> {
   const counts = new Map<string, { ready: number; consumers: number }>();
   try {
-    await withAmqp({ ...endpoint, vhost, purpose: "count" }, COUNT_TIMEOUT_MS, async (connection) => {
-      const open = async (): ReturnType<typeof connection.createChannel> =>
-        (await connection.createChannel()).on("error", () => {});
-      let channel = await open();
+    await withChannel(endpoint, { vhost, purpose: "count", timeoutMs: COUNT_TIMEOUT_MS }, async (channel) => {
       for (const name of names) {
-        try {
-          const { messageCount, consumerCount } = await channel.checkQueue(name);
-          counts.set(name, { ready: messageCount, consumers: consumerCount });
-        } catch (error) {
-          if (!messageOf(error).includes("NOT_FOUND - no queue")) throw error;
-          channel = await open();
-        }
+        const answer = await channel.attempt(passiveDeclare(fromText(name)), "queue.declare-ok");
+        if (!(answer instanceof ChannelClosed))
+          counts.set(name, { ready: answer.messageCount, consumers: answer.consumerCount });
+        else if (!answer.message.includes("NOT_FOUND - no queue")) throw answer;
       }
     });
   } catch (error) {
-    const advice = loginAdvice(error, endpoint.node, vhost);
-    throw new ManagementError(advice ?? `cannot count messages over AMQP: ${messageOf(error)}`);
+    throw new ManagementError(
+      error instanceof LoginRefused ? error.message : `cannot count messages over AMQP: ${messageOf(error)}`,
+    );
   }
   return counts;
 }

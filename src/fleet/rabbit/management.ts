@@ -1,14 +1,11 @@
-import { Agent, buildConnector, type Dispatcher } from "undici";
+import type { Dispatcher } from "undici";
 import type { NodeConfig } from "../../config/config.ts";
 import { codeOf, messageOf, UserError } from "../../support/errors.ts";
-import { MiB } from "../../support/units.ts";
-import { dialerOf, shellWord } from "./connect.ts";
+import type { FleetHost, HttpAgent } from "../host.ts";
+import { shellWord } from "./connect.ts";
 
-const CONNECT_TIMEOUT_MS = 5000;
 const MAX_REASON_LENGTH = 300;
 const DEFAULT_TIMEOUT_MS = 60_000;
-/** About a million bindings. */
-const MAX_RESPONSE_BYTES = 256 * MiB;
 
 /** The node or its management API failed. It is the operator's to mend, and no fault of a loop. */
 export class ManagementError extends UserError {
@@ -18,20 +15,6 @@ export class ManagementError extends UserError {
     super(message);
     this.status = status;
   }
-}
-
-/** Every HTTP connection to a node starts here. */
-export function managementAgent(node: NodeConfig): Agent {
-  const dialer = dialerOf(node);
-  const connect: buildConnector.connector = (target, done) => {
-    const options = { ...dialer.options(target.hostname), timeout: CONNECT_TIMEOUT_MS };
-    // undici would verify the name in the Host header, which through managementListen is the caller's.
-    buildConnector(options)({ ...target, servername: undefined }, (...result) => {
-      if (result[1]) dialer.watch(result[1]);
-      done(...result);
-    });
-  };
-  return new Agent({ connect, maxResponseSize: MAX_RESPONSE_BYTES });
 }
 
 /** Builds a path below /api, escaping each value as one segment. */
@@ -46,15 +29,15 @@ export interface CallOptions {
 
 /** One node's management API, under the proxy's own login. */
 export class Management {
-  readonly agent: Agent;
+  readonly agent: HttpAgent;
   readonly #node: NodeConfig;
   #index: number;
 
   /** `index` picks which of a cluster's URLs is tried first. */
-  constructor(node: NodeConfig, index = 0) {
+  constructor(host: FleetHost, node: NodeConfig, index = 0) {
     this.#node = node;
     this.#index = index;
-    this.agent = managementAgent(node);
+    this.agent = host.http(node);
   }
 
   get url(): string {

@@ -1,5 +1,6 @@
 import type { NodeAddress, NodeConfig } from "../../config/config.ts";
 import { formatAddress } from "../../support/address.ts";
+import type { FleetHost } from "../host.ts";
 import { BrokerProbe } from "./broker-probe.ts";
 
 const keyOf = (address: NodeAddress): string => `${address.tls} ${formatAddress(address)}`;
@@ -17,12 +18,14 @@ export class Probe {
   life = 0;
 
   #node: NodeConfig;
+  readonly #host: FleetHost;
   readonly #downAfterMs: () => number;
   readonly #changed: () => void;
   #brokers: BrokerProbe[] = [];
   #current: { broker: BrokerProbe; incarnation: number } | undefined;
 
-  constructor(node: NodeConfig, downAfterMs: () => number, changed: () => void) {
+  constructor(host: FleetHost, node: NodeConfig, downAfterMs: () => number, changed: () => void) {
+    this.#host = host;
     this.#node = node;
     this.#downAfterMs = downAfterMs;
     this.#changed = changed;
@@ -48,6 +51,10 @@ export class Probe {
 
   get version(): string {
     return this.#current?.broker.version ?? "";
+  }
+
+  get roundTripsMs(): readonly number[] {
+    return this.#current?.broker.roundTripsMs ?? [];
   }
 
   get reason(): string {
@@ -82,6 +89,7 @@ export class Probe {
 
   #watch(address: NodeAddress): BrokerProbe {
     return new BrokerProbe(
+      this.#host,
       address,
       () => this.#node,
       this.#downAfterMs,

@@ -1,15 +1,15 @@
 /** How a proxy gets its first record: from the nodes, or by founding the fleet. */
 
 import { UserError } from "../../support/errors.ts";
-import type { Item, Snapshot } from "../sync/definitions.ts";
+import type { Item, Snapshot } from "../definitions/definitions.ts";
 import { claim, diskId, exchangeAll, identify } from "./keeper.ts";
 import { ManagementError } from "../rabbit/management.ts";
-import { randomId, type Contact } from "../member.ts";
-import { unrelated } from "../sync/plan.ts";
+import { type Contact } from "./member.ts";
+import { unrelated } from "../definitions/plan.ts";
 import { chooseStart, fleetsOf, type Witness } from "./quorum.ts";
-import { NOTHING } from "../sync/reader.ts";
+import { NOTHING } from "../definitions/reader.ts";
 import { foundRecord, has, setMark, type FleetRecord } from "./record.ts";
-import type { Roster } from "../roster.ts";
+import type { Roster } from "./roster.ts";
 
 const RETRY_MS = 1000;
 /** Empty nodes that are no majority wait this long for the rest, which may have contents and be booting. */
@@ -43,11 +43,11 @@ export async function found(roster: Roster, home: Contact, others: readonly Cont
   const nodes = await Promise.all(
     [home, ...others].map(async (contact) => ({
       contact,
-      id: contact.found?.kind === "none" ? await diskId(contact) : randomId(),
+      id: contact.found?.kind === "none" ? await diskId(contact) : roster.host.randomId(),
       tag: contact.member.defaultTag,
     })),
   );
-  const record = foundRecord(randomId(), Date.now(), nodes[0]!.id, nodes);
+  const record = foundRecord(roster.host.randomId(), roster.clock.wallMs(), nodes[0]!.id, nodes);
   await claim(
     home,
     nodes[0]!.id,
@@ -84,14 +84,14 @@ export class Starter {
       resume(roster, start.record);
     } else if (start.kind === "wait") this.#explain(start.reason);
     // Founding reads every node's definitions, so it is not tried at each change.
-    else if (performance.now() >= this.#foundingAt) {
+    else if (this.#roster.clock.nowMs() >= this.#foundingAt) {
       try {
         await this.#tryFounding();
       } catch (error) {
         if (!(error instanceof UserError)) throw error;
         this.#explain(error.message);
       }
-      this.#foundingAt = performance.now() + RETRY_MS;
+      this.#foundingAt = this.#roster.clock.nowMs() + RETRY_MS;
     }
     return RETRY_MS;
   }
@@ -112,8 +112,8 @@ export class Starter {
         fleetsOf(witnesses(roster)).find((fleet) => fleet.record.fleet === own.record.fleet) ?? own;
       // If it is stale it has served apart from the recorded home, and may have what that lacks.
       resume(roster, setMark(record, own.node, "diverged", has(record, own.node, "stale")));
-    } else if (own?.kind === "none" && performance.now() >= this.#foundingAt) {
-      this.#foundingAt = performance.now() + RETRY_MS;
+    } else if (own?.kind === "none" && this.#roster.clock.nowMs() >= this.#foundingAt) {
+      this.#foundingAt = this.#roster.clock.nowMs() + RETRY_MS;
       await found(roster, incumbent, []).catch((error: unknown) => {
         if (!(error instanceof UserError)) throw error;
         this.#explain(error.message);
@@ -160,8 +160,8 @@ export class Starter {
     const { members } = this.#roster;
     const unread = members.find(({ contact, probe }) => probe.refused || (contact && !contact.found));
     if (unread) throw new UserError(`the other nodes are empty, and node ${unread.name} cannot be read`);
-    this.#emptySince ??= performance.now();
-    if (answering * 2 <= members.length && performance.now() - this.#emptySince < EMPTY_GRACE_MS) {
+    this.#emptySince ??= this.#roster.clock.nowMs();
+    if (answering * 2 <= members.length && this.#roster.clock.nowMs() - this.#emptySince < EMPTY_GRACE_MS) {
       throw new UserError(
         `the nodes that answer are empty, so the others get ${EMPTY_GRACE_MS / 1000} s to start`,
       );

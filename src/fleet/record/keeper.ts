@@ -1,9 +1,10 @@
 /** Reads each node's record, merges it into this proxy's, and writes the result back. */
 
 import { UserError } from "../../support/errors.ts";
+import { RECORD_NAME } from "../definitions/definitions.ts";
 import { ManagementError } from "../rabbit/management.ts";
-import { hashId, randomId, type Contact } from "../member.ts";
-import { plan } from "../sync/plan.ts";
+import { hashId, type Contact } from "./member.ts";
+import { plan } from "../definitions/plan.ts";
 import {
   areTwins,
   enrol,
@@ -12,14 +13,13 @@ import {
   moveHome,
   parseRecord,
   reconcile,
-  RECORD_NAME,
   RECORD_VERSION,
   storedValue,
   type FleetRecord,
   type Found,
   type StoredRecord,
 } from "./record.ts";
-import type { Roster } from "../roster.ts";
+import type { Roster } from "./roster.ts";
 
 const RECORD_PATH = `/global-parameters/${RECORD_NAME}`;
 const QUICK = { timeoutMs: 5000 };
@@ -108,7 +108,7 @@ export async function diskId(contact: Contact): Promise<string> {
     "/global-parameters/internal_cluster_id",
     QUICK,
   );
-  return own ? hashId(JSON.stringify([own.value, await brokersOf(contact)])) : randomId();
+  return own ? hashId(JSON.stringify([own.value, await brokersOf(contact)])) : contact.host.randomId();
 }
 
 /** Why a node that carries a record is not taken as one of this fleet. Undefined if it can be enrolled. */
@@ -157,7 +157,7 @@ function absorb(roster: Roster, contact: Contact, found: StoredRecord): void {
   }
   if (!identify(roster, contact, roster.record)) {
     // Another fleet has adopted it.
-    if (contact.id) contact.stage = "apart";
+    if (contact.id) contact.advance("detach");
     contact.id = undefined;
     return;
   }
@@ -201,8 +201,8 @@ function unusable({ name }: Contact, found: Found): UserError {
 }
 
 async function checkAlarms(roster: Roster, contact: Contact): Promise<void> {
-  if (!contact.alarm && performance.now() - contact.alarmsReadAt < ALARMS_EVERY_MS) return;
-  contact.alarmsReadAt = performance.now();
+  if (!contact.alarm && roster.clock.nowMs() - contact.alarmsReadAt < ALARMS_EVERY_MS) return;
+  contact.alarmsReadAt = roster.clock.nowMs();
   try {
     await contact.management.call("GET", "/health/checks/alarms", QUICK);
     contact.alarm = undefined;

@@ -2,7 +2,6 @@
 
 import { z } from "zod";
 
-export const RECORD_NAME = "warren";
 export const RECORD_VERSION = 1;
 
 const MAX_TRAIL = 16;

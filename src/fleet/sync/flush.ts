@@ -3,9 +3,9 @@
 import { messageOf, UserError } from "../../support/errors.ts";
 import { within } from "../wakeup.ts";
 import { exchangeAll } from "../record/keeper.ts";
-import type { Member, Contact } from "../member.ts";
+import type { Member, Contact } from "../record/member.ts";
 import { stampMark } from "../record/record.ts";
-import type { Roster } from "../roster.ts";
+import type { Roster } from "../record/roster.ts";
 
 const FLUSH_TIMEOUT_MS = 30_000;
 
@@ -17,7 +17,7 @@ export interface Flushed {
 }
 
 export async function flush(roster: Roster, home: Contact): Promise<Flushed> {
-  const now = performance.now();
+  const now = roster.clock.nowMs();
   const others = roster.members.filter(({ contact }) => contact !== home);
   const [trouble, synced] = await Promise.all([
     whyUnreadable(home, now),
@@ -51,6 +51,7 @@ async function sync(contact: Contact | undefined, now: number): Promise<boolean>
   const done = new Promise<boolean>((resolve) => contact.waiters.push(resolve));
   contact.wantSync(now);
   await within(
+    contact.host.clock,
     done.then((result) => (synced = result)),
     FLUSH_TIMEOUT_MS,
     contact.signal,
@@ -65,6 +66,6 @@ async function whyUnreadable(home: Contact, now: number): Promise<string | undef
     () => (why = undefined),
     (error: unknown) => (why = messageOf(error)),
   );
-  await within(read, FLUSH_TIMEOUT_MS, home.signal);
+  await within(home.host.clock, read, FLUSH_TIMEOUT_MS, home.signal);
   return why;
 }

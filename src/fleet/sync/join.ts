@@ -2,16 +2,17 @@
 
 import { UserError } from "../../support/errors.ts";
 import { abridge } from "../../support/text.ts";
+import { isoTime } from "../host.ts";
 import { Wakeup, within } from "../wakeup.ts";
-import { labelOf } from "./definitions.ts";
+import { type Drift, labelOf } from "../definitions/definitions.ts";
 import { strangeTo } from "../record/founding.ts";
 import { diskId, enlist, exchangeAll, whyStranger } from "../record/keeper.ts";
-import type { Contact } from "../member.ts";
-import { isTopology, itemOf, type Step } from "./plan.ts";
-import { NOTHING } from "./reader.ts";
+import type { Contact } from "../record/member.ts";
+import { isTopology, itemOf, type Step } from "../definitions/plan.ts";
+import { NOTHING } from "../definitions/reader.ts";
 import { entryOf, setMark } from "../record/record.ts";
-import type { Roster } from "../roster.ts";
-import type { Drift, Outcome } from "./sync.ts";
+import type { Roster } from "../record/roster.ts";
+import { type Outcome, Sync } from "./sync.ts";
 
 const IDLE_MS = 60_000;
 const FIRST_RETRY_MS = 100;
@@ -27,6 +28,7 @@ class Superseded extends Error {}
 export class Joiner {
   readonly #roster: Roster;
   readonly #contact: Contact;
+  readonly #sync: Sync;
   #retryMs = FIRST_RETRY_MS;
   #doubtfulSince: number | undefined;
   /** Whether other proxies may have seen it down, and so have clients to attach. */
@@ -35,13 +37,14 @@ export class Joiner {
   constructor(roster: Roster, contact: Contact) {
     this.#roster = roster;
     this.#contact = contact;
+    this.#sync = new Sync(contact);
     this.#returning = roster.home !== undefined;
   }
 
   async turn(): Promise<number> {
     const roster = this.#roster;
     const contact = this.#contact;
-    const notBefore = contact.wantedAt ?? performance.now();
+    const notBefore = contact.wantedAt ?? this.#roster.clock.nowMs();
     const waiters = contact.waiters.splice(0);
     contact.wantedAt = undefined;
     let synced = false;
@@ -92,16 +95,16 @@ export class Joiner {
     if (contact.trouble) throw new UserError(contact.trouble);
     if (!roster.record || !contact.found || (!contact.id && !(await this.#enrol(source)))) return false;
 
-    if (contact.stage === "apart") {
+    if (contact.stage === "detached") {
       contact.reason = "copying the home's definitions";
       const { drift } = await this.#converge(source, notBefore);
       const refusals = drift.filter(({ effect, access }) => effect === "differs" && access);
       if (refusals.length > 0) return this.#differs(refusals);
       await this.#attach();
       if (this.#returning && roster.has(contact.member, "stale")) {
-        await new Wakeup().wait(OTHER_PROXIES_MS, contact.signal);
+        await new Wakeup(this.#roster.clock).wait(OTHER_PROXIES_MS, contact.signal);
       }
-      return this.#verify(source, performance.now());
+      return this.#verify(source, this.#roster.clock.nowMs());
     }
     return this.#verify(source, notBefore);
   }
@@ -136,11 +139,10 @@ export class Joiner {
   async #attach(): Promise<void> {
     const roster = this.#roster;
     const contact = this.#contact;
-    contact.stage = "attaching";
-    contact.reason = "attaching clients";
+    contact.advance("attach", "attaching clients");
     roster.decide();
-    await within(roster.traffic.attached(contact.name), IDLE_MS, contact.signal);
-    if (contact.stage === "attaching") contact.stage = "attached";
+    await within(this.#roster.clock, roster.traffic.attached(contact.name), IDLE_MS, contact.signal);
+    contact.advance("attached");
     contact.reason = "checking that it routes as the home does";
     roster.decide();
   }
@@ -162,7 +164,7 @@ export class Joiner {
       return true;
     }
     // A client's queue that the core could not restore before the sync can be restored now.
-    await within(roster.traffic.attached(contact.name), IDLE_MS, contact.signal);
+    await within(this.#roster.clock, roster.traffic.attached(contact.name), IDLE_MS, contact.signal);
     this.#check(source);
     // An empty queue that is about to go does not keep out a node that was serving with it.
     const [settling] = began.stage === "admitted" ? [] : having("settling");
@@ -173,7 +175,7 @@ export class Joiner {
     contact.behind = false;
     roster.change((record) => setMark(setMark(record, id, "stale", false), id, "diverged", false));
     if (awaited) contact.reason = awaited.what;
-    else if (contact.repairs === began.repairs) contact.stage = "admitted";
+    else if (contact.repairs === began.repairs) contact.advance("admit");
     return true;
   }
 
@@ -186,7 +188,7 @@ export class Joiner {
       if (roster.has(contact.member, "diverged") !== diverged) throw new Superseded();
     };
     try {
-      const outcome = await contact.sync.converge({
+      const outcome = await this.#sync.converge({
         home: source.reader,
         diverged,
         notBefore,
@@ -205,14 +207,15 @@ export class Joiner {
         },
         beforeDeletingQueue: (step) => this.#pause(step),
         report: (copied, undone) => {
-          const wasHome = roster.record!.home.trail.at(-1)?.node === contact.id && contact.stage === "apart";
+          const wasHome =
+            roster.record!.home.trail.at(-1)?.node === contact.id && contact.stage === "detached";
           const message = `synced node ${contact.name} from ${source.name}: copied ${copied}, undid ${undone.length}`;
           roster.journal.note(wasHome && undone.length > 0 ? "warn" : "info", contact.name, message, undone);
         },
       });
       check();
       contact.drift = outcome.drift;
-      contact.comparedAt = new Date().toISOString();
+      contact.comparedAt = isoTime(this.#roster.clock);
       return outcome;
     } catch (error) {
       check();
@@ -253,8 +256,8 @@ export class Joiner {
   }
 
   #outOfPatience(): boolean {
-    this.#doubtfulSince ??= performance.now();
-    return performance.now() - this.#doubtfulSince > PATIENCE_MS;
+    this.#doubtfulSince ??= this.#roster.clock.nowMs();
+    return this.#roster.clock.nowMs() - this.#doubtfulSince > PATIENCE_MS;
   }
 
   /** Stops publishes while the step is taken. The comparison that follows admits them again. */
@@ -265,7 +268,7 @@ export class Joiner {
   #demote(reason: string): void {
     const contact = this.#contact;
     contact.reason = reason;
-    if (contact.stage === "admitted") contact.stage = "attached";
+    contact.advance("demote");
     this.#roster.decide();
   }
 }

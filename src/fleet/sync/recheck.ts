@@ -4,11 +4,11 @@
  * of a busy fleet always finds differences that are not there.
  */
 
-import { setTimeout as sleep } from "node:timers/promises";
-import type { Items, Kind } from "./definitions.ts";
-import { SHAPES } from "./definitions.ts";
-import { isTopology, itemOf, type Step } from "./plan.ts";
-import { rereadPath, type Reader } from "./reader.ts";
+import type { Items, Kind } from "../definitions/definitions.ts";
+import { SHAPES } from "../definitions/definitions.ts";
+import { isTopology, itemOf, type Step } from "../definitions/plan.ts";
+import { rereadPath, type Reader } from "../definitions/reader.ts";
+import { type Clock, sleep } from "../host.ts";
 
 /**
  * A binding that a client adds and removes without pause passes one look by chance about one time in four,
@@ -20,10 +20,15 @@ const BETWEEN_LOOKS_MS = 30;
 const MAX_SINGLE_READS = 30;
 
 /** The steps that every further look at both nodes agrees with. There is always at least one look. */
-export async function recheck(steps: readonly Step[], home: Reader, node: Reader): Promise<Step[]> {
+export async function recheck(
+  steps: readonly Step[],
+  home: Reader,
+  node: Reader,
+  clock: Clock,
+): Promise<Step[]> {
   let topology = steps.filter(({ kind }) => isTopology(kind));
   for (let round = 0; round < TOPOLOGY_LOOKS && topology.length > 0; round++) {
-    await sleep(BETWEEN_LOOKS_MS);
+    await sleep(clock, BETWEEN_LOOKS_MS);
     const before = topology.length;
     topology = await look(topology, home, node);
     // A large difference that does not shrink is no race, and each look at it is costly.

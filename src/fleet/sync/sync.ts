@@ -1,6 +1,6 @@
 /** One-way sync from the home to one node: compare, recheck, write, and compare again. */
 
-import { setImmediate as breathe } from "node:timers/promises";
+import { type Clock, type Endpoint, sleep } from "../host.ts";
 import { recheck } from "./recheck.ts";
 import { grantAdvice } from "../rabbit/connect.ts";
 import {
@@ -11,19 +11,19 @@ import {
   limitsOf,
   queueKey,
   SHAPES,
+  type Drift,
   type Item,
-} from "./definitions.ts";
+} from "../definitions/definitions.ts";
 import {
   countOverAmqp,
   mayHoldMessages,
   readDepths,
   TOTALS_LAG_MS,
-  type Endpoint,
   type QueueDepth,
 } from "../rabbit/depths.ts";
 import { ManagementError, path, type Management } from "../rabbit/management.ts";
-import { isAccess, itemOf, matters, plan, type Step } from "./plan.ts";
-import { rereadPath, type Reader } from "./reader.ts";
+import { isAccess, itemOf, matters, plan, type Step } from "../definitions/plan.ts";
+import { rereadPath, type Reader } from "../definitions/reader.ts";
 
 const MAX_PASSES = 5;
 /** A difference that outlives this many writes is one that the node will not take. */
@@ -32,17 +32,6 @@ const IMPORT_BATCH = 200;
 /** How often a queue that was kept for its messages is looked at again. */
 const KEPT_RECHECK_MS = 10_000;
 const IN_USE = "it is in use";
-
-export interface Drift {
-  readonly what: string;
-  /**
-   * `differs`: the node cannot stand in for the home. `awaited`: it can, but a client's own queue is not on
-   * it. `settling`: an empty queue is about to go. `kept`: it changes nothing for clients.
-   */
-  readonly effect: "differs" | "awaited" | "settling" | "kept";
-  /** Clients' logins could be refused over it. */
-  readonly access: boolean;
-}
 
 export interface Outcome {
   /** The last pass found nothing to write. */
@@ -81,17 +70,19 @@ const idOf = ({ kind, key }: Step): string => kind + key;
 
 export class Sync {
   readonly #target: Target;
+  readonly #clock: Clock;
   /** What is known about each difference. It is forgotten when the difference is gone. */
   #memory = new Map<string, Memory>();
 
   constructor(target: Target) {
     this.#target = target;
+    this.#clock = target.endpoint.host.clock;
   }
 
   /** Makes passes until one has nothing new to write. */
   async converge(job: Job): Promise<Outcome> {
     for (let pass = 1; ; pass++) {
-      const outcome = await this.#pass(job, pass === 1 ? job.notBefore : performance.now());
+      const outcome = await this.#pass(job, pass === 1 ? job.notBefore : this.#clock.nowMs());
       if (outcome.settled || pass === MAX_PASSES) return outcome;
     }
   }
@@ -100,13 +91,14 @@ export class Sync {
     const { reader, endpoint } = this.#target;
     const [home, node] = await Promise.all([job.home.snapshot(notBefore), reader.snapshot()]);
     // The core has just taken in the home's topology, so traffic gets a turn before more work.
-    await breathe();
+    await sleep(this.#clock, 0);
     const planned = plan(home, node, { login: endpoint.node.username, diverged: job.diverged });
     const resting = new Set(planned.filter((step) => step.action === "keep" || this.#isResting(step)));
     const steps = await recheck(
       planned.filter((step) => !resting.has(step)),
       job.home,
       reader,
+      endpoint.host.clock,
     );
     const all = [...resting, ...steps];
     this.#memory = new Map(all.map((step) => [idOf(step), this.#recall(step)]));
@@ -239,9 +231,9 @@ export class Sync {
       return "?if-empty=true&if-unused=true";
 
     // A quorum queue takes no conditions, and a queue to be replaced may never lose its consumers.
-    memory.emptySince ??= performance.now();
+    memory.emptySince ??= this.#clock.nowMs();
     memory.note = "it is empty, and goes if it stays so";
-    if (performance.now() - memory.emptySince < TOTALS_LAG_MS) return undefined;
+    if (this.#clock.nowMs() - memory.emptySince < TOTALS_LAG_MS) return undefined;
     try {
       const count = (await countOverAmqp(this.#target.endpoint, row.vhost, [row.name])).get(row.name);
       if (count && count.ready > 0) return this.#keep(step, "it holds messages");
@@ -254,7 +246,7 @@ export class Sync {
   }
 
   #keep(step: Step, note: string): undefined {
-    Object.assign(this.#recall(step), { note, keptAt: performance.now(), emptySince: undefined });
+    Object.assign(this.#recall(step), { note, keptAt: this.#clock.nowMs(), emptySince: undefined });
     return undefined;
   }
 
@@ -266,7 +258,7 @@ export class Sync {
   #isResting(step: Step): boolean {
     const { keptAt = -Infinity, emptySince } = this.#recall(step);
     return (
-      step.action === "remove" && emptySince === undefined && performance.now() - keptAt < KEPT_RECHECK_MS
+      step.action === "remove" && emptySince === undefined && this.#clock.nowMs() - keptAt < KEPT_RECHECK_MS
     );
   }
 

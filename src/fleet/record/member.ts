@@ -1,26 +1,24 @@
-import { createHash, randomBytes } from "node:crypto";
-import type { NodeConfig } from "../config/config.ts";
-import { Wakeup } from "./wakeup.ts";
-import type { Snapshot } from "./sync/definitions.ts";
-import type { Depths, Endpoint } from "./rabbit/depths.ts";
-import type { DrainProgress } from "./move/drain.ts";
-import { Management } from "./rabbit/management.ts";
-import { Probe } from "./rabbit/probe.ts";
-import { Reader } from "./sync/reader.ts";
-import type { Found } from "./record/record.ts";
-import { Sync, type Drift } from "./sync/sync.ts";
+import { createHash } from "node:crypto";
+import type { NodeConfig } from "../../config/config.ts";
+import type { Endpoint, FleetHost } from "../host.ts";
+import { type Stage, stageAfter, type StageEvent } from "../stages.ts";
+import { Wakeup } from "../wakeup.ts";
+import type { Drift, Snapshot } from "../definitions/definitions.ts";
+import type { Depths } from "../rabbit/depths.ts";
+import type { DrainProgress } from "../drain-progress.ts";
+import { Management } from "../rabbit/management.ts";
+import { Probe } from "../rabbit/probe.ts";
+import { Reader } from "../definitions/reader.ts";
+import type { Found } from "./record.ts";
 
 export function hashId(text: string): string {
   return createHash("sha256").update(text).digest("hex").slice(0, 12);
 }
 
-export function randomId(): string {
-  return randomBytes(6).toString("hex");
-}
-
 /** A node in the config. What is here outlasts the node's absences. */
 export class Member {
   config: NodeConfig;
+  readonly host: FleetHost;
   readonly probe: Probe;
   /** Undefined while the node is down. */
   contact: Contact | undefined;
@@ -35,9 +33,10 @@ export class Member {
   /** Queues whose messages the home refused. They are tried again when the operator asks again. */
   readonly unmovable = new Set<string>();
 
-  constructor(config: NodeConfig, downAfterMs: () => number, changed: () => void) {
+  constructor(host: FleetHost, config: NodeConfig, downAfterMs: () => number, changed: () => void) {
+    this.host = host;
     this.config = config;
-    this.probe = new Probe(config, downAfterMs, changed);
+    this.probe = new Probe(host, config, downAfterMs, changed);
   }
 
   get name(): string {
@@ -50,26 +49,18 @@ export class Member {
   }
 }
 
-export type Stage =
-  /** Clients have no links to it. */
-  | "apart"
-  | "attaching"
-  | "attached"
-  /** It routes as the home does. */
-  | "admitted";
-
 /**
  * One unbroken contact with a node, from its answering the probe to its failing it. Everything learnt in that time is
  * here and dies with it, so a late result from an earlier contact can change nothing.
  */
 export class Contact {
   readonly member: Member;
+  readonly host: FleetHost;
   readonly life: number;
   readonly reader: Reader;
-  readonly sync: Sync;
-  readonly watchWakeup = new Wakeup();
-  readonly syncWakeup = new Wakeup();
-  readonly drainWakeup = new Wakeup();
+  readonly watchWakeup: Wakeup;
+  readonly syncWakeup: Wakeup;
+  readonly drainWakeup: Wakeup;
   management: Management;
 
   /** Its id in this fleet's record. Undefined until it has shown that it belongs, or has been enrolled. */
@@ -83,7 +74,6 @@ export class Contact {
   syncTrouble: string | undefined;
   alarm: string | undefined;
   alarmsReadAt = -Infinity;
-  stage: Stage = "apart";
   /** Why it is not admitted. */
   reason = "reading its record";
   /** Its first attempt to join has ended, well or not. */
@@ -103,20 +93,36 @@ export class Contact {
   exchanges: Promise<unknown> = Promise.resolve();
   nextExchange: Promise<boolean> | undefined;
 
+  #stage: Stage = "detached";
   readonly #abort = new AbortController();
   #connectedFor: { generation: number; config: NodeConfig };
 
   constructor(member: Member, onRead: (snapshot: Snapshot, ageMs: number) => void) {
+    const { clock } = member.host;
     this.member = member;
+    this.host = member.host;
+    this.watchWakeup = new Wakeup(clock);
+    this.syncWakeup = new Wakeup(clock);
+    this.drainWakeup = new Wakeup(clock);
     this.life = member.probe.life;
-    this.management = new Management(member.config, member.probe.index);
+    this.management = new Management(this.host, member.config, member.probe.index);
     this.#connectedFor = { generation: member.probe.generation, config: member.config };
-    this.reader = new Reader(() => this.management, onRead);
-    this.sync = new Sync(this);
+    this.reader = new Reader(clock, () => this.management, onRead);
   }
 
   get name(): string {
     return this.member.name;
+  }
+
+  get stage(): Stage {
+    return this.#stage;
+  }
+
+  /** `reason` says why it is not admitted, if the event changes its stage. */
+  advance(event: StageEvent, reason: string = this.reason): void {
+    const stage = stageAfter(this.#stage, event);
+    if (stage !== this.#stage) this.reason = reason;
+    this.#stage = stage;
   }
 
   get signal(): AbortSignal {
@@ -124,7 +130,7 @@ export class Contact {
   }
 
   get endpoint(): Endpoint {
-    return { node: this.member.config, address: this.member.probe.address };
+    return { host: this.host, node: this.member.config, address: this.member.probe.address };
   }
 
   /** Follows a cluster to another of its brokers, or the config to a new login. */
@@ -133,12 +139,12 @@ export class Contact {
     if (this.#connectedFor.generation === probe.generation && this.#connectedFor.config === config) return;
     this.#connectedFor = { generation: probe.generation, config };
     this.management.close();
-    this.management = new Management(config, probe.index);
+    this.management = new Management(this.host, config, probe.index);
     this.brokers = undefined;
     this.wantSync();
   }
 
-  wantSync(at = performance.now()): void {
+  wantSync(at: number = this.host.clock.nowMs()): void {
     this.wantedAt = at;
     this.syncWakeup.wake();
   }

@@ -1,6 +1,6 @@
 import { createHash } from "node:crypto";
-import { setImmediate as breathe } from "node:timers/promises";
 import type { PolicyDefinition, Topology } from "../../core/fleet-view.ts";
+import { type Clock, sleep } from "../host.ts";
 import {
   KINDS,
   SHAPES,
@@ -20,25 +20,31 @@ export const NOTHING = Object.fromEntries(KINDS.map((kind) => [kind, new Map()])
 
 /** Reads one node's definitions. Callers at the same time share a read, and an unchanged list is not parsed. */
 export class Reader {
+  /** The last whole read. It stays the same object while nothing changes. */
+  last: Snapshot = NOTHING;
   /** How long the last whole read took. */
   costMs = 0;
 
+  readonly #clock: Clock;
   readonly #management: () => Management;
   readonly #onRead: (snapshot: Snapshot, ageMs: number) => void;
   readonly #lists = new Map<Kind, { digest: string; items: Items }>();
-  /** Stays the same object while nothing changes. */
-  #whole = NOTHING;
   #latest: { beganAt: number; snapshot: Promise<Snapshot> } | undefined;
 
-  constructor(management: () => Management, onRead: (snapshot: Snapshot, ageMs: number) => void) {
+  constructor(
+    clock: Clock,
+    management: () => Management,
+    onRead: (snapshot: Snapshot, ageMs: number) => void,
+  ) {
+    this.#clock = clock;
     this.#management = management;
     this.#onRead = onRead;
   }
 
   /** From a read that began at `notBefore` or later. */
-  snapshot(notBefore = performance.now()): Promise<Snapshot> {
+  snapshot(notBefore: number = this.#clock.nowMs()): Promise<Snapshot> {
     if (this.#latest && this.#latest.beganAt >= notBefore) return this.#latest.snapshot;
-    const beganAt = performance.now();
+    const beganAt = this.#clock.nowMs();
     const latest = { beganAt, snapshot: this.#readAll(beganAt) };
     this.#latest = latest;
     latest.snapshot.catch(() => {
@@ -50,17 +56,17 @@ export class Reader {
   /** What is at a path from `rereadPath` now. */
   async reread(kind: Kind, apiPath: string): Promise<Items> {
     if (apiPath === SHAPES[kind].list) return this.#readList(kind);
-    return index(kind, [(await this.#management().get<Row | Row[]>(apiPath)) ?? []].flat());
+    return index(this.#clock, kind, [(await this.#management().get<Row | Row[]>(apiPath)) ?? []].flat());
   }
 
   async #readAll(beganAt: number): Promise<Snapshot> {
     const snapshot: Partial<Record<Kind, Items>> = {};
     // Dependants first, so that whatever is listed has what it depends on, unless that was just deleted.
     for (const kind of KINDS.toReversed()) snapshot[kind] = await this.#readList(kind);
-    this.costMs = performance.now() - beganAt;
-    if (KINDS.some((kind) => snapshot[kind] !== this.#whole[kind])) this.#whole = snapshot as Snapshot;
-    this.#onRead(this.#whole, this.costMs);
-    return this.#whole;
+    this.costMs = this.#clock.nowMs() - beganAt;
+    if (KINDS.some((kind) => snapshot[kind] !== this.last[kind])) this.last = snapshot as Snapshot;
+    this.#onRead(this.last, this.costMs);
+    return this.last;
   }
 
   async #readList(kind: Kind): Promise<Items> {
@@ -74,7 +80,7 @@ export class Reader {
     const rows = text === undefined ? undefined : management.parse<Row[]>(text);
     // Taking a missing list for an empty one would have sync remove everything of its kind.
     if (!Array.isArray(rows)) throw new ManagementError(`${management.url} does not list its ${kind}`);
-    const items = await index(kind, rows);
+    const items = await index(this.#clock, kind, rows);
     this.#lists.set(kind, { digest, items });
     return items;
   }
@@ -113,10 +119,10 @@ function buildTopology(snapshot: Snapshot): Topology {
   };
 }
 
-async function index(kind: Kind, rows: readonly Row[]): Promise<Items> {
+async function index(clock: Clock, kind: Kind, rows: readonly Row[]): Promise<Items> {
   const items = new Map<string, Item>();
   for (const [position, row] of rows.entries()) {
-    if (position % SLICE_ROWS === SLICE_ROWS - 1) await breathe();
+    if (position % SLICE_ROWS === SLICE_ROWS - 1) await sleep(clock, 0);
     const item = toItem(kind, row);
     if (item) items.set(item.key, item);
   }

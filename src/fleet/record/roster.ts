@@ -1,15 +1,16 @@
 /** The fleet as this proxy knows it, and the one place that chooses the home and tells the core. */
 
-import type { Config } from "../config/config.ts";
-import type { FleetView, NodeMode } from "../core/fleet-view.ts";
-import { UserError } from "../support/errors.ts";
-import { Wakeup } from "./wakeup.ts";
-import type { Snapshot } from "./sync/definitions.ts";
-import type { Journal } from "./journal.ts";
-import type { Loops } from "./loops.ts";
+import type { Config } from "../../config/config.ts";
+import type { FleetView, NodeMode } from "../../core/fleet-view.ts";
+import { UserError } from "../../support/errors.ts";
+import type { Clock, FleetHost } from "../host.ts";
+import { Wakeup } from "../wakeup.ts";
+import type { Snapshot } from "../definitions/definitions.ts";
+import type { Journal } from "../journal.ts";
+import type { Loops } from "../loops.ts";
 import { hashId, type Member, type Contact } from "./member.ts";
-import { entryOf, has, moveHome, setMark, type FleetRecord, type MarkName } from "./record/record.ts";
-import type { Traffic } from "./traffic.ts";
+import { entryOf, has, moveHome, setMark, type FleetRecord, type MarkName } from "./record.ts";
+import type { Traffic } from "../traffic.ts";
 
 /** A home that another proxy chose gets this long to answer this one, which may be about to redial. */
 const NEW_HOME_GRACE_MS = 1000;
@@ -37,8 +38,10 @@ export class Roster {
   /** Why there is no home. */
   reason = this.startReason;
   /** Wakes the loop that starts the fleet. */
-  readonly startWakeup = new Wakeup();
+  readonly startWakeup: Wakeup;
 
+  readonly host: FleetHost;
+  readonly clock: Clock;
   readonly journal: Journal;
   readonly #loops: Loops;
   readonly traffic: Traffic;
@@ -54,6 +57,7 @@ export class Roster {
   #lastView = "";
 
   constructor(
+    host: FleetHost,
     health: Config["health"],
     lone: boolean,
     journal: Journal,
@@ -61,6 +65,9 @@ export class Roster {
     traffic: Traffic,
     published: () => void,
   ) {
+    this.host = host;
+    this.clock = host.clock;
+    this.startWakeup = new Wakeup(host.clock);
     this.health = health;
     this.lone = lone;
     this.journal = journal;
@@ -121,7 +128,7 @@ export class Roster {
   /** The nodes that could be the home, best first: those that are up, by name. */
   successors(): Contact[] {
     const rank = ({ stage, alarm }: Contact): number =>
-      stage === "admitted" ? (alarm ? 1 : 0) : stage === "apart" ? 3 : 2;
+      stage === "admitted" ? (alarm ? 1 : 0) : stage === "detached" ? 3 : 2;
     return this.contacts()
       .filter(
         (contact) => contact !== this.source && contact.id !== undefined && contact.member.probe.responsive,
@@ -151,7 +158,7 @@ export class Roster {
 
   mode(member: Member): NodeMode {
     const { contact } = member;
-    if (!contact || contact.stage === "apart") return "down";
+    if (!contact || contact.stage === "detached") return "down";
     if (contact !== this.home && (member.leaving || this.has(member, "draining"))) return "draining";
     if (contact.stage !== "admitted") return "joining";
     return contact.alarm ? "blocked" : "up";
@@ -181,7 +188,7 @@ export class Roster {
 
   #elect(): void {
     let record = this.record!;
-    const now = performance.now();
+    const now = this.clock.nowMs();
     const present = new Map(
       this.contacts().flatMap((contact) => (contact.id ? [[contact.id, contact]] : [])),
     );
@@ -191,7 +198,7 @@ export class Roster {
     }
     // A node without links misses clients' declares. It is marked once, as another proxy may find it synced.
     for (const [id, contact] of this.home ? present : []) {
-      if (contact.stage !== "apart" || contact.behind || id === record.home.node) continue;
+      if (contact.stage !== "detached" || contact.behind || id === record.home.node) continue;
       contact.behind = true;
       record = setMark(record, id, "stale", true);
     }
@@ -222,18 +229,17 @@ export class Roster {
     this.#keep(record);
     for (const [id, contact] of present) {
       if (contact.stage !== "admitted" || !has(record, id, "stale")) continue;
-      contact.stage = "attached";
-      contact.reason = "another proxy found it behind the home";
+      contact.advance("demote", "another proxy found it behind the home");
       contact.wantSync();
     }
   }
 
   #serve(): void {
     const { source, home } = this;
-    if (source?.stage === "attached") source.stage = "admitted";
+    source?.advance("admit");
     if (source && !this.#open) {
-      this.#openedAt ??= performance.now();
-      const late = performance.now() - this.#openedAt > OPENING_MS;
+      this.#openedAt ??= this.clock.nowMs();
+      const late = this.clock.nowMs() - this.#openedAt > OPENING_MS;
       this.#open = late || this.contacts().every(({ tried, stage }) => tried || stage === "admitted");
     }
     // While clients are being attached to a new home, the last one goes on if it still can.

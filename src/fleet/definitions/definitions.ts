@@ -1,7 +1,6 @@
 /** The kinds of thing that sync copies: how each is listed, named, compared and deleted. Pure. */
 
 import { path, unquoteLongIntegers } from "../rabbit/management.ts";
-import { RECORD_NAME } from "../record/record.ts";
 
 /** In the order in which they depend on each other. Each is also its list's name in an import. */
 export const KINDS = [
@@ -17,6 +16,9 @@ export const KINDS = [
   "bindings",
 ] as const;
 export type Kind = (typeof KINDS)[number];
+
+/** The global parameter that holds the fleet's record. */
+export const RECORD_NAME = "warren";
 
 /** Exchanges that `drain --move` uses on the home for a moment. */
 export const MOVE_EXCHANGE_PREFIX = "warren.move.";
@@ -48,6 +50,18 @@ export interface Item {
 
 export type Items = ReadonlyMap<string, Item>;
 export type Snapshot = Readonly<Record<Kind, Items>>;
+
+/** A lasting difference between a node and the home. */
+export interface Drift {
+  readonly what: string;
+  /**
+   * `differs`: the node cannot stand in for the home. `awaited`: it can, but a client's own queue is not on
+   * it. `settling`: an empty queue is about to go. `kept`: it changes nothing for clients.
+   */
+  readonly effect: "differs" | "awaited" | "settling" | "kept";
+  /** Clients' logins could be refused over it. */
+  readonly access: boolean;
+}
 
 interface Shape {
   readonly list: string;
