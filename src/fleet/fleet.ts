@@ -40,6 +40,16 @@ export interface FleetOptions {
   readonly traffic: Traffic;
 }
 
+export interface NodeApi {
+  readonly node: string;
+  readonly home: boolean;
+  /** Undefined while the node is down. */
+  readonly management: Management | undefined;
+  /** It has every purge and removal, so its messages are clients' to have. */
+  readonly current: boolean;
+  readonly depths: Depths | undefined;
+}
+
 /** An edit of the home's definitions that is under way. */
 export interface Edit {
   readonly management: Management;
@@ -218,6 +228,20 @@ export class Fleet {
 
   adopt(name: string, confirmed: boolean): Promise<Adoption> {
     return this.#inTurn(() => adopt(this.#roster, this.#roster.member(name), confirmed));
+  }
+
+  /** The management API of each node that has joined the fleet. */
+  apis(): NodeApi[] {
+    const roster = this.#roster;
+    return roster.members
+      .filter((member) => roster.lone || roster.idOf(member) !== undefined)
+      .map((member) => ({
+        node: member.name,
+        home: member.contact !== undefined && member.contact === roster.source,
+        management: member.contact?.management,
+        current: member.contact !== undefined && member.contact.stage !== "detached",
+        depths: member.depths,
+      }));
   }
 
   /** The home's management API, for reading. */
