@@ -2,8 +2,9 @@
 
 import { once } from "node:events";
 import type { NodeAddress, NodeConfig } from "../config/config.ts";
+import { RECORD_NAME } from "../fleet/own.ts";
 import { connectSocket, grantAdvice, loginAdvice, shellWord, withAmqp } from "../fleet/rabbit/connect.ts";
-import { RECORD_NAME, type Snapshot } from "../fleet/definitions/definitions.ts";
+import type { Snapshot } from "../fleet/definitions/definitions.ts";
 import { Management, ManagementError } from "../fleet/rabbit/management.ts";
 import { Reader } from "../fleet/definitions/reader.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";

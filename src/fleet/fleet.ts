@@ -3,6 +3,7 @@ import type { Config, NodeAddress, NodeConfig } from "../config/config.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
 import type { Clock, FleetHost } from "./host.ts";
+import type { Peers } from "./peers/peers.ts";
 import type { Depths } from "./rabbit/depths.ts";
 import { countQueues, Drainer } from "./move/drain.ts";
 import { syncEdit } from "./sync/flush.ts";
@@ -70,17 +71,22 @@ export class Fleet {
   #commands: Promise<unknown> = Promise.resolve();
   #counting: { at: number; done: Promise<unknown> } | undefined;
   #syncedAt: number;
+  #tickedAt: number;
   #viewOwed = false;
 
   constructor({ host, nodes, health, log, traffic }: FleetOptions) {
     this.#nodes = nodes;
     this.#clock = host.clock;
-    this.#syncedAt = host.clock.nowMs();
+    this.#syncedAt = this.#tickedAt = host.clock.nowMs();
     this.#journal = new Journal(host.clock, log);
     this.#loops = new Loops(host.clock, this.#journal);
     this.#roster = new Roster(host, health, nodes.length === 1, this.#journal, this.#loops, traffic, () =>
       this.#report(),
     );
+  }
+
+  get peers(): Peers {
+    return this.#roster.peers;
   }
 
   /** Returns without waiting for any node. */
@@ -97,6 +103,7 @@ export class Fleet {
   async stop(): Promise<void> {
     this.#abort.abort();
     this.#roster.stopped = true;
+    await this.peers.leave();
     await Promise.all(this.#roster.members.map((member) => this.#retire(member)));
   }
 
@@ -308,7 +315,7 @@ export class Fleet {
 
   #newContact(member: Member): Contact {
     const roster = this.#roster;
-    const contact: Contact = new Contact(member, (snapshot, ageMs) => {
+    const contact: Contact = new Contact(member, roster.peers, (snapshot, ageMs) => {
       if (roster.source === contact && roster.members.length > 1)
         roster.traffic.setTopology(topologyOf(snapshot), ageMs);
     });
@@ -324,6 +331,7 @@ export class Fleet {
         wakeup: contact.watchWakeup,
         turn: () => watch(roster, contact),
       });
+      this.#loops.run({ name: "peers", node, signal, turn: () => contact.mailbox.turn(signal) });
       this.#loops.run({ name: "sync", node, signal, wakeup: contact.syncWakeup, turn: () => joiner.turn() });
       this.#loops.run({
         name: "drain",
@@ -339,6 +347,8 @@ export class Fleet {
   #tick(): number {
     const roster = this.#roster;
     const now = this.#clock.nowMs();
+    this.peers.tick(Math.min(now - this.#tickedAt, 2 * CLOCK_MS));
+    this.#tickedAt = now;
     const costMs = roster.source?.reader.costMs ?? 0;
     const gapMs = Math.min(Math.max(SYNC_EVERY_MS, SYNC_COST_SHARE * costMs), LONGEST_SYNC_GAP_MS);
     if (!roster.lone && now - this.#syncedAt >= gapMs) {

@@ -4,7 +4,7 @@ import { UserError } from "../support/errors.ts";
 import { describe } from "./definitions/definitions.ts";
 import { found, resume, witnesses } from "./record/founding.ts";
 import { flush } from "./sync/flush.ts";
-import { claim, enlist, exchange, exchangeAll, identify } from "./record/keeper.ts";
+import { claim, enlist, exchange, exchangeAll, identify, save } from "./record/keeper.ts";
 import type { Contact, Member } from "./record/member.ts";
 import { plan } from "./definitions/plan.ts";
 import { fleetsOf } from "./record/quorum.ts";
@@ -159,14 +159,6 @@ async function recordedId(roster: Roster, member: Member): Promise<string> {
     throw new UserError(`node ${member.name} has not joined the fleet: ${why}`);
   }
   return id;
-}
-
-/** Other proxies learn of a change only from the nodes. */
-async function save(roster: Roster): Promise<void> {
-  const contacts = roster.contacts().filter(({ id }) => id);
-  if ((await exchangeAll(roster, contacts)).includes(true)) return;
-  const why = contacts[0]?.trouble ?? "no node answers";
-  throw new UserError(`this proxy obeys, but others will not until it can write the record: ${why}`);
 }
 
 function readable(roster: Roster): Contact[] {

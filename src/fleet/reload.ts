@@ -4,7 +4,7 @@ import { passiveDeclare } from "../amqp/passive.ts";
 import type { NodeAddress, NodeConfig } from "../config/config.ts";
 import { formatAddress } from "../support/address.ts";
 import { messageOf, UserError } from "../support/errors.ts";
-import { RECORD_NAME } from "./definitions/definitions.ts";
+import { RECORD_NAME } from "./own.ts";
 import { type FleetHost, sleep } from "./host.ts";
 import { ChannelClosed, LoginRefused, withChannel } from "./rabbit/byte-channel.ts";
 import { mayHoldMessages, totalMessages, TOTALS_LAG_MS } from "./rabbit/depths.ts";

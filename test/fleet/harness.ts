@@ -118,6 +118,7 @@ export async function canLogIn(port: number, username: string, password: string)
 export async function names(node: Rabbit, list: string) {
   return (await node.api<{ name: string }[]>("GET", `${list}?disable_stats=true`))
     .map(({ name }) => name)
+    .filter((name) => !name.startsWith("warren.peer") && name !== "warren.lock")
     .sort();
 }
 
@@ -130,9 +131,11 @@ export async function definitions(node: Rabbit) {
   const { global_parameters, users, ...rest } = await node.api<Record<string, any>>("GET", "/definitions");
   const lists = {
     ...rest,
+    exchanges: rest.exchanges.filter(({ name }) => name !== "warren.peers"),
+    bindings: rest.bindings.filter(({ source }) => source !== "warren.peers"),
     users: users.filter(({ name }) => name !== ADMIN.username),
     global_parameters: global_parameters.filter(
-      ({ name }) => !/^(warren|internal_cluster_id|cluster_name|cluster_tags)$/.test(name),
+      ({ name }) => !/^(warren(\.shared\..*)?|internal_cluster_id|cluster_name|cluster_tags)$/.test(name),
     ),
   };
   const text = (row: object) => JSON.stringify(Object.entries(row).sort(([x], [y]) => (x < y ? -1 : 1)));

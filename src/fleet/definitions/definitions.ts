@@ -1,5 +1,6 @@
 /** The kinds of thing that sync copies: how each is listed, named, compared and deleted. Pure. */
 
+import { isOwnExchange, isOwnParameter, isOwnQueue } from "../own.ts";
 import { path, unquoteLongIntegers } from "../rabbit/management.ts";
 
 /** In the order in which they depend on each other. Each is also its list's name in an import. */
@@ -16,12 +17,6 @@ export const KINDS = [
   "bindings",
 ] as const;
 export type Kind = (typeof KINDS)[number];
-
-/** The global parameter that holds the fleet's record. */
-export const RECORD_NAME = "warren";
-
-/** Exchanges that `drain --move` uses on the home for a moment. */
-export const MOVE_EXCHANGE_PREFIX = "warren.move.";
 
 /** One object from the management API. Each kind has only some of these fields. */
 export interface Row {
@@ -76,7 +71,6 @@ interface Shape {
 }
 
 const NODE_OWN_PARAMETERS = new Set([
-  RECORD_NAME,
   "internal_cluster_id",
   "cluster_name",
   "cluster_tags",
@@ -128,7 +122,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     content: (row) => row["value"],
     path: (row) => path`/global-parameters/${row.name}`,
     label: (row) => `global parameter ${quote(row.name)}`,
-    skip: (row) => NODE_OWN_PARAMETERS.has(row.name),
+    skip: (row) => NODE_OWN_PARAMETERS.has(row.name) || isOwnParameter(row.name),
   },
   parameters: {
     list: "/parameters",
@@ -151,7 +145,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     path: (row) => path`/exchanges/${row.vhost}/${row.name}`,
     reread: (row) => path`/exchanges/${row.vhost}/${row.name}?disable_stats=true`,
     label: (row) => inVhost(`exchange ${quote(row.name)}`, row),
-    skip: ({ name }) => name === "" || name.startsWith("amq.") || name.startsWith(MOVE_EXCHANGE_PREFIX),
+    skip: ({ name }) => name === "" || name.startsWith("amq.") || isOwnExchange(name),
   },
   queues: {
     list: "/queues?disable_stats=true",
@@ -165,6 +159,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     path: (row) => path`/queues/${row.vhost}/${row.name}`,
     reread: (row) => path`/queues/${row.vhost}/${row.name}?disable_stats=true`,
     label: (row) => inVhost(`${row["exclusive"] === true ? "exclusive " : ""}queue ${quote(row.name)}`, row),
+    skip: ({ name }) => isOwnQueue(name),
   },
   bindings: {
     list: "/bindings",
@@ -185,7 +180,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
           `with key ${quote(row.routing_key)}`,
         row,
       ),
-    skip: ({ source }) => source === "" || source.startsWith(MOVE_EXCHANGE_PREFIX),
+    skip: ({ source }) => source === "" || isOwnExchange(source),
   },
 };
 

@@ -11,7 +11,7 @@ import { MiB } from "../../support/units.ts";
 import type { Endpoint } from "../host.ts";
 import { ByteChannel, ChannelClosed, type Command } from "../rabbit/byte-channel.ts";
 import { shellWord } from "../rabbit/connect.ts";
-import { MOVE_EXCHANGE_PREFIX } from "../definitions/definitions.ts";
+import { MOVE_EXCHANGE_PREFIX } from "../own.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
 
 const MAX_BATCH_MESSAGES = 256;

@@ -4,6 +4,7 @@ import { fromText } from "../../amqp/text.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { messageOf } from "../../support/errors.ts";
 import type { Endpoint } from "../host.ts";
+import { isOwnQueue } from "../own.ts";
 import { ChannelClosed, LoginRefused, withChannel } from "./byte-channel.ts";
 import { ManagementError, type Management } from "./management.ts";
 
@@ -42,7 +43,7 @@ interface Totals {
 }
 
 export async function readDepths(management: Management): Promise<QueueDepth[]> {
-  const rows = await management.list<Totals>(TOTALS);
+  const rows = (await management.list<Totals>(TOTALS)).filter(({ name }) => !isOwnQueue(name));
   return rows.map(
     ({ vhost, name, type, exclusive, messages_ready: ready, messages_unacknowledged: unacked }) => ({
       vhost,

@@ -1,7 +1,7 @@
 /** Reads each node's record, merges it into this proxy's, and writes the result back. */
 
 import { UserError } from "../../support/errors.ts";
-import { RECORD_NAME } from "../definitions/definitions.ts";
+import { RECORD_NAME } from "../own.ts";
 import { ManagementError } from "../rabbit/management.ts";
 import { hashId, type Contact } from "./member.ts";
 import { plan } from "../definitions/plan.ts";
@@ -40,6 +40,14 @@ export async function exchangeAll(roster: Roster, contacts = roster.contacts()):
   return Promise.all(contacts.map((contact) => exchange(roster, contact)));
 }
 
+/** Resolves once a node has the record and the shared values as they are now. */
+export async function save(roster: Roster): Promise<void> {
+  const contacts = roster.contacts().filter(({ id }) => id);
+  if ((await exchangeAll(roster, contacts)).includes(true)) return;
+  const why = contacts[0]?.trouble ?? "no node answers";
+  throw new UserError(`this proxy obeys, but others will not until it can write the record: ${why}`);
+}
+
 /** Resolves to whether it worked. If not, `contact.trouble` says why. */
 export function exchange(roster: Roster, contact: Contact): Promise<boolean> {
   // One that has not begun yet serves every caller, so the queue of them cannot grow.
@@ -58,7 +66,15 @@ async function exchangeOnce(roster: Roster, contact: Contact): Promise<boolean> 
       }
       if (found.kind === "newer" || (found.kind === "unreadable" && !contact.id))
         throw unusable(contact, found);
-      if (roster.record && contact.id) await write(contact, roster.record, contact.id);
+      if (!roster.record || !contact.id) return;
+      const { shared, record } = roster;
+      shared.merge(await contact.store.read(record.fleet));
+      await write(contact, roster.record, contact.id);
+      await contact.store.write(
+        record.fleet,
+        [...shared.rows()].filter((row) => contact.store.lacks(row)),
+      );
+      await contact.store.compact(shared);
     });
     contact.trouble = undefined;
   } catch (error) {

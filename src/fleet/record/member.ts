@@ -1,6 +1,9 @@
 import { createHash } from "node:crypto";
 import type { NodeConfig } from "../../config/config.ts";
 import type { Endpoint, FleetHost } from "../host.ts";
+import type { Mailbox } from "../peers/mailbox.ts";
+import type { Peers } from "../peers/peers.ts";
+import { Store } from "../peers/store.ts";
 import { type Stage, stageAfter, type StageEvent } from "../stages.ts";
 import { Wakeup } from "../wakeup.ts";
 import type { Drift, Snapshot } from "../definitions/definitions.ts";
@@ -58,6 +61,8 @@ export class Contact {
   readonly host: FleetHost;
   readonly life: number;
   readonly reader: Reader;
+  readonly store: Store;
+  readonly mailbox: Mailbox;
   readonly watchWakeup: Wakeup;
   readonly syncWakeup: Wakeup;
   readonly drainWakeup: Wakeup;
@@ -97,7 +102,7 @@ export class Contact {
   readonly #abort = new AbortController();
   #connectedFor: { generation: number; config: NodeConfig };
 
-  constructor(member: Member, onRead: (snapshot: Snapshot, ageMs: number) => void) {
+  constructor(member: Member, peers: Peers, onRead: (snapshot: Snapshot, ageMs: number) => void) {
     const { clock } = member.host;
     this.member = member;
     this.host = member.host;
@@ -107,6 +112,8 @@ export class Contact {
     this.life = member.probe.life;
     this.management = new Management(this.host, member.config, member.probe.index);
     this.#connectedFor = { generation: member.probe.generation, config: member.config };
+    this.store = new Store(this.host, () => this.management);
+    this.mailbox = peers.newMailbox(() => this.endpoint, this.signal);
     this.reader = new Reader(clock, () => this.management, onRead);
   }
 
@@ -141,6 +148,7 @@ export class Contact {
     this.management.close();
     this.management = new Management(this.host, config, probe.index);
     this.brokers = undefined;
+    void this.mailbox.close();
     this.wantSync();
   }
 

@@ -4,6 +4,8 @@ import type { Config } from "../../config/config.ts";
 import type { FleetView, NodeMode } from "../../core/fleet-view.ts";
 import { UserError } from "../../support/errors.ts";
 import type { Clock, FleetHost } from "../host.ts";
+import { Peers } from "../peers/peers.ts";
+import { Shared } from "../peers/shared.ts";
 import { Wakeup } from "../wakeup.ts";
 import type { Snapshot } from "../definitions/definitions.ts";
 import type { Journal } from "../journal.ts";
@@ -42,6 +44,8 @@ export class Roster {
 
   readonly host: FleetHost;
   readonly clock: Clock;
+  readonly peers: Peers;
+  readonly shared: Shared;
   readonly journal: Journal;
   readonly #loops: Loops;
   readonly traffic: Traffic;
@@ -70,6 +74,14 @@ export class Roster {
     this.startWakeup = new Wakeup(host.clock);
     this.health = health;
     this.lone = lone;
+    this.peers = new Peers(host.randomId(), host.clock, (topic, err) =>
+      journal.log.error({ topic, err }, "cannot answer a peer"),
+    );
+    this.shared = new Shared(host.clock, () => false);
+    this.shared.onChange(() => {
+      for (const contact of this.contacts()) contact.watchWakeup.wake();
+      this.decide();
+    });
     this.journal = journal;
     this.#loops = loops;
     this.traffic = traffic;

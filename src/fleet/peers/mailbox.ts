@@ -1,0 +1,165 @@
+/** This proxy's presence on one node: an exclusive queue, and a way to write to the other proxies' queues. */
+
+import {
+  BODY_FRAME,
+  frame,
+  FRAME_OVERHEAD,
+  frameEnd,
+  HEADER_FRAME,
+  PAYLOAD_OFFSET,
+} from "../../amqp/frames.ts";
+import { EMPTY, encodeMethod } from "../../amqp/methods.ts";
+import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
+import { encodeTable, stringField } from "../../amqp/tables.ts";
+import { MiB } from "../../support/units.ts";
+import { PEER_EXCHANGE, PEER_QUEUE_PREFIX } from "../own.ts";
+import type { Endpoint } from "../host.ts";
+import { AmqpError, ByteChannel, CHANNEL, type Command } from "../rabbit/byte-channel.ts";
+import { Wakeup } from "../wakeup.ts";
+
+const HEARTBEAT_S = 3;
+const OPEN_TIMEOUT_MS = 10_000;
+const RETRY_MS = 500;
+/** A refusal costs the broker a line in its log. */
+const RETRY_REFUSED_MS = 60_000;
+const FOREVER_MS = 2 ** 30;
+const GOODBYE_MS = 250;
+/** Past this, messages are dropped: a peer that misses one counts as silent. */
+const MAX_BACKLOG_BYTES = 8 * MiB;
+const USER_ID_FLAG = 0x0010;
+/** The class, weight and body size, which come before a header frame's properties. */
+const HEADER_START_BYTES = 12;
+
+/** A vhost's default type must not apply. */
+export const CLASSIC: Buffer = encodeTable([["x-queue-type", stringField("classic")]]);
+
+export interface Post {
+  /** The queue is in place, so others may be told. */
+  opened(mailbox: Mailbox): void;
+  received(text: string): void;
+}
+
+export class Mailbox {
+  /** Why it is closed, if the node said. */
+  problem: string | undefined;
+  readonly #self: string;
+  readonly #endpoint: () => Endpoint;
+  readonly #post: Post;
+  readonly #ended: Wakeup;
+  /** The reader never publishes, so an alarm cannot block it. */
+  #open: { reader: ByteChannel; writer: ByteChannel; properties: Buffer } | undefined;
+
+  constructor(self: string, endpoint: () => Endpoint, post: Post) {
+    this.#self = self;
+    this.#endpoint = endpoint;
+    this.#post = post;
+    this.#ended = new Wakeup(endpoint().host.clock);
+  }
+
+  get isOpen(): boolean {
+    return this.#open !== undefined;
+  }
+
+  /** One life of its connections. Resolves to how long to rest before the next. */
+  async turn(signal: AbortSignal): Promise<number> {
+    const endpoint = this.#endpoint();
+    const properties = propertiesOf(endpoint.node.username);
+    const options = { purpose: "peers", timeoutMs: OPEN_TIMEOUT_MS, heartbeatS: HEARTBEAT_S, signal };
+    let ended = false;
+    const end = (): void => {
+      ended = true;
+      this.#ended.wake();
+    };
+    const take = ({ method, bytes }: Command): boolean => {
+      if (method.name === "basic.deliver") this.#delivered(bytes, properties);
+      else if (method.name === "basic.cancel" || method.name === "channel.close") end();
+      return method.name === "basic.deliver";
+    };
+    const reader = new ByteChannel(endpoint, { ...options, take, ended: end });
+    const writer = new ByteChannel(endpoint, { ...options, take, ended: end });
+    try {
+      await Promise.all([reader.open(), writer.open()]);
+      await this.#subscribe(reader);
+      this.#open = { reader, writer, properties };
+      this.problem = undefined;
+      this.#post.opened(this);
+      while (!ended) await this.#ended.wait(FOREVER_MS);
+    } catch (error) {
+      if (!(error instanceof AmqpError)) throw error;
+      this.problem = error.message;
+      if (error.replyCode === 403) return RETRY_REFUSED_MS;
+    } finally {
+      this.#open = undefined;
+      await Promise.all([reader.close(GOODBYE_MS), writer.close(GOODBYE_MS)]);
+    }
+    return RETRY_MS;
+  }
+
+  /** Leaves politely, or to move to another broker of the cluster. */
+  async close(): Promise<void> {
+    const open = this.#open;
+    this.#open = undefined;
+    await Promise.all([open?.reader.close(GOODBYE_MS), open?.writer.close(GOODBYE_MS)]);
+  }
+
+  /** To one proxy's queue, or to all by the exchange, which any user of the vhost could bind a queue to. */
+  send(to: string | undefined, body: Buffer): void {
+    if (!this.#open) return;
+    const { writer, properties } = this.#open;
+    if (writer.blocked || writer.backlogBytes > MAX_BACKLOG_BYTES) return;
+    const route =
+      to === undefined
+        ? { exchange: PEER_EXCHANGE, routingKey: "" }
+        : { exchange: "", routingKey: PEER_QUEUE_PREFIX + to };
+    const start = Buffer.alloc(HEADER_START_BYTES);
+    start.writeUInt16BE(60);
+    start.writeUInt32BE(body.length, 8);
+    const frames = [
+      encodeMethod(CHANNEL, {
+        name: "basic.publish",
+        ticket: 0,
+        ...route,
+        mandatory: false,
+        immediate: false,
+      }),
+      frame(HEADER_FRAME, CHANNEL, Buffer.concat([start, properties])),
+    ];
+    const step = writer.frameMax - FRAME_OVERHEAD;
+    for (let at = 0; at < body.length; at += step)
+      frames.push(frame(BODY_FRAME, CHANNEL, body.subarray(at, at + step)));
+    writer.write(Buffer.concat(frames));
+  }
+
+  async #subscribe(reader: ByteChannel): Promise<void> {
+    const queue = PEER_QUEUE_PREFIX + this.#self;
+    const common = { ticket: 0, queue, nowait: false, arguments: EMPTY };
+    await reader.call(
+      { ...passiveDeclare(queue), passive: false, exclusive: true, arguments: CLASSIC },
+      "queue.declare-ok",
+    );
+    const flags = { passive: false, durable: true, autoDelete: true };
+    await reader.call({ ...passiveExchange(PEER_EXCHANGE), ...flags, type: "fanout" }, "exchange.declare-ok");
+    await reader.call(
+      { name: "queue.bind", ...common, exchange: PEER_EXCHANGE, routingKey: "" },
+      "queue.bind-ok",
+    );
+    const consume = { consumerTag: "", noLocal: false, noAck: true, exclusive: false };
+    await reader.call({ name: "basic.consume", ...common, ...consume }, "basic.consume-ok");
+  }
+
+  /** RabbitMQ checks `user_id` against the sender's login, so a client of the vhost cannot pose as a proxy. */
+  #delivered(bytes: Buffer, properties: Buffer): void {
+    const header = frameEnd(bytes, 0);
+    let at = frameEnd(bytes, header);
+    if (!bytes.subarray(header + PAYLOAD_OFFSET + HEADER_START_BYTES, at - 1).equals(properties)) return;
+    const pieces: Buffer[] = [];
+    for (; at < bytes.length; at = frameEnd(bytes, at))
+      pieces.push(bytes.subarray(at + PAYLOAD_OFFSET, frameEnd(bytes, at) - 1));
+    this.#post.received(Buffer.concat(pieces).toString());
+  }
+}
+
+function propertiesOf(username: string): Buffer {
+  const name = Buffer.from(username);
+  return Buffer.concat([Buffer.from([0, USER_ID_FLAG, name.length]), name]);
+}
