@@ -5,8 +5,10 @@ export {
   HandlerAbortedError,
   HandlerError,
   type HandlerErrorOptions,
+  ReplyError,
   RequeueError,
   SendError,
   WarrenError,
 } from "./base/errors.ts";
+export { testMessage } from "./consume/message.ts";
 export type * from "./base/types.ts";

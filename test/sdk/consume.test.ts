@@ -216,7 +216,7 @@ describe("retries", () => {
     const letter = await deadLetter(queue);
     expect(letter.headers).toMatchObject({
       small: 1,
-      "x-warren-dropped-headers": "big",
+      big: headers.big,
       "x-warren-user-id": "guest",
     });
     expect(letter.headers["x-warren-error"]).toBe("é".repeat(1024));
@@ -251,7 +251,7 @@ describe("retries", () => {
     await expect.poll(() => [count("dead-lettered"), count("handled")]).toEqual([1, 1]);
   });
 
-  test("another client's headers pass through a retry, apart from what cannot be encoded", async () => {
+  test("another client's headers pass through a retry", async () => {
     const { mq } = await open({ url });
     const queue = freshName();
     // amqplib gives "!" a meaning of its own. This is how it writes, and reads, a table that has such a key.
@@ -272,7 +272,7 @@ describe("retries", () => {
       ...kept,
       wide: 2 ** 53,
       "x-warren-attempts": 2,
-      "x-warren-dropped-headers": "deep",
+      deep,
     });
   });
 
@@ -368,9 +368,9 @@ describe("duplicates in memory", () => {
   test("a duplicate takes over when the first delivery fails", async () => {
     const { mq, count } = await open({ url });
     const queue = freshName();
-    await mq.sendMessage(queue, "first", { messageId: "same" });
-    await mq.sendMessage(queue, "second", { messageId: "same" });
-    const handle = ({ body }: Message) => body === "first" && sleep(50).then(fail);
+    await Promise.all(range(2).map(() => mq.sendMessage(queue, 1, { messageId: "same" })));
+    let runs = 0;
+    const handle = () => runs++ === 0 && sleep(50).then(fail);
     await mq.consumeMessage(queue, handle, { concurrency: 2, retry: { attempts: 1 } });
     await expect.poll(() => [count("dead-lettered"), count("handled")]).toEqual([1, 1]);
   });

@@ -8,7 +8,7 @@ import { connect, WarrenError } from "../../src/sdk/index.ts";
 import { MAX_DELAY_MS, NAME_BYTES } from "../../src/sdk/base/limits.ts";
 import { RecentIds } from "../../src/sdk/dedup/recent-ids.ts";
 import { queueRoute, rungOf } from "../../src/sdk/base/routes.ts";
-import { consumerSettings } from "../../src/sdk/settings.ts";
+import { consumerSettings } from "../../src/sdk/consume/settings.ts";
 import { listen } from "../../src/support/listen.ts";
 import { until } from "../support/index.ts";
 import { errorOf, range } from "./support.ts";

@@ -49,7 +49,8 @@ beforeAll(async () => {
   url = node.url;
 });
 
-const keyOf = (queue: string, id: string) => `warren:v1:%2F:${queue}:${id}`;
+const keyOf = (queue: string, id: string, redis = server) =>
+  redis.cli("keys", `warren:v2:*:%2F:${queue}:${id}:*`);
 
 describe("one Redis", () => {
   test("competing consumers handle each id once, and a retry is no duplicate", async () => {
@@ -69,8 +70,8 @@ describe("one Redis", () => {
       () => clients.reduce((sum, { count }) => sum + count("handled") + count("duplicate"), 0) === 300,
     );
     expect(done.toSorted((a: any, b: any) => a - b)).toEqual(range(100));
-    expect(await server.cli("get", keyOf(queue, "m7"))).toBe("done");
-    expect(Number(await server.cli("ttl", keyOf(queue, "m7")))).toBeGreaterThan(3000);
+    expect(await server.cli("get", await keyOf(queue, "m7"))).toBe("done");
+    expect(Number(await server.cli("ttl", await keyOf(queue, "m7")))).toBeGreaterThan(3000);
   });
 
   test("the same id in another vhost or queue is another message", async () => {
@@ -98,8 +99,8 @@ describe("one Redis", () => {
     const { mq, count } = await open({ url, dedup });
     await mq.sendMessage(queue, "held", { messageId: "held" });
     await until(() => holder.output.includes("holding"));
-    const lease = await server.cli("get", keyOf(queue, "held"));
-    const expiryMs = async () => Number(await server.cli("pexpiretime", keyOf(queue, "held")));
+    const lease = await server.cli("get", await keyOf(queue, "held"));
+    const expiryMs = async () => Number(await server.cli("pexpiretime", await keyOf(queue, "held")));
     const firstExpiryMs = await expiryMs();
 
     const seen: { body: unknown; attempt: number; atMs: number }[] = [];
@@ -109,7 +110,7 @@ describe("one Redis", () => {
     await mq.sendMessage(queue, "held", { messageId: "held" });
     await mq.sendMessage(queue, "other");
     await until(() => seen.length > 0 && Date.now() > firstExpiryMs + 200);
-    expect([await server.cli("get", keyOf(queue, "held")), seen.map(({ body }) => body)]).toEqual([
+    expect([await server.cli("get", await keyOf(queue, "held")), seen.map(({ body }) => body)]).toEqual([
       lease,
       ["other"],
     ]);
@@ -193,7 +194,7 @@ describe("one Redis", () => {
     await server.cli("client", "kill", "type", "normal");
     await (await open({ url })).mq.sendMessage(queue, 1, { messageId: "secure" });
     expect((await trusting.endWithin(60_000)).code).toBe(0);
-    expect(await server.cli("get", keyOf(queue, "secure"))).toBe("done");
+    expect(await server.cli("get", await keyOf(queue, "secure"))).toBe("done");
   });
 });
 
@@ -269,7 +270,9 @@ describe("behind Sentinel", () => {
     await mq.sendMessage(queue, 2, { messageId: "after" });
     await until(() => count("handled") === 2);
     expect(statuses.map(({ type }) => type)).toContain("redis-unavailable");
-    expect(await master.cli("mget", keyOf(queue, "before"), keyOf(queue, "after"))).toBe("done\ndone");
+    expect(
+      await master.cli("mget", await keyOf(queue, "before", master), await keyOf(queue, "after", master)),
+    ).toBe("done\ndone");
     await mq.close();
   });
 });

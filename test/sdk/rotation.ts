@@ -71,7 +71,8 @@ export async function rotate({ url, group, password, rounds, quick, onRound }: R
     const reader = client(master, password);
     const firstRecorded = async ({ started }: (typeof consumers)[number]) => {
       for (const { id, atMs } of started.filter((run) => run.atMs >= sinceMs)) {
-        const isDone = (await reader.get(`warren:v1:%2F:${queue}:${id}`)) === "done";
+        const [key] = await reader.keys(`warren:v2:*:%2F:${queue}:${id}:*`);
+        const isDone = key !== undefined && (await reader.get(key)) === "done";
         // If it ran twice, the record may be the other consumer's.
         if (isDone && runs.get(id) === 1) return atMs;
       }

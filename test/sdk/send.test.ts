@@ -40,7 +40,7 @@ describe("sendMessage", () => {
       replyTo: "r",
       priority: 3,
     });
-    expect(properties.headers).toEqual({ ...headers, "x-warren-key": "k" });
+    expect(properties.headers).toEqual({ ...headers, "x-warren-key": "k", "x-warren-reply-to-queue": true });
     await broker.use((channel) => channel.assertQueue(queue, { durable: true }));
   });
 
@@ -392,7 +392,7 @@ test("close flushes pending sends and lets Node exit; neither the proxy nor iore
     import { register } from "node:module";
     register("data:text/javascript," + encodeURIComponent(\`
       export function load(url, context, next) {
-        if (/ioredis|x509|zod|dist.(?!sdk|support|certs)/.test(url)) throw new Error("loaded " + url);
+        if (/ioredis|x509|zod|dist.(?!sdk|support|certs|amqp|index)/.test(url)) throw new Error("loaded " + url);
         return next(url, context);
       }\`));
     const { connect } = await import("warrenmq");

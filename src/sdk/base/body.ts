@@ -1,11 +1,16 @@
-import { types } from "node:util";
-import { messageOf } from "../../support/errors.ts";
+import { constants } from "node:buffer";
+import { promisify, types } from "node:util";
+import { brotliDecompress, unzip } from "node:zlib";
+import { codeOf, messageOf } from "../../support/errors.ts";
+import { integer, invalid, oneOf } from "./checks.ts";
 import { DeadLetterError, WarrenError } from "./errors.ts";
-import type { Decoding, Properties, StandardSchema } from "./types.ts";
+import { UNPACKED_BYTES } from "./limits.ts";
+import type { BodyOptions, Decoding, Properties, StandardSchema } from "./types.ts";
 
 export const JSON_TYPE: RegExp = /^\s*[\w.+-]+\/(?:[\w.+-]+\+)?json\s*(?:;|$)/i;
 const TEXT_TYPE = /^\s*text\//i;
 const COMPRESSED = /gzip|deflate|zlib|compress|zstd|^br$/i;
+const ZLIB = /^\s*(?:(?:application\/)?(?:x-)?gzip|deflate|zlib)\s*(?:$|[:,;]\s*utf-?8\s*$)/i;
 const UTF8 = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
 
 export interface Encoded {
@@ -34,34 +39,103 @@ export function encodeBody(body: unknown): Encoded {
 
 function bytesOf(body: unknown): Uint8Array | undefined {
   if (ArrayBuffer.isView(body)) return new Uint8Array(body.buffer, body.byteOffset, body.byteLength);
-  return body instanceof ArrayBuffer ? new Uint8Array(body) : undefined;
+  return types.isAnyArrayBuffer(body) ? new Uint8Array(body) : undefined;
 }
 
 /** Finds what `JSON.stringify` would turn into `null` or `{}` without a word. That has refused cycles by now. */
 function refuseLosses(value: unknown): void {
   if (typeof value === "number" && !Number.isFinite(value)) throw new Error(`JSON has no ${value}`);
   if (typeof value !== "object" || value === null) return;
-  if (typeof (value as { toJSON?: unknown }).toJSON === "function") return;
-  if (Array.isArray(value)) return value.forEach(refuseLosses);
-  if (value.constructor !== Object) {
-    const isOpaque = [types.isMap, types.isSet, types.isPromise, types.isRegExp, types.isAnyArrayBuffer];
-    if (isOpaque.some((is) => is(value))) throw new Error(`JSON has no ${value.constructor.name}`);
+  if (typeof (value as { toJSON?: unknown }).toJSON === "function") {
+    if (types.isDate(value) && Number.isNaN(value.getTime())) throw new Error("it holds an invalid Date");
+    return;
   }
-  for (const item of Object.values(value)) refuseLosses(item);
+  if (Array.isArray(value)) {
+    for (const item of value as unknown[]) {
+      if (typeof item === "function" || typeof item === "symbol")
+        throw new Error(`JSON has no ${typeof item}`);
+      refuseLosses(item);
+    }
+    return;
+  }
+  if (types.isBoxedPrimitive(value)) return refuseLosses(value.valueOf());
+  // An Error, a Map and their like keep what they hold where JSON does not look.
+  const kind = Object.prototype.toString.call(value).slice(8, -1);
+  const items = Object.values(value);
+  const isOpaque =
+    types.isNativeError(value) || types.isMap(value) || types.isSet(value) || types.isPromise(value);
+  if (isOpaque || (kind !== "Object" && items.length === 0)) throw new Error(`JSON has no ${kind}`);
+  for (const item of items) refuseLosses(item);
 }
 
-/** Throws a `DeadLetterError`. A schema is for data, so with one a body of no stated type is read as JSON. */
-export function decodeBody(
+export interface BodySettings<Body> {
+  readonly decoding: Decoding;
+  readonly schema: StandardSchema<Body> | undefined;
+  readonly maxUnpackedBytes: number;
+}
+
+export function bodySettings<Body>(options: BodyOptions<Body>): BodySettings<Body> {
+  const { decode = "auto", schema, maxUnpackedBytes = UNPACKED_BYTES } = options;
+  if (schema !== undefined && typeof schema?.["~standard"]?.validate !== "function") {
+    throw invalid("schema must be a Standard Schema, such as one of Zod, Valibot or ArkType");
+  }
+  return {
+    decoding: oneOf("decode", decode, ["auto", "json", "text", "bytes"]),
+    schema,
+    maxUnpackedBytes: integer("maxUnpackedBytes", maxUnpackedBytes, 1, constants.MAX_LENGTH),
+  };
+}
+
+/** Fails with a `DeadLetterError`. It makes a promise only for a body that is packed or has a schema. */
+export function readBody<Body>(
   raw: Buffer,
   properties: Properties,
-  decoding: Decoding,
-  hasSchema: boolean,
-): unknown {
-  const as = decoding === "auto" ? decodingOf(properties, hasSchema) : decoding;
-  if (as === "bytes") return raw;
+  settings: BodySettings<Body>,
+): Body | Promise<Body> {
+  const { decoding, schema, maxUnpackedBytes } = settings;
+  const { contentType, contentEncoding } = properties;
+  const read = (bytes: Buffer): Body | Promise<Body> => {
+    const as = decoding === "auto" ? decodingOf(contentType, schema !== undefined) : decoding;
+    const body = decodeBody(bytes, contentType, as);
+    return schema ? validateBody(schema, body) : (body as Body);
+  };
+  if (decoding === "bytes" || !contentEncoding || !COMPRESSED.test(contentEncoding)) return read(raw);
+  if (decoding === "auto" && !schema && !unpackerOf(contentEncoding)) return raw as Body;
+  return unpack(raw, contentEncoding, maxUnpackedBytes).then(read);
+}
+
+type Unpacker = (packed: Buffer, options: { maxOutputLength: number }) => Promise<Buffer>;
+
+function unpackerOf(encoding: string): Unpacker | undefined {
+  if (ZLIB.test(encoding)) return promisify(unzip);
+  return encoding.toLowerCase() === "br" ? promisify(brotliDecompress) : undefined;
+}
+
+/** Fails with a `DeadLetterError`. An encoding that is no compression, such as "utf-8", leaves the bytes alone. */
+export async function unpack(
+  raw: Buffer,
+  encoding: string | undefined,
+  maxBytes: number = UNPACKED_BYTES,
+): Promise<Buffer> {
+  if (!encoding || !COMPRESSED.test(encoding)) return raw;
   try {
-    const charset = /;\s*charset="?([\w-]+)/i.exec(properties.contentType ?? "")?.[1];
-    const text = (charset ? new TextDecoder(charset, { fatal: true }) : UTF8).decode(raw);
+    const unpacker = unpackerOf(encoding);
+    if (!unpacker) throw new Error("only gzip, deflate and br are known");
+    return await unpacker(raw, { maxOutputLength: maxBytes });
+  } catch (cause) {
+    const why =
+      codeOf(cause) === "ERR_BUFFER_TOO_LARGE"
+        ? `it grows past the limit of ${maxBytes} bytes`
+        : messageOf(cause);
+    throw new DeadLetterError(`the ${encoding} body cannot be unpacked: ${why}`, { reason: "undecodable" });
+  }
+}
+
+function decodeBody(bytes: Buffer, contentType: string | undefined, as: Decoding): unknown {
+  if (as === "bytes") return bytes;
+  try {
+    const charset = /;\s*charset="?([\w-]+)/i.exec(contentType ?? "")?.[1];
+    const text = (charset ? new TextDecoder(charset, { fatal: true }) : UTF8).decode(bytes);
     return as === "text" ? text : JSON.parse(text.startsWith("\uFEFF") ? text.slice(1) : text);
   } catch (cause) {
     const message = `the body is not ${as === "text" ? "text" : "JSON"}: ${messageOf(cause)}`;
@@ -69,14 +143,14 @@ export function decodeBody(
   }
 }
 
-function decodingOf({ contentType, contentEncoding }: Properties, hasSchema: boolean): Decoding {
-  if (contentEncoding && COMPRESSED.test(contentEncoding)) return "bytes";
+/** A schema is for data, so with one a body of no stated type is read as JSON. */
+function decodingOf(contentType: string | undefined, hasSchema: boolean): Decoding {
   if (!contentType) return hasSchema ? "json" : "bytes";
   if (JSON_TYPE.test(contentType)) return "json";
   return TEXT_TYPE.test(contentType) ? "text" : "bytes";
 }
 
-export async function validateBody<Body>(schema: StandardSchema<Body>, body: unknown): Promise<Body> {
+async function validateBody<Body>(schema: StandardSchema<Body>, body: unknown): Promise<Body> {
   const result = await schema["~standard"].validate(body);
   if (!result.issues) return result.value;
   const issues = result.issues.slice(0, 10).map(({ message, path = [] }) => {

@@ -4,7 +4,7 @@ import { parseDurationMs } from "../../support/units.ts";
 import { WarrenError } from "./errors.ts";
 import { MAX_TIMEOUT_MS, NAME_BYTES, SHORT_STRING_BYTES } from "./limits.ts";
 import { isDeadQueue } from "./routes.ts";
-import type { Duration } from "./types.ts";
+import type { Duration } from "./options.ts";
 
 export function invalid(message: string): WarrenError {
   return new WarrenError("INVALID_OPTION", message);
@@ -41,6 +41,20 @@ export function oneOf<Value>(name: string, value: Value, allowed: readonly Value
   throw invalid(`${name} must be ${allowed.map((choice) => JSON.stringify(choice)).join(" or ")}`);
 }
 
+export function flag(name: string, value: boolean | undefined, byDefault: boolean): boolean {
+  return value === undefined ? byDefault : oneOf(name, value, [true, false]);
+}
+
+export function list<Item>(name: string, value: readonly Item[]): readonly Item[] {
+  if (!Array.isArray(value)) throw invalid(`${name} must be a list`);
+  return value as readonly Item[];
+}
+
+export function optionalSignal(signal: AbortSignal | undefined): AbortSignal | undefined {
+  if (signal === undefined || signal instanceof AbortSignal) return signal;
+  throw invalid("signal must be an AbortSignal");
+}
+
 export function text(name: string, value: string, maxBytes: number = SHORT_STRING_BYTES): string {
   if (typeof value === "string" && value !== "" && Buffer.byteLength(value) <= maxBytes) {
     // It would come back from the broker as another string, and a returned message would not be recognised.
@@ -58,6 +72,10 @@ export function optionalText(name: string, value: string | undefined, maxBytes?:
 export function brokerName(what: string, value: string, maxBytes: number = SHORT_STRING_BYTES): string {
   if (/[\r\n]/.test(text(what, value, maxBytes))) throw invalid(`${what} must not hold a line break`);
   return value;
+}
+
+export function routingKey(value: string): string {
+  return value === "" ? value : brokerName("the routing key", value);
 }
 
 /** The dead letters of a queue with the longest name can be read too. */

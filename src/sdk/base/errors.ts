@@ -1,11 +1,12 @@
 import { UserError } from "../../support/errors.ts";
-import type { Duration } from "./types.ts";
+import type { Duration } from "./options.ts";
 
 export type ErrorCode =
   | "INVALID_OPTION"
   | "INVALID_URL"
   | "INVALID_BODY"
   | "LOGIN_REFUSED"
+  | "PASSWORD"
   | "VHOST_REFUSED"
   | "CERTIFICATE"
   | "UNREACHABLE"
@@ -16,6 +17,8 @@ export type ErrorCode =
   | "TIMEOUT"
   | "ABORTED"
   | "CLOSED"
+  | "HANDLER_FAILED"
+  | "INVALID_REPLY"
   | "LEASE_LOST"
   | "REDIS_UNREACHABLE"
   | "REDIS_REFUSED"
@@ -48,6 +51,18 @@ export class SendError extends WarrenError {
     super(code, `${message}; the message ${details.maybeSent ? "may have been" : "was not"} sent`, details);
     this.messageId = details.messageId;
     this.maybeSent = details.maybeSent;
+  }
+}
+
+/** The answer to a request whose handler failed. The message is that of the handler's error. */
+export class ReplyError extends WarrenError {
+  override readonly name: string = "ReplyError";
+  /** As on a dead letter: "error", "timeout", "invalid", or the handler's own. */
+  readonly reason: string;
+
+  constructor(message: string, reason: string) {
+    super("HANDLER_FAILED", message);
+    this.reason = reason;
   }
 }
 
@@ -87,12 +102,15 @@ export class RequeueError extends Error {
   override readonly name: string = "RequeueError";
   /** The consumer holds the message this long first. 100 ms. */
   readonly delay: Duration | undefined;
+  /** Or it holds the message until this settles. */
+  readonly until: Promise<unknown> | undefined;
 
   constructor(
     message = "put back by its handler",
-    options: ErrorOptions & { readonly delay?: Duration } = {},
+    options: ErrorOptions & { readonly delay?: Duration; readonly until?: Promise<unknown> } = {},
   ) {
     super(message, options);
     this.delay = options.delay;
+    this.until = options.until;
   }
 }

@@ -1,7 +1,7 @@
 /** The headers that the SDK writes. They are a stored format. */
 
 import { invalid } from "./checks.ts";
-import { HEADER_DEPTH, SHORT_STRING_BYTES } from "./limits.ts";
+import { HEADER_BYTES, HEADER_DEPTH, SHORT_STRING_BYTES } from "./limits.ts";
 import { DELAY_HEADER } from "./routes.ts";
 import type { Headers } from "./types.ts";
 
@@ -15,6 +15,15 @@ export const HEADER = {
   expiresAt: "x-warren-expires-at",
   userId: "x-warren-user-id",
   dropped: "x-warren-dropped-headers",
+  /** On the copy of a message that has no id of its own. */
+  id: "x-warren-id",
+  /** Where the original of a copy was published, unless that was straight to its queue or to a topic. */
+  exchange: "x-warren-exchange",
+  routingKey: "x-warren-routing-key",
+  /** `replyTo` names a queue like any other, which a reply creates if it is missing. */
+  lastingReplyTo: "x-warren-reply-to-queue",
+  /** On a reply whose body is the handler's error: the reason. */
+  replyFailed: "x-warren-reply-failed",
 } as const;
 
 const FAILURE_FIELDS = [
@@ -37,20 +46,43 @@ const FIRST = "x-warren-";
 /** The failure in a queue that it reached afterwards, such as that of its dead letters. */
 const LATER = "x-warren-later-";
 
-/** These tell of one journey. With `x-death` the broker would take a second one for a loop, and drop it. */
-const OF_ONE_JOURNEY = new Set<string>([
-  HEADER.format,
-  HEADER.expiresAt,
-  ...FAILURE_FIELDS.flatMap((field) => [FIRST + field, LATER + field]),
+/** What a broker writes, and what steers it. With `x-death` it would take a second delay for a loop. */
+export const OF_THE_BROKER: ReadonlySet<string> = new Set([
   DELAY_HEADER,
   "x-death",
   "x-delivery-count",
+  "x-acquired-count",
   ...["first", "last"].flatMap((end) => ["exchange", "queue", "reason"].map((of) => `x-${end}-death-${of}`)),
 ]);
 
-/** The headers that go on when a message is published again, as a copy or by a handler that forwards them. */
-export function lastingHeaders(headers: Headers): Record<string, unknown> {
-  return Object.fromEntries(Object.entries(headers).filter(([name]) => !OF_ONE_JOURNEY.has(name)));
+/** These tell of one message's journey. */
+const OF_ONE_JOURNEY = new Set<string>([
+  ...OF_THE_BROKER,
+  ...Object.values(HEADER).filter(
+    (name) => name !== HEADER.key && name !== HEADER.userId && name !== HEADER.dropped,
+  ),
+  ...FAILURE_FIELDS.flatMap((field) => [FIRST + field, LATER + field]),
+]);
+
+/** The headers of a new message. A handler may be forwarding those of the one it got. */
+export function ownHeaders(given: Headers): Record<string, unknown> {
+  const entries = Object.entries(plainTable("headers", given));
+  return boundedTable("headers", Object.fromEntries(entries.filter(([name]) => !OF_ONE_JOURNEY.has(name))));
+}
+
+export function optionalArguments(what: string, given: Headers | undefined): Headers | undefined {
+  return given === undefined ? undefined : boundedTable(what, { ...plainTable(what, given) });
+}
+
+function plainTable(what: string, given: Headers): Headers {
+  if (Object.prototype.toString.call(given) === "[object Object]") return given;
+  throw invalid(`${what} must be an object`);
+}
+
+function boundedTable<Table extends Headers>(what: string, table: Table): Table {
+  const sizeBytes = tableBytes(table);
+  if (sizeBytes <= HEADER_BYTES) return table;
+  throw invalid(`the ${what} take ${sizeBytes} bytes, and the limit is ${HEADER_BYTES}`);
 }
 
 export function isFromLaterVersion(headers: Headers): boolean {
@@ -58,22 +90,35 @@ export function isFromLaterVersion(headers: Headers): boolean {
   return typeof version === "number" && version > FORMAT_VERSION;
 }
 
-/** The headers of a copy made for `queue`. Another queue's failure stays, and this queue's is replaced. */
-export function failureHeaders(headers: Headers, queue: string, failure?: Failure): Headers {
-  const firstQueue = headers[`${FIRST}queue`];
-  const isLater = typeof firstQueue === "string" && firstQueue !== queue;
-  const written: Record<string, unknown> = { [HEADER.format]: FORMAT_VERSION };
+/** Headers to set on a copy. One with no value is taken off. */
+export type Changes = Readonly<Record<string, string | number | undefined>>;
+
+/** For a copy made for `queue`. Another queue's failure stays, and this queue's is replaced. */
+export function failureHeaders(headers: Headers, queue: string, failure?: Failure): Changes {
+  const isLater = (firstQueueOf(headers) ?? queue) !== queue;
+  const changes: Record<string, Changes[string]> = {
+    [HEADER.format]: FORMAT_VERSION,
+    [HEADER.expiresAt]: undefined,
+  };
   for (const field of FAILURE_FIELDS) {
-    if (isLater) written[FIRST + field] = headers[FIRST + field];
-    written[(isLater ? LATER : FIRST) + field] = failure?.[field];
+    changes[LATER + field] = undefined;
+    changes[(isLater ? LATER : FIRST) + field] = failure?.[field];
   }
-  return written;
+  return changes;
 }
 
-/** Attempts that failed in another queue do not count in this one. */
+export function firstQueueOf(headers: Headers): string | undefined {
+  return textOf(headers["x-warren-queue"]);
+}
+
+/** One field of the failure in `queue`. What failed in another queue does not count in this one. */
+export function failureIn(headers: Headers, queue: string, field: FailureField): unknown {
+  if (headers["x-warren-queue"] === queue) return headers[FIRST + field];
+  return headers["x-warren-later-queue"] === queue ? headers[LATER + field] : undefined;
+}
+
 export function attemptOf(headers: Headers, queue: string): number {
-  const prefix = headers[`${FIRST}queue`] === queue ? FIRST : LATER;
-  const failed = headers[`${prefix}queue`] === queue ? headers[`${prefix}attempts`] : 0;
+  const failed = failureIn(headers, queue, "attempts");
   return typeof failed === "number" && Number.isSafeInteger(failed) && failed > 0 ? failed + 1 : 1;
 }
 
@@ -84,7 +129,7 @@ export function textOf(value: unknown): string | undefined {
 }
 
 /** At least the size of a header on the wire. It throws for one that cannot be sent as it is. */
-export function headerBytes(name: string, value: unknown, depth = 0, header: string = name): number {
+function headerBytes(name: string, value: unknown, depth = 0, header: string = name): number {
   const nameBytes = Buffer.byteLength(name);
   const refuse = (problem: string): never => {
     throw invalid(`the header "${header.slice(0, 64)}" ${problem}`);

@@ -7,6 +7,11 @@ const DAY_MS = 86_400_000;
 export const CONNECT_TIMEOUT_MS = 10_000;
 /** A silent peer is noticed within three of these, which leaves a send time to try the next URL. */
 export const HEARTBEAT_S = 5;
+/** For consumers, by their timeout. Those with the same one share a connection. */
+export const PATIENT_HEARTBEATS_S: readonly number[] = [24, 60];
+/** How often a password of unknown lifetime is asked for, and the least time between two askings. */
+export const PASSWORD_REFRESH_MS = 60_000;
+export const MIN_PASSWORD_REFRESH_MS = 250;
 export const FIRST_BACKOFF_MS = 100;
 export const MAX_BACKOFF_MS = 2000;
 /** For the answer to a method, after which the connection is dropped. The proxy may wait 15 s for a node. */
@@ -29,13 +34,15 @@ export const WINDOW_BYTES: number = 16 * MiB;
 export const SHORT_STRING_BYTES = 255;
 /** Leaves room for the longest suffix of a delay queue. */
 export const NAME_BYTES = 230;
+export const DELAYED_EXCHANGE_BYTES = 220;
 export const KEY_BYTES: number = KiB;
 export const HEADER_BYTES: number = 32 * KiB;
 export const HEADER_DEPTH = 32;
-/** Of a retry or a dead letter. amqplib encodes at most 64 KiB, and the broker adds its own on the way. */
-export const COPY_HEADER_BYTES: number = 48 * KiB;
 /** The most that a content header frame holds besides its headers. */
 export const PROPERTY_BYTES: number = 2 * KiB + 512;
+/** Left free in a copy's header frame for what the broker adds when a delay ends. */
+export const DEATH_BYTES: number = 3 * KiB;
+export const UNPACKED_BYTES: number = 64 * MiB;
 export const ERROR_BYTES: number = 2 * KiB;
 export const STDERR_BYTES: number = 8 * KiB;
 
@@ -62,7 +69,28 @@ export const MAX_RETRY_DELAY_MS = 600_000;
 export const REQUEUE_DELAY_MS = 100;
 /** Refusals of one retry, after which the message goes to the dead letters instead. */
 export const RETRY_REFUSALS = 5;
+/** Added to the default prefetch, so that other keys go on while some wait for their retry. */
+export const ORDERED_PREFETCH = 100;
+/** Retries in place whose count of attempts outlives their connection. */
+export const REMEMBERED_RETRIES = 65_535;
+export const MAX_RATE = 1_000_000;
+/** Once handlers have kept the event loop this long, it gets a turn for acks and heartbeats. */
+export const LOOP_HOLD_MS = 100;
+export const LOOP_TURN_MS = 5;
+
+/** Returns to a quorum queue that make a message a suspect, and then those that condemn it. */
+export const SUSPECT_RETURNS = 3;
+export const FATAL_RETURNS = 3;
+/** RabbitMQ 4 drops a message that has been returned more often than this, by default. */
+export const DELIVERY_LIMIT = 20;
+/** Suspects that no consumer tries go back to their queue. It outlasts a supervisor's longest backoff. */
+export const SUSPECT_TTL_MS = 900_000;
+
 export const REPLAY_BATCH = 256;
+export const LISTED_LETTERS = 1000;
+export const LISTED_BYTES: number = 512 * MiB;
+/** Reading a quorum queue counts as a return. A dead letter with this many is stored afresh. */
+export const WORN_RETURNS = 2;
 
 export const RETENTION_MS = 3_600_000;
 export const MAX_RETENTION_MS: number = 365 * DAY_MS;
@@ -72,5 +100,7 @@ export const MAX_REMEMBERED_IDS = 8_000_000;
 export const LEASE_MS = 30_000;
 export const MIN_LEASE_MS = 500;
 export const REDIS_TIMEOUT_MS = 2000;
+/** Keys in one call of a script, during which Redis does nothing else. */
+export const REDIS_BATCH = 256;
 /** Between two tries of a claim or a Redis command. */
 export const CLAIM_RETRY_MS = 100;

@@ -1,11 +1,11 @@
 /** The queues and exchanges that the SDK keeps on a broker. Their names are a stored format. */
 
-import { DELAY_DECLARE_MS } from "./limits.ts";
-import type { Need } from "../connection/topology.ts";
+import { DELAY_DECLARE_MS, SUSPECT_TTL_MS } from "./limits.ts";
+import type { Binding, Headers } from "./options.ts";
 
-const TOPICS = "warren.topics";
+export const TOPICS = "warren.topics";
 /** Delayed topic messages arrive here, so that one which no group wants by then is kept. */
-const DUE_TOPICS = "warren.topics.due";
+export const DUE_TOPICS = "warren.topics.due";
 /** A headers exchange ignores names that start with "x-". */
 export const DELAY_HEADER = "warren-delay";
 
@@ -22,6 +22,28 @@ const DELAY_QUEUE_ARGUMENTS = {
 /** A direct reply-to address is no queue, and RabbitMQ returns a mandatory message that it has delivered there. */
 export const REPLY_PREFIX = "amq.rabbitmq.reply-to.";
 
+/** Something that must exist on the broker. Everything the SDK declares is durable. */
+export type Need = {
+  /** Unique to what is declared. */
+  readonly id: string;
+  readonly name: string;
+  readonly args?: Headers | undefined;
+  /** How long a declare is trusted. For the whole session if absent. */
+  readonly maxAgeMs?: number;
+  /** It is looked for, and never made. */
+  readonly isForeign?: boolean;
+} & (
+  | {
+      readonly kind: "queue";
+      /** The caller chose `args`, so a queue with others will not do. */
+      readonly isExact?: boolean;
+      /** No later step would show that it is missing. */
+      readonly needsProof?: boolean;
+    }
+  | { readonly kind: "exchange"; readonly type: string }
+  | { readonly kind: "binding"; readonly exchange: string; readonly pattern: string }
+);
+
 export interface Route {
   /** For errors, such as `the queue "orders"`. */
   readonly label: string;
@@ -30,6 +52,8 @@ export interface Route {
   readonly needs: readonly Need[];
   /** Steer the message to its delay queue. */
   readonly headers?: Readonly<Record<string, string>>;
+  /** It leads to a requester, who may have gone. */
+  readonly isReply?: boolean;
 }
 
 export function deadQueueOf(queue: string): string {
@@ -40,7 +64,12 @@ export function isDeadQueue(queue: string): boolean {
   return queue.endsWith(".dead");
 }
 
-function queueNeed(name: string): Need & { kind: "queue" } {
+export function suspectQueueOf(queue: string): string {
+  return `${queue}.suspect`;
+}
+
+function queueNeed(name: string, args?: Headers): Need & { kind: "queue" } {
+  if (args) return { id: `q${name}\n${JSON.stringify(args)}`, kind: "queue", name, args, isExact: true };
   return { id: `q${name}`, kind: "queue", name };
 }
 
@@ -52,6 +81,10 @@ function bindingNeed(name: string, exchange: string, pattern: string): Need & { 
   return { id: `b${name}\n${exchange}\n${pattern}`, kind: "binding", name, exchange, pattern };
 }
 
+function foreign(need: Need): Need {
+  return { ...need, id: `?${need.id}`, isForeign: true };
+}
+
 const UNCLAIMED = deadQueueOf(TOPICS);
 const DUE_TOPIC_NEEDS: readonly Need[] = [
   queueNeed(UNCLAIMED),
@@ -60,23 +93,83 @@ const DUE_TOPIC_NEEDS: readonly Need[] = [
   { ...exchangeNeed(DUE_TOPICS, "topic"), args: { "alternate-exchange": UNCLAIMED } },
 ];
 
-export function consumerNeeds(queue: string, topics: readonly string[]): Need[] {
-  // Reading dead letters should not leave a "dead.dead" behind. It is still made if one fails.
-  const queues = isDeadQueue(queue) ? [queue] : [queue, deadQueueOf(queue)];
+export interface Intake {
+  readonly queue: string;
+  readonly queueArguments: Headers | undefined;
+  readonly topics: readonly string[];
+  readonly bindings: readonly Binding[];
+}
+
+export function consumerNeeds({ queue, queueArguments, topics, bindings }: Intake): Need[] {
   return [
-    ...queues.map(queueNeed),
+    queueNeed(queue, queueArguments),
+    // Reading dead letters should not leave a "dead.dead" behind. It is still made if one fails.
+    ...(isDeadQueue(queue) ? [] : [queueNeed(deadQueueOf(queue))]),
     ...(topics.length > 0 ? [exchangeNeed(TOPICS, "topic"), ...DUE_TOPIC_NEEDS] : []),
     ...topics.flatMap((topic) => [TOPICS, DUE_TOPICS].map((exchange) => bindingNeed(queue, exchange, topic))),
+    ...bindings.flatMap(({ exchange, routingKey = "", arguments: args, type }) => {
+      const need = bindingNeed(queue, exchange, routingKey);
+      const binding = { ...need, id: `${need.id}\n${JSON.stringify(args)}`, args };
+      return type === undefined ? [binding] : [exchangeNeed(exchange, type), binding];
+    }),
   ];
 }
 
-export function queueRoute(queue: string, delayMs = 0): Route {
-  const label = `the queue "${queue}"`;
-  if (queue.startsWith(REPLY_PREFIX)) return { label, exchange: "", routingKey: queue, needs: [] };
-  if (delayMs === 0) return { label, exchange: "", routingKey: queue, needs: [queueNeed(queue)] };
+export function queueRoute(queue: string, delayMs = 0, args?: Headers): Route {
+  const route = {
+    label: `the queue "${queue}"`,
+    exchange: "",
+    routingKey: queue,
+    needs: [queueNeed(queue, args)],
+  };
+  if (delayMs === 0) return route;
   // The broker cannot return a delayed message, so its queue is looked for each time.
-  const needs = [{ ...queueNeed(queue), maxAgeMs: 0 }];
-  return delayed(queue, { label, exchange: "", routingKey: queue, needs }, delayMs);
+  return delayed(
+    queue,
+    { ...route, needs: [{ ...queueNeed(queue, args), maxAgeMs: 0, needsProof: true }] },
+    delayMs,
+  );
+}
+
+/** A requester's queue is its own to make. One made for it would stay behind, and refuse it when it returns. */
+export function replyRoute(replyTo: string): Route {
+  return { label: `the queue "${replyTo}"`, exchange: "", routingKey: replyTo, needs: [], isReply: true };
+}
+
+/** If no consumer comes back for the suspects, the broker returns them to their queue. */
+export function suspectRoute(queue: string): Route {
+  const name = suspectQueueOf(queue);
+  const args = {
+    ...DELAY_QUEUE_ARGUMENTS,
+    "x-message-ttl": SUSPECT_TTL_MS,
+    "x-dead-letter-exchange": "",
+    "x-dead-letter-routing-key": queue,
+  };
+  return { ...queueRoute(name), needs: [{ ...queueNeed(name), args }] };
+}
+
+export function exchangeRoute(exchange: string, routingKey: string, delayMs = 0): Route {
+  // A publish to a missing exchange would close the channel that other sends share.
+  const need = foreign(exchangeNeed(exchange, ""));
+  const route = {
+    label: `"${routingKey}" on the exchange "${exchange}"`,
+    exchange,
+    routingKey,
+    needs: [need],
+  };
+  if (delayMs === 0) return route;
+  return delayed(
+    `warren.exchange.${exchange}`,
+    { ...route, needs: [{ ...need, maxAgeMs: DELAY_DECLARE_MS }] },
+    delayMs,
+  );
+}
+
+/** The same way, with nothing made. A missing queue shows when the message is returned, unless it is delayed. */
+export function undeclared(route: Route): Route {
+  const isChecked = (need: Need): boolean =>
+    need.kind === "exchange" || (need.kind === "queue" && !!need.needsProof);
+  return { ...route, needs: route.needs.filter(isChecked).map(foreign) };
 }
 
 export function topicRoute(topic: string, delayMs = 0): Route {

@@ -29,6 +29,19 @@ export function pause(durationMs: number, signal: AbortSignal): Promise<void> {
   });
 }
 
+/** Ends when the work settles either way, or the signal aborts. */
+export function pauseUntil(work: Promise<unknown>, signal: AbortSignal): Promise<void> {
+  return new Promise((resolve) => {
+    const end = (): void => {
+      forget();
+      resolve();
+    };
+    const forget = onAbort(signal, end);
+    Promise.resolve(work).then(end, end);
+    if (signal.aborted) end();
+  });
+}
+
 /** Whether the work settled in time, either way. */
 export function settlesWithin(work: Promise<unknown>, timeoutMs: number): Promise<boolean> {
   return new Promise((resolve) => {
@@ -64,24 +77,29 @@ export class Tally {
   }
 }
 
-/** Lets a number of holders in at once, in the order they asked. */
+/** Lets a number of holders in at once, in the order they asked. One that takes every slot is alone. */
 export class Slots {
   #free: number;
-  readonly #waiters = new Fifo<() => void>();
+  readonly #waiters = new Fifo<{ readonly count: number; readonly admit: () => void }>();
 
   constructor(count: number) {
     this.#free = count;
   }
 
-  take(): Promise<void> {
-    if (this.#free === 0) return new Promise((resolve) => this.#waiters.push(resolve));
-    this.#free--;
+  take(count = 1): Promise<void> {
+    if (this.#free < count || this.#waiters.length > 0) {
+      return new Promise((admit) => this.#waiters.push({ count, admit }));
+    }
+    this.#free -= count;
     return Promise.resolve();
   }
 
-  give(): void {
-    const next = this.#waiters.shift();
-    if (next) next();
-    else this.#free++;
+  give(count = 1): void {
+    this.#free += count;
+    for (let next; (next = this.#waiters.peek()) && next.count <= this.#free;) {
+      this.#waiters.shift();
+      this.#free -= next.count;
+      next.admit();
+    }
   }
 }

@@ -46,7 +46,7 @@ export class Connector {
   }
 
   /** The first connection. It gives up where later ones do not, so that a mistake shows at once. */
-  async open(waitMs: number): Promise<void> {
+  async open(waitMs: number): Promise<Session> {
     const deadlineMs = performance.now() + waitMs;
     for (let round = 0; ; round++) {
       const errors = await this.#tryEach();
@@ -57,7 +57,9 @@ export class Connector {
       if (leftMs <= 0) throw combine(errors);
       await pause(Math.min(backoffMs(round), leftMs), this.#closing.signal);
     }
+    const session = this.#session;
     this.#loop = this.#keepOpen();
+    return session;
   }
 
   /** The session, once there is one, or nothing if the signal aborts first. */
@@ -127,6 +129,7 @@ export class Connector {
     this.problem = undefined;
     session.model.on("blocked", (reason: string) => this.#report({ type: "blocked", role, reason }));
     session.model.on("unblocked", () => announce({ type: "unblocked", role }));
+    session.model.on("update-secret-ok", () => this.#report({ type: "password-renewed", role }));
     announce({ type: "connected", role, address: session.address });
   }
 }

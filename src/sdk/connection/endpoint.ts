@@ -3,7 +3,6 @@
 import type { Options } from "amqplib";
 import { formatAddress } from "../../support/address.ts";
 import { WarrenError } from "../base/errors.ts";
-import { HEARTBEAT_S } from "../base/limits.ts";
 
 export interface ParsedUrl {
   readonly host: string;
@@ -78,8 +77,8 @@ export function parseEndpoints(urls: string | readonly string[]): Endpoint[] {
 
 function parseEndpoint(what: string, source: unknown): Endpoint {
   const url = parseUrl(what, source, "amqp", [5672, 5671]);
-  const heartbeat = url.query.get("heartbeat") ?? String(HEARTBEAT_S);
-  if (!/^\d{1,4}$/.test(heartbeat)) {
+  const heartbeat = url.query.get("heartbeat");
+  if (heartbeat !== null && !/^\d{1,4}$/.test(heartbeat)) {
     throw new WarrenError("INVALID_URL", `${what} has a heartbeat that is not 0 to 9999 seconds`);
   }
   const vhost = url.path || "/";
@@ -96,7 +95,7 @@ function parseEndpoint(what: string, source: unknown): Endpoint {
       username: isGuest ? "guest" : url.username,
       password: isGuest ? "guest" : url.password,
       vhost: encodeURIComponent(vhost),
-      heartbeat: Number(heartbeat),
+      heartbeat: heartbeat === null ? undefined : Number(heartbeat),
     },
   };
 }

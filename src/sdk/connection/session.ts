@@ -1,4 +1,3 @@
-import type { Writable } from "node:stream";
 import {
   type Channel,
   type ChannelModel,
@@ -11,7 +10,9 @@ import { socketOf } from "../../certs/dialer.ts";
 import { messageOf } from "../../support/errors.ts";
 import type { Endpoint } from "./endpoint.ts";
 import { WarrenError } from "../base/errors.ts";
-import { FAREWELL_MS, REPLY_TIMEOUT_MS } from "../base/limits.ts";
+import { FAREWELL_MS, HEARTBEAT_S, REPLY_TIMEOUT_MS } from "../base/limits.ts";
+import { adapt, termsOf } from "./amqplib.ts";
+import type { Password } from "./password.ts";
 import type { ClientTls } from "./tls.ts";
 import { Topology } from "./topology.ts";
 import { onAbort, settlesWithin } from "../base/waits.ts";
@@ -21,10 +22,15 @@ export interface SessionSettings {
   readonly connectTimeoutMs: number;
   readonly queueType: string | undefined;
   readonly tls: ClientTls;
+  readonly password: Password | undefined;
+  /** The caller's own choice, as is one in the URL. */
+  readonly heartbeatS: number | undefined;
+  /** Failing that, a heartbeat no shorter than this, since handlers may keep the event loop. 0 is none. */
+  readonly patientHeartbeatS?: number;
 }
 
-function isExternal({ hasLogin }: Endpoint, { tls }: SessionSettings): boolean {
-  return !hasLogin && tls.hasCertificate;
+function isExternal({ hasLogin }: Endpoint, { tls, password }: SessionSettings): boolean {
+  return !hasLogin && !password && tls.hasCertificate;
 }
 
 /** The one place where a new AMQP connection's socket options are made. */
@@ -45,6 +51,8 @@ export class Session {
   readonly model: ChannelModel;
   readonly topology: Topology;
   readonly frameMaxBytes: number;
+  /** Names the fleet, or else the cluster. */
+  readonly origin: string;
   /** Never rejects. */
   readonly ended: Promise<WarrenError>;
   alive = true;
@@ -60,14 +68,32 @@ export class Session {
     const gaveUp = new Promise<never>((_, reject) =>
       onAbort(socket.signal, () => reject(socket.signal.reason)),
     );
-    const opening = async (): Promise<Session> => {
+    const chosenS = endpoint.amqp.heartbeat ?? settings.heartbeatS;
+    const patientS = chosenS === undefined ? settings.patientHeartbeatS : undefined;
+    let hasPassword = settings.password === undefined;
+    const opening = async (heartbeat: number): Promise<Session> => {
+      const password = (await settings.password?.fetch()) ?? endpoint.amqp.password!;
+      hasPassword = true;
       const options = { ...socketOptions(endpoint, settings), signal: socket.signal };
       socket.signal.throwIfAborted();
-      return new Session(endpoint.address, await connect(endpoint.amqp, options), socket, settings);
+      const model = await connect({ ...endpoint.amqp, password, heartbeat }, options);
+      // amqplib takes the broker's heartbeat if that is shorter. Only none at all is longer.
+      if (patientS !== undefined && termsOf(model).heartbeatS < heartbeat) {
+        await model.on("error", () => {}).close();
+        return opening(0);
+      }
+      const session = new Session(endpoint.address, model, socket, settings);
+      if (patientS !== undefined) session.#watchSilence();
+      settings.password?.follow(session, password);
+      return session;
     };
     try {
-      return await Promise.race([opening(), gaveUp]);
+      return await Promise.race([opening(chosenS ?? patientS ?? HEARTBEAT_S), gaveUp]);
     } catch (error) {
+      if (!hasPassword)
+        throw error instanceof WarrenError
+          ? error
+          : new WarrenError("PASSWORD", `the password function gave ${messageOf(error)}`);
       throw explain(endpoint, isExternal(endpoint, settings), socket.signal.reason ?? error);
     } finally {
       clearTimeout(timer);
@@ -84,7 +110,7 @@ export class Session {
     this.address = address;
     this.model = model;
     this.#socket = socket;
-    this.frameMaxBytes = (model.connection as unknown as { frameMax: number }).frameMax;
+    ({ frameMaxBytes: this.frameMaxBytes, origin: this.origin } = termsOf(model));
     this.topology = new Topology(this, settings.queueType);
     // After a protocol error amqplib would wait for the peer's goodbye, with no deadline.
     model.on("error", (error: Error) => this.drop(error.message));
@@ -100,7 +126,7 @@ export class Session {
       });
     });
     settings.tls.dialer.watch(socketOf(model));
-    batchWrites(socketOf(model));
+    adapt(model);
   }
 
   /** Awaits the answer to a method. A broker that gives none loses the connection, which rejects the wait. */
@@ -135,25 +161,30 @@ export class Session {
     await this.ended;
   }
 
+  /** A long heartbeat makes the broker patient with us. We still give up on it as soon as with a short one. */
+  #watchSilence(): void {
+    const socket = socketOf(this.model);
+    let channel: Promise<Channel> | undefined;
+    let readBytes = 0;
+    let silences = 0;
+    const timer = setInterval(() => {
+      silences = socket.bytesRead === readBytes ? silences + 1 : 0;
+      readBytes = socket.bytesRead;
+      if (silences === 1) {
+        channel ??= this.channel();
+        channel.then((opened) => opened.prefetch(1)).catch(() => (channel = undefined));
+      }
+      if (silences === 3) this.drop(`it has been silent for ${3 * HEARTBEAT_S} s`);
+    }, HEARTBEAT_S * 1000).unref();
+    void this.ended.then(() => clearInterval(timer));
+  }
+
   async #adopt<Opened extends Channel>(opening: Promise<Opened>): Promise<Opened> {
     const channel = await this.call(opening);
     if (!this.alive) throw await this.ended;
     channel.on("error", () => {});
     return channel;
   }
-}
-
-/** amqplib makes a system call for each publish and each ack. This makes one for all those of a tick. */
-function batchWrites(socket: Writable): void {
-  const write = socket.write.bind(socket);
-  const flush = (): void => socket.uncork();
-  socket.write = (bytes: Buffer) => {
-    if (socket.writableCorked === 0) {
-      socket.cork();
-      process.nextTick(flush);
-    }
-    return write(bytes);
-  };
 }
 
 function explain(endpoint: Endpoint, external: boolean, error: unknown): WarrenError {

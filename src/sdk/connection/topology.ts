@@ -2,32 +2,21 @@ import type { Channel } from "amqplib";
 import { messageOf } from "../../support/errors.ts";
 import { WarrenError } from "../base/errors.ts";
 import { REMEMBERED_DECLARES } from "../base/limits.ts";
-import type { Session } from "./session.ts";
+import type { Headers } from "../base/options.ts";
+import type { Need } from "../base/routes.ts";
 
 const ACCESS_REFUSED = 403;
 export const NOT_FOUND = 404;
 const RESOURCE_LOCKED = 405;
 const PRECONDITION_FAILED = 406;
 
-type Arguments = Readonly<Record<string, string | number>>;
-
-/** Something that must exist on the broker. Everything the SDK declares is durable. */
-export type Need = {
-  /** Unique to what is declared. */
-  readonly id: string;
-  /** How long a declare is trusted. For the whole session if absent. */
-  readonly maxAgeMs?: number;
-} & (
-  | { readonly kind: "queue"; readonly name: string; readonly args?: Arguments }
-  | { readonly kind: "exchange"; readonly name: string; readonly type: string; readonly args?: Arguments }
-  | {
-      readonly kind: "binding";
-      readonly name: string;
-      readonly exchange: string;
-      readonly pattern: string;
-      readonly args?: Arguments;
-    }
-);
+/** What declaring needs of a session. */
+interface Line {
+  readonly alive: boolean;
+  readonly ended: Promise<WarrenError>;
+  channel(): Promise<Channel>;
+  call<Reply>(reply: Promise<Reply>): Promise<Reply>;
+}
 
 /** The AMQP code with which the broker closed a channel. */
 export function replyCodeOf(error: unknown): number | undefined {
@@ -44,14 +33,14 @@ export function refusal(what: string, error: unknown): WarrenError {
 
 /** Declares on one session, one at a time, on a channel of its own: a refusal closes the channel it is on. */
 export class Topology {
-  readonly #session: Session;
+  readonly #session: Line;
   readonly #queueType: string | undefined;
   /** When each declare was sent, by `performance.now()`. */
   readonly #declaredMs = new Map<string, number>();
   #channel: Channel | undefined;
   #turn: Promise<unknown> = Promise.resolve();
 
-  constructor(session: Session, queueType: string | undefined) {
+  constructor(session: Line, queueType: string | undefined) {
     this.#session = session;
     this.#queueType = queueType;
   }
@@ -88,30 +77,52 @@ export class Topology {
     return work;
   }
 
+  /** The messages that wait in a queue: none if it is missing, or not for this login to see. */
+  depthOf(queue: string): Promise<number> {
+    const work = this.#turn.then(() =>
+      this.#call((channel) => channel.checkQueue(queue)).then(
+        ({ messageCount }) => messageCount,
+        (error: unknown) => tolerate(NOT_FOUND, RESOURCE_LOCKED, ACCESS_REFUSED)(error) && 0,
+      ),
+    );
+    this.#turn = work.catch(() => {});
+    return work;
+  }
+
   async #declare(need: Need, onNew: ((id: string) => void) | undefined): Promise<void> {
     const { name } = need;
     if (need.kind === "binding") {
       await this.#call((channel) => channel.bindQueue(name, need.exchange, need.pattern, need.args));
       return;
     }
+    const isQueue = need.kind === "queue";
+    // A refusal to look does not say that it exists. Mostly the publish or the consumer that follows will tell.
+    const tolerated = [RESOURCE_LOCKED];
+    if (need.isForeign || !(isQueue && need.needsProof)) tolerated.push(ACCESS_REFUSED);
+    if (!need.isForeign) tolerated.push(NOT_FOUND);
     // Looking first accepts a queue with other arguments, and a login that may not configure.
     const found = await this.#call<unknown>((channel) =>
-      need.kind === "queue" ? channel.checkQueue(name) : channel.checkExchange(name),
-    ).then(() => true, tolerate(NOT_FOUND, RESOURCE_LOCKED, ACCESS_REFUSED));
-    if (found !== NOT_FOUND) return;
+      isQueue ? channel.checkQueue(name) : channel.checkExchange(name),
+    ).then(() => true, tolerate(...tolerated));
+    const isMissing = found === NOT_FOUND;
+    const isExact = isQueue && need.isExact === true && !need.isForeign;
+    if (!isMissing && !(isExact && found === true)) return;
+    const args = isQueue ? this.#queueArguments(need.args) : need.args;
     await this.#call<unknown>((channel) =>
-      need.kind === "queue"
-        ? channel.assertQueue(name, { durable: true, arguments: this.#queueArguments(need.args) })
-        : channel.assertExchange(name, need.type, { durable: true, arguments: need.args }),
+      isQueue
+        ? channel.assertQueue(name, { durable: true, arguments: args })
+        : channel.assertExchange(name, need.type, { durable: true, arguments: args }),
     ).catch((error: unknown) => {
-      // Somebody else has just made it, in another way.
-      if (replyCodeOf(error) !== PRECONDITION_FAILED || !/inequivalent/.test(messageOf(error))) throw error;
+      const code = replyCodeOf(error);
+      const isMadeMeanwhile =
+        !isExact && code === PRECONDITION_FAILED && /inequivalent/.test(messageOf(error));
+      const cannotCompare = !isMissing && code === ACCESS_REFUSED;
+      if (!isMadeMeanwhile && !cannotCompare) throw error;
     });
-    if (need.kind === "queue" && this.#queueArguments(need.args)["x-queue-type"] === "quorum")
-      onNew?.(need.id);
+    if (isMissing && args?.["x-queue-type"] === "quorum") onNew?.(need.id);
   }
 
-  #queueArguments(args: Arguments | undefined): Arguments {
+  #queueArguments(args: Headers | undefined): Headers {
     return { ...(this.#queueType !== undefined && { "x-queue-type": this.#queueType }), ...args };
   }
 

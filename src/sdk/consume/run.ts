@@ -1,65 +1,36 @@
 /** One run of a handler. */
 
-import type { Message as Delivered } from "amqplib";
-import { decodeBody, validateBody } from "../base/body.ts";
+import { type Encoded, encodeBody, readBody } from "../base/body.ts";
 import { HandlerAbortedError, HandlerError, RequeueError } from "../base/errors.ts";
-import { attemptOf, HEADER, textOf } from "../base/headers.ts";
-import { ABORT_GRACE_MS } from "../base/limits.ts";
-import type { ConsumerSettings } from "../settings.ts";
-import type { Handler, Headers, Message, Properties } from "../base/types.ts";
+import { ABORT_GRACE_MS, LOOP_TURN_MS } from "../base/limits.ts";
+import { endSpan, inTrace, startRun, type Trace } from "../base/tracing.ts";
+import type { Handler } from "../base/types.ts";
+import { describe } from "../send/failure.ts";
+import type { Delivery } from "./delivery.ts";
+import { messageFor } from "./message.ts";
+import { isLoopOverdue } from "./pace.ts";
+import type { ConsumerSettings } from "./settings.ts";
 
-export type Result = { readonly ok: true } | { readonly ok: false; readonly error: unknown };
+export type Result =
+  { readonly ok: true; readonly reply?: Encoded } | { readonly ok: false; readonly error: unknown };
 
 const SUCCESS: Result = { ok: true };
-
-class RunMessage<Body> implements Message<Body> {
-  body!: Body;
-  readonly messageId: string | undefined;
-  readonly queue: string;
-  readonly topic: string | undefined;
-  readonly key: string | undefined;
-  readonly attempt: number;
-  readonly redelivered: boolean;
-  readonly headers: Headers;
-  readonly properties: Properties;
-  readonly raw: Buffer;
-  readonly #controller: AbortController;
-
-  constructor(queue: string, { fields, properties, content }: Delivered, controller: AbortController) {
-    this.properties = properties;
-    this.headers = this.properties.headers ?? {};
-    this.messageId = this.properties.messageId;
-    this.queue = queue;
-    this.topic = textOf(this.headers[HEADER.topic]);
-    this.key = textOf(this.headers[HEADER.key]);
-    this.attempt = attemptOf(this.headers, queue);
-    this.redelivered = fields.redelivered;
-    this.raw = content;
-    this.#controller = controller;
-  }
-
-  /** A getter, because Node makes the signal at its first use and that costs more than the rest of a message. */
-  get signal(): AbortSignal {
-    return this.#controller.signal;
-  }
-}
 
 export class Run<Body> {
   /** Never rejects, and settles even if the handler does not. */
   readonly result: Promise<Result>;
   readonly #controller = new AbortController();
+  readonly #trace: Trace | undefined;
   #aborted: HandlerAbortedError | undefined;
-  #timer: NodeJS.Timeout;
+  #timer: NodeJS.Timeout | undefined;
   #resolve: ((result: Result) => void) | undefined;
 
-  constructor(settings: ConsumerSettings<Body>, handler: Handler<Body>, delivered: Delivered) {
-    const { timeoutMs } = settings;
+  constructor(settings: ConsumerSettings<Body>, handler: Handler<Body>, delivery: Delivery) {
+    const { trace, messageId, attempt } = delivery;
     this.result = new Promise((resolve) => (this.#resolve = resolve));
-    this.#timer = setTimeout(
-      () => this.abort("TIMEOUT", `the handler timed out after ${timeoutMs} ms`),
-      timeoutMs,
-    );
-    void this.#call(settings, handler, new RunMessage(settings.queue, delivered, this.#controller));
+    this.#trace = trace && startRun(trace, settings.queue, messageId, attempt);
+    this.#startClock(settings.timeoutMs);
+    void inTrace(this.#trace, () => this.#call(settings, handler, delivery));
   }
 
   abort(code: HandlerAbortedError["code"], why: string): void {
@@ -70,18 +41,29 @@ export class Run<Body> {
     this.#controller.abort(error);
   }
 
-  async #call(
-    settings: ConsumerSettings<Body>,
-    handler: Handler<Body>,
-    message: RunMessage<Body>,
-  ): Promise<void> {
-    const { decoding, schema } = settings;
+  #startClock(timeoutMs: number): void {
+    this.#timer = setTimeout(
+      () => this.abort("TIMEOUT", `the handler timed out after ${timeoutMs} ms`),
+      timeoutMs,
+    );
+  }
+
+  async #call(settings: ConsumerSettings<Body>, handler: Handler<Body>, delivery: Delivery): Promise<void> {
     try {
-      const body = decodeBody(message.raw, message.properties, decoding, schema !== undefined);
-      message.body = schema ? await validateBody(schema, body) : (body as Body);
-      if (!this.#aborted) await handler(message);
+      const reading = readBody(delivery.raw, delivery.properties, settings);
+      const body = reading instanceof Promise ? await reading : reading;
+      while (!this.#aborted && isLoopOverdue()) {
+        // Other handlers' time is not this one's.
+        clearTimeout(this.#timer);
+        await new Promise((resolve) => setTimeout(resolve, LOOP_TURN_MS));
+        if (!this.#aborted) this.#startClock(settings.timeoutMs);
+      }
+      const value =
+        this.#aborted ?? (await handler(messageFor(delivery, settings.queue, body, this.#controller)));
       // A handler that returns after an abort may have stopped half-way.
-      this.#end(this.#aborted ? { ok: false, error: this.#aborted } : SUCCESS);
+      if (this.#aborted) throw this.#aborted;
+      const isAsked = settings.replies && delivery.properties.replyTo;
+      this.#end(isAsked ? { ok: true, reply: encodeBody(value ?? null) } : SUCCESS);
     } catch (error) {
       const knowsBetter = error instanceof HandlerError || error instanceof RequeueError;
       const isOwn = !this.#aborted || (this.#aborted.code === "TIMEOUT" && knowsBetter);
@@ -90,8 +72,10 @@ export class Run<Body> {
   }
 
   #end(result: Result): void {
+    if (!this.#resolve) return;
     clearTimeout(this.#timer);
-    this.#resolve?.(result);
+    if (this.#trace) endSpan(this.#trace, result.ok ? undefined : describe(result.error));
+    this.#resolve(result);
     this.#resolve = undefined;
   }
 }

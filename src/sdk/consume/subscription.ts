@@ -1,21 +1,23 @@
-import type { Connector } from "../connection/connector.ts";
-import { Dispatcher, type Feed, type Host } from "./dispatcher.ts";
+import { integer } from "../base/checks.ts";
 import { WarrenError } from "../base/errors.ts";
-import { ABORT_GRACE_MS, FAREWELL_MS, MAX_BACKOFF_MS } from "../base/limits.ts";
-import { consumerNeeds } from "../base/routes.ts";
-import type { Session } from "../connection/session.ts";
-import { closeTimeoutMs, type ConsumerSettings } from "../settings.ts";
-import { refusal } from "../connection/topology.ts";
+import { ABORT_GRACE_MS, FAREWELL_MS, MAX_BACKOFF_MS, MAX_PREFETCH } from "../base/limits.ts";
+import { suspectQueueOf } from "../base/routes.ts";
 import type { CloseOptions, Consumer, Handler } from "../base/types.ts";
-import { backoffMs, onAbort, pause, settlesWithin } from "../base/waits.ts";
+import { backoffMs, onAbort, pause, pauseUntil, settlesWithin } from "../base/waits.ts";
+import type { Connector } from "../connection/connector.ts";
+import type { Session } from "../connection/session.ts";
+import { refusal } from "../connection/topology.ts";
+import { Attachment } from "./attachment.ts";
+import { Delivery, type Host } from "./delivery.ts";
+import { Dispatcher } from "./dispatcher.ts";
+import { closeTimeoutMs, type ConsumerSettings } from "./settings.ts";
+import { Suspects } from "./suspects.ts";
 
-/** One `basic.consume`, on a channel of its own. */
-interface Attachment extends Feed {
-  /** Never rejects. */
-  readonly interrupted: Promise<WarrenError>;
-  cancel(): void;
-  /** The round trip shows that the broker has read every ack. */
-  close(): Promise<unknown>;
+interface Current {
+  readonly attachment: Attachment;
+  readonly suspects: Suspects;
+  /** The suspects that were waiting have been tried, and the queue's own messages are asked for. */
+  isFed: boolean;
 }
 
 /** Keeps a consumer on its queue, through lost connections, closed channels and a deleted queue. */
@@ -27,7 +29,12 @@ export class Subscription<Body> implements Consumer {
   readonly #dispatcher: Dispatcher<Body>;
   readonly #onClosed: () => void;
   readonly #closing = new AbortController();
-  #attachment: Attachment | undefined;
+  #prefetch: number;
+  #current: Current | undefined;
+  /** Aborts at `resume`. */
+  #pause: AbortController | undefined;
+  /** Why the latest try to attach failed. */
+  #problem: WarrenError | undefined;
   #closed: Promise<void> | undefined;
 
   constructor(
@@ -43,14 +50,19 @@ export class Subscription<Body> implements Consumer {
     this.#host = host;
     this.#dispatcher = new Dispatcher(settings, handler, host);
     this.#onClosed = onClosed;
+    this.#prefetch = settings.prefetch;
   }
 
   get active(): boolean {
-    return this.#attachment !== undefined && !this.#attachment.stopped.aborted;
+    return this.#current !== undefined && !this.#current.attachment.stopped.aborted;
   }
 
   get running(): number {
     return this.#dispatcher.running;
+  }
+
+  get paused(): boolean {
+    return this.#pause !== undefined;
   }
 
   /** Resolves at the first attachment. Until then a refusal is the caller's mistake, and is final. */
@@ -61,12 +73,28 @@ export class Subscription<Body> implements Consumer {
     });
     try {
       if (await settlesWithin(first, timeoutMs)) return await first;
-      const why = this.#connector.problem?.message ?? "the broker did not answer";
+      const why = (this.#connector.problem ?? this.#problem)?.message ?? "the broker did not answer";
       throw new WarrenError("TIMEOUT", `could not consume "${this.queue}" in ${timeoutMs} ms: ${why}`);
     } catch (error) {
       await this.close({ timeout: 0 });
       throw error;
     }
+  }
+
+  pause(): void {
+    this.#pause ??= new AbortController();
+    this.#current?.attachment.stop();
+  }
+
+  resume(): void {
+    this.#pause?.abort();
+    this.#pause = undefined;
+  }
+
+  async setPrefetch(prefetch: number): Promise<void> {
+    this.#prefetch = integer("prefetch", prefetch, 1, MAX_PREFETCH);
+    // If this fails the channel has closed, and the next one takes the new value.
+    if (this.#current?.isFed) await this.#feed(this.#current).catch(() => {});
   }
 
   async close(options: CloseOptions = {}): Promise<void> {
@@ -76,104 +104,91 @@ export class Subscription<Body> implements Consumer {
     if (await settlesWithin(this.#closed, timeoutMs)) return;
     this.#dispatcher.abortRuns();
     // Until its handler has stopped, a message should not reach another consumer.
-    await settlesWithin(this.#dispatcher.idle(), ABORT_GRACE_MS + 100);
-    await this.#attachment?.close();
+    if (await settlesWithin(this.#dispatcher.idle(), ABORT_GRACE_MS + 100))
+      await settlesWithin(this.#closed, FAREWELL_MS);
+    await this.#current?.attachment.close();
     this.#onClosed();
   }
 
   async #close(): Promise<void> {
     this.#closing.abort();
-    this.#attachment?.cancel();
-    await this.#dispatcher.idle();
-    await this.#attachment?.close();
+    await this.#detach();
     this.#onClosed();
   }
 
-  async #keepAttached(onAttached: () => void): Promise<void> {
+  /** Finishes the running handlers, and gives the rest back. */
+  async #detach(): Promise<void> {
+    const current = this.#current;
+    current?.attachment.stop();
+    await this.#dispatcher.idle();
+    await current?.suspects.release();
+    await current?.attachment.close();
+  }
+
+  async #keepAttached(onFirst: () => void): Promise<void> {
     const { signal } = this.#closing;
     const { queue } = this;
     let hasAttached = false;
-    for (let failures = 0; ; await pause(backoffMs(failures++), signal)) {
+    const onAttached = (): void => {
+      hasAttached = true;
+      onFirst();
+      this.#host.report({ type: "consuming", queue });
+    };
+    for (let failures = 0; ;) {
+      while (this.#pause && !signal.aborted) {
+        const resumed = this.#pause.signal;
+        await pauseUntil(new Promise((resolve) => onAbort(resumed, () => resolve(undefined))), signal);
+      }
       const session = await this.#connector.whenOpen(signal);
       if (!session) return;
       const startedMs = performance.now();
-      let error: WarrenError;
+      let error: WarrenError | undefined;
       try {
-        const attachment = await this.#attach(session);
-        if (signal.aborted) return;
-        hasAttached = true;
-        onAttached();
-        this.#host.report({ type: "consuming", queue });
-        error = await attachment.interrupted;
+        error = await this.#attend(session, onAttached);
       } catch (caught) {
         if (!session.alive) error = await session.ended;
         else error = caught instanceof WarrenError ? caught : refusal(`a consumer on "${queue}"`, caught);
         if (!hasAttached && session.alive) throw error;
       }
       if (signal.aborted) return;
+      if (!error) {
+        await this.#detach();
+        continue;
+      }
+      this.#problem = error;
       this.#host.report({ type: "consumer-interrupted", queue, error });
-      await this.#attachment?.close();
+      await this.#current?.attachment.close();
       if (performance.now() - startedMs > MAX_BACKOFF_MS) failures = 0;
+      await pause(backoffMs(failures++), signal);
     }
   }
 
-  async #attach(session: Session): Promise<Attachment> {
-    const { queue, topics, prefetch } = this.#settings;
+  /** Consumes on one channel. Resolves to why that ended, or to nothing after a pause or a close. */
+  async #attend(session: Session, onAttached: () => void): Promise<WarrenError | undefined> {
+    const { queue, needs } = this.#settings;
     const nowMs = performance.now();
-    await session.topology.ensure(consumerNeeds(queue, topics), nowMs, nowMs);
-    const channel = await session.channel();
-    const closed = new AbortController();
-    const stopped = new AbortController();
-    const end = (): void => {
-      stopped.abort();
-      closed.abort();
-    };
-    let interrupt!: (error: WarrenError | Promise<WarrenError>) => void;
-    let consumerTag: string | undefined;
-    let closing: Promise<unknown> | undefined;
-    const attachment: Attachment = {
-      ack: (delivered) => {
-        if (closed.signal.aborted) return;
-        try {
-          channel.ack(delivered);
-        } catch {
-          // amqplib is closing the channel over a protocol error, and the message will come again.
-        }
-      },
-      frameMaxBytes: session.frameMaxBytes,
-      closed: closed.signal,
-      stopped: stopped.signal,
-      interrupted: new Promise((resolve) => (interrupt = resolve)),
-      cancel: () => {
-        if (!stopped.signal.aborted && consumerTag) channel.cancel(consumerTag).catch(() => {});
-        stopped.abort();
-      },
-      close: () => {
-        if (!closed.signal.aborted) closing = settlesWithin(session.call(channel.close()), FAREWELL_MS);
-        end();
-        return closing ?? Promise.resolve();
-      },
-    };
-    channel.on("error", (error: unknown) => interrupt(refusal(`the consumer on "${queue}"`, error)));
-    channel.on("close", () => {
-      // Only a connection that is closing takes a channel with it unasked and without an error.
-      if (!closed.signal.aborted) interrupt(session.ended);
-      end();
-    });
-    this.#attachment = attachment;
-    if (!this.#closing.signal.aborted) await session.call(channel.prefetch(prefetch));
-    if (this.#closing.signal.aborted) {
-      await attachment.close();
-      return attachment;
+    await session.topology.ensure(needs, nowMs, nowMs);
+    const hasSuspects = (await session.topology.depthOf(suspectQueueOf(queue))) > 0;
+    const attachment = new Attachment(session, await session.channel(), queue);
+    if (this.#closing.signal.aborted || this.#pause) return attachment.close().then(() => undefined);
+    const suspects = new Suspects(this.#settings, attachment, this.#host, (delivery) =>
+      this.#dispatcher.accept(delivery),
+    );
+    const current = (this.#current = { attachment, suspects, isFed: false as boolean });
+    if (hasSuspects) {
+      onAttached();
+      // Nothing else is taken meanwhile, so a crash counts against no other message.
+      await pauseUntil(suspects.resume(), attachment.stopped);
     }
-    const consuming = channel.consume(queue, (delivered) => {
-      if (delivered) return this.#dispatcher.accept(attachment, delivered);
-      stopped.abort();
-      interrupt(
-        new WarrenError("REFUSED", `the broker cancelled the consumer: "${queue}" may have been deleted`),
-      );
-    });
-    ({ consumerTag } = await session.call(consuming));
-    return attachment;
+    current.isFed = true;
+    await this.#feed(current);
+    if (!hasSuspects && !this.#closing.signal.aborted) onAttached();
+    return attachment.ended;
+  }
+
+  #feed({ attachment, suspects }: Current): Promise<void> {
+    return attachment.consume(this.#prefetch, (delivered) =>
+      suspects.screen(new Delivery(attachment, delivered, this.queue)),
+    );
   }
 }

@@ -1,33 +1,17 @@
 /** The only module that loads ioredis, which alone follows a failover. The client imports it on demand. */
 
+import { once } from "node:events";
+import { isIP } from "node:net";
+import { checkServerIdentity, connect, type ConnectionOptions, type PeerCertificate } from "node:tls";
 import { Redis, type RedisOptions } from "ioredis";
+import { formatAddress } from "../../support/address.ts";
 import { messageOf } from "../../support/errors.ts";
 import type { Store } from "./dedup.ts";
 import { WarrenError } from "../base/errors.ts";
-import type { RedisTarget } from "../settings.ts";
+import { type ScriptName, Scripts } from "./redis-scripts.ts";
+import type { DedupSettings, RedisTarget } from "./settings.ts";
 import type { ClientTls } from "../connection/tls.ts";
 import type { Status } from "../base/types.ts";
-
-/** Each takes the key, the lease's value, and a time in milliseconds. */
-const SCRIPTS = {
-  warrenClaim: `
-    local held = redis.call('GET', KEYS[1])
-    if held == 'done' then return 'done' end
-    if held and held ~= ARGV[1] then return 'busy' end
-    redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-    return 'claimed'`,
-  // It writes even if the lease is gone, because the work was done.
-  warrenComplete: `
-    local held = redis.call('GET', KEYS[1])
-    redis.call('SET', KEYS[1], 'done', 'PX', ARGV[2])
-    if held == ARGV[1] then return 'ok' end
-    return held == 'done' and 'already' or 'lease-lost'`,
-  warrenRelease: `
-    if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end
-    return 'ok'`,
-};
-
-type Scripts = Record<keyof typeof SCRIPTS, (key: string, lease: string, timeMs: number) => Promise<string>>;
 
 /**
  * With ioredis's defaults, a frozen master hangs every command and then acknowledges writes that it goes on
@@ -55,13 +39,21 @@ function failoverOptions(timeoutMs: number): RedisOptions {
 export class RedisStore implements Store {
   readonly #redis: Redis;
   readonly #target: RedisTarget;
+  readonly #settings: DedupSettings;
+  readonly #scripts: Scripts;
   readonly #tls: ClientTls;
   readonly #report: (status: Status) => void;
   #problem: WarrenError | undefined;
   #isClosed = false;
 
-  constructor(target: RedisTarget, tls: ClientTls, report: (status: Status) => void) {
+  constructor(
+    target: RedisTarget,
+    settings: DedupSettings,
+    tls: ClientTls,
+    report: (status: Status) => void,
+  ) {
     this.#target = target;
+    this.#settings = settings;
     this.#tls = tls;
     this.#report = report;
     const redis = new Redis({
@@ -71,7 +63,7 @@ export class RedisStore implements Store {
       lazyConnect: true,
     });
     this.#redis = redis;
-    for (const [name, lua] of Object.entries(SCRIPTS)) redis.defineCommand(name, { numberOfKeys: 1, lua });
+    this.#scripts = new Scripts(redis, settings, (error) => this.#onProblem(error));
     redis.on("error", (error) => this.#onProblem(error));
     redis.on("close", () => this.#onProblem(new Error("the connection closed")));
     redis.on("ready", () => this.#onWorking());
@@ -89,7 +81,7 @@ export class RedisStore implements Store {
   /** Rejects at the first sign of a mistake in the settings. Later failures are ridden out. */
   async open(timeoutMs: number): Promise<void> {
     const redis = this.#redis;
-    const { label, options } = this.#target;
+    const { label, options, prefix } = this.#target;
     const complaints: string[] = [];
     const onComplaint = (error: Error): number => complaints.push(error.message);
     let onError!: (error: Error) => void;
@@ -102,30 +94,33 @@ export class RedisStore implements Store {
         redis.connect().catch(() => {});
       });
       // A login that may not run the scripts, or a replica, would otherwise hold every message for ever.
-      const probe = [`${this.#target.prefix}:v1:probe`, "probe", 1] as const;
-      await (redis as unknown as Scripts).warrenComplete(...probe);
+      await this.#scripts.run("complete", [`${prefix}:v2:probe`], "probe");
     } catch (error) {
+      const why = complaints.length > 0 && isAllSentinels(error) ? complaints.join("; ") : messageOf(error);
+      const tlsProblem = await this.#sentinelTlsProblem(why);
+      const problem = complaints.some((text) => /No such master|invalid reply: null/.test(text))
+        ? new WarrenError("UNKNOWN_MASTER", `no Sentinel knows a master named "${options.name}"`)
+        : explain(label, tlsProblem ?? why);
+      const isAway = problem.code === "REDIS_UNREACHABLE" && !/certificate/i.test(problem.message);
+      if (isAway && this.#settings.handlesWithoutStore) return this.#onProblem(error);
       this.close();
-      if (complaints.some((text) => /No such master|invalid reply: null/.test(text))) {
-        throw new WarrenError("UNKNOWN_MASTER", `no Sentinel knows a master named "${options.name}"`);
-      }
-      throw explain(label, complaints.length > 0 && isAllSentinels(error) ? complaints.join("; ") : error);
+      throw problem;
     } finally {
       clearTimeout(timer);
       redis.off("sentinelError", onComplaint).off("error", onError);
     }
   }
 
-  claim(key: string, token: string, leaseMs: number): ReturnType<Store["claim"]> {
-    return this.#run("warrenClaim", key, token, leaseMs);
+  claim(key: string, formerKey: string, token: string): ReturnType<Store["claim"]> {
+    return this.#run("claim", [key, formerKey], token);
   }
 
-  complete(key: string, token: string, retentionMs: number): ReturnType<Store["complete"]> {
-    return this.#run("warrenComplete", key, token, retentionMs);
+  complete(key: string, token: string): ReturnType<Store["complete"]> {
+    return this.#run("complete", [key], token);
   }
 
   release(key: string, token: string): Promise<unknown> {
-    return this.#run("warrenRelease", key, token, 0);
+    return this.#run("release", [key], token);
   }
 
   close(): void {
@@ -133,25 +128,48 @@ export class RedisStore implements Store {
     this.#redis.disconnect();
   }
 
-  async #run<Answer>(script: keyof Scripts, key: string, token: string, timeMs: number): Promise<Answer> {
-    try {
-      const answer = await (this.#redis as unknown as Scripts)[script](key, `lease:${token}`, timeMs);
+  #run<Answer>(script: ScriptName, keys: readonly string[], token: string): Promise<Answer> {
+    const answering = this.#scripts.run(script, keys, token);
+    if (!this.#problem) return answering as Promise<Answer>;
+    return answering.then((answer) => {
       // A full Redis still answers what needs no write.
-      if (this.#problem && (answer === "claimed" || script === "warrenComplete")) this.#onWorking();
+      if (this.#problem && (answer === "claimed" || script === "complete")) this.#onWorking();
       return answer as Answer;
-    } catch (error) {
-      this.#onProblem(error);
-      throw error;
-    }
+    });
   }
 
   /** ioredis reads these objects anew for each connection, also those to Sentinels that it never tells of. */
   #refreshTls(): void {
     const { tls, sentinelTLS } = this.#redis.options;
-    // Behind Sentinels the host varies, and Node verifies whichever one is dialled.
-    const options = this.#tls.dialer.options(this.#target.options.host);
-    Object.assign(tls!, options);
-    Object.assign(sentinelTLS!, options);
+    Object.assign(tls!, this.#tlsOptions());
+    Object.assign(sentinelTLS!, this.#tlsOptions());
+  }
+
+  /** Behind Sentinels the host varies, and Node verifies whichever one is dialled. */
+  #tlsOptions(): ConnectionOptions {
+    const { options, tlsNames = [] } = this.#target;
+    return {
+      ...this.#tls.dialer.options(options.host),
+      checkServerIdentity: (host, certificate) => checkIdentity(host, certificate, tlsNames),
+    };
+  }
+
+  /** ioredis keeps to itself why a Sentinel's handshake failed, so one is made to find out. */
+  async #sentinelTlsProblem(complaint: string): Promise<string | undefined> {
+    const { secure, options, timeoutMs } = this.#target;
+    if (!secure || !/Connection is closed/.test(complaint)) return undefined;
+    const problems = (options.sentinels ?? []).map(async (address) => {
+      const socket = connect({ ...address, ...this.#tlsOptions() });
+      try {
+        await once(socket, "secureConnect", { signal: AbortSignal.timeout(timeoutMs) });
+        return `${formatAddress(address)}: it hung up, and may need a client certificate`;
+      } catch (error) {
+        return `${formatAddress(address)}: ${messageOf(error)}`;
+      } finally {
+        socket.on("error", () => {}).destroy();
+      }
+    });
+    return (await Promise.all(problems)).join("; ") || undefined;
   }
 
   #onWorking(): void {
@@ -164,6 +182,21 @@ export class RedisStore implements Store {
     this.#problem = explain(this.#target.label, error);
     this.#report({ type: "redis-unavailable", error: this.#problem });
   }
+}
+
+/** Sentinel announces IPs unless it is told otherwise, and certificates mostly name hosts. */
+function checkIdentity(
+  host: string,
+  certificate: PeerCertificate,
+  names: readonly string[],
+): Error | undefined {
+  const error = checkServerIdentity(host, certificate);
+  if (!error || isIP(host) === 0 || names.length === 0) return error;
+  if (names.some((name) => !checkServerIdentity(name, certificate))) return undefined;
+  const named = certificate.subjectaltname ?? "no host";
+  return new Error(
+    `the certificate of ${host} names ${named}: list its name in tlsNames, or have Sentinel announce host names`,
+  );
 }
 
 function isAllSentinels(error: unknown): boolean {

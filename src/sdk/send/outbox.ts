@@ -1,6 +1,8 @@
 import type { ConfirmChannel, Message as Delivered } from "amqplib";
 import { messageOf } from "../../support/errors.ts";
 import { Fifo } from "../../support/fifo.ts";
+import { inTrace } from "../base/tracing.ts";
+import { publishAsWritten } from "../connection/amqplib.ts";
 import type { Connector } from "../connection/connector.ts";
 import { type ErrorCode, SendError } from "../base/errors.ts";
 import { HEADER } from "../base/headers.ts";
@@ -41,12 +43,16 @@ interface Window {
   sizeBytes: number;
 }
 
+/** Readies each new channel before anything is published on it. */
+type SetUp = (channel: ConfirmChannel) => Promise<unknown>;
+
 const NEVER = -Infinity;
 
 /** Holds each message until it is confirmed, and publishes in the order of the calls, over any reconnects. */
 export class Outbox {
   readonly #connector: Connector;
   readonly #maxBytes: number;
+  readonly #setUp: SetUp | undefined;
   readonly #unanswered = new Tally();
   readonly #waiting = new Fifo<Entry>();
   /** Published before, and so ahead of all that wait. */
@@ -60,7 +66,8 @@ export class Outbox {
   #isPreparing = false;
   #isClosed = false;
 
-  constructor(connector: Connector, maxBytes: number) {
+  constructor(connector: Connector, maxBytes: number, setUp?: SetUp) {
+    this.#setUp = setUp;
     this.#connector = connector;
     this.#maxBytes = maxBytes;
     connector.watch(() => this.#pump());
@@ -68,7 +75,7 @@ export class Outbox {
 
   /** A copy is let past the byte limit: its bytes are held anyway, and prefetch bounds them. */
   send(message: Outgoing, timeoutMs: number, signal: AbortSignal | undefined, isCopy = false): Promise<Sent> {
-    const { messageId } = message.properties;
+    const { messageId } = message;
     const sizeBytes = message.content.length + message.headerBytes + SEND_OVERHEAD_BYTES;
     const refuse = (code: ErrorCode, why: string, cause?: unknown): Promise<never> =>
       Promise.reject(new SendError(code, why, { messageId, maybeSent: false, cause }));
@@ -139,7 +146,7 @@ export class Outbox {
 
   #fail(entry: Entry, code: ErrorCode, why: string, cause?: unknown): void {
     if (!entry.message) return;
-    const { messageId } = entry.message.properties;
+    const { messageId } = entry.message;
     entry.answer?.(
       new SendError(code, why, { messageId, maybeSent: entry.maybeSent || entry.inFlight, cause }),
     );
@@ -178,7 +185,11 @@ export class Outbox {
   async #prepare(session: Session, entry: Entry, route: Route): Promise<void> {
     this.#isPreparing = true;
     try {
-      if (!this.#window) this.#open(session, await session.confirmChannel());
+      if (!this.#window) {
+        const channel = await session.confirmChannel();
+        if (this.#setUp) await session.call(this.#setUp(channel));
+        this.#open(session, channel);
+      }
       await session.topology.ensure(route.needs, entry.askedMs, entry.doubtedMs, (id) => this.#park(id));
     } catch (error) {
       if (session.alive) {
@@ -219,19 +230,30 @@ export class Outbox {
   #publish(
     window: Window,
     entry: Entry,
-    { route, content, properties, headerBytes, lifeMs }: Outgoing,
+    { route, content, properties, written, headerBytes, lifeMs, trace }: Outgoing,
   ): void {
     if (lifeMs !== undefined)
       (properties.headers as Record<string, unknown>)[HEADER.expiresAt] = Date.now() + lifeMs;
     const { frameMaxBytes } = window.session;
     try {
       // The broker would close the whole connection, at every resend.
-      if (headerBytes + PROPERTY_BYTES > frameMaxBytes) {
+      if (headerBytes + (written ? 0 : PROPERTY_BYTES) > frameMaxBytes) {
         throw new Error(`they do not fit the broker's frame_max of ${frameMaxBytes} bytes`);
       }
-      window.channel.publish(route.exchange, route.routingKey, content, properties, (nack: unknown) => {
+      const { channel } = window;
+      const onConfirm = (nack: unknown): void => {
         if (this.#window === window) this.#onConfirm(window, entry, !nack);
-      });
+      };
+      const publish = (): unknown =>
+        channel.publish(
+          route.exchange,
+          route.routingKey,
+          content,
+          written ? { mandatory: properties.mandatory } : properties,
+          onConfirm,
+        );
+      // This may be the turn of another send, whose trace an instrumented amqplib would pick up.
+      inTrace(trace, written ? () => publishAsWritten(channel, written, publish) : publish);
     } catch (error) {
       return this.#fail(entry, "INVALID_OPTION", `the headers cannot be sent: ${messageOf(error)}`, error);
     }
@@ -259,7 +281,8 @@ export class Outbox {
         entry.doubtedMs = performance.now();
         this.#again.push(entry);
       } else {
-        this.#fail(entry, "UNROUTABLE", `no queue takes messages for ${route.label}`);
+        const hint = entry.doubtedMs === NEVER ? "" : ", which this login may lack the permission to create";
+        this.#fail(entry, "UNROUTABLE", `no queue takes messages for ${route.label}${hint}`);
       }
     } else if (route) {
       entry.answer?.();

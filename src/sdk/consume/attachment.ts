@@ -1,0 +1,104 @@
+import type { Channel, Message as Delivered } from "amqplib";
+import { WarrenError } from "../base/errors.ts";
+import { FAREWELL_MS } from "../base/limits.ts";
+import { settlesWithin } from "../base/waits.ts";
+import type { Session } from "../connection/session.ts";
+import { refusal } from "../connection/topology.ts";
+import type { Feed } from "./delivery.ts";
+
+/** A consumer's channel. */
+export class Attachment implements Feed {
+  readonly frameMaxBytes: number;
+  readonly closed: AbortSignal;
+  readonly stopped: AbortSignal;
+  /** Why deliveries have ended, or nothing if `stop` ended them. Never rejects. */
+  readonly ended: Promise<WarrenError | undefined>;
+  readonly #session: Session;
+  readonly #channel: Channel;
+  readonly #queue: string;
+  readonly #closed = new AbortController();
+  readonly #stopped = new AbortController();
+  #end!: (why: WarrenError | Promise<WarrenError> | undefined) => void;
+  #consumerTag: string | undefined;
+  #consuming: Promise<unknown> = Promise.resolve();
+  #closing: Promise<unknown> = Promise.resolve();
+
+  constructor(session: Session, channel: Channel, queue: string) {
+    this.frameMaxBytes = session.frameMaxBytes;
+    this.closed = this.#closed.signal;
+    this.stopped = this.#stopped.signal;
+    this.ended = new Promise((resolve) => (this.#end = resolve));
+    this.#session = session;
+    this.#channel = channel;
+    this.#queue = queue;
+    channel.on("error", (error: unknown) => this.#end(refusal(`the consumer on "${queue}"`, error)));
+    channel.on("close", () => {
+      // Only a connection that is closing takes a channel with it unasked and without an error.
+      if (!this.closed.aborted) this.#end(session.ended);
+      this.#stopped.abort();
+      this.#closed.abort();
+    });
+  }
+
+  /** A prefetch holds for consumers made after it, so a second call replaces the consumer. Unacked messages stay. */
+  consume(prefetch: number, onDelivery: (delivered: Delivered) => void): Promise<void> {
+    const channel = this.#channel;
+    const onCancel = (): void => {
+      const why = `"${this.#queue}" may have been deleted, or a message held past the consumer timeout`;
+      this.#stopped.abort();
+      this.#end(new WarrenError("REFUSED", `the broker cancelled the consumer: ${why}`));
+    };
+    const work = this.#consuming.then(async () => {
+      if (!this.stopped.aborted) await this.#session.call(channel.prefetch(prefetch));
+      if (this.stopped.aborted) return;
+      const consuming = channel.consume(this.#queue, (delivered) =>
+        delivered ? onDelivery(delivered) : onCancel(),
+      );
+      const { consumerTag } = await this.#session.call(consuming);
+      // Only now, or an auto-delete queue would go.
+      this.#cancel();
+      this.#consumerTag = consumerTag;
+      if (this.stopped.aborted) this.#cancel();
+    });
+    this.#consuming = work.catch(() => {});
+    return work;
+  }
+
+  ack(delivered: Delivered): void {
+    if (this.closed.aborted) return;
+    try {
+      this.#channel.ack(delivered);
+    } catch {
+      // amqplib is closing the channel over a protocol error, and the message will come again.
+    }
+  }
+
+  async get(queue: string): Promise<Delivered | undefined> {
+    try {
+      return (await this.#session.call(this.#channel.get(queue))) || undefined;
+    } catch {
+      // The channel has closed, and `ended` says why.
+      return undefined;
+    }
+  }
+
+  stop(): void {
+    this.#cancel();
+    this.#stopped.abort();
+    this.#end(undefined);
+  }
+
+  /** The round trip shows that the broker has read every ack. */
+  close(): Promise<unknown> {
+    if (!this.closed.aborted)
+      this.#closing = settlesWithin(this.#session.call(this.#channel.close()), FAREWELL_MS);
+    this.#stopped.abort();
+    this.#closed.abort();
+    return this.#closing;
+  }
+
+  #cancel(): void {
+    if (this.#consumerTag && !this.closed.aborted) this.#channel.cancel(this.#consumerTag).catch(() => {});
+    this.#consumerTag = undefined;
+  }
+}
