@@ -11,6 +11,8 @@ const CONSUMERS_FRESH_MS = 2000;
 /** Listing consumers may take up only one part in this many of a broker's time. */
 const CONSUMERS_COST_SHARE = 25;
 const CONSUMERS_WAIT_MS = 1000;
+const CONSUMERS_TIMEOUT_MS = 5000;
+const CONSUMERS_OLDEST_MS = 20_000;
 
 export interface QueueRow {
   readonly vhost: string;
@@ -36,8 +38,9 @@ export interface QueueListing extends Listing<QueueRow> {
 }
 
 type Counts = readonly { readonly depths: Depths | undefined; readonly isDown: boolean }[];
+type ListedConsumer = { readonly queue?: { readonly vhost: string; readonly name: string } };
 type Consumers = ReadonlyMap<string, number> | undefined;
-type QueueSource = Pick<Fleet, "countQueues" | "depths" | "nodes" | "management">;
+type QueueSource = Pick<Fleet, "countQueues" | "depths" | "nodes" | "apis">;
 
 /** Merges the nodes' counts only when one is new, since that holds up traffic in a fleet of many queues. */
 export class Queues {
@@ -80,23 +83,32 @@ export class Queues {
     const beganMs = performance.now();
     this.#consumers = await readConsumers(this.#fleet);
     const nowMs = performance.now();
-    this.#listing.nextAtMs = nowMs + Math.max(CONSUMERS_FRESH_MS, CONSUMERS_COST_SHARE * (nowMs - beganMs));
+    const restMs = Math.max(CONSUMERS_FRESH_MS, CONSUMERS_COST_SHARE * (nowMs - beganMs));
+    this.#listing.nextAtMs = nowMs + Math.min(restMs, CONSUMERS_OLDEST_MS);
   }
 }
 
+/** One consumer runs on several nodes, so the node with most of a queue's has its number. */
 async function readConsumers(fleet: QueueSource): Promise<Consumers> {
-  try {
+  const lists = await Promise.all(
+    fleet
+      .apis()
+      .map(async ({ management }) =>
+        management
+          ?.list<ListedConsumer>(CONSUMERS, { timeoutMs: CONSUMERS_TIMEOUT_MS })
+          .catch(() => undefined),
+      ),
+  );
+  const most = new Map<string, number>();
+  for (const list of lists) {
     const counts = new Map<string, number>();
-    for (const { queue } of await fleet
-      .management()
-      .list<{ queue: { vhost: string; name: string } }>(CONSUMERS)) {
-      const key = queueKey(queue.vhost, queue.name);
+    for (const { queue } of list ?? []) {
+      const key = queueKey(queue?.vhost ?? "", queue?.name ?? "");
       counts.set(key, (counts.get(key) ?? 0) + 1);
+      most.set(key, Math.max(most.get(key) ?? 0, counts.get(key)!));
     }
-    return counts;
-  } catch {
-    return undefined;
   }
+  return lists.some(Boolean) ? most : undefined;
 }
 
 function merge(counts: Counts, consumers: Consumers): QueueRow[] {

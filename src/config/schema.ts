@@ -116,7 +116,7 @@ export const configSchema = section({
     .regex(/^[!-~]{16,}$/, TOKEN)
     .optional()
     .describe("Guards the dashboard and the API. Off loopback they need one."),
-  managementListen: address.optional().describe("Forwards RabbitMQ's own UI and API to the current home."),
+  managementListen: address.optional().describe("Serves RabbitMQ's own UI and API, for the whole fleet."),
   nodes: nodes.describe("The independent RabbitMQ nodes behind the proxy."),
   spread: z
     .array(spreadRule, 'a list of rules, such as [{ routingKey: "jobs.*", by: message }]')

@@ -1,19 +1,21 @@
-/** `managementListen`: RabbitMQ's own UI and API, always from the home. RabbitMQ checks every login. */
+/** `managementListen`: RabbitMQ's own UI and API, for the fleet as one broker. RabbitMQ checks every login. */
 
-import type { IncomingHttpHeaders, IncomingMessage, Server, ServerResponse } from "node:http";
+import type { IncomingMessage, Server, ServerResponse } from "node:http";
 import { pipeline } from "node:stream/promises";
-import type { Dispatcher } from "undici";
+import type { Fleet } from "../../fleet/fleet.ts";
 import { messageOf } from "../../support/errors.ts";
 import { isLoopback } from "../../support/loopback.ts";
-import type { Fleet } from "../../fleet/fleet.ts";
 import { createHttpServer, type ServerCertificate } from "../http-server.ts";
+import { closeConnections, getMessages } from "./actions.ts";
+import { type Answer, type Call, Caller, endToEnd, IDLE_TIMEOUT_MS, refusal } from "./caller.ts";
+import { isLoginForm, namesIn, tokenOwner } from "./logins.ts";
+import { isSummed, SummedRead } from "./reads.ts";
+import { isAt, type Target, targetOf } from "./target.ts";
 
-/** An import of many thousands of queues takes minutes. */
-const ANSWER_TIMEOUT_MS = 10 * 60_000;
-const IDLE_TIMEOUT_MS = 60_000;
 const MAX_CONNECTIONS = 1000;
+/** For the bodies that are read here: a login, and the options of a get. */
+const MAX_FORM_BYTES = 64 * 1024;
 
-const HOP_BY_HOP = /^(connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|expect)$/;
 const READS = new Set(["GET", "HEAD", "OPTIONS"]);
 /** Refusals that come before RabbitMQ changes anything. An import that fails with 400 may be half done. */
 const UNCHANGED = new Set([401, 403, 404, 405]);
@@ -24,37 +26,73 @@ export function createManagementListener(
   certificate?: ServerCertificate,
 ): Server {
   const server = createHttpServer((request, response) => {
-    const user = usersOf(request).find((name) => loopbackUsers().includes(name));
-    // RabbitMQ sees the proxy's address, so it cannot apply this rule itself.
-    if (user !== undefined && !isLoopback(request.socket.remoteAddress ?? "")) {
-      return refuse(response, 401, "not_authorised", "User can only log in via localhost");
-    }
-    if (!request.url?.startsWith("/"))
-      return refuse(response, 400, "bad_request", "the target must be a path");
-    forward(fleet, request, response).catch((error: unknown) => {
-      if (response.headersSent) response.destroy();
-      else refuse(response, 503, "service_unavailable", `Warren: ${messageOf(error)}`);
-    });
+    const barred = isLoopback(request.socket.remoteAddress ?? "") ? [] : loopbackUsers();
+    void serve(fleet, barred, request, response)
+      .catch((error: unknown) => refusal(503, "service_unavailable", `Warren: ${messageOf(error)}`))
+      .then((answer) => {
+        if (!answer) return;
+        if (response.headersSent) return void response.destroy();
+        response.setTimeout(IDLE_TIMEOUT_MS, () => response.destroy());
+        const length = answer.text && { "content-length": Buffer.byteLength(answer.text) };
+        response.writeHead(answer.status, { ...answer.headers, ...length }).end(answer.text);
+      });
   }, certificate);
   server.maxConnections = MAX_CONNECTIONS;
   return server;
 }
 
-async function forward(fleet: Fleet, request: IncomingMessage, response: ServerResponse): Promise<void> {
-  const method = request.method as Dispatcher.HttpMethod;
-  const edit = READS.has(method) ? undefined : await fleet.edit();
-  const management = edit?.management ?? fleet.management();
-  const { origin, pathname } = new URL(management.url);
-  const hasBody = Number(request.headers["content-length"]) > 0 || "transfer-encoding" in request.headers;
-  const answer = await management.agent.request({
-    origin,
-    method,
-    path: pathname.replace(/\/$/, "") + request.url,
-    headers: endToEnd(request.headers),
-    body: hasBody ? request : null,
-    headersTimeout: ANSWER_TIMEOUT_MS,
-    bodyTimeout: IDLE_TIMEOUT_MS,
-  });
+/** Resolves to the answer, unless that has been passed on as it came. */
+async function serve(
+  fleet: Fleet,
+  barred: readonly string[],
+  request: IncomingMessage,
+  response: ServerResponse,
+): Promise<Answer | void> {
+  const { method = "", url = "", headers } = request;
+  const target = targetOf(url);
+  if (!target) return refusal(400, "bad_request", 'the target must be a path, with no "." or ".." in it');
+  const isLogin = isLoginForm(method, target);
+  const isGet = method === "POST" && isAt(target, "/api/queues/*/*/get");
+  const form = isLogin || isGet ? await readForm(request) : undefined;
+  if (form === "too large")
+    return refusal(413, "payload_too_large", `the body is over ${MAX_FORM_BYTES} bytes`);
+
+  const caller = new Caller(request);
+  if (barred.length > 0) {
+    const names = [
+      ...namesIn(headers, target, form),
+      await tokenOwner(headers, caller, () => fleet.management()),
+    ];
+    if (barred.some((name) => names.includes(name)))
+      return refusal(401, "not_authorised", "User can only log in via localhost");
+  }
+
+  const hasBody = Number(headers["content-length"]) > 0 || "transfer-encoding" in headers;
+  const call = { method, url, body: form ?? (hasBody ? request : undefined) };
+  const others = fleet.apis().filter(({ home }) => !home);
+  if (others.length > 0) {
+    const home = fleet.management();
+    if (method === "GET" && isSummed(target)) return new SummedRead(target, caller, home, others).answer();
+    if (isGet) return getMessages({ caller, call, home, others }, target, form!);
+    if (isClose(method, target))
+      return closeConnections({ caller, call: { method, url }, home, others }, target.segments.length === 4);
+  }
+  return forward(fleet, caller, call, !READS.has(method) && !isLogin, response);
+}
+
+function isClose(method: string, target: Target): boolean {
+  return method === "DELETE" && isAt(target, "/api/connections/*", "/api/connections/username/*");
+}
+
+async function forward(
+  fleet: Fleet,
+  caller: Caller,
+  call: Call,
+  isWrite: boolean,
+  response: ServerResponse,
+): Promise<void> {
+  const edit = isWrite ? await fleet.edit() : undefined;
+  const answer = await caller.stream(edit?.management ?? fleet.management(), call);
   answer.body.on("error", () => {});
   try {
     if (!UNCHANGED.has(answer.statusCode)) await edit?.syncEdit();
@@ -65,18 +103,12 @@ async function forward(fleet: Fleet, request: IncomingMessage, response: ServerR
   }
 }
 
-/** Every name that RabbitMQ could take as the login: from the header, or `?auth=` as its UI's downloads use. */
-function usersOf({ headers, url = "" }: IncomingMessage): string[] {
-  const basic = /^\s*basic\s+(.*)$/i.exec(headers.authorization ?? "")?.[1];
-  const query = new URLSearchParams(url.slice(url.indexOf("?") + 1 || url.length)).getAll("auth");
-  return [basic ?? [], query].flat().map((login) => Buffer.from(login, "base64").toString().split(":")[0]!);
-}
-
-function endToEnd(headers: IncomingHttpHeaders): IncomingHttpHeaders {
-  return Object.fromEntries(Object.entries(headers).filter(([name]) => !HOP_BY_HOP.test(name)));
-}
-
-function refuse(response: ServerResponse, status: number, error: string, reason: string): void {
-  response.writeHead(status, { "content-type": "application/json", connection: "close" });
-  response.end(JSON.stringify({ error, reason }));
+async function readForm(request: IncomingMessage): Promise<Buffer | "too large"> {
+  const chunks: Buffer[] = [];
+  let sizeBytes = 0;
+  for await (const chunk of request.iterator({ destroyOnReturn: false }) as AsyncIterable<Buffer>) {
+    if ((sizeBytes += chunk.length) > MAX_FORM_BYTES) return "too large";
+    chunks.push(chunk);
+  }
+  return Buffer.concat(chunks);
 }
