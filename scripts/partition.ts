@@ -3,14 +3,12 @@
  * network namespaces of its own, so it needs no root and touches nothing of this machine's network.
  */
 
-import { spawnSync } from "node:child_process";
 import { readlinkSync } from "node:fs";
 import { parseArgs } from "node:util";
-import { Child, run } from "../src/dev/child.ts";
-import { obtainProgram } from "../src/dev/debian-packages.ts";
-import { obtainRabbit } from "../src/dev/rabbit-install.ts";
+import { Child } from "../src/dev/child.ts";
 import { Ledger } from "../test/fleet/ledger.ts";
 import { cleanup, onCleanup, startNode, startWarren, until } from "../test/support/index.ts";
+import { enterOwnNetwork } from "./own-network.ts";
 
 const [PROXY_HOST, NODE_HOST] = ["192.0.2.1", "192.0.2.2"];
 const DROP_ALL = `table inet cut {
@@ -20,25 +18,7 @@ const DROP_ALL = `table inet cut {
 
 const { values } = parseArgs({ options: { "limit-ms": { type: "string", default: "2500" } } });
 const limitMs = Number(values["limit-ms"]);
-const [ip, nft] = [
-  await obtainProgram("ip", ["iproute2"]),
-  await obtainProgram("nft", ["nftables"]),
-  await obtainRabbit(),
-];
-
-if (
-  process.env.WARREN_OUTER_NETWORK === undefined ||
-  process.env.WARREN_OUTER_NETWORK === readlinkSync("/proc/self/ns/net")
-) {
-  const self = [process.execPath, ...process.execArgv, ...process.argv.slice(1)];
-  const env = { ...process.env, WARREN_OUTER_NETWORK: readlinkSync("/proc/self/ns/net") };
-  const { status, error } = spawnSync("unshare", ["--map-root-user", "--net", ...self], {
-    stdio: "inherit",
-    env,
-  });
-  if (error) console.error(`this needs Linux and its unshare command: ${error.message}`);
-  process.exit(status ?? 1);
-}
+const { ip, nft } = await enterOwnNetwork();
 
 /** Makes a second namespace, joined to this one by a veth pair. Resolves to the prefix that enters it. */
 async function nodeNamespace() {
@@ -47,12 +27,10 @@ async function nodeNamespace() {
   await until(() => readlinkSync(`/proc/${holder.pid}/ns/net`) !== readlinkSync("/proc/self/ns/net"));
   const enter = ["nsenter", `--target=${holder.pid}`, "--net"];
   const configure = async (prefix: string[], ...lines: string[]) => {
-    for (const line of lines)
-      await run([...prefix, ip.path, ...line.split(" ")], { env: { ...process.env, ...ip.env } });
+    for (const line of lines) await ip(line, prefix);
   };
   await configure(
     [],
-    "link set lo up",
     `link add to-node type veth peer name to-proxy netns ${holder.pid}`,
     `address add ${PROXY_HOST}/30 dev to-node`,
     "link set to-node up",
@@ -68,7 +46,7 @@ async function nodeNamespace() {
 
 async function measure() {
   const enter = await nodeNamespace();
-  const rules = (text: string) => run([...enter, nft.path, text], { env: { ...process.env, ...nft.env } });
+  const rules = (text: string) => nft(text, enter);
   const [a, b] = await Promise.all([
     startNode("a", { host: NODE_HOST, commandPrefix: enter }),
     startNode("b"),

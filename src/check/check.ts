@@ -10,6 +10,7 @@ import { messageOf } from "../support/errors.ts";
 import { isLoopback } from "../support/loopback.ts";
 import { type Finding, Report } from "./finding.ts";
 import { compareNodes } from "./fleet.ts";
+import { checkLoopback } from "./loopback.ts";
 import { checkNode } from "./node.ts";
 
 /** Throws a UserError if the file is not a valid config. */
@@ -19,6 +20,7 @@ export async function checkConfig(file: string, offline: boolean): Promise<Findi
   const report = new Report("config");
   report.add("ok", `${file} is valid`);
   checkAccess(config, report);
+  await checkLoopback(config, offline, report);
   if (tls) await checkFiles("tls", { ...tls, ca: tls.clientCa }, "server", report);
   const material = nodeTls && (await checkFiles("nodeTls", nodeTls, "client", report));
   if (offline) return report.findings;

@@ -150,7 +150,13 @@ async function checkManagement(
     );
   }
   const overview = (await management.get<BrokerOverview>("/overview", QUICK))!;
-  const stranger = greetings.find(({ cluster_name: name }) => name && name !== overview.cluster_name);
+  // Unless cluster_name is set, each broker of a cluster gives its own name, with its host's in another form.
+  const brokers = await management.list<{ name: string }>("/nodes?columns=name", QUICK);
+  const isBroker = (name: string): boolean =>
+    brokers.length > 1 && brokers.some((broker) => isSameBroker(broker.name, name));
+  const stranger = greetings.find(
+    ({ cluster_name: name }) => name && name !== overview.cluster_name && !isBroker(name),
+  );
   if (stranger) {
     throw new ManagementError(
       `${url} belongs to ${overview.cluster_name}, and the node's url to ${stranger.cluster_name}: ` +
@@ -159,6 +165,11 @@ async function checkManagement(
   }
   report.add("ok", `${url} is its management API, and "${username}" an administrator`);
   return overview;
+}
+
+function isSameBroker(erlangName: string, greeted: string): boolean {
+  const [[name, host], [otherName, otherHost]] = [erlangName.split(/[@.]/), greeted.split(/[@.]/)];
+  return name === otherName && (host === otherHost || host === "localhost");
 }
 
 async function checkContents(

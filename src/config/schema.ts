@@ -27,6 +27,8 @@ export interface NodeConfig {
   readonly vhost: string;
   /** Base URLs, with no trailing slash. */
   readonly management: readonly string[];
+  /** Its AMQP listeners take a PROXY header before anything else. */
+  readonly proxyProtocol?: boolean;
   /** Carries `nodeTls`. The running proxy adds it. */
   readonly dialer?: Dialer;
 }
@@ -43,7 +45,11 @@ const node = section({
   management: managementUrls
     .optional()
     .describe("The management API. By default the same host: port 15672, or HTTPS on 15671 for amqps."),
-}).transform(({ name, url: urls, management }, context): NodeConfig => {
+  proxyProtocol: z
+    .boolean("true or false")
+    .optional()
+    .describe("Tells the node each client's address. The node needs proxy_protocol = true."),
+}).transform(({ name, url: urls, management, proxyProtocol }, context): NodeConfig => {
   const login = urls.find((url) => url.login)?.login ?? { username: "guest", password: "guest" };
   const vhost = urls.find((url) => url.vhost)?.vhost ?? "/";
   const agree = urls.every(
@@ -53,7 +59,14 @@ const node = section({
     context.addIssue({ code: "custom", path: ["url"], message: "URLs that share one login and vhost" });
   }
   const addresses = urls.map((url) => url.address);
-  return { name, addresses, ...login, vhost, management: management ?? addresses.map(defaultManagement) };
+  return {
+    name,
+    addresses,
+    ...login,
+    vhost,
+    management: management ?? addresses.map(defaultManagement),
+    ...(proxyProtocol && { proxyProtocol }),
+  };
 });
 
 function defaultManagement({ host, tls }: NodeAddress): string {
@@ -130,8 +143,8 @@ export const configSchema = section({
     .prefault({}),
   loopbackUsers: z
     .array(z.string("a user name"), USERS)
-    .default(["guest"])
-    .describe("Users who may connect only from the proxy's own machine."),
+    .optional()
+    .describe("Users who may connect only from the proxy's own machine. By default guest."),
   limits: section({
     clientBytes: size.prefault("8M").describe("What is held for one client before it is slowed."),
     processBytes: size.prefault("512M").describe("What is held for all clients before they are slowed."),
@@ -152,7 +165,7 @@ export const configSchema = section({
   tls: tls.optional().describe("The listener for AMQPS clients."),
   nodeTls: nodeTls.optional().describe("The CA and certificate for amqps:// and https:// nodes."),
   logLevel: choice(LOG_LEVELS).default("info").describe("The least severe lines that are logged."),
-}).transform(({ shutdownTimeout, upgradeTimeout, ...rest }, context) => {
+}).transform(({ shutdownTimeout, loopbackUsers, upgradeTimeout, ...rest }, context) => {
   const isSecure = (entry: NodeConfig): boolean =>
     entry.addresses.some((one) => one.tls) || entry.management.some((url) => url.startsWith("https:"));
   if (rest.nodeTls && !rest.nodes.some(isSecure)) {
@@ -164,7 +177,14 @@ export const configSchema = section({
   }
   // A port that nobody asked for must not be a way round the certificates.
   const listen = rest.listen ?? (rest.tls?.clientCa === undefined ? DEFAULT_LISTEN : undefined);
-  return { ...rest, listen, shutdownTimeoutMs: shutdownTimeout, upgradeTimeoutMs: upgradeTimeout };
+  return {
+    ...rest,
+    listen,
+    loopbackUsers: loopbackUsers ?? ["guest"],
+    ...(loopbackUsers && { listsLoopbackUsers: true }),
+    shutdownTimeoutMs: shutdownTimeout,
+    upgradeTimeoutMs: upgradeTimeout,
+  };
 });
 
 export type Config = Readonly<z.output<typeof configSchema>>;

@@ -22,6 +22,7 @@ export interface RabbitSettings {
   readonly cookie: string;
   readonly plugins: readonly string[];
   readonly extraConfig: string | undefined;
+  readonly proxyProtocol: boolean;
   readonly erlangFlags: string;
   /** The Erlang name of the broker whose cluster a new one joins. */
   readonly clusterSeed: string | undefined;
@@ -73,6 +74,7 @@ export async function writeRabbitFiles(settings: RabbitSettings, isNew: boolean)
   await mkdir(dir, { recursive: true, mode: 0o700 });
 
   const rabbit = [`{tcp_listeners, [{"${host}", ${ports.amqp}}]}`];
+  if (settings.proxyProtocol) rabbit.push("{proxy_protocol, true}");
   if (clusterSeed) rabbit.push(`{cluster_nodes, {['${clusterSeed}'], disc}}`);
   else if (isNew) rabbit.push(`{load_definitions, "logins.json"}`);
   const management = `{tcp_config, [{ip, "${host}"}, {port, ${ports.management}}]}`;

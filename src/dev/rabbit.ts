@@ -7,6 +7,7 @@ import { join, resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { connect } from "amqplib";
 import { messageOf, UserError } from "../support/errors.ts";
+import { announceFrom } from "../support/proxy-header.ts";
 import { Child, lastLines, run } from "./child.ts";
 import { releasePort, reservePort } from "./ports.ts";
 import {
@@ -37,6 +38,8 @@ export interface RabbitOptions {
   readonly plugins?: readonly string[];
   /** Lines of `rabbitmq.conf`. */
   readonly extraConfig?: string;
+  /** Every AMQP connection must start with a PROXY header. */
+  readonly proxyProtocol?: boolean;
   /** For the broker's emulator. */
   readonly erlangFlags?: string;
   /** The IPv4 address of the AMQP and management listeners. Loopback by default. */
@@ -117,6 +120,7 @@ export class Rabbit {
       ports: { ...ports, epmd: (peer?.ports ?? ports).epmd },
       cookie: peer?.cookie ?? randomBytes(24).toString("hex"),
       plugins: management ? ["rabbitmq_management", ...plugins] : plugins,
+      proxyProtocol: options.proxyProtocol ?? false,
       extraConfig: options.extraConfig,
       clusterSeed: peer?.erlangName,
     };
@@ -233,7 +237,8 @@ export class Rabbit {
     let problem = "";
     while (broker.running && performance.now() < deadlineMs) {
       try {
-        const connection = await connect(this.url, { timeout: CHECK_TIMEOUT_MS });
+        const dial = (): ReturnType<typeof connect> => connect(this.url, { timeout: CHECK_TIMEOUT_MS });
+        const connection = await (this.#settings.proxyProtocol ? announceFrom(dial) : dial());
         await connection.on("error", () => {}).close();
         if (this.#settings.plugins.includes("rabbitmq_management")) await this.api("GET", "/whoami");
         return;

@@ -9,6 +9,7 @@ import { countQueues, Drainer } from "./move/drain.ts";
 import { syncEdit } from "./sync/flush.ts";
 import { Starter } from "./record/founding.ts";
 import { Joiner } from "./sync/join.ts";
+import { BrokerNews } from "./rabbit/broker-news.ts";
 import { Journal, type FleetEvent } from "./journal.ts";
 import { exchangeAll, watch } from "./record/keeper.ts";
 import { type LoopFailure, Loops } from "./loops.ts";
@@ -66,6 +67,7 @@ export class Fleet {
   readonly #loops: Loops;
   readonly #roster: Roster;
   readonly #abort = new AbortController();
+  readonly #brokerNews = new BrokerNews();
   readonly #reported = new WeakMap<Member, string>();
   /** Reloads and operators' commands, which take turns. */
   #commands: Promise<unknown> = Promise.resolve();
@@ -143,8 +145,12 @@ export class Fleet {
   }
 
   /** Where new links go. */
-  address(name: string): NodeAddress {
-    return this.#roster.member(name).probe.address;
+  address(name: string, broker?: string): NodeAddress {
+    return this.#roster.member(name).probe.addressOf(broker);
+  }
+
+  takesProxyHeader(name: string): boolean {
+    return this.#roster.member(name).config.proxyProtocol === true;
   }
 
   /** A client's link broke, so the node is probed now. */
@@ -363,6 +369,7 @@ export class Fleet {
   #report(): void {
     for (const member of this.#roster.members) {
       const { state, reason } = stateOf(this.#roster, member);
+      this.#brokerNews.report(this.#journal, member.name, member.probe);
       if (member.probe.alive === undefined || this.#reported.get(member) === state + reason) continue;
       this.#reported.set(member, state + reason);
       this.#journal.state(member.name, state, reason);

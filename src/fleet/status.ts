@@ -17,9 +17,13 @@ export interface NodeStatus {
   /** Empty for a node that is up and has no trouble. */
   readonly reason: string;
   readonly home: boolean;
-  /** The address that links use. */
+  /** The address that the proxy's own connections use. Clients' links use every broker that is alive. */
   readonly address: string;
-  readonly brokers: readonly { readonly address: string; readonly alive: boolean }[];
+  readonly brokers: readonly {
+    readonly address: string;
+    readonly alive: boolean;
+    readonly reason?: string | undefined;
+  }[];
   /** RabbitMQ's version, while the node answers. */
   readonly version: string;
   /** It may lack some of the home's definitions, and cannot become the home. */

@@ -3,20 +3,30 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Dialer } from "../certs/dialer.ts";
 import type { Config } from "../config/config.ts";
 import type { FleetView, Topology } from "../core/fleet-view.ts";
-import type { Host, Peer, Settings, Transport } from "../core/host.ts";
+import type { Host, Peer, Route, Settings, Transport } from "../core/host.ts";
 import { Hub } from "../core/hub.ts";
 import { TICK_MS } from "../core/limits.ts";
 import { Fleet } from "../fleet/fleet.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";
 import type { Traffic } from "../fleet/traffic.ts";
+import { parseAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
 import { connectLink } from "./sockets.ts";
 
 const POLL_MS = 20;
 
-export function settingsOf({ spread, loopbackUsers, health, limits }: Config): Settings {
+export function settingsOf({ nodes, spread, loopbackUsers, health, limits }: Config): Settings {
   const { clientBytes, processBytes, messageBytes } = limits;
-  return { spread, loopbackUsers, holdForMs: health.holdForMs, clientBytes, processBytes, messageBytes };
+  const passesAddresses = nodes.some(({ proxyProtocol }) => proxyProtocol);
+  return {
+    passesAddresses,
+    spread,
+    loopbackUsers,
+    holdForMs: health.holdForMs,
+    clientBytes,
+    processBytes,
+    messageBytes,
+  };
 }
 
 /** Gives the core its clocks, sockets and randomness, and stands between it and the fleet. */
@@ -56,8 +66,9 @@ export class Driver implements Host, Traffic {
     await this.fleet.stop();
   }
 
-  connect(node: string, peer: Peer): Transport {
-    return connectLink(this.fleet.address(node), peer, this.dialer);
+  connect(node: string, peer: Peer, { broker, origin }: Route): Transport {
+    const client = origin && this.fleet.takesProxyHeader(node) ? parseAddress(origin.address) : undefined;
+    return connectLink(this.fleet.address(node, broker), peer, this.dialer, client);
   }
 
   clockMs(): number {

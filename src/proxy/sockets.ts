@@ -5,7 +5,9 @@ import { connect as connectTls } from "node:tls";
 import type { Dialer } from "../certs/dialer.ts";
 import type { NodeAddress } from "../config/config.ts";
 import type { Peer, Transport } from "../core/host.ts";
+import type { Address } from "../support/address.ts";
 import { messageOf } from "../support/errors.ts";
+import { announceOnConnect, proxyHeader } from "../support/proxy-header.ts";
 
 /** Links keep nothing of what they read, so they all read into this. */
 const LINK_READ_BUFFER = Buffer.allocUnsafeSlow(256 * 1024);
@@ -105,9 +107,16 @@ class LinkTransport extends SocketTransport {
   }
 }
 
-export function connectLink({ host, port, tls }: NodeAddress, peer: Peer, dialer: Dialer): Transport {
+/** `client` is named to the node in a PROXY header. */
+export function connectLink(
+  { host, port, tls }: NodeAddress,
+  peer: Peer,
+  dialer: Dialer,
+  client?: Address,
+): Transport {
   if (tls) {
     const tcp = connect({ host, port, noDelay: true });
+    if (client) announceOnConnect(tcp, client);
     const secure = connectTls({ ...dialer.options(host), host, socket: tcp });
     dialer.watch(secure.on("data", (chunk: Buffer) => peer.receive(chunk)));
     return new LinkTransport(secure, tcp).bind(peer);
@@ -117,5 +126,6 @@ export function connectLink({ host, port, tls }: NodeAddress, peer: Peer, dialer
     return true;
   };
   const socket = connect({ host, port, noDelay: true, onread: { buffer: LINK_READ_BUFFER, callback } });
+  if (client) socket.write(proxyHeader(client, port));
   return new LinkTransport(socket).bind(peer);
 }

@@ -93,6 +93,13 @@ export class Ledger {
     );
   }
 
+  /** Resolves once all that has been confirmed so far has arrived. */
+  async caughtUp() {
+    const owed: number[] = [];
+    for (let id = 0; id < this.#sent; id++) if (this.#isConfirmed[id] && !this.#deliveries[id]) owed.push(id);
+    await this.#until(() => owed.every((id) => this.#deliveries[id] > 0), "what was confirmed has arrived");
+  }
+
   /** Stops publishing, waits for what is owed, and closes the clients. */
   async finish() {
     this.#publishing = false;

@@ -236,7 +236,8 @@ describe("node states", () => {
     await fleet.synced();
     expect(await names(b, "/policies")).toEqual(["later"]);
     const [was, ...since] = fleet.views.slice(before);
-    const moved = { ...was.nodes[0], generation: was.nodes[0].generation + 1 };
+    const brokers = was.nodes[0].cluster!.brokers.filter(({ address }) => !address.endsWith(`:${port}`));
+    const moved = { ...was.nodes[0], cluster: { brokers } };
     expect(since).toEqual([{ ...was, nodes: [moved, was.nodes[1]] }]);
   });
 

@@ -5,8 +5,7 @@ import { queueKey } from "../definitions/definitions.ts";
 import { isoTime } from "../host.ts";
 import {
   mayHoldMessages,
-  readDepths,
-  readExactDepths,
+  readContents,
   totalMessages,
   TOTALS_LAG_MS,
   type QueueDepth,
@@ -25,7 +24,7 @@ const MAX_QUEUES_SHOWN = 20;
 /** Counts the node's queues now, and keeps the result for when it is down. */
 export async function countQueues(contact: Contact, exact = false): Promise<readonly QueueDepth[]> {
   const { management, endpoint } = contact;
-  const queues = await (exact ? readExactDepths(management, endpoint) : readDepths(management));
+  const queues = await readContents(management, endpoint, exact);
   contact.member.depths = { time: isoTime(contact.host.clock), queues };
   return queues;
 }

@@ -41,6 +41,8 @@ export class BrokerProbe {
   incarnation = 0;
   /** The broker runs, and turned the login down. */
   refused = false;
+  /** The address may lead to any of several brokers, so one's failure is not the address's. */
+  balanced = false;
   version = "";
   /** Of the last few pings, oldest first. */
   roundTripsMs: readonly number[] = Array.from({ length: ROUND_TRIPS_KEPT }, () => 0);
@@ -53,6 +55,8 @@ export class BrokerProbe {
   readonly #changed: () => void;
   #cancelTick: () => void;
   #session: Session | undefined;
+  /** Behind a balancer: further attempts while the session is silent, which may reach another broker. */
+  readonly #spares = new Set<Session>();
   #tickedAt: number;
   #answeredAt = 0;
   #dialAt = 0;
@@ -91,6 +95,7 @@ export class BrokerProbe {
 
   async stop(): Promise<void> {
     this.#cancelTick();
+    this.#dropSpares();
     const session = this.#session;
     this.#session = undefined;
     await session?.channel.close(GOODBYE_MS);
@@ -108,6 +113,8 @@ export class BrokerProbe {
     }
     session.silentMs += Math.min(elapsedMs, LONGEST_TICK_MS);
     if (session.silentMs < this.#downAfterMs()) {
+      const spareDueMs = (this.#downAfterMs() * (2 + this.#spares.size)) / 8;
+      if (this.balanced && this.alive && session.silentMs >= spareDueMs) this.#spares.add(this.#attempt());
       if (session.silentMs >= Math.min(PING_EVERY_MS, this.#downAfterMs() / 4)) this.#ping(session);
       return;
     }
@@ -119,6 +126,16 @@ export class BrokerProbe {
   };
 
   #dial(): void {
+    this.#dropSpares();
+    this.#session = this.#attempt();
+  }
+
+  #dropSpares(): void {
+    for (const { channel } of this.#spares) channel.destroy("it is not needed");
+    this.#spares.clear();
+  }
+
+  #attempt(): Session {
     const channel = new ByteChannel(
       { host: this.#host, node: this.#node(), address: this.address },
       {
@@ -133,20 +150,26 @@ export class BrokerProbe {
       },
     );
     const session: Session = { channel, open: false, pingedAtMs: undefined, answered: false, silentMs: 0 };
-    this.#session = session;
     channel.open().then(
       () => this.#opened(session),
       (error: AmqpError) => this.#lost(session, error),
     );
+    return session;
   }
 
   #opened(session: Session): void {
+    if (this.#spares.delete(session)) {
+      const silent = this.#session;
+      this.#session = session;
+      silent?.channel.destroy("another broker answered first");
+    }
     if (session !== this.#session) return;
+    this.#dropSpares();
     session.open = true;
     const version = findField(session.channel.serverProperties, "version");
     this.version = version ? stringOf(version) : "";
     const now = this.#clock.nowMs();
-    const same = this.alive === true && now - this.#answeredAt < SHORTEST_RESTART_MS;
+    const same = this.alive === true && (this.balanced || now - this.#answeredAt < SHORTEST_RESTART_MS);
     this.#answeredAt = now;
     this.alive = true;
     this.refused = false;
@@ -165,6 +188,7 @@ export class BrokerProbe {
         this.roundTripsMs = [...this.roundTripsMs.slice(1), this.#answeredAt - session.pingedAtMs!];
         session.pingedAtMs = undefined;
         session.answered = true;
+        this.#dropSpares();
       },
       (error: AmqpError) => this.#lost(session, error),
     );
@@ -173,7 +197,11 @@ export class BrokerProbe {
   #lost(session: Session, error: AmqpError): void {
     if (session !== this.#session) return;
     const text = error.message;
-    if (error.replyCode === 320 && /shutdown|maintenance/i.test(text)) {
+    if (this.balanced && this.alive && this.#clock.nowMs() - this.#answeredAt < this.#downAfterMs()) {
+      // The next tick dials again, and the balancer may by then have another broker.
+      this.#session = undefined;
+      session.channel.destroy(text);
+    } else if (error.replyCode === 320 && /shutdown|maintenance/i.test(text)) {
       this.#fail(/maintenance/i.test(text) ? "is in maintenance mode" : "is shutting down", REDIAL_MS);
     } else if (session.open && (session.answered || ++this.#quickLosses <= MAX_QUICK_LOSSES)) {
       // One broken socket proves nothing. The next attempt decides.
@@ -189,6 +217,7 @@ export class BrokerProbe {
 
   #fail(why: string, redialMs: number, refused = false): void {
     this.refused = refused;
+    this.#dropSpares();
     const session = this.#session;
     this.#session = undefined;
     session?.channel.destroy(why);

@@ -4,6 +4,7 @@ import { connect, type ChannelModel } from "amqplib";
 import { Dialer, socketOf } from "../../certs/dialer.ts";
 import type { NodeAddress, NodeConfig } from "../../config/config.ts";
 import { messageOf } from "../../support/errors.ts";
+import { announceFrom, announceOnConnect } from "../../support/proxy-header.ts";
 
 export interface Dial {
   readonly node: NodeConfig;
@@ -26,11 +27,19 @@ function socketOptionsFor(node: NodeConfig, { host }: NodeAddress): ConnectionOp
   return { noDelay: true, ...dialerOf(node).options(host) };
 }
 
+/** Nothing may be written to it while it is `connecting`, since a PROXY header must come first. */
 export function connectSocket(node: NodeConfig, address: NodeAddress): Socket {
-  const options = { ...socketOptionsFor(node, address), host: address.host, port: address.port };
-  const socket = address.tls ? connectTls(options) : connectTcp(options);
+  const tcp = connectOwn(node, address);
+  if (!address.tls) return tcp;
+  const socket = connectTls({ ...socketOptionsFor(node, address), host: address.host, socket: tcp });
   dialerOf(node).watch(socket);
-  return socket.setNoDelay(true);
+  return socket;
+}
+
+function connectOwn(node: NodeConfig, { host, port }: NodeAddress): Socket {
+  const tcp = connectTcp({ host, port, noDelay: true });
+  if (node.proxyProtocol) announceOnConnect(tcp);
+  return tcp;
 }
 
 export async function connectAmqp({ node, address, vhost, purpose, signal }: Dial): Promise<ChannelModel> {
@@ -38,18 +47,21 @@ export async function connectAmqp({ node, address, vhost, purpose, signal }: Dia
     ...socketOptionsFor(node, address),
     signal,
     clientProperties: { connection_name: `warren ${purpose}` },
+    ...(node.proxyProtocol && address.tls && { socket: connectOwn(node, address) }),
   };
-  const connection = await connect(
-    {
-      protocol: address.tls ? "amqps" : "amqp",
-      hostname: address.host,
-      port: address.port,
-      username: node.username,
-      password: node.password,
-      vhost: encodeURIComponent(vhost ?? node.vhost),
-    },
-    socketOptions,
-  );
+  const dial = (): Promise<ChannelModel> =>
+    connect(
+      {
+        protocol: address.tls ? "amqps" : "amqp",
+        hostname: address.host,
+        port: address.port,
+        username: node.username,
+        password: node.password,
+        vhost: encodeURIComponent(vhost ?? node.vhost),
+      },
+      socketOptions,
+    );
+  const connection = await (node.proxyProtocol && !address.tls ? announceFrom(dial) : dial());
   // The same error also arrives with "close", and through every call that was waiting.
   connection.on("error", () => {});
   dialerOf(node).watch(socketOf(connection));

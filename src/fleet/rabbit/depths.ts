@@ -6,12 +6,14 @@ import { messageOf } from "../../support/errors.ts";
 import type { Endpoint } from "../host.ts";
 import { isOwnQueue } from "../own.ts";
 import { ChannelClosed, LoginRefused, withChannel } from "./byte-channel.ts";
-import { ManagementError, type Management } from "./management.ts";
+import { ManagementError, Management } from "./management.ts";
 
 /** These totals come from the queues themselves. The usual ones are statistics, seconds old. */
 const TOTALS =
   "/queues?disable_stats=true&enable_queue_totals=true" +
-  "&columns=vhost,name,type,exclusive,messages_ready,messages_unacknowledged";
+  "&columns=vhost,name,type,exclusive,messages,messages_ready,messages_unacknowledged,state,leader,members,online";
+const EXCHANGES = "/exchanges?disable_stats=true&columns=vhost,name,type,messages_delayed";
+const DELAYED = "x-delayed-message";
 const COUNT_TIMEOUT_MS = 30_000;
 
 /** The totals of quorum queues and streams are renewed only every 5 s. */
@@ -24,6 +26,10 @@ export interface QueueDepth {
   readonly exclusive: boolean;
   readonly ready: number;
   readonly unacked: number;
+  /** Held where no consumer can take it yet: a dead letter on its way, or a delayed message. */
+  readonly hidden?: number;
+  /** Why waiting for consumers or moving messages will not empty it, and what to do. */
+  readonly obstacle?: { readonly note: string; readonly remedy: string };
   /** False for a queue that is down or did not answer, which may hold anything. */
   readonly counted: boolean;
 }
@@ -40,46 +46,119 @@ interface Totals {
   exclusive?: boolean | null;
   messages_ready?: unknown;
   messages_unacknowledged?: unknown;
+  messages?: unknown;
+  state?: unknown;
+  leader?: string | null;
+  members?: string[] | null;
+  online?: string[] | null;
 }
 
+const OBSTACLES = {
+  leaderless: { note: "it has no leader, so it cannot be counted", remedy: "start its cluster's brokers" },
+  hidden: {
+    note: "it holds dead letters that their target has not taken, or retries that are not yet due",
+    remedy: "make sure that its dead-letter exchange routes to a queue with room",
+  },
+  stream: {
+    note: "it is a stream, whose messages cannot move and stay on this node",
+    remedy: "once nobody needs them, run `warren discard-streams` for this node",
+  },
+  delayed: { note: "the exchange keeps its messages until they are due", remedy: "wait for them" },
+} as const;
+
+const countOf = (value: unknown): number => (typeof value === "number" ? value : 0);
+
+/** Without a leader a quorum queue reads 0, or its last count. RabbitMQ 3.10 still calls it running. */
+function hasLeader({ state, leader, members, online }: Totals): boolean {
+  if (state !== undefined && state !== "running") return false;
+  if (!members || !online) return true;
+  return online.length > members.length / 2 && (leader === undefined || online.includes(leader ?? ""));
+}
+
+function depthOf(row: Totals): QueueDepth {
+  const { vhost, name, type } = row;
+  const [ready, unacked] = [countOf(row.messages_ready), countOf(row.messages_unacknowledged)];
+  const counted = typeof row.messages_ready === "number";
+  const depth = { vhost, name, type, exclusive: row.exclusive === true, ready, unacked, counted };
+  if (type !== "quorum") return depth;
+  if (!hasLeader(row)) return { ...depth, counted: false, obstacle: OBSTACLES.leaderless };
+  const hidden = countOf(row.messages) - ready - unacked;
+  return hidden > 0 ? { ...depth, hidden, obstacle: OBSTACLES.hidden } : depth;
+}
+
+/** The queues' own totals. Streams have none, and are left uncounted. */
 export async function readDepths(management: Management): Promise<QueueDepth[]> {
-  const rows = (await management.list<Totals>(TOTALS)).filter(({ name }) => !isOwnQueue(name));
-  return rows.map(
-    ({ vhost, name, type, exclusive, messages_ready: ready, messages_unacknowledged: unacked }) => ({
-      vhost,
-      name,
-      type,
-      exclusive: exclusive === true,
-      ready: typeof ready === "number" ? ready : 0,
-      unacked: typeof unacked === "number" ? unacked : 0,
-      counted: typeof ready === "number",
-    }),
-  );
+  return (await management.list<Totals>(TOTALS)).filter(({ name }) => !isOwnQueue(name)).map(depthOf);
 }
 
-/** As `readDepths`, and asks over AMQP about each quorum queue that only seems empty. */
-export async function readExactDepths(management: Management, endpoint: Endpoint): Promise<QueueDepth[]> {
+/**
+ * All that a node holds: its queues, its streams, and a row for each exchange that holds delayed messages.
+ * `exact` also asks over AMQP about each quorum queue that only seems empty.
+ */
+export async function readContents(
+  management: Management,
+  endpoint: Endpoint,
+  exact: boolean,
+): Promise<QueueDepth[]> {
+  // A message that comes due between the two reads is then counted twice, and not missed.
+  const delayed = await readDelayed(management, endpoint);
   const queues = await readDepths(management);
-  const doubtful = queues.filter((queue) => queue.type === "quorum" && !mayHoldMessages(queue));
-  const exact = new Map<QueueDepth, QueueDepth>();
+  const doubtful = queues.filter(
+    (queue) => queue.type === "stream" || (exact && queue.type === "quorum" && !mayHoldMessages(queue)),
+  );
+  const recounted = new Map<QueueDepth, QueueDepth>();
   for (const vhost of new Set(doubtful.map((queue) => queue.vhost))) {
     const asked = doubtful.filter((queue) => queue.vhost === vhost);
-    const counts = await countOverAmqp(
-      endpoint,
-      vhost,
-      asked.map(({ name }) => name),
-    );
-    for (const queue of asked) exact.set(queue, { ...queue, ready: counts.get(queue.name)?.ready ?? 0 });
+    const names = asked.map(({ name }) => name);
+    const counts = await countOverAmqp(endpoint, vhost, names).catch((error: unknown) => {
+      if (exact) throw error;
+    });
+    for (const queue of counts ? asked : []) {
+      const ready = counts?.get(queue.name)?.ready ?? 0;
+      const stays = queue.type === "stream" && ready > 0;
+      recounted.set(queue, { ...queue, ready, counted: true, ...(stays && { obstacle: OBSTACLES.stream }) });
+    }
   }
-  return queues.map((queue) => exact.get(queue) ?? queue);
+  return [...queues.map((queue) => recounted.get(queue) ?? queue), ...delayed];
 }
 
-export function mayHoldMessages({ ready, unacked, counted }: QueueDepth): boolean {
-  return ready + unacked > 0 || !counted;
+/** Each broker of a cluster keeps, and counts, only the delayed messages that it took itself. */
+async function readDelayed(management: Management, { host, node }: Endpoint): Promise<QueueDepth[]> {
+  const read = async (api: Management): Promise<(Totals & { messages_delayed?: unknown })[]> =>
+    (await api.list<Totals>(EXCHANGES)).filter(({ type }) => type === DELAYED);
+  const exchanges = await read(management);
+  if (exchanges.length === 0) return [];
+  const others = node.management
+    .filter((url) => url !== management.url)
+    .map((url) => new Management(host, { ...node, management: [url] }));
+  const lists = [exchanges, ...(await Promise.all(others.map((api) => read(api).catch(() => []))))];
+  for (const api of others) api.close();
+  return exchanges
+    .map(({ vhost, name }): QueueDepth => {
+      const counts = lists.map(
+        (list) => list.find((row) => row.vhost === vhost && row.name === name)?.messages_delayed,
+      );
+      return {
+        vhost,
+        name: `${name} (exchange)`,
+        type: DELAYED,
+        exclusive: false,
+        ready: 0,
+        unacked: 0,
+        hidden: counts.reduce<number>((sum, count) => sum + countOf(count), 0),
+        counted: counts.every((count) => typeof count === "number"),
+        obstacle: OBSTACLES.delayed,
+      };
+    })
+    .filter(mayHoldMessages);
+}
+
+export function mayHoldMessages(queue: QueueDepth): boolean {
+  return totalMessages([queue]) > 0 || !queue.counted;
 }
 
 export function totalMessages(queues: readonly QueueDepth[]): number {
-  return queues.reduce((sum, { ready, unacked }) => sum + ready + unacked, 0);
+  return queues.reduce((sum, { ready, unacked, hidden = 0 }) => sum + ready + unacked + hidden, 0);
 }
 
 /** Leaves out the queues that are gone. A passive declare renews `x-expires`, so this is never routine. */

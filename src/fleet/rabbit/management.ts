@@ -81,6 +81,12 @@ export class Management {
     if (status < 300) return text;
     const reason = reasonIn(text);
     const { username } = this.#node;
+    if (status === 401 && /basic auth.* disabled/i.test(reason)) {
+      throw new ManagementError(
+        `the management API at ${this.url} takes no passwords, and Warren logs in with one: set management.disable_basic_auth = false`,
+        status,
+      );
+    }
     if (status === 401 && /not (management|administrator|monitor) user/i.test(reason)) {
       throw new ManagementError(
         `user "${username}" is not an administrator: run rabbitmqctl set_user_tags ${shellWord(username)} administrator`,

@@ -1,7 +1,9 @@
 import type { NodeAddress, NodeConfig } from "../../config/config.ts";
+import type { ClusterView } from "../../core/fleet-view.ts";
 import { formatAddress } from "../../support/address.ts";
 import type { FleetHost } from "../host.ts";
 import { BrokerProbe } from "./broker-probe.ts";
+import { ClusterWatch } from "./cluster-watch.ts";
 
 const keyOf = (address: NodeAddress): string => `${address.tls} ${formatAddress(address)}`;
 
@@ -12,7 +14,7 @@ const keyOf = (address: NodeAddress): string => `${address.tls} ${formatAddress(
 export class Probe {
   /** Undefined until one address has answered or all have failed. */
   alive: boolean | undefined;
-  /** Rises whenever links must move. */
+  /** Rises whenever the fleet's own connections must move to another broker, or another run of one. */
   generation = 0;
   /** Rises whenever the whole node may have been away. A move within a cluster leaves it alone. */
   life = 0;
@@ -21,6 +23,8 @@ export class Probe {
   readonly #host: FleetHost;
   readonly #downAfterMs: () => number;
   readonly #changed: () => void;
+  readonly #cluster: ClusterWatch;
+  #stopped = false;
   #brokers: BrokerProbe[] = [];
   #current: { broker: BrokerProbe; incarnation: number } | undefined;
 
@@ -29,6 +33,13 @@ export class Probe {
     this.#node = node;
     this.#downAfterMs = downAfterMs;
     this.#changed = changed;
+    this.#cluster = new ClusterWatch(
+      host,
+      () => this.#node,
+      () => this.#brokers,
+      downAfterMs,
+      () => this.#choose(),
+    );
     this.#brokers = node.addresses.map((address) => this.#watch(address));
   }
 
@@ -42,7 +53,7 @@ export class Probe {
   }
 
   get responsive(): boolean {
-    return this.#brokers.some((broker) => broker.responsive);
+    return this.#brokers.some((broker) => broker.responsive && !this.#cluster.isCutOff(broker));
   }
 
   get refused(): boolean {
@@ -58,23 +69,44 @@ export class Probe {
   }
 
   get reason(): string {
-    return this.#brokers.flatMap((broker) => (broker.alive ? [] : [broker.reason])).join("; ");
+    return this.#brokers.flatMap((broker) => this.#whyUnused(broker) ?? []).join("; ");
   }
 
-  brokers(): { address: string; alive: boolean }[] {
+  /** What the core spreads links over. Undefined for a single broker. */
+  get cluster(): ClusterView | undefined {
+    const { balanced } = this.#cluster;
+    if (this.#brokers.length === 1 && !balanced) return undefined;
+    return {
+      brokers: this.#usable().map(({ address, incarnation }) => ({
+        address: formatAddress(address),
+        run: incarnation,
+      })),
+      silenceMs: balanced ? this.#downAfterMs() : undefined,
+    };
+  }
+
+  /** Takes an address as `cluster` gives it. */
+  addressOf(broker: string | undefined): NodeAddress {
+    return this.#brokers.find(({ address }) => formatAddress(address) === broker)?.address ?? this.address;
+  }
+
+  /** `alive` means that links may use it. One that is still being probed has no `reason` either. */
+  brokers(): { address: string; alive: boolean; reason?: string | undefined }[] {
     return this.#brokers.map((broker) => ({
       address: formatAddress(broker.address),
-      alive: broker.alive === true,
+      alive: this.#whyUnused(broker) === undefined,
+      reason: broker.alive === undefined ? undefined : this.#whyUnused(broker),
     }));
   }
 
   probeNow(): void {
-    this.#current?.broker.probeNow();
+    for (const broker of this.#brokers) broker.probeNow();
   }
 
   /** Takes a new login or list of addresses. Addresses that stay keep their connections. */
   async reconfigure(node: NodeConfig): Promise<void> {
     this.#node = node;
+    this.#cluster.reset();
     const old = this.#brokers;
     this.#brokers = node.addresses.map(
       (address) => old.find((broker) => keyOf(broker.address) === keyOf(address)) ?? this.#watch(address),
@@ -84,6 +116,8 @@ export class Probe {
   }
 
   async stop(): Promise<void> {
+    this.#stopped = true;
+    this.#cluster.stop();
     await Promise.all(this.#brokers.map((broker) => broker.stop()));
   }
 
@@ -97,9 +131,23 @@ export class Probe {
     );
   }
 
+  #whyUnused(broker: BrokerProbe): string | undefined {
+    if (!broker.alive) return broker.reason;
+    return this.#cluster.isCutOff(broker)
+      ? `${formatAddress(broker.address)} is cut off from its cluster`
+      : undefined;
+  }
+
+  #usable(): BrokerProbe[] {
+    return this.#brokers.filter((broker) => this.#whyUnused(broker) === undefined);
+  }
+
   #choose(): void {
+    if (this.#stopped) return;
+    this.#cluster.follow();
+    for (const broker of this.#brokers) broker.balanced = this.#cluster.balanced;
     const was = this.#current;
-    const living = this.#brokers.filter((broker) => broker.alive);
+    const living = this.#usable();
     if (!was || !living.includes(was.broker) || was.broker.incarnation !== was.incarnation) {
       const broker = living.find((other) => other !== was?.broker) ?? living[0];
       this.#current = broker && { broker, incarnation: broker.incarnation };

@@ -34,7 +34,10 @@ export const SYSTEM: FleetHost = {
       .on("error", (error) => peer.closed(messageOf(error)))
       .on("close", () => peer.closed("the connection closed"));
     return {
-      write: (bytes) => void socket.write(bytes),
+      write(bytes) {
+        if (socket.connecting) socket.once("connect", () => socket.write(bytes));
+        else socket.write(bytes);
+      },
       backlogBytes: () => socket.writableLength,
       pause: () => void socket.pause(),
       resume: () => void socket.resume(),

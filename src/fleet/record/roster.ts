@@ -296,7 +296,8 @@ export class Roster {
         name: member.name,
         id: this.tagOf(member),
         mode: this.mode(member),
-        generation: member.probe.generation,
+        generation: member.probe.life,
+        cluster: member.probe.cluster,
       })),
     };
     const text = JSON.stringify(view);

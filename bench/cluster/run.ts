@@ -1,0 +1,108 @@
+/** Warren and HAProxy in front of one cluster at the same time, so that both meet the very same faults. */
+
+import { setTimeout as sleep } from "node:timers/promises";
+import { parseArgs } from "node:util";
+import { RABBIT_4 } from "../../src/dev/rabbit4-install.ts";
+import { startBalancer } from "../../test/cluster/support.ts";
+import {
+  cleanup,
+  nodeEntry,
+  type Rabbit,
+  startCluster,
+  startWarren,
+  until,
+} from "../../test/support/index.ts";
+import { declareQuorumQueues, untilWhole } from "../../test/support/quorum.ts";
+import { MESSAGES_PER_SECOND, Pair, PREFETCH } from "./pair.ts";
+
+const FREEZE_MS = 25_000;
+const SETTLE_MS = 3000;
+/** HAProxy gives a broker the same 2 s, and then cuts its clients so that they reconnect. */
+const AS_FAST_AS_WARREN = "inter 1s fall 2 rise 1 on-marked-down shutdown-sessions";
+
+type Fault = (brokers: Rabbit[], victim: Rabbit, queues: string[]) => Promise<void>;
+
+const FAULTS: Record<string, Fault> = {
+  async restart(brokers, _victim, queues) {
+    for (const broker of brokers) {
+      await broker.stop();
+      await broker.start();
+      await untilWhole(brokers, queues);
+    }
+  },
+  async kill(_brokers, victim) {
+    await victim.kill();
+    await sleep(SETTLE_MS);
+    await victim.start();
+  },
+  async freeze(_brokers, victim) {
+    victim.freeze();
+    await sleep(FREEZE_MS);
+    victim.thaw();
+  },
+};
+
+const { values } = parseArgs({
+  options: {
+    rounds: { type: "string", default: "3" },
+    fault: { type: "string", multiple: true, default: Object.keys(FAULTS) },
+  },
+});
+const rounds = Number(values.rounds);
+if (!(rounds >= 1 && rounds <= 100) || !values.fault.every((name) => Object.hasOwn(FAULTS, name))) {
+  console.error("usage: npm run bench:cluster -- [--rounds 3] [--fault restart|kill|freeze]");
+  process.exit(2);
+}
+
+/** Nine queues, three led by each broker, whose clients arrive so that each broker gets one of each three. */
+async function startPairs(brokers: Rabbit[], url: string, prefix: string) {
+  const queues: string[] = [];
+  for (const copy of [1, 2, 3]) queues.push(...(await declareQuorumQueues(brokers, `${prefix}.${copy}`)));
+  const byLeader = brokers.flatMap(({ name }) => queues.filter((queue) => queue.endsWith(name)));
+  const pairs = byLeader.map((queue) => new Pair(queue));
+  for (const pair of pairs) await pair.consume(url);
+  return { queues, pairs, url };
+}
+
+process.env.WARREN_RABBITMQ ||= RABBIT_4;
+console.log(
+  `One cluster of three brokers. Behind each proxy, nine quorum queues with a publisher (${MESSAGES_PER_SECOND} ` +
+    `persistent 1 KiB messages a second) and a consumer (prefetch ${PREFETCH}). Sums of ${rounds} rounds; gaps are the longest.`,
+);
+try {
+  const brokers = await startCluster(3);
+  const warren = await startWarren({ nodes: [nodeEntry(brokers, "cluster")] });
+  const urls = { HAProxy: await startBalancer(brokers, AS_FAST_AS_WARREN), Warren: warren.url };
+  const table: Record<string, Record<string, number>> = {};
+  for (const fault of values.fault) {
+    for (let round = 0; round < rounds; round++) {
+      await until(async () => (await warren.nodes())[0].brokers.every(({ alive }: any) => alive));
+      const sides = [];
+      for (const [name, url] of Object.entries(urls)) {
+        sides.push({ name, ...(await startPairs(brokers, url, `${name}.${fault}.${round}`)) });
+      }
+      for (const { pairs, url } of sides) for (const pair of pairs) await pair.publish(url);
+      const queues = sides.flatMap((side) => side.queues);
+      const everyPair = sides.flatMap(({ pairs }) => pairs);
+      await sleep(SETTLE_MS);
+      await FAULTS[fault](brokers, brokers[round % 3], queues);
+      await untilWhole(brokers, queues);
+      await sleep(SETTLE_MS);
+      await Promise.all(everyPair.map((pair) => pair.caughtUp()));
+      for (const { name, pairs } of sides) {
+        const row = (table[`${fault}, ${name}`] ??= {});
+        for (const [measure, value] of pairs.flatMap(({ counts }) => Object.entries(counts))) {
+          const before = row[measure] ?? 0;
+          row[measure] = measure.endsWith("Ms") ? Math.max(before, Math.round(value)) : before + value;
+        }
+      }
+      await Promise.all(everyPair.map((pair) => pair.close()));
+      for (const queue of queues) await brokers[0].api("DELETE", `/queues/%2F/${queue}`);
+      console.error(`${fault}: round ${round + 1} is done`);
+    }
+  }
+  console.table(table);
+  if (Object.values(table).some(({ lost }) => lost > 0)) process.exitCode = 1;
+} finally {
+  await cleanup();
+}

@@ -1,0 +1,3 @@
+await (process.argv.includes("--cluster") ? import("./chaos-cluster.ts") : import("./chaos.ts"));
+
+export {};

@@ -1,0 +1,60 @@
+import { afterEach, beforeAll, expect, test } from "vitest";
+import { endTest, newLedger, startProxy } from "../fleet/harness.ts";
+import { nodeEntry, type Rabbit, startCluster, until } from "../support/index.ts";
+import { declareQuorumQueues, untilWhole } from "../support/quorum.ts";
+import { linksOf, namedClient, startBalancer, untilAllUsed, untilBalanced } from "./support.ts";
+
+let brokers: Rabbit[];
+let queues: string[];
+beforeAll(async () => {
+  // So long that a channel which waits for a frozen leader outlasts the test.
+  brokers = await startCluster(3, { extraConfig: "net_ticktime = 300" });
+});
+afterEach(async () => {
+  for (const broker of brokers) broker.thaw();
+  await endTest();
+});
+
+test.each(["own", "balanced"])(
+  "with %s addresses, the clients of a frozen broker go on once its queues have new leaders",
+  async (kind) => {
+    queues = await declareQuorumQueues(brokers, kind);
+    const entry = nodeEntry(brokers, "cluster");
+    // A balancer that is slow to notice, so that it goes on sending connections to the frozen broker.
+    const url = kind === "own" ? entry.url : await startBalancer(brokers, "inter 5s fall 3");
+    const warren = await startProxy({ nodes: [{ ...entry, url }], health: { downAfter: "4s" } });
+    await (kind === "own" ? untilAllUsed(warren) : untilBalanced(warren));
+    const subscribers: Awaited<ReturnType<typeof namedClient>>[] = [];
+    while (subscribers.length < 6)
+      subscribers.push(await namedClient(warren.url, `${kind}${subscribers.length}`));
+    for (const { channel } of subscribers) await channel.assertQueue("", { exclusive: true });
+    const links = await linksOf(brokers[0], kind, subscribers.length);
+    const ledger = newLedger();
+    // Three of each, so that one has its link on the broker that leads the queue.
+    for (const _ of brokers) await ledger.consume(warren.url, queues[0]);
+    for (const _ of brokers) await ledger.publish(warren.url, { routingKey: queues[0] });
+    await ledger.flowing();
+
+    brokers[0].freeze();
+    const { client } = links.find(({ node }) => node === brokers[0].erlangName)!;
+    expect(await until(() => subscribers.find(({ name }) => name === client)!.closed)).toMatch(
+      /320.*exclusive/,
+    );
+    await ledger.flowing();
+    expect((await warren.nodes())[0].state).toBe("up");
+
+    brokers[0].thaw();
+    await untilWhole(brokers, queues);
+    expect(await ledger.finish()).toMatchObject({ lost: 0, errors: [] });
+    expect(warren.logs.filter(({ level }) => level === "error")).toEqual([]);
+  },
+);
+
+test("a cluster that has lost its majority is down, though a broker still answers", async () => {
+  const warren = await startProxy({ nodes: [nodeEntry(brokers, "cluster")] });
+  await untilAllUsed(warren);
+  await Promise.all([brokers[1].kill(), brokers[2].kill()]);
+  expect((await warren.untilState("cluster", "down")).reason).toMatch(/cut off from its cluster/);
+  await brokers[1].start();
+  await warren.untilState("cluster", "up");
+});

@@ -1,0 +1,30 @@
+import { connect } from "amqplib";
+import type { Rabbit } from "../../src/dev/rabbit.ts";
+import { until } from "./until.ts";
+
+export const QUORUM = { arguments: { "x-queue-type": "quorum" } };
+
+/** One quorum queue for each broker, which that broker leads. */
+export async function declareQuorumQueues(brokers: Rabbit[], prefix = "jobs"): Promise<string[]> {
+  const queues = brokers.map(({ name }) => `${prefix}.${name}`);
+  for (const [index, { url }] of brokers.entries()) {
+    const connection = await connect(url);
+    await (await connection.createChannel()).assertQueue(queues[index], QUORUM);
+    await connection.close();
+  }
+  await untilWhole(brokers, queues);
+  return queues;
+}
+
+/** Until every broker sees a running, voting copy of each queue on every broker, so that one can be spared. */
+export async function untilWhole(brokers: Rabbit[], queues: string[]) {
+  const isWhole = async (broker: Rabbit) => {
+    const rows = await broker.api<any[]>("GET", "/queues?disable_stats=true&columns=name,online");
+    // It answers 503 while the loss of this broker would cost some queue its majority.
+    await broker.api("GET", "/health/checks/node-is-quorum-critical");
+    return queues.every((queue) => rows.find(({ name }) => name === queue)?.online.length === brokers.length);
+  };
+  for (const broker of brokers) {
+    await until(() => isWhole(broker), { what: `${broker.name} sees every copy`, intervalMs: 250 });
+  }
+}
