@@ -51,7 +51,13 @@ export interface PolicyDefinition {
 
 /** The home's topology, in the management API's own shape, exclusive queues included. */
 export interface Topology {
-  readonly queues: readonly { vhost: string; name: string; type?: string; arguments: Arguments }[];
+  readonly queues: readonly {
+    vhost: string;
+    name: string;
+    type?: string;
+    auto_delete?: boolean;
+    arguments: Arguments;
+  }[];
   readonly exchanges: readonly { vhost: string; name: string; arguments: Arguments }[];
   readonly bindings: readonly {
     vhost: string;

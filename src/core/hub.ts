@@ -2,6 +2,7 @@ import type { Method } from "../amqp/methods.ts";
 import { type CloseReason, reason } from "../amqp/refusal.ts";
 import { fromText } from "../amqp/text.ts";
 import type { Dialect } from "../translation/dialect.ts";
+import { isAtLeast } from "../translation/dialect.ts";
 import { Catalog, type Declaration } from "./publish/catalog.ts";
 import { Destinations } from "./publish/destinations.ts";
 import { ClientSteering } from "./client/steering.ts";
@@ -15,6 +16,7 @@ import { DEPARTED_CLIENTS, SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts
 import { LinkPool } from "./upstream/link-pool.ts";
 import { Node } from "./upstream/node.ts";
 import { type Rule, compileRule, hashOf } from "./publish/placement.ts";
+import { Elections } from "./consume/elections.ts";
 import { QueueIndex } from "./consume/queue-index.ts";
 import { windDownClient } from "./client/shutdown.ts";
 import { Stats } from "./stats.ts";
@@ -31,6 +33,7 @@ export class Hub implements ClientHub {
   readonly steering: Steering = new ClientSteering(this);
   readonly queues = new QueueIndex();
   readonly tallies = new Tallies();
+  readonly elections: Elections = new Elections(this);
   readonly stats = new Stats();
   settings: Settings;
   rules: readonly Rule[];
@@ -88,6 +91,15 @@ export class Hub implements ClientHub {
     for (const node of this.nodes) unconfirmed += node.unconfirmed;
     if (unconfirmed >= SATURATED_PUBLISHES) this.saturatedUntilMs = this.nowMs + SATURATED_MS;
     return this.nowMs < this.saturatedUntilMs;
+  }
+
+  /** From RabbitMQ 4, a quorum queue's single active consumer gives way to one of higher priority. */
+  get priorityPreempts(): boolean {
+    return this.home !== undefined && isAtLeast(this.home.habits.dialect.broker, 4);
+  }
+
+  isShut(vhost: string, queue: string, node: Node): boolean {
+    return this.destinations.isShut(vhost, queue, node);
   }
 
   get outageMs(): number {
@@ -160,6 +172,8 @@ export class Hub implements ClientHub {
   /** The home has accepted a client's change of topology. */
   accepted(client: Client, method: Method): void {
     client.owned.accepted(method);
+    if (method.name === "queue.delete" && this.home)
+      this.queues.deleted(client.vhost, method.queue, this.home, Infinity);
     if (method.name === "exchange.delete") {
       for (const { vhost, owned } of this.clients) {
         if (owned.hasTransient && vhost === client.vhost) owned.exchangeDeleted(method.exchange);
@@ -217,6 +231,7 @@ export class Hub implements ClientHub {
       retainedBytes += client.retainedBytes;
       if (!client.writable && client.heldBytes > 0) this.departedCount++;
     }
+    this.elections.tick();
     this.pool.tick();
     if (retainedBytes > this.settings.processBytes) this.shed(retainedBytes);
   }

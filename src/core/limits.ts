@@ -56,6 +56,25 @@ export const COUNT_FRESH_MS = 100;
 /** A message parked this long goes back to its node if another consumer could take it. */
 export const PARKED_MS = 1000;
 export const PARKED_CHECK_MS = 400;
+/** Held back from a shut queue for a consumer with no prefetch, past which they go through. */
+export const HELD_BACK_MESSAGES = 1000;
+
+/** How often a node is asked about a queue whose consumers have no seat there. */
+export const LOOK_MS = 1000;
+/** For this long after it had messages, a node keeps its share of a prefetch, and the others are asked on every tick. */
+export const LIVELY_MS = 60_000;
+/** The same while another node cannot keep up with its share. */
+export const BUSY_MS = 1000;
+/** A prefetch is divided anew at most this often. With too little for every node, that is the length of a turn. */
+export const TURN_MS = 200;
+/** A seat that is to be cancelled is idle after this long without a delivery, and has this long to fill up. */
+export const QUIET_MS = 100;
+export const FILL_MS = 5000;
+/** How long a new seat waits for its whole share while the client is acking. */
+export const REFILL_MS = 500;
+/** How often proxies compare their single active consumers, and how long a silent one's word holds. */
+export const ELECTION_MS = 1000;
+export const CLAIM_MS = 10_000;
 
 /** Unconfirmed publishes, over all nodes, from which the nodes count as saturated for `SATURATED_MS`. */
 export const SATURATED_PUBLISHES = 128;

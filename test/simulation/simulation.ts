@@ -6,6 +6,7 @@ import { Hub } from "../../src/core/hub.ts";
 import { ModelClient } from "./model-client.ts";
 import { ModelNode } from "./model-node.ts";
 import { type Endpoint, socketPair } from "./network.ts";
+import { Seating } from "./seats.ts";
 import { QUEUES, World } from "./world.ts";
 
 const STEPS = 400;
@@ -22,6 +23,7 @@ interface Member {
 class Simulation implements Host {
   readonly world: World;
   private readonly hub: Hub;
+  private readonly seating: Seating;
   private readonly members: Member[];
   private home: Member | undefined;
   private endpoints: Endpoint[] = [];
@@ -48,7 +50,8 @@ class Simulation implements Host {
     });
     this.home = this.members[0];
     this.publishView();
-    const queues = QUEUES.map((name) => ({ vhost: "/", name, arguments: {} }));
+    this.seating = new Seating(this.world, this.hub);
+    const { queues } = this.seating;
     this.hub.setTopology({ queues, exchanges: [], bindings: [], policies: [], operatorPolicies: [] }, 0);
   }
 
@@ -197,6 +200,7 @@ class Simulation implements Host {
       delivered = true;
       if (random.chance(share)) endpoint.deliver(random);
     }
+    this.seating.check();
     this.world.check(!this.world.violation, "");
     return delivered;
   }
@@ -212,6 +216,7 @@ class Simulation implements Host {
       [4, () => this.watchNodes()],
       [2, () => this.clients.filter(({ state }) => state !== "closed").length < 3 && this.addClient()],
       [0.7, () => random.pick(this.clients).readSlowly(random.chance(0.5))],
+      [0.5, () => this.seating.change(random.chance(0.6))],
       [faults * 0.4, () => this.fault()],
       [2, () => this.heal(random.pick(this.members))],
     ];
@@ -250,6 +255,7 @@ class Simulation implements Host {
     const { world, hub } = this;
     this.storm();
     world.note("ALL FAULTS HEAL");
+    this.seating.change(false);
     for (const member of this.members) this.heal(member);
     for (const client of this.clients) client.readSlowly(false);
     const ackAll = () => {

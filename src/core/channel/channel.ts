@@ -93,7 +93,7 @@ export class Channel implements LaneOwner {
     lane = this.client.links.openLane(node, this, urgent);
     if (!lane) return undefined;
     this.lanes.set(node, lane);
-    this.consumers.attachAll(lane);
+    this.consumers.laneOpened(lane);
     return lane;
   }
 
@@ -172,7 +172,7 @@ export class Channel implements LaneOwner {
   }
 
   private run(): void {
-    if (this.consumers.incomplete) this.consumers.attachEverywhere();
+    if (this.consumers.incomplete) this.consumers.reconcile();
     this.publisher.sendWaiting();
     this.order.release();
     for (;;) {
@@ -205,7 +205,7 @@ export class Channel implements LaneOwner {
   }
 
   /** A method that is under way still reaches every node, or the nodes would drift apart. */
-  private fail(closeReason: CloseReason, refusesCommand = true): void {
+  fail(closeReason: CloseReason, refusesCommand = true): void {
     // What follows a refused command is void. A timeout refuses none.
     if (refusesCommand) this.dropCommands();
     if (closeReason.replyCode >= 500) return this.client.close(closeReason);
@@ -253,10 +253,7 @@ export class Channel implements LaneOwner {
     if (this.stage === "finishing") {
       this.stage = "winding";
       this.transaction?.rollback();
-      for (const consumer of consumers.byTag.values()) {
-        consumers.stop(consumer);
-        consumers.end(consumer);
-      }
+      consumers.endAll();
     }
     this.closingLanes = this.closingLanes.filter(
       (lane) => lane.state !== "gone" && lane.link.blocked === undefined,
@@ -295,7 +292,7 @@ export class Channel implements LaneOwner {
   tick(): void {
     const { consumers, deliveries } = this;
     for (const consumer of deliveries.congested) returnStaleParked(consumer);
-    if (consumers.incomplete) consumers.checkDeadlines();
+    consumers.tick();
     if (this.hub.nowMs >= this.answerByMs) this.answerClose();
     if (consumers.incomplete || !this.isIdle || this.order.isHolding) this.wake();
   }
@@ -327,7 +324,8 @@ export class Channel implements LaneOwner {
     const oldestIsParked = lane.deliveries.get(lane.deliveries.lowest())?.message !== undefined;
     this.lanes.delete(lane.node);
     this.deliveries.laneEnded(lane);
-    this.consumers.incomplete = true;
+    const consumers = [...this.consumers.on(lane).values()].map(({ place }) => place.consumer);
+    this.consumers.laneLost(lane);
     if (culprit) {
       // Before the client's own error, a publish was routed, and replaying it could only duplicate it.
       this.publisher.reclaim(lane, culprit.decisive ? culprit.nextSequence : 0);
@@ -343,11 +341,7 @@ export class Channel implements LaneOwner {
       else this.publisher.refused(lane);
       this.fail(closeReason, closeReason.classId !== 0);
     }
-    if (
-      closeReason &&
-      !this.consumers.retired &&
-      this.client.owned.diesWith(this.consumers.on(lane).values())
-    ) {
+    if (closeReason && !this.consumers.retired && this.client.owned.diesWith(consumers)) {
       this.client.links.restoreAgain(lane.node);
     }
   }

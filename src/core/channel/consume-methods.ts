@@ -1,7 +1,8 @@
 /** qos, consume, cancel and recover. */
 
 import { type Method, idOf } from "../../amqp/methods.ts";
-import { refuse } from "../../amqp/refusal.ts";
+import { passiveDeclare } from "../../amqp/passive.ts";
+import { Refusal, refuse } from "../../amqp/refusal.ts";
 import { findField } from "../../amqp/tables.ts";
 import { askHome } from "./ask.ts";
 import type { Task } from "../upstream/call.ts";
@@ -11,15 +12,16 @@ import { REPLY_QUEUE } from "../publish/reply-address.ts";
 import { queueNamed } from "./topology-methods.ts";
 
 export function* setQos(channel: Channel, method: Method<"basic.qos">): Task<Method> {
-  const { deliveries } = channel;
+  const { deliveries, consumers } = channel;
   yield* askHome(channel, (lane) => {
-    lane.noteQos(method.prefetchCount, method.global);
-    return lane.call(method);
+    const global = method.global && !consumers.plan.ownsGlobal;
+    lane.noteQos(method.prefetchCount, global);
+    return lane.call({ ...method, global });
   });
   deliveries.globalPrefetch = method.global ? method.prefetchCount : 0;
   if (!method.global) deliveries.prefetch = method.prefetchCount;
-  // A per-consumer limit reaches the other lanes with each consumer.
-  for (const lane of channel.lanes.values()) lane.setGlobalQos(deliveries.globalPrefetch);
+  consumers.plan.isStale = true;
+  consumers.reconcile();
   return { name: "basic.qos-ok" };
 }
 
@@ -44,12 +46,44 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
   // would otherwise be deleted under it by an earlier consumer's cancel, or outlive its own.
   while (hub.nodes.filter((node) => !channel.laneOn(node) && client.links.isComing(node)).length > 0) yield;
   const consumer = new Consumer(channel, { ...method, queue, consumerTag, nowait: false });
-  yield* askHome(channel, (lane) =>
-    consumers.on(lane).has(consumerTag) ? undefined : consumers.attach(lane, consumer),
-  );
-  // The home's deliveries come right behind its answer, so the client cannot wait for the other nodes.
+  consumers.begin(consumer);
+  yield* takeFirstSeat(channel, consumer);
+  // That node's deliveries come right behind its answer, so the client cannot wait for the others.
   if (!method.nowait) channel.reply({ name: "basic.consume-ok", consumerTag });
   consumers.add(consumer);
+}
+
+/** Has one node accept the consumer: the home, unless the consumer is to stay off it. */
+function* takeFirstSeat(channel: Channel, consumer: Consumer): Task {
+  const { hub, client, consumers, order } = channel;
+  for (; ; yield) {
+    const { home } = hub;
+    const final = home && client.links.gaveUpOn(home);
+    if (final) throw new Refusal(final);
+    if (!home || !channel.laneOn(home) || consumer.role === "undecided") continue;
+    consumers.plan.update();
+    const place = consumers.plan.firstPlace(consumer, home);
+    if (!place) return yield* checkQueue(channel, consumer);
+    const call = order.allows(place.node) && consumers.seat(place, channel.lanes.get(place.node)!);
+    if (!call) continue;
+    call.decisive = true;
+    for (; !call.done; yield) call.lane.link.awaited();
+    if (call.refusal) throw new Refusal(call.refusal);
+    if (call.reply) return;
+    channel.wake();
+  }
+}
+
+/** For a consumer that begins with no seat. Whatever else a node may have against it closes the channel later. */
+function* checkQueue(channel: Channel, { queue, method }: Consumer): Task {
+  try {
+    yield* askHome(channel, passiveDeclare(queue));
+  } catch (error) {
+    const id = idOf(method.name);
+    throw error instanceof Refusal
+      ? new Refusal({ ...error.reason, classId: id >>> 16, methodId: id & 0xffff })
+      : error;
+  }
 }
 
 export function* cancel(channel: Channel, method: Method<"basic.cancel">): Task<Method> {

@@ -64,6 +64,9 @@ function* perform(channel: Channel, method: Method): Task<Method | undefined | v
       return channel.writable ? yield* get(channel, method) : undefined;
     case "basic.cancel":
       return yield* cancel(channel, method);
+    // The answer to a node's cancel, which RabbitMQ 4.3 invites. The node has had its own from the proxy.
+    case "basic.cancel-ok":
+      return undefined;
     case "basic.recover":
     case "basic.recover-async":
       return yield* recover(channel, method);

@@ -14,6 +14,7 @@ export interface ChannelHub extends PublishHub, ConsumeHub {
 }
 
 export interface ChannelClient extends PublishingClient, ConsumingClient {
+  readonly links: PublishingClient["links"] & ConsumingClient["links"];
   readonly writable: boolean;
   readonly isYoung: boolean;
   readonly refusesPublishes: boolean;

@@ -88,7 +88,14 @@ export function* declareQueue(channel: Channel, method: Method<"queue.declare">)
     name: "queue.declare-ok",
     queue,
     messageCount: totalMessages(calls) + hub.queues.parked(client.vhost, queue),
-    consumerCount: Math.max(...calls.map(consumerCount)),
+    consumerCount: Math.max(
+      hub.queues.consumerCount(
+        client.vhost,
+        queue,
+        calls.map((call) => [call.lane.node, consumerCount(call)]),
+      ),
+      hub.elections.consumerCount(client.vhost, queue),
+    ),
   };
 }
 

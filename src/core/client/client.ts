@@ -48,6 +48,8 @@ export class Client implements Peer, CommandSink {
   /** It set the property `warren-spread`. */
   spreads = false;
   openedAtMs = Infinity;
+  published = 0;
+  delivered = 0;
   /** Unconfirmed publishes and waiting commands. Past its share, it is not read. */
   heldBytes = 0;
   /** Parked and uncommitted messages, which only the client can free, so pausing it would not help. */
@@ -233,6 +235,7 @@ export class Client implements Peer, CommandSink {
 
   channelEnded(channel: Channel): void {
     this.channels.delete(channel);
+    if (this.channels.size === 0) for (const link of this.links.all()) link.closeSideLane();
     if (this.leaving) this.depart();
   }
 

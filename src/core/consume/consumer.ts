@@ -1,11 +1,10 @@
 import type { Method } from "../../amqp/methods.ts";
 import { Fifo } from "../../support/fifo.ts";
-import type { ConsumingChannel } from "./needs.ts";
-import type { Delivery } from "./deliveries.ts";
-import type { Lane } from "../upstream/lane.ts";
-import { DEEP_WINDOW } from "../limits.ts";
-import type { Node } from "../upstream/node.ts";
 import { REPLY_QUEUE } from "../publish/reply-address.ts";
+import type { Node } from "../upstream/node.ts";
+import type { Delivery } from "./deliveries.ts";
+import type { ConsumingChannel } from "./needs.ts";
+import type { Seat } from "./seat.ts";
 
 export interface Failure {
   readonly sinceMs: number;
@@ -15,7 +14,31 @@ export interface Failure {
   queueSeen: boolean;
 }
 
-/** What a client asked for with one `basic.consume`. It runs on every node. */
+/** One consumer's dealings with one node. */
+export class Place {
+  readonly consumer: Consumer;
+  readonly node: Node;
+  seat: Seat | undefined;
+  /** Seats that it has left, which a quorum queue counts as consumers until their deliveries are settled. */
+  left: Seat[] = [];
+  /** For a rationed consumer: the share of its prefetch that is meant for this node. */
+  ration = 0;
+  /** Since when it has had a ration and no credit for a seat. */
+  waitingSinceMs: number | undefined;
+  rationedAtMs = -Infinity;
+  deliveredAtMs = -Infinity;
+  /** The queue is shut on the node and the seat must stay, so its deliveries wait in the proxy. */
+  holdsBack = false;
+  /** The node has refused or cancelled the consumer. */
+  failure: Failure | undefined;
+
+  constructor(consumer: Consumer, node: Node) {
+    this.consumer = consumer;
+    this.node = node;
+  }
+}
+
+/** What a client asked for with one `basic.consume`. It has a place on every node, and a seat on some. */
 export class Consumer {
   readonly channel: ConsumingChannel;
   readonly method: Method<"basic.consume">;
@@ -26,20 +49,27 @@ export class Consumer {
   readonly takesReplies: boolean;
   /** The channel's per-consumer limit when it began; 0 for none. */
   readonly prefetch: number;
-  /** A quorum queue refuses a consumer that begins under a global limit, but not one that began before it. */
-  readonly beganUnderGlobal: boolean;
-  /** Its prefetch is small, or it takes replies, so every delay to a delivery slows it. */
-  readonly waitsInStep: boolean;
+  readonly startedAtMs: number;
+  readonly places = new Map<Node, Place>();
   /** `stopping`: cancelled on the nodes, while the client still takes what is on its way. */
   state: "active" | "stopping" | "ended" = "active";
+  /** Anything but `serving` only on a queue with a single active consumer. */
+  role: "serving" | "undecided" | "standby" = "serving";
+  /** Its queue is a quorum queue on some node, where a message that goes back has spent a delivery. */
+  isCounted = false;
+  /** Its queue may be auto-delete, so it keeps its seat on every node. */
+  isPinned = true;
+  /** Its seats together hold no more credit than the client gave, so nothing is parked. */
+  isRationed = false;
+  /** A node has accepted it. Until then a refusal is the client's answer. */
+  isProven = false;
+  hasLeftSeat = false;
+  hasDelivered = false;
   /** Deliveries that the client has and has not settled. */
   unacked = 0;
   readonly parked = new Fifo<Delivery>();
+  readonly heldBack = new Fifo<Delivery>();
   nextParkedCheckMs = 0;
-  /** Nodes that have refused or cancelled it. */
-  failures: Map<Node, Failure> | undefined;
-  /** Lanes that have not yet answered its `basic.consume`. */
-  startingOn: Lane[] = [];
 
   constructor(channel: ConsumingChannel, method: Method<"basic.consume">) {
     this.channel = channel;
@@ -49,7 +79,22 @@ export class Consumer {
     this.noAck = method.noAck;
     this.takesReplies = method.queue === REPLY_QUEUE;
     this.prefetch = channel.deliveries.prefetch;
-    this.waitsInStep = this.takesReplies || (!this.noAck && this.prefetch > 0 && this.prefetch < DEEP_WINDOW);
-    this.beganUnderGlobal = channel.deliveries.globalPrefetch > 0;
+    this.startedAtMs = channel.hub.host.clockMs();
+  }
+
+  place(node: Node): Place {
+    let place = this.places.get(node);
+    if (!place) this.places.set(node, (place = new Place(this, node)));
+    return place;
+  }
+
+  get seats(): Seat[] {
+    return [...this.places.values()].flatMap(({ seat }) => seat ?? []);
+  }
+
+  /** Whether it may take messages from the node. */
+  mayUse(node: Node): boolean {
+    const { hub, client } = this.channel;
+    return node.mode !== "down" && this.role !== "standby" && !hub.isShut(client.vhost, this.queue, node);
   }
 }

@@ -1,135 +1,203 @@
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { reason } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
+import { ATTACH_MS, ATTACH_RETRY_MS, BUSY_MS } from "../limits.ts";
 import type { Call } from "../upstream/call.ts";
-import type { ConsumingChannel } from "./needs.ts";
-import type { Consumer, Failure } from "./consumer.ts";
 import type { Lane } from "../upstream/lane.ts";
-import { LaneConsumers } from "./lane-consumers.ts";
-import { ATTACH_MS, ATTACH_RETRY_MS } from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
+import type { Consumer, Failure, Place } from "./consumer.ts";
+import type { ConsumingChannel } from "./needs.ts";
+import { Plan } from "./plan.ts";
+import { LaneSeats, Seat } from "./seat.ts";
 
-/** Keeps each of a channel's consumers running on every node that is not down. */
+/** Keeps a channel's consumers seated as its plan says, through whatever happens to the nodes. */
 export class Consumers {
-  /** Some consumer may be missing from some node. */
+  /** Some consumer's seats may not be as the plan wants them. */
   incomplete = false;
+  /** A seat is to be taken as soon as the client has settled enough. */
+  awaitsCredit = false;
   /** The channel has failed, so a consumer that has lost its lane stays off the node. */
   retired = false;
   readonly byTag = new Map<string, Consumer>();
-  private readonly byLane = new WeakMap<Lane, LaneConsumers>();
+  readonly plan: Plan;
+  /** The one whose `basic.consume` has not been answered yet. */
+  private starting: Consumer | undefined;
+  private readonly byLane = new WeakMap<Lane, LaneSeats>();
   private readonly channel: ConsumingChannel;
 
   constructor(channel: ConsumingChannel) {
     this.channel = channel;
+    this.plan = new Plan(channel);
   }
 
-  on(lane: Lane): LaneConsumers {
-    let consumers = this.byLane.get(lane);
-    if (!consumers) this.byLane.set(lane, (consumers = new LaneConsumers()));
-    return consumers;
+  on(lane: Lane): LaneSeats {
+    let seats = this.byLane.get(lane);
+    if (!seats) this.byLane.set(lane, (seats = new LaneSeats(lane)));
+    return seats;
   }
 
-  /** Adopts a consumer that the home has accepted. */
+  begin(consumer: Consumer): void {
+    this.starting = consumer;
+    this.plan.add(consumer);
+    this.channel.hub.elections.settle(consumer);
+    this.reconcile();
+  }
+
+  /** Adopts a consumer that the client has been told of. */
   add(consumer: Consumer): void {
-    const { hub, client, lanes } = this.channel;
+    const { hub, client } = this.channel;
+    this.starting = undefined;
     this.byTag.set(consumer.tag, consumer);
-    hub.queues.add(client.vhost, consumer);
-    for (const lane of lanes.values()) this.attachIfDue(lane, consumer);
-    if (lanes.size < hub.reachableCount) this.attachEverywhere();
+    hub.queues.add(client.vhost, consumer, hub);
+    this.reconcile();
+    this.watch(consumer);
   }
 
   /** It does not wait for `consume-ok`: one stuck queue or unread link must not keep a node from joining. */
   isAttached(node: Node): boolean {
-    const lane = this.channel.lanes.get(node);
     return [...this.byTag.values()].every(
-      ({ tag, state }) => state !== "active" || (lane && this.on(lane).has(tag)),
+      (consumer) => !this.plan.needsSeat(consumer, node) || consumer.places.get(node)?.seat,
     );
   }
 
-  attachEverywhere(): void {
-    this.incomplete = false;
-    if (
-      this.retired ||
-      !this.channel.writable ||
-      ![...this.byTag.values()].some(({ state }) => state === "active")
-    )
-      return;
-    for (const node of this.channel.hub.nodes) {
-      if (node.mode === "down") continue;
-      const lane = this.channel.laneOn(node, false);
-      if (lane) this.attachAll(lane);
-      else this.incomplete = true;
+  /** Something that the plan rests on has changed. */
+  changed(): void {
+    this.incomplete = this.plan.isStale = true;
+    this.channel.client.links.wake();
+  }
+
+  private get isRunning(): boolean {
+    return !this.retired && this.channel.writable;
+  }
+
+  reconcile(): void {
+    const { hub } = this.channel;
+    const active = [...this.byTag.values()].filter(({ state }) => state === "active");
+    const lanes: Lane[] = [];
+    let lacksLane = false;
+    for (const node of this.isRunning && active.length > 0 ? hub.nodes : []) {
+      const lane = node.mode === "down" ? undefined : this.channel.laneOn(node, false);
+      if (lane) lanes.push(lane);
+      else lacksLane ||= node.mode !== "down";
+    }
+    if (this.isRunning) this.plan.update();
+    this.incomplete = lacksLane;
+    this.awaitsCredit = false;
+    for (const consumer of active) {
+      for (const lane of lanes) this.fit(consumer.place(lane.node), lane);
+      this.channel.deliveries.releaseHeldBack(consumer);
     }
   }
 
-  attachAll(lane: Lane): void {
-    for (const consumer of this.byTag.values()) this.attachIfDue(lane, consumer);
+  /** A new lane gets its consumers ahead of anything else. */
+  laneOpened(lane: Lane): void {
+    this.incomplete = this.plan.isStale = true;
+    for (const consumer of this.isRunning ? this.byTag.values() : []) {
+      if (this.plan.needsSeat(consumer, lane.node)) this.fit(consumer.place(lane.node), lane);
+    }
   }
 
-  private attachIfDue(lane: Lane, consumer: Consumer): void {
-    const present = this.on(lane).get(consumer.tag);
-    if (this.retired || !this.channel.writable || consumer.state !== "active" || present === consumer) return;
-    const failure = consumer.failures?.get(lane.node);
-    if (!present && (!failure || failure.queueSeen)) return void this.attach(lane, consumer);
-    this.incomplete = true;
-    if (failure && this.channel.hub.nowMs >= failure.retryAtMs) this.lookForQueue(lane, consumer, failure);
+  laneLost(lane: Lane): void {
+    this.incomplete = this.plan.isStale = true;
+    for (const seat of this.on(lane).values()) seat.end();
+  }
+
+  private fit(place: Place, lane: Lane): void {
+    const { consumer, seat, failure } = place;
+    const { hub } = this.channel;
+    const { nowMs } = hub;
+    place.holdsBack = consumer.isPinned && !consumer.noAck && !consumer.mayUse(lane.node);
+    if (seat) {
+      if (seat.state !== "filling" && !this.plan.mustLeave(place)) return;
+      this.incomplete = consumer.hasLeftSeat = true;
+      if (consumer.isCounted && !consumer.noAck) seat.leaveWhenStill(nowMs);
+      else seat.leave();
+    } else if (!this.plan.wantsSeat(place)) {
+      place.failure = undefined;
+    } else if (failure && !failure.queueSeen) {
+      this.incomplete = true;
+      if (nowMs >= failure.retryAtMs) this.lookForQueue(lane, consumer, failure);
+    } else if (
+      (consumer.isPinned && !hub.queues.isNextInLine(consumer, lane.node)) ||
+      !this.seat(place, lane)
+    ) {
+      this.incomplete = true;
+    }
   }
 
   /** Another refusal would close the lane under the channel's other consumers, so a retry looks first. */
   private lookForQueue({ link, node }: Lane, consumer: Consumer, failure: Failure): void {
-    const { hub } = this.channel;
-    const waker = { wake: (): void => this.channel.wake() };
-    const side = link.openLane(0xffff, waker);
+    const { hub, client } = this.channel;
+    const side = link.sideLane();
     if (!side) return;
     failure.retryAtMs = Infinity;
     side.call(passiveDeclare(consumer.queue), ({ reply, refusal }) => {
-      side.close(waker);
       failure.retryAtMs = hub.nowMs + ATTACH_RETRY_MS;
       failure.queueSeen =
         reply?.name === "queue.declare-ok" && !(consumer.method.exclusive && reply.consumerCount > 0);
+      client.links.wake();
       if (refusal?.replyCode !== 404) return;
       if (node === hub.home) this.cancelForClient(consumer);
       else hub.disagree(node, `it lacks a queue that a client consumes: ${toText(refusal.replyText)}`);
     });
   }
 
-  attach(lane: Lane, consumer: Consumer): Call {
-    const { globalPrefetch } = this.channel.deliveries;
-    lane.setQos(consumer.prefetch, consumer.beganUnderGlobal ? globalPrefetch : 0);
-    this.on(lane).set(consumer.tag, consumer);
-    consumer.startingOn.push(lane);
-    const call = lane.call(consumer.method, ({ reply, refusal, decisive }) => {
-      consumer.startingOn = consumer.startingOn.filter((other) => other !== lane);
-      if (reply) consumer.failures?.delete(lane.node);
-      if (reply && consumer.state !== "active") this.cancelOn(lane, consumer);
-      if (!refusal || decisive) return;
-      if (refusal.replyCode === 404 && lane.node === this.channel.hub.home) this.cancelForClient(consumer);
-      else this.failed(consumer, lane.node, refusal.replyText);
+  /** Undefined while the place has to wait, for credit or for its tag. */
+  seat(place: Place, lane: Lane): Call | undefined {
+    const { consumer, node } = place;
+    const { hub } = this.channel;
+    const seats = this.on(lane);
+    const share = this.plan.shareFor(place);
+    this.awaitsCredit ||= share === undefined;
+    if (share === undefined || (!consumer.hasLeftSeat && seats.has(consumer.tag))) return undefined;
+    const tag = consumer.hasLeftSeat ? seats.freshTag(consumer.tag) : consumer.tag;
+    place.waitingSinceMs = undefined;
+    lane.setQos(share, this.plan.globalOnNodes);
+    const call = new Seat(place, seats, tag, share, hub.nowMs).start(({ reply, refusal, decisive }) => {
+      if (reply) {
+        place.failure = undefined;
+        this.incomplete ||= !consumer.isProven;
+        consumer.isProven = true;
+      } else if (refusal && decisive) {
+        // While the client waits for the answer, the method itself reports it.
+        if (consumer !== this.starting) this.channel.fail(refusal);
+      } else if (refusal) {
+        if (refusal.replyCode === 404 && node === hub.home) this.cancelForClient(consumer);
+        else this.failed(place, refusal.replyText);
+      }
     });
-    lane.setGlobalQos(globalPrefetch);
+    call.decisive = !consumer.isProven && node === hub.home;
     return call;
   }
 
-  private failed(consumer: Consumer, node: Node, text: string): void {
-    if (consumer.state !== "active") return;
-    const { hub } = this.channel;
-    consumer.failures ??= new Map();
-    const sinceMs = consumer.failures.get(node)?.sinceMs ?? hub.nowMs;
-    const retryAtMs = hub.nowMs + Math.max(ATTACH_RETRY_MS, hub.nowMs - sinceMs);
-    consumer.failures.set(node, { sinceMs, retryAtMs, text, queueSeen: false });
+  private failed(place: Place, text: string): void {
+    if (place.consumer.state !== "active") return;
+    const { nowMs } = this.channel.hub;
+    const sinceMs = place.failure?.sinceMs ?? nowMs;
+    const retryAtMs = nowMs + Math.max(ATTACH_RETRY_MS, nowMs - sinceMs);
+    place.failure = { sinceMs, retryAtMs, text, queueSeen: false };
     this.incomplete = true;
   }
 
-  /** A node says that the queue is gone. Only the home's word reaches the client; another's copy is restored. */
+  /**
+   * A node has cancelled a seat: its queue is gone or, from RabbitMQ 4.3, a delivery from a quorum queue timed
+   * out. A copy that is gone from another node than the home is restored, and the client hears nothing.
+   */
   cancelledBy(lane: Lane, tag: string): void {
-    const consumer = this.on(lane).get(tag);
-    if (!consumer) return;
-    this.on(lane).forget(consumer);
-    if (lane.node === this.channel.hub.home) this.cancelForClient(consumer);
-    else this.failed(consumer, lane.node, "the node cancelled it");
+    const seat = this.on(lane).get(tag);
+    if (!seat) return;
+    const { place } = seat;
+    const { consumer } = place;
+    const { home } = this.channel.hub;
+    const speaksForHome = lane.node === home || (home && !this.plan.wantsSeat(consumer.place(home)));
+    const mayHaveTimedOut = consumer.isCounted && seat.held > 0;
+    // After a timeout the node keeps the consumer, and would resume it on a late ack.
+    seat.leave();
+    if (speaksForHome || mayHaveTimedOut) this.cancelForClient(consumer);
+    else this.failed(place, "the node cancelled it");
   }
 
-  private cancelForClient(consumer: Consumer): void {
+  cancelForClient(consumer: Consumer): void {
     if (consumer.state !== "active") return;
     this.stop(consumer);
     this.end(consumer);
@@ -142,17 +210,7 @@ export class Consumers {
   stop(consumer: Consumer): void {
     if (consumer.state !== "active") return;
     consumer.state = "stopping";
-    for (const lane of this.channel.lanes.values()) {
-      // RabbitMQ crashes the connection over a cancel that arrives before it has sent consume-ok.
-      if (this.on(lane).get(consumer.tag) === consumer && !consumer.startingOn.includes(lane))
-        this.cancelOn(lane, consumer);
-    }
-  }
-
-  private cancelOn(lane: Lane, consumer: Consumer): void {
-    lane.call({ name: "basic.cancel", consumerTag: consumer.tag, nowait: false }, () =>
-      this.on(lane).forget(consumer),
-    );
+    for (const seat of consumer.seats) seat.leave();
   }
 
   /**
@@ -160,9 +218,8 @@ export class Consumers {
    * `no_ack` it would be lost.
    */
   mayStillDeliver(consumer: Consumer): boolean {
-    for (const lane of this.channel.lanes.values()) {
+    for (const { lane } of consumer.seats) {
       const { link } = lane;
-      if (this.on(lane).get(consumer.tag) !== consumer) continue;
       if (link.blocked !== undefined && !consumer.noAck && link.node !== this.channel.hub.home) continue;
       link.awaited();
       return true;
@@ -176,22 +233,66 @@ export class Consumers {
     this.byTag.delete(consumer.tag);
     hub.queues.remove(client.vhost, consumer);
     deliveries.unpark(consumer, "requeue");
-    client.consumerEnded(consumer.queue);
+    if (consumer !== this.starting) client.consumerEnded(consumer.queue);
+    this.plan.remove(consumer);
+    this.incomplete = true;
+  }
+
+  endAll(): void {
+    for (const consumer of [...this.byTag.values(), ...(this.starting ? [this.starting] : [])]) {
+      this.stop(consumer);
+      this.end(consumer);
+    }
   }
 
   fleetChanged(failed: readonly Node[]): void {
-    this.incomplete = true;
-    for (const consumer of this.byTag.values()) for (const node of failed) consumer.failures?.delete(node);
+    const { hub, client } = this.channel;
+    this.incomplete = this.plan.isStale = true;
+    for (const consumer of this.byTag.values()) {
+      hub.queues.lookout(client.vhost, consumer.queue)?.expectChange();
+      for (const node of failed) consumer.places.delete(node);
+    }
+  }
+
+  tick(): void {
+    if (this.byTag.size === 0 || !this.isRunning) return;
+    for (const consumer of this.byTag.values()) this.watch(consumer);
+    this.plan.tick();
+    this.incomplete ||= this.plan.isStale;
+    if (this.incomplete) this.checkDeadlines();
+  }
+
+  /** Has the lookout watch the nodes where the consumer has no seat, or too small a one to keep up. */
+  private watch(consumer: Consumer): void {
+    const { hub, client, lanes } = this.channel;
+    if (consumer.isPinned || consumer.state !== "active") return;
+    for (const [node, lane] of lanes) {
+      const place = consumer.place(node);
+      const wanted = consumer.isRationed && consumer.mayUse(node);
+      if (place.seat) {
+        const isBusy = place.seat.held > 0 || hub.nowMs - place.deliveredAtMs < BUSY_MS;
+        if (!wanted || !isBusy || !this.plan.isDivided(place)) continue;
+      }
+      const expiresMs = hub.catalog.queue(client.vhost, consumer.queue)?.expiresMs ?? Infinity;
+      const askedAtMs = hub.host.clockMs();
+      const onMissing = (): void => {
+        if (node === hub.home) hub.queues.deleted(client.vhost, consumer.queue, node, askedAtMs);
+      };
+      hub.queues.lookout(client.vhost, consumer.queue)!.look(lane, wanted, expiresMs, onMissing, () => {
+        this.incomplete = true;
+        client.links.wake();
+      });
+    }
   }
 
   /** Closes a client whose consumer a node keeps refusing: it must not be silently left out. */
-  checkDeadlines(): void {
+  private checkDeadlines(): void {
     const { hub, client } = this.channel;
     for (const consumer of this.byTag.values()) {
-      for (const [node, { sinceMs, text }] of consumer.failures ?? []) {
-        if (hub.nowMs - sinceMs < ATTACH_MS) continue;
+      for (const { node, failure } of consumer.places.values()) {
+        if (!failure || node.isNew || hub.nowMs - failure.sinceMs < ATTACH_MS) continue;
         return client.dismiss(
-          reason("CONNECTION_FORCED", `cannot resume a consumer on node ${node.name}: ${text}`),
+          reason("CONNECTION_FORCED", `cannot resume a consumer on node ${node.name}: ${failure.text}`),
         );
       }
     }

@@ -1,11 +1,13 @@
 import { reframe, replyToOffset, withReplyTo } from "../../amqp/content.ts";
-import { ARGUMENTS_OFFSET, copyOf, readLongLong, writeLongLong } from "../../amqp/frames.ts";
+import { ARGUMENTS_OFFSET, copyOf, frameEnd, readLongLong, writeLongLong } from "../../amqp/frames.ts";
+import { type Method, decodeMethod } from "../../amqp/methods.ts";
 import { refuse } from "../../amqp/refusal.ts";
 import { holdsAt, shortStringAt } from "../../amqp/text.ts";
 import type { ConsumingChannel } from "./needs.ts";
 import type { Consumer } from "./consumer.ts";
+import type { Seat } from "./seat.ts";
 import type { Lane } from "../upstream/lane.ts";
-import { DEEP_WINDOW } from "../limits.ts";
+import { DEEP_WINDOW, HELD_BACK_MESSAGES } from "../limits.ts";
 import { REPLY_PREFIX, tagReplyAddress } from "../publish/reply-address.ts";
 import { SequenceMap } from "../sequence-map.ts";
 import type { Disposition } from "../wire.ts";
@@ -15,17 +17,20 @@ export class Delivery {
   readonly lane: Lane;
   readonly laneTag: number;
   /** Undefined for `basic.get`, which no prefetch limits. */
-  readonly consumer: Consumer | undefined;
+  readonly source: Seat | undefined;
   /** Its frames, while it is parked. */
   message: Buffer | undefined;
   parkedAtMs = 0;
   parkedOrdinal = 0;
 
-  constructor(lane: Lane, laneTag: number, consumer: Consumer | undefined) {
+  constructor(lane: Lane, laneTag: number, source: Seat | undefined) {
     this.lane = lane;
     this.laneTag = laneTag;
-    this.consumer = consumer;
+    this.source = source;
     lane.deliveries.add(laneTag, this);
+    if (!source) return;
+    source.unsettled++;
+    source.held++;
   }
 }
 
@@ -46,9 +51,12 @@ export class Deliveries {
   readonly unacked = new SequenceMap<Delivery>();
   /** Consumers that have parked messages. */
   readonly congested = new Set<Consumer>();
+  /** What the global prefetch limits. */
+  consumersUnacked = 0;
+  /** When the client last settled a consumer's delivery. */
+  settledAtMs = -Infinity;
   private readonly channel: ConsumingChannel;
   private nextTag = 1;
-  private consumersUnacked = 0;
   private parkedSoFar = 0;
 
   constructor(channel: ConsumingChannel) {
@@ -57,33 +65,56 @@ export class Deliveries {
 
   /** Takes a `basic.deliver`, whose bytes are only lent. */
   arrive(lane: Lane, bytes: Buffer, start: number, end: number): void {
-    const consumer = this.channel.consumers.on(lane).at(bytes, start + ARGUMENTS_OFFSET);
-    if (!consumer) throw new Error(`node ${lane.node.name} delivered to an unknown consumer`);
-    const tagOffset = ARGUMENTS_OFFSET + 1 + consumer.tag.length;
-    if (consumer.waitsInStep || (this.globalPrefetch > 0 && this.globalPrefetch < DEEP_WINDOW))
-      lane.link.hurry();
+    const { hub, consumers, writable } = this.channel;
+    const seat = consumers.on(lane).at(bytes, start + ARGUMENTS_OFFSET);
+    if (!seat) throw new Error(`node ${lane.node.name} delivered to an unknown consumer`);
+    const { place } = seat;
+    const { consumer } = place;
+    place.deliveredAtMs = hub.nowMs;
+    consumer.hasDelivered = true;
+    const window = Math.min(seat.share || Infinity, this.globalPrefetch || Infinity);
+    if (consumer.takesReplies || (!consumer.noAck && window < DEEP_WINDOW)) lane.link.hurry();
     if (consumer.noAck) {
-      if (consumer.state === "ended" || !this.channel.writable) return;
+      if (consumer.state === "ended" || !writable) return;
       return this.forward(
         lane,
+        seat,
         bytes,
         start,
         end,
-        tagOffset,
         consumer.takesReplies ? this.nextTag : this.nextTag++,
       );
     }
-    const delivery = new Delivery(lane, readLongLong(bytes, start + tagOffset), consumer);
-    if (consumer.state === "ended") return lane.settle(delivery.laneTag, "requeue");
-    if (consumer.parked.length === 0 && this.hasCredit(consumer)) {
-      return this.forward(lane, bytes, start, end, tagOffset, this.register(delivery));
+    const laneTag = readLongLong(bytes, start + ARGUMENTS_OFFSET + 1 + seat.tag.length);
+    const delivery = new Delivery(lane, laneTag, seat);
+    if (consumer.state === "ended") return lane.settle(laneTag, "requeue");
+    if (seat.withholdsAcks) seat.leaveWhenStill(hub.nowMs);
+    if (!place.holdsBack && consumer.parked.length === 0 && this.hasCredit(consumer)) {
+      return this.forward(lane, seat, bytes, start, end, this.register(delivery));
     }
     delivery.message = copyOf(bytes, start, end);
+    this.channel.client.storedBytes += end - start;
+    if (!place.holdsBack) return this.park(consumer, delivery);
+    consumer.heldBack.push(delivery);
+    // With no prefetch nothing else bounds them, and order gives way to memory.
+    if (seat.share > 0 || consumer.heldBack.length <= HELD_BACK_MESSAGES) return;
+    this.park(consumer, consumer.heldBack.shift()!);
+    this.releaseParked();
+  }
+
+  private park(consumer: Consumer, delivery: Delivery): void {
     delivery.parkedAtMs = this.channel.hub.nowMs;
     delivery.parkedOrdinal = this.parkedSoFar++;
-    this.channel.client.storedBytes += end - start;
     consumer.parked.push(delivery);
     this.congested.add(consumer);
+  }
+
+  /** Lets through what was held back from nodes where the queue has opened. */
+  releaseHeldBack(consumer: Consumer): void {
+    if (consumer.heldBack.length === 0) return;
+    for (const delivery of consumer.heldBack.extract(({ source }) => !source!.place.holdsBack))
+      this.park(consumer, delivery);
+    this.releaseParked();
   }
 
   /** Sends a `basic.get-ok`. `delivery` is undefined under `no_ack`. */
@@ -91,10 +122,10 @@ export class Deliveries {
     if (!this.channel.writable) return;
     this.forward(
       lane,
+      undefined,
       message,
       0,
       message.length,
-      ARGUMENTS_OFFSET,
       delivery ? this.register(delivery) : this.nextTag++,
     );
   }
@@ -104,13 +135,13 @@ export class Deliveries {
       (consumer.prefetch === 0 || consumer.unacked < consumer.prefetch) &&
       (this.globalPrefetch === 0 || this.consumersUnacked < this.globalPrefetch) &&
       this.channel.writable &&
-      !(this.channel.hub.stopping && consumer.state === "stopping")
+      !(this.channel.hub.stopping && consumer.state === "stopping" && !consumer.isCounted)
     );
   }
 
   private register(delivery: Delivery): number {
-    if (delivery.consumer) {
-      delivery.consumer.unacked++;
+    if (delivery.source) {
+      delivery.source.place.consumer.unacked++;
       this.consumersUnacked++;
     }
     this.unacked.add(this.nextTag, delivery);
@@ -119,10 +150,10 @@ export class Deliveries {
 
   private forward(
     lane: Lane,
+    seat: Seat | undefined,
     bytes: Buffer,
     start: number,
     end: number,
-    tagOffset: number,
     tag: number,
   ): void {
     const { hub, client, number } = this.channel;
@@ -136,11 +167,17 @@ export class Deliveries {
     }
     if (lane.link.frameMax !== client.frameMax)
       rewritten = reframe(rewritten ?? bytes.subarray(start, end), client.frameMax);
-    const at = rewritten
-      ? client.wire.frames(number, rewritten, 0, rewritten.length)
-      : client.wire.frames(number, bytes, start, end);
-    writeLongLong(client.wire.buffer, at + tagOffset, tag);
+    if (rewritten) [bytes, start, end] = [rewritten, 0, rewritten.length];
+    const consumerTag = seat?.place.consumer.tag;
+    if (seat?.tag === consumerTag) {
+      const at = client.wire.frames(number, bytes, start, end);
+      writeLongLong(client.wire.buffer, at + ARGUMENTS_OFFSET + (seat ? 1 + seat.tag.length : 0), tag);
+    } else {
+      client.wire.method(number, { ...decodeMethod(bytes, start), consumerTag, deliveryTag: tag } as Method);
+      client.wire.frames(number, bytes, frameEnd(bytes, start), end);
+    }
     hub.stats.delivered++;
+    client.delivered++;
     lane.node.delivered++;
   }
 
@@ -161,15 +198,19 @@ export class Deliveries {
       else this.finish(delivery, disposition);
     }
     this.releaseParked();
+    if (this.channel.consumers.awaitsCredit) this.channel.wake();
   }
 
   /** Tells the node in its turn, and frees the credit at once, even if that node has since died. */
   finish(delivery: Delivery, disposition: Disposition): void {
     this.channel.order.settle(delivery.lane, delivery.laneTag, disposition);
     this.channel.hub.stats.settled++;
-    if (!delivery.consumer) return;
-    delivery.consumer.unacked--;
+    const seat = delivery.source;
+    if (!seat) return;
+    seat.held--;
+    seat.place.consumer.unacked--;
     this.consumersUnacked--;
+    this.settledAtMs = this.channel.hub.nowMs;
   }
 
   /** Hands over as many parked messages as there is credit for, oldest first. */
@@ -182,20 +223,20 @@ export class Deliveries {
           oldest = first;
       }
       if (!oldest) return;
-      const consumer = oldest.consumer!;
+      const { consumer } = oldest.source!.place;
       consumer.parked.shift();
       if (consumer.parked.length === 0) this.congested.delete(consumer);
       const message = this.takeMessage(oldest);
-      const tagOffset = ARGUMENTS_OFFSET + 1 + consumer.tag.length;
-      this.forward(oldest.lane, message, 0, message.length, tagOffset, this.register(oldest));
+      this.forward(oldest.lane, oldest.source, message, 0, message.length, this.register(oldest));
     }
   }
 
   /** Settles a consumer's parked messages, or those that match, without the client seeing them. */
   unpark(consumer: Consumer, disposition: Disposition, matches?: (delivery: Delivery) => boolean): number {
-    const deliveries = consumer.parked.extract(matches);
+    const deliveries = [...consumer.parked.extract(matches), ...consumer.heldBack.extract(matches)];
     for (const delivery of deliveries) {
       this.takeMessage(delivery);
+      delivery.source!.held--;
       delivery.lane.settle(delivery.laneTag, disposition);
     }
     if (consumer.parked.length === 0) this.congested.delete(consumer);
@@ -204,7 +245,7 @@ export class Deliveries {
 
   /** The node has requeued what was parked from this lane. */
   laneEnded(lane: Lane): void {
-    for (const consumer of this.congested)
+    for (const consumer of this.channel.consumers.byTag.values())
       this.unpark(consumer, "requeue", (delivery) => delivery.lane === lane);
   }
 

@@ -9,18 +9,24 @@ import type { Node, Nodes } from "../upstream/node.ts";
 import type { Disposition, Wire } from "../wire.ts";
 import type { Consumers } from "./consumers.ts";
 import type { Deliveries, Settlement } from "./deliveries.ts";
+import type { Elections } from "./elections.ts";
 import type { QueueIndex } from "./queue-index.ts";
 
 export interface ConsumeHub extends Context, Nodes {
   readonly catalog: Catalog;
   readonly queues: QueueIndex;
+  readonly elections: Elections;
+  /** No consumer may be handed a message of this queue from this node. */
+  isShut(vhost: string, queue: string, node: Node): boolean;
 }
 
 export interface ConsumingClient {
   readonly vhost: string;
   readonly frameMax: number;
   readonly wire: Wire;
+  readonly links: { isComing(node: Node): boolean; wake(): void };
   storedBytes: number;
+  delivered: number;
   can(capability: string): boolean;
   consumerEnded(queue: string): void;
   dismiss(closeReason: CloseReason): void;
@@ -38,5 +44,6 @@ export interface ConsumingChannel {
   readonly order: { settle(lane: Lane, tag: number, disposition: Disposition): void };
   laneOn(node: Node, urgent: boolean): Lane | undefined;
   reply(method: Method): void;
+  fail(closeReason: CloseReason): void;
   wake(): void;
 }

@@ -14,7 +14,8 @@ export function returnStaleParked(consumer: Consumer): void {
   if (hub.nowMs < consumer.nextParkedCheckMs || !isStale(consumer.parked.peek()!)) return;
   consumer.nextParkedCheckMs = hub.nowMs + PARKED_CHECK_MS;
   const queue = hub.catalog.queue(client.vhost, consumer.queue);
-  if (queue?.type !== "classic" || queue.singleActive || consumer.method.exclusive) return;
+  if (queue?.type !== "classic" || consumer.isCounted || queue.singleActive || consumer.method.exclusive)
+    return;
   const lanes = new Set(
     consumer.parked.toArray().flatMap((delivery) => (isStale(delivery) ? [delivery.lane] : [])),
   );
@@ -22,13 +23,11 @@ export function returnStaleParked(consumer: Consumer): void {
 }
 
 function askNode(lane: Lane, consumer: Consumer, isStale: (delivery: Delivery) => boolean): void {
-  // A lane of its own, because a refusal closes the lane that asked.
-  const side = lane.checkingParked ? undefined : lane.link.openLane(0xffff, { wake() {} });
+  const side = lane.checkingParked ? undefined : lane.link.sideLane();
   if (!side) return;
   lane.checkingParked = true;
   side.call(passiveDeclare(consumer.queue), ({ reply }) => {
     lane.checkingParked = false;
-    side.close();
     // While messages are ready there, every other consumer is as full as this one.
     if (reply?.name !== "queue.declare-ok" || reply.consumerCount < 2 || reply.messageCount > 0) return;
     const { hub, deliveries } = consumer.channel;

@@ -12,6 +12,9 @@ interface QueueFacts {
   /** It has a length limit, priorities or a single active consumer, which work on one node only. */
   readonly needsOneNode: boolean;
   readonly singleActive: boolean;
+  readonly autoDelete: boolean;
+  /** How long it may go unused. */
+  readonly expiresMs: number;
   readonly deadLetterExchange: string | undefined;
   readonly deadLetterKey: string | undefined;
 }
@@ -31,7 +34,12 @@ class Vhost {
   }
 
   /** `type` is undefined if it is not known. */
-  addQueue(name: string, type: string | undefined, argument: (key: string) => unknown): void {
+  addQueue(
+    name: string,
+    type: string | undefined,
+    autoDelete: boolean,
+    argument: (key: string) => unknown,
+  ): void {
     const named = type ?? nameIn(argument("x-queue-type"));
     // A classic queue may be a quorum queue on another node, where another policy may govern it.
     const types = named === undefined || named === "classic" ? ["classic", "quorum"] : [named];
@@ -46,6 +54,8 @@ class Vhost {
       type: named ?? "classic",
       needsOneNode: limited || singleActive,
       singleActive,
+      autoDelete,
+      expiresMs: Number(setting("expires")) || Infinity,
       deadLetterExchange: nameIn(setting("dead-letter-exchange")),
       deadLetterKey: nameIn(setting("dead-letter-routing-key")),
     });
@@ -104,6 +114,7 @@ export class Catalog {
       this.vhost(fromText(queue.vhost)).addQueue(
         fromText(queue.name),
         queue.type,
+        queue.auto_delete === true,
         (key) => queue.arguments[key],
       );
     }
@@ -130,7 +141,10 @@ export class Catalog {
     if (this.fresh.size >= CACHE_ENTRIES && !this.fresh.has(key)) return;
     const previous = this.fresh.get(key)?.method;
     this.fresh.set(key, { vhost, method, atMs });
-    if (previous?.arguments.equals(method.arguments)) return;
+    // A queue may have been deleted and made again.
+    const isAutoDelete = (each: Declaration): boolean => "autoDelete" in each && each.autoDelete;
+    if (previous?.arguments.equals(method.arguments) && isAutoDelete(previous) === isAutoDelete(method))
+      return;
     this.apply(this.vhost(vhost), method);
     this.changed();
   }
@@ -140,7 +154,7 @@ export class Catalog {
       const argument = argumentsIn(method.arguments);
       // Without the argument a queue gets its vhost's default type, which only a read reveals.
       const type = argument("x-queue-type") === undefined ? vhost.queues.get(method.queue)?.type : undefined;
-      vhost.addQueue(method.queue, type, argument);
+      vhost.addQueue(method.queue, type, method.autoDelete, argument);
     } else if (method.name === "exchange.declare")
       vhost.addExchange(method.exchange, argumentsIn(method.arguments));
     else if (method.name === "queue.bind") vhost.exchange(method.exchange).queues.add(method.queue);

@@ -21,6 +21,13 @@ export interface LaneOwner {
   lost?(lane: Lane, reason: CloseReason | undefined, culprit: Call | undefined): void;
 }
 
+/** The subscription that a delivery came through. */
+export interface Source {
+  unsettled: number;
+  /** Its acks wait, so that the node runs out of credit for it. */
+  readonly withholdsAcks: boolean;
+}
+
 /** One channel on one link. It is never reused: a late frame or ack for it can reach nothing else. */
 export class Lane {
   readonly link: Link;
@@ -32,7 +39,10 @@ export class Lane {
   /** Unconfirmed, by the node's sequence number. */
   readonly publishes = new SequenceMap<Publish>();
   /** Unsettled, parked or not, by the node's delivery tag. One that is parked has its `message`. */
-  readonly deliveries = new SequenceMap<{ readonly message: Buffer | undefined }>();
+  readonly deliveries = new SequenceMap<{
+    readonly message: Buffer | undefined;
+    readonly source: Source | undefined;
+  }>();
   /** It has carried nothing but publishes, so closing it changes nothing that a client could see. */
   onlyPublished = true;
   /** The publish whose latency is being measured, and when it was sent. */
@@ -47,6 +57,7 @@ export class Lane {
   private askedAbout = 0;
   private owner: LaneOwner | undefined;
   private calls: Call[] = [];
+  private withheld: number[] = [];
   private prefetch = 0;
   private globalPrefetch = 0;
 
@@ -67,7 +78,10 @@ export class Lane {
     this.onlyPublished = false;
     this.calls.push(call);
     this.scout?.called(call);
+    // A cancel is what the acks were waiting for. Any other method might be refused, which would void them.
+    if (method.name !== "basic.cancel") this.sendWithheld();
     this.link.wire.method(this.number, this.link.translate(method));
+    this.sendWithheld();
     return call;
   }
 
@@ -101,7 +115,17 @@ export class Lane {
   /** On a lane that has gone this does nothing: the node has requeued the message. */
   settle(tag: number, disposition: Disposition): void {
     if (this.state !== "open") return;
-    this.deliveries.take(tag);
+    if (disposition === "ack" && this.deliveries.get(tag)?.source?.withholdsAcks) this.withheld.push(tag);
+    else this.sendSettlement(tag, disposition);
+  }
+
+  private sendWithheld(): void {
+    if (this.withheld.length > 0) for (const tag of this.withheld.splice(0)) this.sendSettlement(tag, "ack");
+  }
+
+  private sendSettlement(tag: number, disposition: Disposition): void {
+    const source = this.deliveries.take(tag)?.source;
+    if (source) source.unsettled--;
     if (disposition !== "ack") this.node.changes++;
     this.link.wire.settle(this.number, tag, disposition, this.deliveries.lowest() > tag);
   }
@@ -130,6 +154,7 @@ export class Lane {
   /** The owner hears of nothing more, but is woken at the end if it asks. */
   close(waiter?: LaneOwner): void {
     if (this.state !== "open") return;
+    this.sendWithheld();
     this.state = "closing";
     this.owner = waiter;
     this.link.wire.method(this.number, { name: "channel.close", ...NORMAL_CLOSE });

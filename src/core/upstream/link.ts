@@ -12,6 +12,7 @@ import {
   HANDSHAKE_MS,
   LINK_FRAME_MAX,
   LINK_HEARTBEAT_S,
+  LOOK_MS,
   SMALLEST_FRAME_MAX,
 } from "../limits.ts";
 import type { Node } from "./node.ts";
@@ -93,6 +94,8 @@ export class Link implements Peer, CommandSink {
   /** In the chunk being read. */
   private commands = 0;
   private hasScouts = false;
+  private side: Lane | undefined;
+  private sideUsedAtMs = 0;
   private deadlineMs: number;
   /** It counts among its node's logins under way. */
   private loggingIn: boolean;
@@ -151,6 +154,19 @@ export class Link implements Peer, CommandSink {
       node.habits.dialect,
       (hub.home ?? node).habits.dialect,
     );
+  }
+
+  /** A lane for questions whose refusal must close nothing else. It stays while it is in use. */
+  sideLane(): Lane | undefined {
+    this.sideUsedAtMs = this.hub.nowMs;
+    if (this.side?.state !== "open") this.side = this.openLane(0xffff, { wake() {} });
+    return this.side;
+  }
+
+  /** The owner is woken once its number is free. */
+  closeSideLane(): void {
+    this.side?.close({ wake: () => this.owner.wake() });
+    this.side = undefined;
   }
 
   release(lane: Lane): void {
@@ -296,6 +312,7 @@ export class Link implements Peer, CommandSink {
   }
 
   tick(): void {
+    if (this.side && this.hub.nowMs - this.sideUsedAtMs > 2 * LOOK_MS) this.closeSideLane();
     if (this.hub.nowMs >= this.deadlineMs) this.closed("it did not answer in time");
     else if (!this.wire.tick(this.hub.nowMs)) this.closed("it missed its heartbeats");
   }

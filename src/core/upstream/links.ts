@@ -133,6 +133,7 @@ export class Links implements LinkOwner {
     this.ensure(node, urgent);
     const link = this.usable(node);
     const lane = link?.openLane(channel.number, channel);
+    if (!lane) link?.closeSideLane();
     if (link && !lane && !link.hasClosingLane && link.laneCount <= this.client.channelCount) {
       const text = `node ${node.name} allows only ${link.laneCount} channels`;
       this.giveUp(node, reason("NOT_ALLOWED", text));

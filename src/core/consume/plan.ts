@@ -1,0 +1,158 @@
+import { TURN_MS } from "../limits.ts";
+import type { Node } from "../upstream/node.ts";
+import type { Consumer, Place } from "./consumer.ts";
+import type { ConsumingChannel } from "./needs.ts";
+import { Rations } from "./rations.ts";
+
+/**
+ * Says on which nodes each of a channel's consumers should have a seat, and with what share of its prefetch.
+ *
+ * | The consumer                                        | Its seats                                     |
+ * | --------------------------------------------------- | --------------------------------------------- |
+ * | Of an auto-delete queue, or one not yet known       | On every node, always                         |
+ * | Standing by, or where its queue is shut             | None                                          |
+ * | Of a quorum queue, or under a global limit of ours  | Where `Rations` says                          |
+ * | Any other                                           | On every node, each with the whole prefetch   |
+ */
+export class Plan {
+  isStale = false;
+  /** The global prefetch that the nodes apply themselves. It is 0 where some queue or node cannot. */
+  globalOnNodes = 0;
+  private readonly channel: ConsumingChannel;
+  private readonly consumers = new Set<Consumer>();
+  private rations = new Map<Consumer, Rations>();
+  private catalogVersion = -1;
+  private classifiedAtMs = -Infinity;
+
+  constructor(channel: ConsumingChannel) {
+    this.channel = channel;
+  }
+
+  /** Whether a global prefetch has to be applied here, since some node or queue cannot. */
+  get ownsGlobal(): boolean {
+    return (
+      this.channel.hub.nodes.some((node) => node.lacksGlobalQos) ||
+      [...this.consumers].some(({ isCounted }) => isCounted)
+    );
+  }
+
+  add(consumer: Consumer): void {
+    this.consumers.add(consumer);
+    this.classify(consumer);
+    this.isStale = true;
+  }
+
+  remove(consumer: Consumer): void {
+    this.consumers.delete(consumer);
+    this.channel.hub.elections.leave(consumer);
+    this.isStale = true;
+  }
+
+  update(): void {
+    if (this.isStale) this.regroup();
+    this.divide();
+  }
+
+  tick(): void {
+    const { catalog, nowMs } = this.channel.hub;
+    if (this.catalogVersion !== catalog.version && nowMs - this.classifiedAtMs >= TURN_MS) {
+      this.catalogVersion = catalog.version;
+      this.classifiedAtMs = nowMs;
+      for (const consumer of this.consumers) this.classify(consumer);
+    }
+    if (this.isStale || this.rations.size === 0) return;
+    this.divide();
+    for (const [{ places }, rations] of this.rations) {
+      for (const place of places.values())
+        if (place.seat && rations.misfits(place)) this.channel.consumers.incomplete = true;
+    }
+  }
+
+  private divide(): void {
+    if (this.rations.size > 0) for (const rations of new Set(this.rations.values())) rations.divide();
+  }
+
+  private classify(consumer: Consumer): void {
+    const { hub, client } = this.channel;
+    const { catalog, elections } = hub;
+    const facts = catalog.queue(client.vhost, consumer.queue);
+    const isContested = facts ? facts.singleActive : elections.isContested(client.vhost, consumer.queue);
+    const isPinned = facts ? facts.autoDelete : !isContested;
+    const isCounted =
+      !consumer.takesReplies && !facts?.autoDelete && catalog.mayBeQuorum(client.vhost, consumer.queue);
+    this.isStale ||= isPinned !== consumer.isPinned || isCounted !== consumer.isCounted;
+    consumer.isPinned = isPinned;
+    consumer.isCounted = isCounted;
+    // A lone node chooses for itself, and refuses an exclusive consumer of such a queue in its own words.
+    if (isContested && !consumer.isPinned && hub.nodes.length > 1 && !consumer.method.exclusive)
+      elections.enter(consumer);
+    else elections.leave(consumer);
+  }
+
+  private regroup(): void {
+    const { deliveries, lanes } = this.channel;
+    const { globalPrefetch } = deliveries;
+    for (const consumer of this.consumers) this.classify(consumer);
+    const acking = [...this.consumers].filter(({ noAck }) => !noAck);
+    const ownsGlobal = globalPrefetch > 0 && this.ownsGlobal;
+    this.globalOnNodes = ownsGlobal ? 0 : globalPrefetch;
+    for (const lane of lanes.values()) lane.setGlobalQos(this.globalOnNodes);
+
+    const shared = ownsGlobal ? new Rations(this.channel, true) : undefined;
+    this.rations = new Map();
+    for (const consumer of acking) {
+      consumer.isRationed =
+        !consumer.isPinned && (ownsGlobal || (consumer.isCounted && consumer.prefetch > 0));
+      if (!consumer.isRationed) continue;
+      const rations = shared ?? new Rations(this.channel, false);
+      rations.consumers.push(consumer);
+      this.rations.set(consumer, rations);
+    }
+    this.isStale = false;
+  }
+
+  /** Whether the node may take publishes only once the consumer is seated there. */
+  needsSeat(consumer: Consumer, node: Node): boolean {
+    return consumer.state === "active" && !consumer.isRationed && this.wantsSeat(consumer.place(node));
+  }
+
+  wantsSeat({ consumer, node, ration }: Place): boolean {
+    if (consumer.isPinned) return true;
+    if (consumer.role !== "serving" || !consumer.mayUse(node)) return false;
+    if (consumer.isRationed) return ration > 0;
+    // One refusal is enough for a consumer that no node has accepted yet.
+    const { home } = this.channel.hub;
+    return consumer.isProven || node === home || !home || !consumer.mayUse(home);
+  }
+
+  /** Where a new consumer should ask to be accepted. Undefined if it is to have no seat for now. */
+  firstPlace(consumer: Consumer, home: Node): Place | undefined {
+    if (consumer.isPinned) return consumer.place(home);
+    return [home, ...this.channel.lanes.keys()]
+      .map((node) => consumer.place(node))
+      .find((place) => this.wantsSeat(place) && this.shareFor(place) !== undefined);
+  }
+
+  mustLeave(place: Place): boolean {
+    const { consumer, node, seat } = place;
+    if (consumer.isPinned) return false;
+    if (!consumer.mayUse(node)) return true;
+    if (consumer.role === "undecided") return false;
+    return this.rations.get(consumer)?.misfits(place) ?? seat!.share !== consumer.prefetch;
+  }
+
+  /** The prefetch of a seat taken now, or undefined if there is no credit for one. */
+  shareFor(place: Place): number | undefined {
+    const { consumer } = place;
+    const rations = this.rations.get(consumer);
+    if (rations) return rations.shareFor(place) || undefined;
+    // With no limit on the node, there would be none to what is parked.
+    const global = this.globalOnNodes === 0 && !consumer.noAck ? this.channel.deliveries.globalPrefetch : 0;
+    return consumer.prefetch || global;
+  }
+
+  /** Whether the place has less than all the credit there is. */
+  isDivided({ consumer, ration }: Place): boolean {
+    return ration < (consumer.prefetch || this.channel.deliveries.globalPrefetch);
+  }
+}

@@ -1,0 +1,114 @@
+import { holdsAt, shortStringAt } from "../../amqp/text.ts";
+import { FILL_MS, QUIET_MS } from "../limits.ts";
+import type { Call } from "../upstream/call.ts";
+import type { Lane, Source } from "../upstream/lane.ts";
+import type { Place } from "./consumer.ts";
+
+/** One subscription of a consumer on one lane, from its `basic.consume` until it is cancelled or the lane goes. */
+export class Seat implements Source {
+  readonly place: Place;
+  readonly lane: Lane;
+  /** The client's own tag, until the consumer has left a seat: RabbitMQ 3.10 may crash over a tag used again. */
+  readonly tag: string;
+  /** Its prefetch on the node; 0 for none. */
+  readonly share: number;
+  readonly takenAtMs: number;
+  /** `filling`: it is about to be cancelled, and gets no more credit. */
+  state: "starting" | "live" | "filling" | "cancelling" | "gone" = "starting";
+  /** Deliveries that the node has not been told about, each of which takes up its credit there. */
+  unsettled = 0;
+  /** Deliveries that the client has not settled, parked or not. */
+  held = 0;
+  private readonly seats: LaneSeats;
+  private mustLeave = false;
+  private fillByMs = 0;
+
+  constructor(place: Place, seats: LaneSeats, tag: string, share: number, nowMs: number) {
+    this.place = place;
+    this.seats = seats;
+    this.lane = seats.lane;
+    this.tag = tag;
+    this.share = share;
+    this.takenAtMs = nowMs;
+    place.seat = this;
+    seats.set(tag, this);
+  }
+
+  get withholdsAcks(): boolean {
+    return this.state === "filling";
+  }
+
+  get lingers(): boolean {
+    return this.unsettled > 0 && this.lane.state === "open";
+  }
+
+  start(onDone: (call: Call) => void): Call {
+    return this.lane.call({ ...this.place.consumer.method, consumerTag: this.tag }, (call) => {
+      if (!call.reply) this.end();
+      else if (this.state === "starting") this.state = "live";
+      if (this.mustLeave) this.leave();
+      onDone(call);
+    });
+  }
+
+  /**
+   * A quorum queue counts a delivery that crosses the cancel, though it never leaves the broker. So the seat
+   * first runs out of credit, or of messages. To be called again until it is `cancelling`.
+   */
+  leaveWhenStill(nowMs: number): void {
+    if (this.state === "live") {
+      this.state = "filling";
+      this.fillByMs = nowMs + FILL_MS;
+    }
+    if (this.state !== "filling") return;
+    const isQuiet = nowMs - Math.max(this.place.deliveredAtMs, this.takenAtMs) > QUIET_MS;
+    if (this.share === 0 || this.unsettled >= this.share || isQuiet || nowMs >= this.fillByMs) this.leave();
+  }
+
+  leave(): void {
+    this.mustLeave = true;
+    // RabbitMQ crashes the connection over a cancel that arrives before it has sent consume-ok.
+    if (this.state !== "live" && this.state !== "filling") return;
+    if (this.lane.state !== "open") return this.end();
+    this.state = "cancelling";
+    this.lane.call({ name: "basic.cancel", consumerTag: this.tag, nowait: false }, () => this.end());
+  }
+
+  end(): void {
+    if (this.state === "gone") return;
+    this.state = "gone";
+    this.seats.forget(this);
+    this.place.seat = undefined;
+    this.place.left = [...this.place.left, this].filter((seat) => seat.lingers);
+    this.place.consumer.channel.consumers.incomplete = true;
+  }
+}
+
+/** The seats on one lane, by tag. */
+export class LaneSeats extends Map<string, Seat> {
+  readonly lane: Lane;
+  private last: Seat | undefined;
+  private serial = 0;
+
+  constructor(lane: Lane) {
+    super();
+    this.lane = lane;
+  }
+
+  /** The seat whose tag is the short string at `offset`. */
+  at(bytes: Buffer, offset: number): Seat | undefined {
+    const { last } = this;
+    if (last && bytes[offset] === last.tag.length && holdsAt(bytes, offset + 1, last.tag)) return last;
+    return (this.last = this.get(shortStringAt(bytes, offset)));
+  }
+
+  /** A tag that is new to the lane, in which an operator still sees the client's. */
+  freshTag(clientTag: string): string {
+    return `${clientTag.slice(0, 200)}.warren-${++this.serial}`;
+  }
+
+  forget(seat: Seat): void {
+    this.delete(seat.tag);
+    this.last = undefined;
+  }
+}
