@@ -1,17 +1,14 @@
-import { randomBytes } from "node:crypto";
-import { setTimeout as sleep } from "node:timers/promises";
-import type { Dialer } from "../certs/dialer.ts";
 import type { Config } from "../config/config.ts";
 import type { FleetView, Topology } from "../core/fleet-view.ts";
 import type { Host, Peer, Route, Settings, Transport } from "../core/host.ts";
 import { Hub } from "../core/hub.ts";
 import { TICK_MS } from "../core/limits.ts";
 import { Fleet } from "../fleet/fleet.ts";
-import { SYSTEM } from "../fleet/rabbit/system.ts";
+import { sleep } from "../fleet/host.ts";
 import type { Traffic } from "../fleet/traffic.ts";
 import { parseAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
-import { connectLink } from "./sockets.ts";
+import type { Machine } from "./machine.ts";
 
 const POLL_MS = 20;
 
@@ -34,57 +31,61 @@ export class Driver implements Host, Traffic {
   readonly hub: Hub;
   readonly fleet: Fleet;
   private readonly logger: Log;
-  private readonly dialer: Dialer;
-  private ticker: NodeJS.Timeout | undefined;
+  private readonly machine: Machine;
+  private cancelTick: (() => void) | undefined;
 
-  constructor(config: Config, log: Log, dialer: Dialer) {
-    this.dialer = dialer;
+  constructor(config: Config, log: Log, machine: Machine) {
+    this.machine = machine;
     this.logger = log;
     this.hub = new Hub(this, settingsOf(config));
-    this.fleet = new Fleet({ host: SYSTEM, nodes: config.nodes, health: config.health, log, traffic: this });
+    this.fleet = new Fleet({ host: machine, nodes: config.nodes, health: config.health, log, traffic: this });
   }
 
   async start(): Promise<void> {
-    let lastMs = performance.now();
-    this.ticker = setInterval(() => {
-      const nowMs = performance.now();
+    this.tickAfter(this.clockMs());
+    await this.fleet.start();
+  }
+
+  private tickAfter(lastMs: number): void {
+    this.cancelTick = this.machine.clock.after(TICK_MS, () => {
+      const nowMs = this.clockMs();
+      this.tickAfter(nowMs);
       // Time in which this process was stalled must not count against its peers.
       this.hub.tick(Math.min(nowMs - lastMs, 2 * TICK_MS));
-      lastMs = nowMs;
-    }, TICK_MS);
-    await this.fleet.start();
+    });
   }
 
   /** Lets clients finish for up to `withinMs`, then closes whatever is left. */
   async stop(withinMs: number): Promise<void> {
     const { hub } = this;
-    const deadlineMs = performance.now() + withinMs;
+    const deadlineMs = this.clockMs() + withinMs;
     hub.shutDown(withinMs);
-    while (hub.clients.size + hub.pool.size > 0 && performance.now() < deadlineMs) await sleep(POLL_MS);
-    clearInterval(this.ticker);
+    while (hub.clients.size + hub.pool.size > 0 && this.clockMs() < deadlineMs)
+      await sleep(this.machine.clock, POLL_MS);
+    this.cancelTick?.();
     hub.destroy();
     await this.fleet.stop();
   }
 
   connect(node: string, peer: Peer, { broker, origin }: Route): Transport {
     const client = origin && this.fleet.takesProxyHeader(node) ? parseAddress(origin.address) : undefined;
-    return connectLink(this.fleet.address(node, broker), peer, this.dialer, client);
+    return this.machine.connectLink(this.fleet.address(node, broker), peer, client);
   }
 
   clockMs(): number {
-    return performance.now();
+    return this.machine.clock.nowMs();
   }
 
   randomName(): string {
-    return randomBytes(16).toString("base64url");
+    return this.machine.randomId() + this.machine.randomId();
   }
 
   private readonly flush = (): void => this.hub.outbox.flush();
 
   /** Under load, after every socket that is ready has been read, so that each gets one write for all of it. */
   scheduleFlush(): void {
-    if (this.hub.isSaturated) setImmediate(this.flush);
-    else process.nextTick(this.flush);
+    if (this.hub.isSaturated) this.machine.clock.after(0, this.flush);
+    else this.machine.soon(this.flush);
   }
 
   suspect(node: string): void {
@@ -108,7 +109,7 @@ export class Driver implements Host, Traffic {
   }
 
   async attached(node: string): Promise<void> {
-    while (!this.hub.isAttached(node)) await sleep(POLL_MS);
+    while (!this.hub.isAttached(node)) await sleep(this.machine.clock, POLL_MS);
   }
 
   unconfirmed(node: string): number {

@@ -5,6 +5,7 @@ import type { Address } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
 import { Driver, settingsOf } from "./driver.ts";
 import { Gate, admit } from "./listener.ts";
+import { realMachine } from "./machine.ts";
 import { ONLY_PROCESS, type ProxyProcess } from "./processes/process.ts";
 import { type CertificateStatus, ProxyTls } from "./tls.ts";
 
@@ -40,7 +41,7 @@ export async function startProxy(
 ): Promise<RunningProxy> {
   let config = initial;
   const tls = await ProxyTls.open(config, log);
-  const driver = new Driver({ ...config, nodes: tls.nodesOf(config) }, log, tls.dialer);
+  const driver = new Driver({ ...config, nodes: tls.nodesOf(config) }, log, realMachine(tls.dialer));
   const { hub, fleet } = driver;
   const gate = new Gate(config, log, process);
   const server = gate.createServer((socket, origin) => admit(hub, socket, origin));

@@ -1,0 +1,24 @@
+/** What a proxy takes from the machine that it runs on. The simulator gives it a modelled one. */
+
+import type { Dialer } from "../certs/dialer.ts";
+import type { NodeAddress } from "../config/config.ts";
+import type { Peer, Transport } from "../core/host.ts";
+import type { FleetHost } from "../fleet/host.ts";
+import { SYSTEM } from "../fleet/rabbit/system.ts";
+import type { Address } from "../support/address.ts";
+import { connectLink } from "./sockets.ts";
+
+export interface Machine extends FleetHost {
+  /** `client` is the address to announce in a PROXY header. */
+  connectLink(address: NodeAddress, peer: Peer, client: Address | undefined): Transport;
+  /** Runs it once the present work is done, before any more input is read. */
+  soon(run: () => void): void;
+}
+
+export function realMachine(dialer: Dialer): Machine {
+  return {
+    ...SYSTEM,
+    connectLink: (address, peer, client) => connectLink(address, peer, dialer, client),
+    soon: (run) => process.nextTick(run),
+  };
+}
