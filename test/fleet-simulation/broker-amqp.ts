@@ -1,0 +1,364 @@
+/** A modelled broker's AMQP port. */
+
+import { HEARTBEAT } from "../../src/amqp/frames.ts";
+import { decodeMethod, EMPTY, encodeMethod, idOf, type Method } from "../../src/amqp/methods.ts";
+import { CommandReader } from "../../src/amqp/reader.ts";
+import type { Transport } from "../../src/core/host.ts";
+import { contentOf, encodeMessage } from "../support/messages.ts";
+import type { Broker, Message, Queue, Subscription } from "./broker.ts";
+
+const FRAME_MAX = 131_072;
+
+type Content = ReturnType<typeof contentOf>;
+
+export class BrokerConnection {
+  readonly channels = new Map<number, BrokerChannel>();
+  private readonly reader = new CommandReader(this, FRAME_MAX, Infinity);
+  private greeted = false;
+  private user = "";
+  private silentBeats = 0;
+  /** What it has not read since an alarm blocked it, the end of its socket included. */
+  private unread: (() => void)[] | undefined;
+
+  constructor(
+    readonly broker: Broker,
+    readonly transport: Transport,
+  ) {
+    broker.connections.add(this);
+  }
+
+  send(channel: number, method: Method) {
+    this.transport.write(encodeMethod(channel, method));
+  }
+
+  receive(chunk: Buffer) {
+    this.silentBeats = 0;
+    const skip = this.greeted ? 0 : 8;
+    this.greeted = true;
+    const empty = { properties: EMPTY, mechanisms: EMPTY, locales: EMPTY };
+    if (skip > 0) this.send(0, { name: "connection.start", major: 0, minor: 9, ...empty });
+    this.reader.push(chunk, skip);
+  }
+
+  drained() {}
+
+  oversized() {}
+
+  closed() {
+    if (this.unread) return void this.unread.push(() => this.closed());
+    if (!this.broker.connections.delete(this)) return;
+    this.reader.stop();
+    this.transport.end();
+    for (const channel of this.channels.values()) channel.unsubscribe();
+    for (const channel of this.channels.values()) channel.release();
+    for (const queue of this.broker.disk.queues.values())
+      if (queue.owner === this) this.broker.deleteQueue(queue);
+  }
+
+  unblock() {
+    const { unread } = this;
+    this.unread = undefined;
+    if (unread) this.send(0, { name: "connection.unblocked" });
+    for (const work of unread ?? []) work();
+  }
+
+  command(number: number, bytes: Buffer, start: number, end: number) {
+    const [method, content] = [decodeMethod(bytes, start), contentOf(bytes, start, end)];
+    if (method.name === "basic.publish" && this.broker.alarm && !this.unread) {
+      this.unread = [];
+      this.send(0, { name: "connection.blocked", reason: "low on memory" });
+    }
+    if (this.unread) this.unread.push(() => this.handle(number, method, content));
+    else this.handle(number, method, content);
+  }
+
+  private handle(number: number, method: Method, content: Content) {
+    const { disk, connections } = this.broker;
+    if (!connections.has(this)) return;
+    switch (method.name) {
+      case "connection.start-ok": {
+        const [, user, password] = method.response.toString().split("\0");
+        this.user = user;
+        if (disk.users.get(user) !== password) return this.refuse(403, "ACCESS_REFUSED - Login was refused");
+        return this.send(0, {
+          name: "connection.tune",
+          channelMax: 2047,
+          frameMax: FRAME_MAX,
+          heartbeat: 60,
+        });
+      }
+      case "connection.tune-ok":
+        return method.heartbeat > 0 ? this.beat(method.heartbeat * 1000) : undefined;
+      case "connection.open":
+        if (!disk.permitted.has(this.user)) return this.refuse(530, "NOT_ALLOWED - access to vhost refused");
+        return this.send(0, { name: "connection.open-ok", knownHosts: "" });
+      case "connection.close":
+        this.send(0, { name: "connection.close-ok" });
+        return this.closed();
+      case "channel.open":
+        this.channels.set(number, new BrokerChannel(this, number));
+        return this.send(number, { name: "channel.open-ok", channelId: EMPTY });
+      default:
+        this.channels.get(number)?.handle(method, content);
+    }
+  }
+
+  private refuse(replyCode: number, replyText: string) {
+    this.send(0, { name: "connection.close", replyCode, replyText, classId: 0, methodId: 0 });
+    this.closed();
+  }
+
+  private beat(everyMs: number) {
+    this.broker.process!.clock.after(everyMs, () => {
+      if (!this.broker.connections.has(this)) return;
+      if (!this.unread && ++this.silentBeats > 2) return this.closed();
+      this.transport.write(HEARTBEAT);
+      this.beat(everyMs);
+    });
+  }
+}
+
+export class BrokerChannel {
+  private readonly broker: Broker;
+  private readonly unacked = new Map<
+    number,
+    { queue: Queue; message: Message; subscription?: Subscription }
+  >();
+  private readonly subscriptions = new Map<string, Subscription>();
+  private closing = false;
+  /** The last publish's number, once it is in confirm mode. */
+  private sequence: number | undefined;
+  private tag = 0;
+  private prefetch = 0;
+  private globalPrefetch = 0;
+
+  constructor(
+    private readonly connection: BrokerConnection,
+    private readonly number: number,
+  ) {
+    this.broker = connection.broker;
+  }
+
+  private send(method: Method) {
+    if (!("nowait" in method && method.nowait && method.name !== "basic.cancel"))
+      this.connection.send(this.number, method);
+  }
+
+  private refuse(replyCode: number, replyText: string, { name }: Method) {
+    this.unsubscribe();
+    this.release();
+    this.closing = true;
+    this.send({
+      name: "channel.close",
+      replyCode,
+      replyText,
+      classId: idOf(name) >>> 16,
+      methodId: idOf(name) & 0xffff,
+    });
+  }
+
+  unsubscribe(tags: Iterable<string> = this.subscriptions.keys()) {
+    for (const tag of tags) {
+      const subscription = this.subscriptions.get(tag);
+      if (!subscription) continue;
+      const { queue } = subscription;
+      this.subscriptions.delete(tag);
+      queue.subscriptions = queue.subscriptions.filter((other) => other !== subscription);
+      if (queue.autoDelete && queue.subscriptions.length === 0) this.broker.deleteQueue(queue);
+    }
+  }
+
+  release() {
+    this.settle([...this.unacked.keys()], true);
+  }
+
+  cancelled({ tag }: Subscription) {
+    this.subscriptions.delete(tag);
+    this.send({ name: "basic.cancel", consumerTag: tag, nowait: true });
+  }
+
+  hasCredit({ noAck, prefetch, unacked }: Subscription) {
+    return (
+      noAck ||
+      ((prefetch === 0 || unacked < prefetch) &&
+        (this.globalPrefetch === 0 || this.unacked.size < this.globalPrefetch))
+    );
+  }
+
+  deliver(queue: Queue, noAck: boolean, subscription?: Subscription) {
+    const message = queue.ready.shift()!;
+    const { exchange, routingKey, redelivered, properties, body } = message;
+    const fields = { deliveryTag: ++this.tag, redelivered, exchange, routingKey };
+    if (!noAck) {
+      this.unacked.set(this.tag, { queue, message, subscription });
+      queue.unacked.add(message);
+      if (subscription) subscription.unacked++;
+    }
+    this.broker.witness.handedOut(this.broker, queue.name, message);
+    const method: Method = subscription
+      ? { name: "basic.deliver", consumerTag: subscription.tag, ...fields }
+      : { name: "basic.get-ok", ...fields, messageCount: queue.ready.length };
+    this.connection.transport.write(encodeMessage(this.number, method, properties, body, FRAME_MAX));
+  }
+
+  private settle(tags: number[], requeue: boolean) {
+    const queues = new Set([...this.subscriptions.values()].map(({ queue }) => queue));
+    for (const tag of tags) {
+      const { queue, message, subscription } = this.unacked.get(tag)!;
+      this.unacked.delete(tag);
+      queue.unacked.delete(message);
+      queues.add(queue);
+      if (subscription) subscription.unacked--;
+      if (!requeue) continue;
+      message.redelivered = true;
+      queue.ready = [...queue.ready, message].sort((a, b) => a.ordinal - b.ordinal);
+    }
+    for (const queue of queues) this.broker.dispatch(queue);
+  }
+
+  handle(method: Method, content: Content) {
+    const { broker, connection } = this;
+    if (method.name === "channel.close") {
+      this.unsubscribe();
+      this.release();
+      if (!this.closing) connection.channels.delete(this.number);
+      return this.send({ name: "channel.close-ok" });
+    }
+    if (method.name === "channel.close-ok") return void connection.channels.delete(this.number);
+    if (this.closing) return;
+    if ("queue" in method) return this.onQueue(method);
+    const { exchanges } = broker.disk;
+    switch (method.name) {
+      case "confirm.select":
+        this.sequence ??= 0;
+        return method.nowait ? undefined : this.send({ name: "confirm.select-ok" });
+      case "channel.flow":
+        return this.send({ name: "channel.flow-ok", active: true });
+      case "exchange.declare":
+        if (!exchanges.has(method.exchange)) {
+          if (method.passive) return this.refuse(404, `NOT_FOUND - no exchange '${method.exchange}'`, method);
+          exchanges.set(method.exchange, {
+            type: method.type,
+            durable: method.durable,
+            autoDelete: method.autoDelete,
+          });
+        }
+        return this.send({ name: "exchange.declare-ok" });
+      case "exchange.delete":
+        broker.deleteExchange(method.exchange);
+        return this.send({ name: "exchange.delete-ok" });
+      case "basic.qos":
+        this.globalPrefetch = method.global ? method.prefetchCount : 0;
+        if (!method.global) this.prefetch = method.prefetchCount;
+        this.send({ name: "basic.qos-ok" });
+        return this.settle([], false);
+      case "basic.cancel":
+        this.unsubscribe([method.consumerTag]);
+        return this.send({ name: "basic.cancel-ok", consumerTag: method.consumerTag });
+      case "basic.publish": {
+        const { exchange, routingKey } = method;
+        if (exchange !== "" && !exchanges.has(exchange))
+          return this.refuse(404, `NOT_FOUND - no exchange '${exchange}'`, method);
+        const { properties, body } = content!;
+        if (!broker.route({ exchange, routingKey, properties, body }) && method.mandatory) {
+          const returned = {
+            name: "basic.return",
+            replyCode: 312,
+            replyText: "NO_ROUTE",
+            exchange,
+            routingKey,
+          } as const;
+          connection.transport.write(encodeMessage(this.number, returned, properties, body, FRAME_MAX));
+        }
+        if (this.sequence !== undefined)
+          this.send({ name: "basic.ack", deliveryTag: ++this.sequence, multiple: false });
+        return;
+      }
+      case "basic.ack":
+      case "basic.nack":
+      case "basic.reject": {
+        const last = method.deliveryTag;
+        broker.timeline.check(
+          this.unacked.has(last),
+          `node ${broker.name} got ${method.name} for unknown tag ${last}`,
+        );
+        const tags = [...this.unacked.keys()].filter(
+          (tag) => tag === last || ("multiple" in method && method.multiple && tag < last),
+        );
+        return this.settle(tags, "requeue" in method && method.requeue);
+      }
+      default:
+        broker.timeline.check(false, `the model has no ${method.name}`);
+    }
+  }
+
+  private onQueue(method: Method & { queue: string }) {
+    const { broker, connection } = this;
+    const queue =
+      method.name === "queue.declare" && !method.passive
+        ? broker.declareQueue(
+            method.queue,
+            method.durable,
+            method.autoDelete,
+            method.exclusive ? connection : undefined,
+          )
+        : broker.disk.queues.get(method.queue);
+    if (queue?.owner && queue.owner !== connection)
+      return this.refuse(405, `RESOURCE_LOCKED - queue '${method.queue}'`, method);
+    const binding = () => ({
+      source: method["exchange"],
+      destination: method.queue,
+      routingKey: method["routingKey"],
+    });
+    if (method.name === "queue.unbind") {
+      broker.unbind(binding());
+      return this.send({ name: "queue.unbind-ok" });
+    }
+    if (!queue && method.name === "queue.delete")
+      return this.send({ name: "queue.delete-ok", messageCount: 0 });
+    if (!queue) return this.refuse(404, `NOT_FOUND - no queue '${method.queue}' in vhost '/'`, method);
+    const messageCount = queue.ready.length;
+    switch (method.name) {
+      case "queue.declare":
+        return this.send({
+          name: "queue.declare-ok",
+          queue: queue.name,
+          messageCount,
+          consumerCount: queue.subscriptions.length,
+        });
+      case "queue.bind":
+        if (!broker.bind(binding()))
+          return this.refuse(404, `NOT_FOUND - no exchange '${method.exchange}'`, method);
+        return this.send({ name: "queue.bind-ok" });
+      case "queue.purge":
+        broker.change(`purges ${messageCount} from ${queue.name}`);
+        queue.ready = [];
+        return this.send({ name: "queue.purge-ok", messageCount });
+      case "queue.delete":
+        if ((method.ifEmpty && messageCount > 0) || (method.ifUnused && queue.subscriptions.length > 0))
+          return this.refuse(406, `PRECONDITION_FAILED - queue '${queue.name}' not empty, or in use`, method);
+        broker.deleteQueue(queue);
+        return this.send({ name: "queue.delete-ok", messageCount });
+      case "basic.consume": {
+        const tag = method.consumerTag || `ctag-${this.subscriptions.size}`;
+        const subscription = {
+          channel: this,
+          tag,
+          queue,
+          noAck: method.noAck,
+          prefetch: this.prefetch,
+          unacked: 0,
+        };
+        this.subscriptions.set(tag, subscription);
+        queue.subscriptions.push(subscription);
+        this.send({ name: "basic.consume-ok", consumerTag: tag });
+        return broker.dispatch(queue);
+      }
+      case "basic.get":
+        return messageCount > 0
+          ? this.deliver(queue, method.noAck)
+          : this.send({ name: "basic.get-empty", clusterId: "" });
+      default:
+    }
+  }
+}

@@ -1,0 +1,180 @@
+/** A modelled broker's management API, and a proxy's HTTP client for it. */
+
+import type { HttpAgent } from "../../src/fleet/host.ts";
+import type { Broker } from "./broker.ts";
+import { Lane, type Path } from "./network.ts";
+import type { Process } from "./timeline.ts";
+
+type Answer = [status: number, text: string];
+
+const NOT_FOUND: Answer = [404, '{"error":"Object Not Found","reason":"Not Found"}'];
+const DONE: Answer = [204, ""];
+const found = (body: unknown): Answer => (body === undefined ? NOT_FOUND : [200, JSON.stringify(body)]);
+
+const LISTS: Record<string, (broker: Broker) => any[]> = {
+  nodes: ({ name }) => [{ name: `rabbit@${name}`, running: true }],
+  vhosts: () => [{ name: "/" }],
+  users: ({ disk }) =>
+    [...disk.users].map(([name, hash]) => ({
+      name,
+      password_hash: hash,
+      hashing_algorithm: "none",
+      tags: [],
+    })),
+  permissions: ({ disk }) =>
+    [...disk.permitted].map((user) => ({ user, vhost: "/", configure: ".*", write: ".*", read: ".*" })),
+  "topic-permissions": () => [],
+  parameters: () => [],
+  policies: () => [],
+  exchanges: ({ disk }) =>
+    [...disk.exchanges].map(([name, { type, durable, autoDelete }]) => ({
+      name,
+      vhost: "/",
+      type,
+      durable,
+      auto_delete: autoDelete,
+      internal: false,
+      arguments: {},
+    })),
+  queues: ({ disk }) =>
+    [...disk.queues.values()].map((queue) => ({
+      name: queue.name,
+      vhost: "/",
+      type: "classic",
+      state: "running",
+      durable: queue.durable,
+      auto_delete: queue.autoDelete,
+      exclusive: queue.owner !== undefined,
+      arguments: {},
+    })),
+  bindings: ({ disk }) =>
+    [...disk.bindings.values()].map(({ source, destination, routingKey }) => ({
+      source,
+      vhost: "/",
+      destination,
+      destination_type: "queue",
+      routing_key: routingKey,
+      arguments: {},
+      properties_key: routingKey || "~",
+    })),
+};
+
+export function answer(broker: Broker, method: string, url: string, body: string | null): Answer {
+  const [path, query = ""] = url.split("?");
+  const [kind, ...names] = path.split("/").slice(2).map(decodeURIComponent);
+  if (kind === "global-parameters") return parameters(broker, method, names[0], query, body);
+  if (kind === "health") return broker.alarm && names[1] === "alarms" ? [503, "{}"] : [200, "{}"];
+  if (method === "DELETE") return remove(broker, kind, names, query);
+  if (method === "PUT" && kind === "users")
+    return take(broker, { users: [{ name: names[0], password_hash: JSON.parse(body!).password }] });
+  if (method === "PUT" && kind === "permissions") return take(broker, { permissions: [{ user: names[1] }] });
+  if (method === "POST" && kind === "definitions") return take(broker, JSON.parse(body!));
+  const rows = LISTS[kind]?.(broker);
+  if (kind === "queues" && query.includes("totals")) {
+    for (const row of rows) {
+      const { ready, unacked, subscriptions } = broker.disk.queues.get(row.name)!;
+      const counts = { messages_ready: ready.length, messages_unacknowledged: unacked.size };
+      Object.assign(row, counts, { messages: ready.length + unacked.size, consumers: subscriptions.length });
+    }
+  }
+  if (names.length < 2) return found(rows);
+  if (kind === "bindings")
+    return found(rows.filter(({ source, destination }) => source === names[2] && destination === names[4]));
+  return found(rows?.find(({ name }) => name === names[1]));
+}
+
+function parameters(
+  { disk }: Broker,
+  method: string,
+  name: string,
+  query: string,
+  body: string | null,
+): Answer {
+  const text = (key: string) => `{"name":"${key}"${query ? "" : `,"value":${disk.parameters.get(key)}`}}`;
+  if (name === undefined) return [200, `[${[...disk.parameters.keys()].map(text).join()}]`];
+  if (method === "PUT") disk.parameters.set(name, body!.slice(body!.indexOf('"value":') + 8, -1));
+  else if (!disk.parameters.has(name)) return NOT_FOUND;
+  else if (method === "DELETE") disk.parameters.delete(name);
+  else return [200, text(name)];
+  return DONE;
+}
+
+function take(
+  broker: Broker,
+  { users = [], permissions = [], exchanges = [], queues = [], bindings = [] }: Record<string, any[]>,
+): Answer {
+  const { disk } = broker;
+  for (const { name, password_hash } of users) {
+    broker.change(`sets user ${name}`);
+    disk.users.set(name, password_hash);
+  }
+  if (permissions.some(({ user }) => !disk.users.has(user))) return [400, '{"reason":"no_such_user"}'];
+  for (const { user } of permissions) disk.permitted.add(user);
+  for (const { name, type, durable, auto_delete: autoDelete } of exchanges)
+    if (!disk.exchanges.has(name)) disk.exchanges.set(name, { type, durable, autoDelete });
+  for (const { name, durable, auto_delete } of queues) broker.declareQueue(name, durable, auto_delete);
+  for (const { source, destination, routing_key: routingKey } of bindings)
+    broker.bind({ source, destination, routingKey });
+  return DONE;
+}
+
+function remove(broker: Broker, kind: string, names: string[], query: string): Answer {
+  const { disk } = broker;
+  if (kind === "users") {
+    broker.change(`deletes user ${names[0]}`);
+    disk.permitted.delete(names[0]);
+    return disk.users.delete(names[0]) ? DONE : NOT_FOUND;
+  }
+  if (kind === "permissions") return disk.permitted.delete(names[1]) ? DONE : NOT_FOUND;
+  if (kind === "exchanges") broker.deleteExchange(names[1]);
+  else if (kind === "bindings")
+    broker.unbind({ source: names[2], destination: names[4], routingKey: names[5].replace("~", "") });
+  else {
+    const queue = disk.queues.get(names[1]);
+    if (!queue) return NOT_FOUND;
+    const held =
+      (query.includes("if-empty") && queue.ready.length > 0) ||
+      (query.includes("if-unused") && queue.subscriptions.length > 0);
+    if (held) return [400, '{"reason":"PRECONDITION_FAILED"}'];
+    if (names[2] === "contents") queue.ready = [];
+    else broker.deleteQueue(queue);
+  }
+  return DONE;
+}
+
+/** A request that has been given up may still reach the broker. */
+export function httpAgent(path: Path, from: Process, broker: Broker): HttpAgent {
+  const pending = new Set<{ reset(): void }>();
+  const agent = {
+    destroyed: false,
+    async destroy() {
+      agent.destroyed = true;
+      for (const request of pending) request.reset();
+    },
+    request: ({ method, path: url, body, headersTimeout }: any) =>
+      new Promise<any>((resolve, reject) => {
+        const end = (finish: () => void) => {
+          cancel();
+          pending.delete(request);
+          path.streams.delete(request);
+          finish();
+        };
+        const request = {
+          reset: () => from.clock.after(0.5, () => end(() => reject(new Error("connect ECONNREFUSED")))),
+        };
+        const cancel = from.clock.after(headersTimeout, () =>
+          end(() => reject(new Error("Headers Timeout Error"))),
+        );
+        if (agent.destroyed || path.state === "reset" || !broker.process) return void request.reset();
+        pending.add(request);
+        path.streams.add(request);
+        new Lane(path, broker.process, false).send(() => {
+          const [statusCode, text] = answer(broker, method, url, body);
+          new Lane(path, from, true).send(() =>
+            end(() => resolve({ statusCode, body: { text: async () => text } })),
+          );
+        });
+      }),
+  };
+  return agent;
+}
