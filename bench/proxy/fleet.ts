@@ -14,7 +14,7 @@ import {
   USUAL,
 } from "./loads.ts";
 import { interleave, printTable, ratio, type Rounds, spread } from "./report.ts";
-import { capToQuarterCore, makeCertificate, startHaproxy } from "./rig.ts";
+import { capToPartOfCore, makeCertificate, startHaproxy } from "./rig.ts";
 
 const SPREAD = [{ by: "message" }];
 const SIZES = { "100 B": 100, "1 KiB": 1024 };
@@ -40,7 +40,7 @@ export async function scaleOut(rounds: number, durationMs: number) {
           unconfirmed: 2000,
           prefetch: 1000,
         });
-        const lift = capToQuarterCore(pidsOf(members));
+        const lift = capToPartOfCore(pidsOf(members), 4);
         const result = await stream.measure(durationMs, {}).finally(lift);
         await stream.close();
         return result;

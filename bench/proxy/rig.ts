@@ -45,19 +45,19 @@ export async function startHaproxy(brokerPort: number, pemFile: string) {
   return { port, tlsPort, pid: child.pid };
 }
 
-/** Lets each process run for 5 ms in every 20, in turn: a quarter of a core. Returns the way to end that. */
-export function capToQuarterCore(pids: number[]) {
+/** Lets each process run for 5 ms at a time, in turn, for one of `parts` parts of a core. Returns the way to end that. */
+export function capToPartOfCore(pids: number[], parts: number) {
   const stop = new Int32Array(new SharedArrayBuffer(4));
   const source = `
-    const { pids, stop } = require("node:worker_threads").workerData;
+    const { pids, parts, stop } = require("node:worker_threads").workerData;
     for (const pid of pids) process.kill(pid, "SIGSTOP");
-    for (let slot = 0; !stop[0]; slot = (slot + 1) % 4) {
+    for (let slot = 0; !stop[0]; slot = (slot + 1) % parts) {
       if (pids[slot]) process.kill(pids[slot], "SIGCONT");
       Atomics.wait(stop, 0, 0, 5);
       if (pids[slot]) process.kill(pids[slot], "SIGSTOP");
     }
     for (const pid of pids) process.kill(pid, "SIGCONT");`;
-  const worker = new Worker(source, { eval: true, execArgv: [], workerData: { pids, stop } });
+  const worker = new Worker(source, { eval: true, execArgv: [], workerData: { pids, parts, stop } });
   return async () => {
     Atomics.store(stop, 0, 1);
     await once(worker, "exit");

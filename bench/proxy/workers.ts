@@ -3,29 +3,36 @@
 import { startNode, startWarren, until } from "../../test/support/index.ts";
 import { declareQueues, Stream, USUAL } from "./loads.ts";
 import { interleave, printTable, ratio, spread } from "./report.ts";
-import { capToQuarterCore } from "./rig.ts";
+import { capToPartOfCore } from "./rig.ts";
 
-const QUEUES = ["one", "two", "three", "four"];
+const QUEUES = ["one", "two"];
+/** A quarter of a core lets one worker carry about all that a small machine's broker can. */
+const PARTS = [4, 16];
+const SHAPE = { ...USUAL, queues: QUEUES, pairs: 4, unconfirmed: 2000, prefetch: 1000 };
 
 export async function twoWorkers(rounds: number, durationMs: number) {
   const node = await startNode();
-  const capped = async (workers: number) => {
+  const start = async (workers: number) => {
     const warren = await startWarren({ nodes: [node], workers });
     const ready = () => warren.logs.filter(({ msg }) => msg === "worker ready").map(({ pid }) => pid);
     const pids = workers === 1 ? [warren.pid] : await until(() => ready().length === workers && ready());
     await declareQueues(warren, QUEUES);
-    return async () => {
-      const stream = await Stream.open(warren, { ...USUAL, queues: QUEUES, pairs: QUEUES.length });
-      const lift = capToQuarterCore(pids);
+    return (parts: number) => async () => {
+      const stream = await Stream.open(warren, SHAPE);
+      const lift = capToPartOfCore(pids, parts);
       const result = await stream.measure(durationMs, { workers: pids }).finally(lift);
       await stream.close();
-      if (process.env.DBG) console.log(workers, JSON.stringify(result));
-      return result;
+      return { ...result, busyPercent: (result.rate * result.workers * parts) / pids.length / 1e4 };
     };
   };
-  const { one, two } = await interleave(rounds, { one: await capped(1), two: await capped(2) });
-  printTable("Messages a second, each worker capped at a quarter of a core", [
-    ["1 worker", "2 workers", "2 ÷ 1"],
-    [spread(one.rate), spread(two.rate), ratio(two.rate, one.rate)],
-  ]);
+  const [single, double] = [await start(1), await start(2)];
+  const rows = [
+    ["Cap of each", "1 worker", "2 workers", "2 ÷ 1", "% of the cap that 1 uses", "and that 2 use"],
+  ];
+  for (const parts of PARTS) {
+    const { one, two } = await interleave(rounds, { one: single(parts), two: double(parts) });
+    const rates = [spread(one.rate), spread(two.rate), ratio(two.rate, one.rate)];
+    rows.push([`1/${parts} core`, ...rates, spread(one.busyPercent), spread(two.busyPercent)]);
+  }
+  printTable("Messages a second through capped workers", rows);
 }
