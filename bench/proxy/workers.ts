@@ -6,8 +6,8 @@ import { interleave, printTable, ratio, spread } from "./report.ts";
 import { capToPartOfCore } from "./rig.ts";
 
 const QUEUES = ["one", "two"];
-/** A quarter of a core lets one worker carry about all that a small machine's broker can. */
-const PARTS = [4, 16];
+/** Far less than a quarter of a core lets one worker carry all that a small machine's broker can. */
+const PARTS = [4, 64];
 const SHAPE = { ...USUAL, queues: QUEUES, pairs: 4, unconfirmed: 2000, prefetch: 1000 };
 
 export async function twoWorkers(rounds: number, durationMs: number) {

@@ -1,12 +1,14 @@
-/** The connection flags that `send`, `consume`, `replay` and `worker` share. */
+/** The connection flags that `send`, `consume`, `dead`, `replay` and `worker` share. */
 
 import { type Command, Option } from "commander";
 import type { Client, ConnectOptions, DedupOptions } from "../sdk/index.ts";
 import { UserError } from "../support/errors.ts";
 import { redisTlsOf, type TlsFlags, tlsOf } from "./certs-flags.ts";
+import { type PasswordFlags, passwordOf } from "./password.ts";
 
-export interface BrokerFlags extends TlsFlags {
+export interface BrokerFlags extends TlsFlags, PasswordFlags {
   readonly url?: readonly string[];
+  readonly dedup?: boolean;
   readonly redis?: string;
   readonly sentinel?: readonly string[];
   readonly sentinelMaster?: string;
@@ -17,7 +19,7 @@ export interface BrokerFlags extends TlsFlags {
 const DEFAULT_URL = "amqp://guest:guest@127.0.0.1:5672";
 
 /** The SDK checks the URLs. Commander would quote a bad one, password and all. */
-export function urlOption(): Option {
+function urlOption(): Option {
   return new Option("--url <url>", `the proxy or a broker; repeat it for a list (default: ${DEFAULT_URL})`)
     .env("WARREN_URL")
     .argParser((text: string, before: string[] | undefined) => [
@@ -26,10 +28,21 @@ export function urlOption(): Option {
     ]);
 }
 
-export function topicsOption(): Option {
-  return new Option("--topic <topic>", "also receive this topic; repeatable").argParser(
-    (topic: string, before: string[] | undefined) => [...(before ?? []), topic],
-  );
+export function addBrokerOptions(command: Command): Command {
+  const option = (flag: string, description: string, variable: string): Option =>
+    new Option(flag, description).env(variable);
+  return command
+    .addOption(urlOption())
+    .addOption(
+      option(
+        "--password-file <file>",
+        "the password or token, read again as it changes",
+        "WARREN_PASSWORD_FILE",
+      ),
+    )
+    .addOption(
+      option("--password-command <command>", "or a shell command that prints it", "WARREN_PASSWORD_COMMAND"),
+    );
 }
 
 /** For the commands that consume. */
@@ -45,12 +58,21 @@ export function addDedupOptions(command: Command): Command {
     .addOption(
       new Option("--sentinel-master <name>", "its name in their config").env("WARREN_SENTINEL_MASTER"),
     )
-    .option("--dedup-retention <duration>", "how long a handled id is remembered (default: 1h)");
+    .option("--dedup-retention <duration>", "how long a handled id is remembered (default: 1h)")
+    .option("--no-dedup", "skip nothing, not even a repeat of the same message");
 }
 
 export function connectOptions(name: string, flags: BrokerFlags): ConnectOptions {
   const dedup = { redis: redisOf(flags), retention: flags.dedupRetention, tls: redisTlsOf(flags) };
-  return { url: flags.url ?? DEFAULT_URL, name: `warren ${name}`, tls: tlsOf(flags), dedup };
+  return {
+    url: flags.url ?? DEFAULT_URL,
+    password: passwordOf(flags),
+    name: `warren ${name}`,
+    tls: tlsOf(flags),
+    dedup: flags.dedup !== false && dedup,
+    // No handler runs in this process, so nothing keeps it from answering.
+    heartbeat: "5s",
+  };
 }
 
 /** What a child process must not learn. */
@@ -89,7 +111,8 @@ export async function withClient(
   const client = await connect(connectOptions(name, flags));
   client.on("status", (status) => {
     if (status.type === "disconnected") console.error(`${status.error.message}; reconnecting`);
-    if (status.type === "certificate-failed") console.error(status.error.message);
+    if (status.type === "certificate-failed" || status.type === "password-failed")
+      console.error(status.error.message);
     if (status.type === "blocked") console.error(`the broker blocks publishes: ${status.reason}`);
   });
   try {

@@ -3,17 +3,17 @@ import type { Command } from "commander";
 import type { Client, Message } from "../sdk/index.ts";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
 import { printable } from "../support/text.ts";
-import { addDedupOptions, type BrokerFlags, topicsOption, urlOption, withClient } from "./broker.ts";
+import { addBrokerOptions, addDedupOptions, type BrokerFlags, withClient } from "./broker.ts";
 import { example, integerOption } from "./options.ts";
+import { addQueueOptions, type QueueFlags, queueOptions } from "./queue-flags.ts";
 import { stopRequested } from "./signals.ts";
 
 const PREFETCH = 100;
 const NEWLINE = Buffer.from("\n");
 
-interface Flags extends BrokerFlags {
+interface Flags extends BrokerFlags, QueueFlags {
   readonly count?: number;
   readonly json?: boolean;
-  readonly topic?: readonly string[];
 }
 
 export function addConsume(program: Command): void {
@@ -22,11 +22,9 @@ export function addConsume(program: Command): void {
     .summary("print a queue's messages")
     .description("Print each message's body on a line of its own, and ack it once it is written.")
     .argument("<queue>")
-    .addOption(urlOption())
     .option("-n, --count <n>", "stop after this many", integerOption(1, Number.MAX_SAFE_INTEGER))
-    .option("--json", "print a JSON object for each, with its id, attempt and properties")
-    .addOption(topicsOption());
-  addDedupOptions(command)
+    .option("--json", "print a JSON object for each, with its id, attempt and properties");
+  addDedupOptions(addBrokerOptions(addQueueOptions(command)))
     .addHelpText("after", example("warren consume orders", "warren consume orders.dead --json --count 1"))
     .action(async (queue: string, flags: Flags) => {
       await withClient("consume", flags, (client) => consume(client, queue, flags));
@@ -35,11 +33,9 @@ export function addConsume(program: Command): void {
     });
 }
 
-async function consume(
-  client: Client,
-  queue: string,
-  { count = Infinity, json, topic }: Flags,
-): Promise<void> {
+async function consume(client: Client, queue: string, flags: Flags): Promise<void> {
+  const { count = Infinity, json } = flags;
+  const { unpack } = await import("../sdk/base/body.ts");
   const { RequeueError } = await import("../sdk/index.ts");
   let left = count;
   let finish!: (error?: Error) => void;
@@ -47,12 +43,24 @@ async function consume(
   void stopRequested().then(() => finish());
   // Each failed write is told to its own callback.
   process.stdout.on("error", () => {});
+  client.on("outcome", ({ type, messageId = "" }) => {
+    if (type === "duplicate")
+      console.error(`skipped a repeat of ${printable(messageId)}; --no-dedup prints repeats`);
+    if (type === "expired") console.error(`skipped ${printable(messageId)}, whose time to live has passed`);
+  });
 
   const print = async (message: Message): Promise<void> => {
     if (left === 0) throw new RequeueError();
+    // To look at a message must not dead-letter it.
+    const body = flags.unpack
+      ? await unpack(message.raw, message.properties.contentEncoding).catch((error: unknown) => {
+          console.error(`${messageOf(error)}; it is printed as it is`);
+          return message.raw;
+        })
+      : message.raw;
     const line = json
-      ? `${JSON.stringify(describe(message))}\n`
-      : Buffer.concat([shown(message.raw), NEWLINE]);
+      ? `${JSON.stringify({ ...describe(message), ...bodyOf(body) })}\n`
+      : Buffer.concat([shown(body), NEWLINE]);
     const error = await new Promise<Error | null | undefined>((resolve) =>
       process.stdout.write(line, resolve),
     );
@@ -65,7 +73,7 @@ async function consume(
     decode: "bytes",
     timeout: "24d",
     prefetch: Math.min(count, PREFETCH),
-    topics: topic,
+    ...queueOptions(flags),
   } as const;
   await client.consumeMessage(queue, print, options);
   const error = await finished;
@@ -73,11 +81,15 @@ async function consume(
 }
 
 /** A pipe or a file gets the bytes themselves. */
-function shown(raw: Buffer): Buffer {
+export function shown(raw: Buffer): Buffer {
   return process.stdout.isTTY ? Buffer.from(raw.toString().replace(/[^\n\t]+/g, printable)) : raw;
 }
 
-function describe({ messageId, attempt, redelivered, key, topic, properties, raw }: Message): object {
-  const body = isUtf8(raw) ? { body: raw.toString() } : { bodyBase64: raw.toString("base64") };
-  return { messageId, attempt, redelivered, key, topic, properties, ...body };
+function describe(message: Message): object {
+  const { messageId, attempt, redelivered, exchange, routingKey, key, topic, properties } = message;
+  return { messageId, attempt, redelivered, exchange, routingKey, key, topic, properties };
+}
+
+export function bodyOf(raw: Buffer): { body?: string; bodyBase64?: string } {
+  return isUtf8(raw) ? { body: raw.toString() } : { bodyBase64: raw.toString("base64") };
 }

@@ -21,6 +21,10 @@ export function integerOption(min: number, max: number): (text: string) => numbe
   };
 }
 
+export function listOption(text: string, before: readonly string[] = []): string[] {
+  return [...before, text];
+}
+
 export type Pair = readonly [name: string, value: string];
 
 export function pairsOption(text: string, before: readonly Pair[] = []): Pair[] {

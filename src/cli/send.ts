@@ -1,23 +1,34 @@
 import { type Command, Option } from "commander";
 import type { Client, SendOptions } from "../sdk/index.ts";
 import { messageOf, UserError } from "../support/errors.ts";
+import { TRACE_FIELDS } from "../support/trace.ts";
 import { MiB } from "../support/units.ts";
-import { type BrokerFlags, urlOption, withClient } from "./broker.ts";
+import { addBrokerOptions, type BrokerFlags, withClient } from "./broker.ts";
+import { shown } from "./consume.ts";
 import { lines, readWhole, textOf, utf8 } from "./input.ts";
 import { example, type Pair, pairsOption } from "./options.ts";
+import { addDeclareOptions, type DeclareFlags, declareOptions } from "./queue-flags.ts";
 
 const WINDOW_MESSAGES = 2000;
 const WINDOW_BYTES = 32 * MiB;
 
-interface Flags extends BrokerFlags, Pick<SendOptions, "key" | "delay" | "ttl" | "topic" | "contentType"> {
+interface Flags
+  extends
+    BrokerFlags,
+    DeclareFlags,
+    Pick<
+      SendOptions,
+      "exchange" | "compress" | "timeout" | "key" | "delay" | "ttl" | "topic" | "contentType"
+    > {
   readonly id?: string;
   readonly header?: readonly Pair[];
   readonly json?: boolean;
   readonly whole?: boolean;
+  readonly request?: boolean;
 }
 
 export function addSend(program: Command): void {
-  program
+  const command = program
     .command("send")
     .summary("send messages to a queue")
     .description(
@@ -25,9 +36,12 @@ export function addSend(program: Command): void {
         "A JSON object or array goes as JSON, and anything else as text.",
     )
     .argument("<queue>")
-    .argument("[body]")
-    .addOption(urlOption())
+    .argument("[body]");
+  addBrokerOptions(command)
     .option("--topic", "the name is a topic, not a queue")
+    .addOption(
+      new Option("--exchange <exchange>", "the name is a routing key of this exchange").conflicts("topic"),
+    )
     .option("--key <key>", "keep these messages in order")
     .option(
       "--id <id>",
@@ -39,6 +53,15 @@ export function addSend(program: Command): void {
     .option("--json", "refuse a body that is not JSON")
     .addOption(new Option("--content-type <type>", "state the content type").conflicts("json"))
     .option("--whole", "send all of standard input as one message, byte for byte")
+    .option("--compress", "pack each body with gzip")
+    .addOption(
+      new Option("--request", "wait for the reply to one message, and print it").conflicts([
+        "delay",
+        "queueArg",
+      ]),
+    )
+    .option("--timeout <duration>", "for a confirm, or for the reply (default: 30s)");
+  addDeclareOptions(command)
     .addHelpText(
       "after",
       example(`warren send orders '{"id":7}'`, "warren send orders --json < orders.jsonl"),
@@ -46,23 +69,46 @@ export function addSend(program: Command): void {
     .action((queue: string, body: string | undefined, flags: Flags) => {
       if (body !== undefined && flags.whole)
         throw new UserError("--whole reads standard input, and takes no body");
+      if (flags.request && body === undefined && !flags.whole)
+        throw new UserError("--request takes a body, or --whole");
       return withClient("send", flags, async (client) => {
         if (body === undefined && !flags.whole) return sendLines(client, queue, flags);
         const whole = body ?? (await readWhole(flags.json ? utf8(process.stdin) : process.stdin));
-        await client.sendMessage(queue, whole, sendOptions(whole, flags, flags.id));
+        const options = sendOptions(whole, flags, flags.id);
+        if (flags.request) return request(client, queue, whole, options);
+        await client.sendMessage(queue, whole, options);
         console.log("sent 1 message");
       });
     });
 }
 
+async function request(
+  client: Client,
+  queue: string,
+  body: string | Buffer,
+  options: SendOptions,
+): Promise<void> {
+  const { delay: _delay, declare: _declare, queueArguments: _arguments, ...rest } = options;
+  const { raw } = await client.request(queue, body, { ...rest, decode: "bytes" });
+  process.stdout.write(raw.at(-1) === 0x0a ? shown(raw) : Buffer.concat([shown(raw), Buffer.from("\n")]));
+}
+
 function sendOptions(body: string | Buffer, flags: Flags, messageId: string | undefined): SendOptions {
-  const { key, delay, ttl, topic, header } = flags;
+  const { key, delay, ttl, topic, exchange, compress, timeout, header = [] } = flags;
+  // So a worker's handler that sends from a shell stays in its message's trace.
+  const trace = TRACE_FIELDS.map((name) => [name, process.env[name.toUpperCase()]]).filter(
+    ([, value]) => value,
+  );
   return {
+    ...declareOptions(flags),
+    exchange,
+    compress,
+    timeout,
     key,
     delay,
     ttl,
     topic,
-    headers: header && Object.fromEntries(header),
+    headers: Object.fromEntries([...trace, ...header]) as Record<string, string>,
     messageId,
     contentType: flags.contentType ?? jsonType(body, flags),
   };

@@ -9,8 +9,9 @@ import { inheritEnvironment } from "../worker/environment.ts";
 import { resolveIdentity } from "../worker/identity.ts";
 import { DEFAULT_STREAM } from "../worker/multilang/tuples.ts";
 import { Supervisor } from "../worker/supervisor.ts";
-import { type Protocol, Worker } from "../worker/worker.ts";
+import { type Protocol, Worker, type WorkerOptions } from "../worker/worker.ts";
 import { connectOptions, loginsOf } from "./broker.ts";
+import { queueOptions } from "./queue-flags.ts";
 import type { WorkerFlags } from "./worker.ts";
 
 /** Lets a handler that runs into `--timeout` during a stop be reported as that. */
@@ -28,15 +29,13 @@ export async function runWorker(
   const log = createLog({ level: flags.logLevel });
   const protocol = protocolOf(queue, flags);
   const supervisor = supervisorOf(command, flags, log);
-  const { concurrency, timeout: timeoutMs, maxOutput: maxOutputBytes, topic: topics } = flags;
-  const retry = { attempts: flags.attempts, delay: flags.retryDelay };
+  const { concurrency, timeout: timeoutMs } = flags;
 
   let worker: Worker | undefined;
   const start = async (): Promise<void> => {
     const client = await connect(connectOptions(`worker ${queue.slice(0, 50)}`, flags));
     client.on("status", (status) => logStatus(log, status));
-    const options = { queue, protocol, concurrency, timeoutMs, maxOutputBytes, retry, topics };
-    const created = new Worker(options, client, supervisor, log);
+    const created = new Worker({ ...optionsOf(flags), queue, protocol }, client, supervisor, log);
     const admin =
       flags.admin && (await (await import("../worker/monitor.ts")).serveMonitor(created, flags.admin, log));
     worker = created;
@@ -47,13 +46,36 @@ export async function runWorker(
 
   try {
     await Promise.race([start(), stopping]);
-    log.info({ signal: await stopping }, "stopping");
+    const why = await Promise.race([stopping, worker?.gaveUp ?? stopping]);
+    if (why instanceof Error) log.error({ reason: why.message }, "stopping");
+    else log.info({ signal: why }, "stopping");
     await worker?.stop(Math.min(flags.grace ?? timeoutMs + GRACE_MARGIN_MS, MAX_GRACE_MS));
     log.info("stopped");
+    if (why instanceof Error) throw why;
   } finally {
     await supervisor.close();
     await log.drain();
   }
+}
+
+function optionsOf(flags: WorkerFlags): Omit<WorkerOptions, "queue" | "protocol"> {
+  const { concurrency, attempts, ordered, reply } = flags;
+  return {
+    concurrency,
+    timeoutMs: flags.timeout,
+    maxOutputBytes: flags.maxOutput,
+    dedup: flags.dedup !== false,
+    // A requester is waiting to hear of the failure.
+    keepsGoing: flags.keepGoing === true || reply === true,
+    // No tuple can hold packed bytes.
+    unpacks: flags.unpack === true || flags.protocol === "multilang",
+    consume: {
+      ...queueOptions(flags),
+      retry: { attempts, delay: flags.retryDelay, ordered },
+      rateLimit: flags.rate,
+      reply,
+    },
+  };
 }
 
 function supervisorOf(command: readonly string[], flags: WorkerFlags, log: Log): Supervisor {
@@ -78,7 +100,7 @@ function protocolOf(queue: string, flags: WorkerFlags): Protocol {
   optionalText("--publish-type", publishType);
   optionalText("--name", flags.name);
   for (const [, target] of emit) brokerName("the queue of --emit", target, NAME_BYTES);
-  if (flags.protocol === "exec") return { type: "exec", publish, publishType };
+  if (flags.protocol === "exec") return { type: "exec", publish, publishType, reply: flags.reply };
   return {
     type: spout ? "spout" : "bolt",
     name: flags.name ?? queue,

@@ -3,16 +3,19 @@ import { type Command, InvalidArgumentError, Option } from "commander";
 import type { Address } from "../support/address.ts";
 import { GiB, KiB, MiB, parseSizeBytes, parseTimeoutMs } from "../support/units.ts";
 import { formatSize } from "../worker/failure.ts";
-import { addDedupOptions, type BrokerFlags, topicsOption, urlOption } from "./broker.ts";
+import { addBrokerOptions, addDedupOptions, type BrokerFlags } from "./broker.ts";
 import { addressOption, example, integerOption, type Pair, pairsOption } from "./options.ts";
+import { addQueueOptions, type QueueFlags } from "./queue-flags.ts";
 import { stopRequested } from "./signals.ts";
 
-export interface WorkerFlags extends BrokerFlags {
+export interface WorkerFlags extends BrokerFlags, QueueFlags {
   readonly protocol: "exec" | "multilang";
   readonly concurrency: number;
-  readonly attempts: number;
+  readonly attempts?: number;
   readonly retryDelay: number;
-  readonly topic?: readonly string[];
+  readonly ordered?: boolean;
+  readonly rate?: { readonly max: number; readonly per: number };
+  readonly keepGoing?: boolean;
   readonly timeout: number;
   readonly cpu?: number;
   readonly memory?: number;
@@ -24,6 +27,7 @@ export interface WorkerFlags extends BrokerFlags {
   readonly env?: readonly Pair[];
   readonly publish?: string;
   readonly publishType?: string;
+  readonly reply?: boolean;
   readonly emit?: readonly Pair[];
   readonly spout?: boolean;
   readonly maxPending: number;
@@ -36,10 +40,22 @@ export interface WorkerFlags extends BrokerFlags {
   readonly logLevel: "trace" | "debug" | "info" | "warn" | "error" | "silent";
 }
 
-const EXEC_ONLY = ["publish", "publishType"];
+const EXEC_ONLY = ["publish", "publishType", "reply"];
 const BOLT_ONLY = ["tick", "autoAck"];
 const MULTILANG_ONLY = [...BOLT_ONLY, "emit", "spout", "maxPending", "heartbeatTimeout", "name", "conf"];
-const CONSUMER_ONLY = ["attempts", "retryDelay", "topic"];
+const CONSUMER_ONLY = [
+  "attempts",
+  "retryDelay",
+  "ordered",
+  "rate",
+  "keepGoing",
+  "topic",
+  "bind",
+  "unpack",
+  "queueArg",
+  "declare",
+  "dedup",
+];
 
 export function addWorker(program: Command): void {
   const command = program
@@ -55,10 +71,21 @@ export function addWorker(program: Command): void {
         .default("exec"),
     )
     .option("--concurrency <n>", "processes at once", integerOption(1, 1024), 1)
-    .option("--attempts <n>", "in all, before QUEUE.dead", integerOption(1, 1_000_000), 5)
+    .option(
+      "--attempts <n>",
+      "in all, before QUEUE.dead (default: 5, or 1 with --reply)",
+      integerOption(1, 1_000_000),
+    )
     .addOption(duration("--retry-delay", "before the second attempt; it then doubles").default(1000, "1s"))
-    .addOption(topicsOption());
-  addDedupOptions(command.optionsGroup("Connection:").addOption(urlOption()))
+    .option("--ordered", "hold a key's later messages back while one waits for its retry")
+    .option(
+      "--rate <n/time>",
+      "start at most so many handlers in that time, such as 10/s or 100/5m",
+      rateOption,
+    )
+    .option("--keep-going", "retry and dead-letter even if the handler has never succeeded");
+  addQueueOptions(command);
+  addDedupOptions(addBrokerOptions(command.optionsGroup("Connection:")))
     .optionsGroup("Supervision:")
     .addOption(duration("--timeout", "for one message").default(30_000, "30s"))
     .addOption(duration("--cpu", "CPU time for one message, descendants included"))
@@ -74,6 +101,7 @@ export function addWorker(program: Command): void {
     .optionsGroup("With --protocol exec:")
     .option("--publish <queue>", "publish each handler's stdout there")
     .option("--publish-type <type>", "its content type (default: text or bytes)")
+    .option("--reply", "answer each request with the handler's stdout, or with its failure")
     .optionsGroup("With --protocol multilang:")
     .option("--emit <stream=queue>", "publish a stream's emits; repeatable", pairsOption)
     .option("--spout", "the command is a spout, whose default stream goes to the queue")
@@ -124,6 +152,13 @@ function refuseMisplaced(command: Command, { protocol, spout, autoAck, publish }
   if (publish === undefined) refuse(["publishType"], "needs --publish");
   if (spout) refuse([...BOLT_ONLY, ...CONSUMER_ONLY], "does not apply to a spout");
   if (autoAck) refuse(["maxPending"], "does not go with --auto-ack, which gives one tuple at a time");
+}
+
+function rateOption(text: string): WorkerFlags["rate"] {
+  const [, max, time = ""] = /^([1-9]\d*)\/(.+)$/.exec(text) ?? [];
+  const per = parseTimeoutMs(/^\d/.test(time) ? time : `1${time}`);
+  if (max && per) return { max: Number(max), per };
+  throw new InvalidArgumentError('It takes a number, "/" and a time, such as 10/s or 100/5m.');
 }
 
 function duration(flag: string, description: string): Option {

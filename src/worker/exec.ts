@@ -10,6 +10,7 @@ import { findCommand } from "./command.ts";
 import { formatDuration, formatSize, HandlerFailure } from "./failure.ts";
 import type { Ending, HandlerProcess } from "./handler-process.ts";
 import { MAX_ENVIRONMENT_VALUE_BYTES, QUICK_RUN_MS } from "./limits.ts";
+import { outputId, traceOf } from "./lineage.ts";
 import type { Context, MessageRunner } from "./runner.ts";
 
 /** EX_DATAERR of sysexits.h: "the input data was incorrect". */
@@ -22,6 +23,8 @@ export interface ExecOptions {
   /** The queue that standard output goes to. */
   readonly publish?: string | undefined;
   readonly publishType?: string | undefined;
+  /** Standard output answers the message's `replyTo`. */
+  readonly reply?: boolean | undefined;
 }
 
 export class ExecRunner implements MessageRunner {
@@ -46,10 +49,11 @@ export class ExecRunner implements MessageRunner {
 
   async close(): Promise<void> {}
 
-  async handle(message: Message): Promise<void> {
+  async handle(message: Message): Promise<string | Buffer | undefined> {
     // A spawn blocks, so the last ack goes first and the broker works meanwhile. amqplib takes a turn to send it.
     await setImmediate().then(() => setImmediate());
     const { supervisor, timeoutMs, maxOutputBytes } = this.#context;
+    const { publish, reply } = this.#options;
     const output: Buffer[] = [];
     let outputBytes = 0;
     const collect = (chunk: Buffer): void => {
@@ -60,7 +64,7 @@ export class ExecRunner implements MessageRunner {
     const handler: HandlerProcess = supervisor.spawn({
       files: { stdin: message.raw, fd3: metadata(message) },
       env: variables(message),
-      onStdout: this.#options.publish === undefined ? undefined : collect,
+      onStdout: publish !== undefined || reply ? collect : undefined,
       logFields: { messageId: message.messageId },
     });
 
@@ -75,7 +79,12 @@ export class ExecRunner implements MessageRunner {
     clearTimeout(timer);
 
     this.#startable = ending.cause !== "start";
-    if (ending.cause === "exit" && ending.code === 0) return this.#publish(message, Buffer.concat(output));
+    if (ending.cause === "exit" && ending.code === 0) {
+      const body = Buffer.concat(output);
+      await this.#publish(message, body);
+      if (!reply) return undefined;
+      return isUtf8(body) ? body.toString() : body;
+    }
     const blameless = ending.cause === "start" || ending.cause === "aborted";
     throw new HandlerFailure(ending.cause, `the handler ${ending.detail}`, {
       nextStep: blameless ? "wait" : ending.code === DEAD_LETTER_CODE ? "dead" : "retry",
@@ -93,16 +102,23 @@ export class ExecRunner implements MessageRunner {
     }
   }
 
-  async #publish({ key, properties }: Message, body: Buffer): Promise<void> {
+  async #publish(message: Message, body: Buffer): Promise<void> {
+    const { key, properties } = message;
     const { publish, publishType } = this.#options;
     if (publish === undefined || body.length === 0) return;
-    const { client, counts } = this.#context;
+    const { client, counts, dedup } = this.#context;
     const contentType = publishType ?? (isUtf8(body) ? "text/plain" : "application/octet-stream");
     // Other clients send values that the SDK would refuse, and the handler's work must not fail over them.
     const fittingKey = key && Buffer.byteLength(key) <= KEY_BYTES ? key : undefined;
     const correlationId = properties.correlationId || undefined;
     try {
-      await client.sendMessage(publish, body, { contentType, key: fittingKey, correlationId });
+      await client.sendMessage(publish, body, {
+        contentType,
+        key: fittingKey,
+        correlationId,
+        messageId: dedup ? outputId(message, 0) : undefined,
+        headers: traceOf(message),
+      });
       counts.emits.confirmed++;
     } catch (error) {
       counts.emits.failed++;
@@ -124,10 +140,16 @@ function variables(message: Message): Record<string, string> {
     WARREN_REDELIVERED: message.redelivered ? "1" : "0",
     WARREN_KEY: message.key,
     WARREN_TOPIC: message.topic,
+    WARREN_EXCHANGE: message.exchange,
+    WARREN_ROUTING_KEY: message.routingKey,
     WARREN_CONTENT_TYPE: properties.contentType,
+    WARREN_CONTENT_ENCODING: properties.contentEncoding,
     WARREN_CORRELATION_ID: properties.correlationId,
     WARREN_REPLY_TO: properties.replyTo,
     WARREN_TYPE: properties.type,
+    ...Object.fromEntries(
+      Object.entries(traceOf(message)).map(([name, value]) => [name.toUpperCase(), value]),
+    ),
   };
   const fits = (entry: [string, string | undefined]): entry is [string, string] =>
     entry[1] !== undefined &&
@@ -137,9 +159,20 @@ function variables(message: Message): Record<string, string> {
 }
 
 function metadata(message: Message): Buffer {
-  const { queue, messageId, attempt, redelivered, key, topic, headers } = message;
+  const { queue, messageId, attempt, redelivered, exchange, routingKey, key, topic, headers } = message;
   const properties = { ...message.properties, headers: undefined };
-  const all = { queue, messageId, attempt, redelivered, key, topic, headers, properties };
+  const all = {
+    queue,
+    messageId,
+    attempt,
+    redelivered,
+    exchange,
+    routingKey,
+    key,
+    topic,
+    headers,
+    properties,
+  };
   return Buffer.from(`${JSON.stringify(all, plainValue)}\n`);
 }
 

@@ -10,6 +10,10 @@ export interface Context {
   readonly timeoutMs: number;
   /** Of a published standard output, or of one multilang frame. */
   readonly maxOutputBytes: number;
+  /** Duplicates are skipped, so two runs for the same message are a rerun. */
+  readonly dedup: boolean;
+  /** The worker goes on even with a handler that has never succeeded. */
+  readonly keepsGoing: boolean;
   readonly supervisor: Supervisor;
   readonly client: Pick<Client, "sendMessage">;
   readonly counts: WorkerCounts;
@@ -31,6 +35,6 @@ export interface Runner {
 export interface MessageRunner extends Runner {
   /** How many messages it takes at once. */
   readonly capacity: number;
-  /** Rejects with a `HandlerFailure`. It keeps its own deadline. */
-  handle(message: Message): Promise<void>;
+  /** Rejects with a `HandlerFailure`. It keeps its own deadline, and resolves to the reply, if it has one. */
+  handle(message: Message): Promise<unknown>;
 }

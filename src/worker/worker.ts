@@ -2,39 +2,55 @@
 
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Logger } from "pino";
+import { unpack } from "../sdk/base/body.ts";
 import { DeadLetterError, HandlerError, RequeueError } from "../sdk/base/errors.ts";
 import type { Client, ConsumeOptions, Consumer, Message, Outcome } from "../sdk/base/types.ts";
-import { messageOf } from "../support/errors.ts";
+import { type ConsumerSettings, consumerSettings } from "../sdk/consume/settings.ts";
+import { messageOf, UserError } from "../support/errors.ts";
 import { WorkerCounts } from "./counts.ts";
 import { type ExecOptions, ExecRunner } from "./exec.ts";
 import { HandlerFailure } from "./failure.ts";
+import { MAX_TRIAL_MS, TRIAL_MESSAGES } from "./limits.ts";
 import { BoltPool } from "./multilang/pool.ts";
 import { SpoutRunner } from "./multilang/spout.ts";
 import { type MultilangOptions, Topology } from "./multilang/topology.ts";
 import type { Context, MessageRunner } from "./runner.ts";
 import type { Supervisor } from "./supervisor.ts";
+import { Held, Trial } from "./trial.ts";
 
 /** Runners keep the deadlines, since only they know whether a message is at work or waiting its turn. */
 const SDK_TIMEOUT = "24d";
 const REQUEUE_DELAY_MS = 1000;
+const SKIPS = {
+  duplicate: "skipped: the same message has been handled already (--no-dedup handles every one)",
+  expired: "skipped: its time to live has passed",
+};
 
 export type Protocol =
   ({ readonly type: "exec" } & ExecOptions) | ({ readonly type: "bolt" | "spout" } & MultilangOptions);
 
-export interface WorkerOptions
-  extends
-    Pick<Context, "queue" | "concurrency" | "timeoutMs" | "maxOutputBytes">,
-    Pick<ConsumeOptions, "retry" | "topics"> {
+export interface WorkerOptions extends Pick<
+  Context,
+  "queue" | "concurrency" | "timeoutMs" | "maxOutputBytes" | "dedup" | "keepsGoing"
+> {
   readonly protocol: Protocol;
+  /** Handlers get compressed bodies unpacked. */
+  readonly unpacks: boolean;
+  /** What the SDK does without the worker's help. */
+  readonly consume: Omit<ConsumeOptions, "concurrency" | "timeout" | "decode">;
 }
 
 export class Worker {
   readonly counts = new WorkerCounts();
   readonly client: Client;
   readonly supervisor: Supervisor;
+  /** Resolves to why the worker should be stopped, if its handler proves never to work. */
+  readonly gaveUp: Promise<UserError>;
   readonly #options: WorkerOptions;
   readonly #log: Logger;
   readonly #runner: MessageRunner | SpoutRunner;
+  #giveUp!: (reason: UserError) => void;
+  #consuming: Promise<Consumer> | undefined;
   #consumer: Consumer | undefined;
   #stopping = false;
 
@@ -43,6 +59,7 @@ export class Worker {
     const context: Context = { ...options, client, supervisor, log, counts: this.counts };
     this.client = client;
     this.supervisor = supervisor;
+    this.gaveUp = new Promise((resolve) => (this.#giveUp = resolve));
     this.#options = options;
     this.#log = log;
     if (protocol.type === "exec") this.#runner = new ExecRunner(context, protocol);
@@ -78,18 +95,44 @@ export class Worker {
     const runner = this.#runner;
     await runner.start();
     if (runner instanceof SpoutRunner || this.#stopping) return;
-    const { queue, retry, topics } = this.#options;
-    const handle = (message: Message): Promise<void> =>
-      runner.handle(message).catch((error: unknown) => {
-        throw this.#toSdkError(error);
-      });
-    this.#consumer = await this.client.consumeMessage(queue, handle, {
+    const { queue, keepsGoing, unpacks } = this.#options;
+    const options: ConsumeOptions = {
+      ...this.#options.consume,
       concurrency: runner.capacity,
       timeout: SDK_TIMEOUT,
       decode: "bytes",
-      retry,
-      topics,
+    };
+    const run = async (message: Message): Promise<unknown> => {
+      try {
+        return await runner.handle(
+          unpacks && message.properties.contentEncoding ? await unpacked(message) : message,
+        );
+      } catch (error) {
+        if (error instanceof HandlerFailure) this.counts.failures[error.cause]++;
+        throw error;
+      }
+    };
+    const trial = keepsGoing ? undefined : this.#startTrial(consumerSettings(queue, options));
+    const handle = (message: Message): Promise<unknown> =>
+      (trial ? trial.handle(message, run) : run(message)).catch((error: unknown) => {
+        throw this.#toSdkError(error);
+      });
+    this.#consuming = this.client.consumeMessage(queue, handle, options);
+    this.#consumer = await this.#consuming;
+  }
+
+  #startTrial({ attempts, prefetch, rateLimit }: ConsumerSettings<unknown>): Trial {
+    const trial = new Trial({
+      attempts,
+      patienceMs: Math.min(rateLimit?.perMs ?? 0, MAX_TRIAL_MS),
+      widen: async (isWide) => {
+        const consumer = await this.#consuming?.catch(() => undefined);
+        await consumer?.setPrefetch(Math.max(prefetch, isWide ? TRIAL_MESSAGES : 0));
+      },
+      convict: (reason) => this.#giveUp(new UserError(reason)),
     });
+    this.client.on("status", ({ type }) => type === "consumer-interrupted" && trial.forgetHeld());
+    return trial;
   }
 
   /** Handlers that have not finished in time are killed, and their messages go back to the queue. */
@@ -106,15 +149,21 @@ export class Worker {
 
   #toSdkError(error: unknown): unknown {
     if (!(error instanceof HandlerFailure)) return error;
-    this.counts.failures[error.cause]++;
     const details = { reason: error.cause, stderr: error.stderr || undefined };
-    if (error.nextStep === "retry") return new HandlerError(error.message, details);
     if (error.nextStep === "dead") return new DeadLetterError(error.message, details);
+    if (error.nextStep !== "wait") return new HandlerError(error.message, details);
     return new RequeueError(error.message, { cause: error, delay: this.#stopping ? 0 : REQUEUE_DELAY_MS });
   }
 
   #onOutcome({ type, messageId, attempt, error }: Outcome): void {
+    if (error instanceof Held) {
+      if (!(error.cause instanceof HandlerFailure)) return;
+      return this.#log.warn({ messageId, attempt, outcome: "held", cause: error.cause.cause }, error.message);
+    }
     this.counts.outcomes[type]++;
+    if (type === "duplicate" || type === "expired") {
+      return this.#log.info({ messageId, attempt, outcome: type }, SKIPS[type]);
+    }
     if (error === undefined) return this.#log.debug({ messageId, attempt, outcome: type }, type);
     const failure = error instanceof RequeueError && error.cause instanceof HandlerFailure && error.cause;
     const cause = failure ? failure.cause : error instanceof HandlerError ? error.reason : undefined;
@@ -122,4 +171,13 @@ export class Worker {
     const level = type === "dead-lettered" ? "error" : this.#stopping && failure ? "debug" : "warn";
     this.#log[level]({ messageId, attempt, outcome: type, cause }, messageOf(error));
   }
+}
+
+async function unpacked(message: Message): Promise<Message> {
+  const { raw, properties } = message;
+  const body = await unpack(raw, properties.contentEncoding).catch((error: unknown) => {
+    throw new HandlerFailure("undecodable", messageOf(error), { nextStep: "dead" });
+  });
+  if (body === raw) return message;
+  return { ...message, raw: body, properties: { ...properties, contentEncoding: undefined } };
 }

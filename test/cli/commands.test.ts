@@ -28,6 +28,7 @@ test("every command has help with an example, and answers a mistake with one lin
     adopt: ["a", ...admin],
     send: ["orders", "hello", ...url],
     consume: ["orders", "--url", "http://app:hunter2@localhost"],
+    dead: ["orders", ...url],
     replay: ["orders", ...url],
     worker: ["orders", ...url, "--", absent],
     "certs init": ["--ca-dir", "/dev/null/ca"],

@@ -322,7 +322,8 @@ test("the word count is right with each bolt killed midway", async () => {
   await until(async () => (await splitter.metric("messages_total", "handled")) === 400);
   const emitted = await splitter.metric("emits_total", "confirmed");
   expect(emitted, "some words are emitted twice").toBeGreaterThan(1400);
-  await until(async () => (await counter.metric("messages_total", "handled")) === emitted);
+  const counted = (outcome: string) => counter.metric("messages_total", outcome);
+  await until(async () => (await counted("handled")) + (await counted("duplicate")) === emitted);
   const totals = await run([example("count.py"), database, "--totals"], { env: { ...process.env, ...env } });
   expect(totals).toBe("600 the\n200 and\n200 burrow\n200 café\n200 rabbit\n");
   for (const worker of [splitter, counter]) await worker.untilLogged({ cause: "signal" });

@@ -1,13 +1,17 @@
 /** One bolt process and the tuples it holds. */
 
 import { randomBytes, randomInt } from "node:crypto";
+import type { Message } from "../../sdk/base/types.ts";
 import { formatDuration, HandlerFailure } from "../failure.ts";
 import { HEARTBEAT_INTERVAL_MS } from "../limits.ts";
+import { outputId, traceOf } from "../lineage.ts";
 import { Component } from "./component.ts";
 import { excerpt, type Frame, ProtocolError } from "./frames.ts";
 import type { Topology } from "./topology.ts";
+import type { Lineage } from "./tuples.ts";
 
 export interface Job {
+  readonly message: Message;
   /** The input's JSON members, but for its id. */
   readonly members: string;
   resolve(): void;
@@ -19,10 +23,14 @@ interface Tuple<J> {
   readonly job: J;
   /** The bolt's ack, and each anchored emit that the broker has yet to confirm. */
   awaited: number;
+  /** Those that stem from it alone. */
+  emits: number;
   failure?: HandlerFailure | undefined;
 }
 
 export class Bolt<J extends Job> extends Component {
+  /** It has acked or failed a tuple. */
+  hasSettled = false;
   /** In the order they were given. */
   readonly #tuples = new Map<string, Tuple<J>>();
   readonly #onRoom: () => void;
@@ -36,6 +44,9 @@ export class Bolt<J extends Job> extends Component {
   #ticks = 0;
   #tickedAtMs = performance.now();
   #lastError: string | undefined;
+  #hasEmitted = false;
+  /** A heartbeat sent behind its first tuples, while it has settled none. */
+  #probe: "unsent" | "sent" | "answered" = "unsent";
 
   constructor(topology: Topology, task: number, onRoom: () => void) {
     super(topology, task);
@@ -56,6 +67,11 @@ export class Bolt<J extends Job> extends Component {
     return this.#givenSinceIdle === 1 && this.#tuples.size === 1;
   }
 
+  /** It has read past its tuples and is well, and seems to be done with them without saying so. */
+  get neverAcks(): boolean {
+    return !this.hasSettled && this.#probe === "answered" && (this.#hasEmitted || this.#tuples.size > 1);
+  }
+
   /**
    * A process that has just settled its last tuple may be about to exit over it, as pystorm does. So a
    * tuple that is to run alone waits until the process has answered a heartbeat.
@@ -71,7 +87,7 @@ export class Bolt<J extends Job> extends Component {
     // A number, as Storm's are, but one that a stray writer to the pipe could not guess.
     const id = `${randomInt(1, 2 ** 48)}${randomInt(1000)}`;
     if (this.#tuples.size === 0) this.#progress();
-    this.#tuples.set(id, { job, awaited: 1 });
+    this.#tuples.set(id, { job, awaited: 1, emits: 0 });
     this.#exclusive = exclusive;
     this.#idle = false;
     this.#givenSinceIdle++;
@@ -100,11 +116,19 @@ export class Bolt<J extends Job> extends Component {
 
   protected onClock(waitedMs: number): void {
     const { timeoutMs } = this.topology.context;
-    const { heartbeatTimeoutMs, tickMs } = this.topology.options;
+    const { heartbeatTimeoutMs, tickMs, autoAck } = this.topology.options;
     if (tickMs !== undefined && performance.now() - this.#tickedAtMs >= tickMs) this.#sendTick(tickMs);
     if (this.busy) {
+      const mayNeverAck = !this.hasSettled && !autoAck;
+      if (mayNeverAck && this.#probe === "unsent" && waitedMs > timeoutMs / 4) {
+        this.#probe = "sent";
+        this.#sendHeartbeat();
+      }
       if (waitedMs <= timeoutMs) return;
-      this.timeOut(`neither acked nor failed a tuple within --timeout ${formatDuration(timeoutMs)}`);
+      const hint = mayNeverAck
+        ? " (a bolt that never acks needs --auto-ack, and one that acks in batches --tick)"
+        : "";
+      this.timeOut(`neither acked nor failed a tuple within --timeout ${formatDuration(timeoutMs)}${hint}`);
     } else if (this.#unansweredHeartbeats > 0) {
       if (waitedMs <= heartbeatTimeoutMs) return;
       this.timeOut(
@@ -135,6 +159,7 @@ export class Bolt<J extends Job> extends Component {
   #onSync(): void {
     // pystorm also sends one unasked, after an error.
     if (this.#unansweredHeartbeats === 0 || --this.#unansweredHeartbeats > 0) return;
+    if (this.#probe === "sent") this.#probe = "answered";
     if (this.topology.options.autoAck) for (const id of this.#tuples.keys()) this.#settle("ack", id);
     if (this.busy) return;
     this.#progress();
@@ -157,13 +182,25 @@ export class Bolt<J extends Job> extends Component {
     // An emit with no anchor stems from some tuple in hand, and would be lost if that were acked first.
     const anchors =
       ids.length > 0 ? ids.map((id) => this.#find("anchored to", id)) : [...this.#tuples.values()];
-    const answer = this.emit(frame);
+    this.#hasEmitted ||= this.busy;
+    const answer = this.emit(frame, this.#lineageOf(anchors, ids.length > 0));
     if (!answer) return;
     for (const tuple of anchors) tuple.awaited++;
     void answer.then((failure) => {
       if (failure && anchors.length === 0) this.topology.context.log.error(failure.message);
       for (const tuple of anchors) advance(tuple, failure);
     });
+  }
+
+  /** An emit whose source is only a guess takes nothing from it: a wrong id could get it skipped. */
+  #lineageOf(anchors: readonly Tuple<J>[], isAnchored: boolean): Lineage {
+    const [first] = anchors;
+    const { context, options } = this.topology;
+    if (!first || (!isAnchored && anchors.length > 1)) return {};
+    const { message } = first.job;
+    const isCertain = anchors.length === 1 && (isAnchored || options.autoAck);
+    const messageId = isCertain && context.dedup ? outputId(message, first.emits++) : undefined;
+    return { messageId, headers: traceOf(message) };
   }
 
   #onSettle(command: "ack" | "fail", id: unknown): void {
@@ -180,6 +217,7 @@ export class Bolt<J extends Job> extends Component {
     if (tuple === this.#tuples.values().next().value) this.sinceMs = performance.now();
     this.cpuForgiven = true;
     this.#tuples.delete(id as string);
+    this.hasSettled = true;
     const reason = this.#lastError ? `: ${this.#lastError}` : "";
     this.#lastError = undefined;
     if (command === "ack") {

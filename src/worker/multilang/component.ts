@@ -11,7 +11,7 @@ import {
 import { OutputLog } from "../output.ts";
 import { excerpt, type Frame, frame, FrameReader, ProtocolError, textOf } from "./frames.ts";
 import type { Topology } from "./topology.ts";
-import { DEFAULT_STREAM, portable, rawMember } from "./tuples.ts";
+import { DEFAULT_STREAM, type Lineage, portable, rawMember } from "./tuples.ts";
 
 const CLOCK_INTERVAL_MS = 50;
 /** A gap this long between two looks at the clock is the worker's own stall, and not the handler's. */
@@ -107,7 +107,10 @@ export abstract class Component {
   }
 
   /** Returns the broker's answer, or nothing if the stream goes nowhere. */
-  protected emit({ fields, text }: Frame): Promise<HandlerFailure | undefined> | undefined {
+  protected emit(
+    { fields, text }: Frame,
+    lineage: Lineage = {},
+  ): Promise<HandlerFailure | undefined> | undefined {
     const stream = fields["stream"] ?? DEFAULT_STREAM;
     const tuple = Array.isArray(fields["tuple"]) ? rawMember(text, "tuple") : undefined;
     if (tuple === undefined)
@@ -125,7 +128,7 @@ export abstract class Component {
     const body = Buffer.from(tuple);
     this.#countUnconfirmed(1, body.length);
     return this.topology
-      .publish(this.#task, stream, body, targets)
+      .publish(this.#task, stream, body, targets, lineage)
       .finally(() => this.#countUnconfirmed(-1, -body.length));
   }
 

@@ -3,7 +3,7 @@
 import { messageOf } from "../../support/errors.ts";
 import { HandlerFailure } from "../failure.ts";
 import type { Context } from "../runner.ts";
-import { tupleOptions } from "./tuples.ts";
+import { type Lineage, tupleOptions } from "./tuples.ts";
 
 /** A handler that invents stream names must not fill the log or the memory. */
 const MAX_REPORTED_STREAMS = 100;
@@ -86,9 +86,10 @@ export class Topology {
     stream: string,
     body: Buffer,
     targets: readonly Target[],
+    lineage: Lineage,
   ): Promise<HandlerFailure | undefined> {
     const { client, counts } = this.context;
-    const options = tupleOptions(this.options.name, task, stream);
+    const options = tupleOptions(this.options.name, task, stream, lineage);
     let failure: HandlerFailure | undefined;
     const send = async ({ queue }: Target): Promise<void> => {
       try {

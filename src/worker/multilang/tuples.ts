@@ -8,6 +8,7 @@ import { JSON_TYPE } from "../../sdk/base/body.ts";
 import type { Message, SendOptions } from "../../sdk/base/types.ts";
 import { messageOf } from "../../support/errors.ts";
 import { HandlerFailure } from "../failure.ts";
+import { traceOf } from "../lineage.ts";
 
 /** Marks a body as the JSON array of a tuple's values. Its value is the version of this format. */
 const TUPLE_HEADER = "x-multilang-tuple";
@@ -18,10 +19,20 @@ const TASK_HEADER = "x-multilang-task";
 
 export const DEFAULT_STREAM = "default";
 
-export function tupleOptions(component: string, task: number, stream: string): SendOptions {
+/** What an emit takes over from the message that it stems from. */
+export type Lineage = Pick<SendOptions, "messageId" | "headers">;
+
+export function tupleOptions(
+  component: string,
+  task: number,
+  stream: string,
+  { messageId, headers }: Lineage,
+): SendOptions {
   return {
+    messageId,
     contentType: "application/json",
     headers: {
+      ...headers,
       [TUPLE_HEADER]: TUPLE_VERSION,
       [STREAM_HEADER]: stream,
       [COMPONENT_HEADER]: component,
@@ -33,10 +44,12 @@ export function tupleOptions(component: string, task: number, stream: string): S
 /** The members of a bolt's input, but for its id. Throws if no tuple can hold the message. */
 export function tupleMembers(message: Message): string {
   const { [STREAM_HEADER]: stream, [COMPONENT_HEADER]: component, [TASK_HEADER]: task } = message.headers;
+  const trace = traceOf(message);
   return portable(
     `"comp":${JSON.stringify(typeof component === "string" ? component : message.queue)},` +
       `"stream":${JSON.stringify(isUserStream(stream) ? stream : DEFAULT_STREAM)},` +
       `"task":${typeof task === "number" && Number.isInteger(task) && task > 0 ? task : 0},` +
+      (trace["traceparent"] ? `"trace":${JSON.stringify(trace)},` : "") +
       `"tuple":${values(message)}`,
   );
 }
