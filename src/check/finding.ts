@@ -20,8 +20,8 @@ export class Report {
     this.subject = subject;
   }
 
-  add(level: Finding["level"], message: string, details: readonly string[] = []): void {
-    const more = details.length > 0 && { details: abridge(details, MAX_DETAILS) };
+  add(level: Finding["level"], message: string, details: readonly string[] = [], most = MAX_DETAILS): void {
+    const more = details.length > 0 && { details: abridge(details, most) };
     this.findings.push({ subject: this.subject, level, message, ...more });
   }
 }

@@ -4,7 +4,8 @@ import { labelOf, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { itemOf, plan, type Step, unrelated } from "../fleet/definitions/plan.ts";
 import { fleetsOf } from "../fleet/record/quorum.ts";
 import { NOTHING } from "../fleet/definitions/reader.ts";
-import { type FleetRecord, has } from "../fleet/record/record.ts";
+import { type FleetRecord, has, hasJoined } from "../fleet/record/record.ts";
+import { foreseeJoining } from "./move.ts";
 import type { CheckedNode, Contents } from "./node.ts";
 
 type ReadNode = CheckedNode & { readonly contents: Contents };
@@ -28,7 +29,7 @@ export function compareNodes(all: readonly CheckedNode[]): void {
   const home = record ? recordedHome(usable, record) : foundingHome(usable, strange);
   for (const node of usable) {
     if (!home || node === home) continue;
-    checkSoftware(home, node);
+    if (isMember(node, record)) checkSoftware(home, node);
     checkDrift(home, node, record, strange);
   }
 }
@@ -45,6 +46,11 @@ function withoutTwins(nodes: readonly ReadNode[]): ReadNode[] {
 
 function idOf({ contents: { found } }: ReadNode): string | undefined {
   return found.kind === "record" ? found.node : undefined;
+}
+
+function isMember(node: ReadNode, record: FleetRecord | undefined): boolean {
+  const id = idOf(node);
+  return record !== undefined && id !== undefined && hasJoined(record, id);
 }
 
 function checkRecord(
@@ -100,16 +106,19 @@ function checkDrift(home: ReadNode, node: ReadNode, record: FleetRecord | undefi
   const marked = (mark: "diverged" | "draining"): boolean => !!record && !!id && has(record, id, mark);
   const adopt = `\`warren adopt ${config.name}\` lists what joining would remove`;
   const own = id ? [] : strange(home.contents.snapshot, contents.snapshot);
-  if (own.length > 0) return report.add("problem", `it has contents of its own: ${adopt}`, own);
+  if (own.length > 0) report.add("problem", `it has contents of its own: ${adopt}`, own);
   if (marked("draining"))
     report.add("warning", `it is drained: \`warren undrain ${config.name}\` brings it back`);
 
   const rules = { login: config.username, diverged: marked("diverged") };
+  const planned = plan(home.contents.snapshot, contents.snapshot, rules);
   // Clients make their own exclusive queues on each node.
-  const steps = plan(home.contents.snapshot, contents.snapshot, rules).filter(
-    ({ action }) => action !== "await",
-  );
-  if (steps.length === 0) return report.add("ok", "its definitions match the home's");
+  let steps = planned.filter(({ action }) => action !== "await");
+  if (steps.length === 0) report.add("ok", "its definitions match the home's");
+  if (!isMember(node, record)) {
+    foreseeJoining(home.contents, contents, planned, report);
+    steps = steps.filter(({ action }) => action !== "copy" && own.length === 0);
+  }
   const kinds = [
     [
       ["copy", "remove", "replace"],

@@ -4,7 +4,7 @@ import { once } from "node:events";
 import type { NodeAddress, NodeConfig } from "../config/config.ts";
 import { RECORD_NAME } from "../fleet/own.ts";
 import { connectSocket, grantAdvice, loginAdvice, shellWord, withAmqp } from "../fleet/rabbit/connect.ts";
-import type { Snapshot } from "../fleet/definitions/definitions.ts";
+import { queueKey, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { Management, ManagementError } from "../fleet/rabbit/management.ts";
 import { Reader } from "../fleet/definitions/reader.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";
@@ -31,6 +31,10 @@ export interface Contents {
   /** Equal for the brokers of one cluster. */
   readonly cluster: string;
   readonly exchangeTypes: readonly string[];
+  /** Undefined if the node does not say. */
+  readonly plugins: readonly string[] | undefined;
+  /** The keys of the queues that have an exclusive consumer now. */
+  readonly exclusivelyConsumed: ReadonlySet<string>;
   readonly found: Found;
   readonly snapshot: Snapshot;
 }
@@ -50,6 +54,11 @@ interface Greeting {
 interface BrokerOverview {
   readonly cluster_name: string;
   readonly exchange_types: readonly { readonly name: string }[];
+}
+
+interface ClusterMember {
+  readonly name: string;
+  readonly applications?: readonly { readonly name: string }[];
 }
 
 export async function checkNode(config: NodeConfig, isLone: boolean): Promise<CheckedNode> {
@@ -187,9 +196,8 @@ async function checkContents(
   });
   const parameter = async (name: string): Promise<unknown> =>
     (await management.get<{ value: unknown }>(`/global-parameters/${name}`, QUICK))?.value;
-  const brokers = (await management.list<{ name: string }>("/nodes?columns=name", QUICK)).map(
-    ({ name }) => name,
-  );
+  const members = await management.list<ClusterMember>("/nodes?columns=name,applications", QUICK);
+  const brokers = members.map(({ name }) => name);
   const snapshot = await new Reader(
     SYSTEM.clock,
     () => management,
@@ -199,9 +207,25 @@ async function checkContents(
   return {
     cluster: JSON.stringify([await parameter("internal_cluster_id"), brokers.sort()]),
     exchangeTypes: overview.exchange_types.map(({ name }) => name),
+    plugins: members.find(({ applications }) => applications?.length)?.applications?.map(({ name }) => name),
+    exclusivelyConsumed: await exclusivelyConsumed(management),
     found: parseRecord(await parameter(RECORD_NAME), brokers),
     snapshot,
   };
+}
+
+/** A node whose statistics are off refuses to list its consumers. */
+async function exclusivelyConsumed(management: Management): Promise<Set<string>> {
+  type Consumer = { exclusive: boolean; queue: { vhost: string; name: string } };
+  const consumers = await management
+    .list<Consumer>("/consumers?columns=exclusive,queue")
+    .catch((error: unknown) => {
+      if (!(error instanceof ManagementError)) throw error;
+      return [];
+    });
+  return new Set(
+    consumers.flatMap(({ exclusive, queue }) => (exclusive ? [queueKey(queue.vhost, queue.name)] : [])),
+  );
 }
 
 /** Sync and drains touch the queues of every vhost. */

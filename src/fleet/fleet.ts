@@ -8,6 +8,7 @@ import type { Depths } from "./rabbit/depths.ts";
 import { countQueues, Drainer } from "./move/drain.ts";
 import { syncEdit } from "./sync/flush.ts";
 import { Starter } from "./record/founding.ts";
+import { answerRefusals } from "./sync/newcomer.ts";
 import { Joiner } from "./sync/join.ts";
 import { BrokerNews } from "./rabbit/broker-news.ts";
 import { Journal, type FleetEvent } from "./journal.ts";
@@ -16,6 +17,7 @@ import { type LoopFailure, Loops } from "./loops.ts";
 import type { Management } from "./rabbit/management.ts";
 import { Member, Contact } from "./record/member.ts";
 import { adopt, drain, promote, undrain, type Adoption } from "./operator.ts";
+import { dialectOf } from "./definitions/dialects.ts";
 import { topologyOf } from "./definitions/reader.ts";
 import { checkEntry, checkGrowth, release } from "./reload.ts";
 import { Roster } from "./record/roster.ts";
@@ -96,6 +98,7 @@ export class Fleet {
     const roster = this.#roster;
     const { signal } = this.#abort;
     const starter = new Starter(roster);
+    answerRefusals(roster);
     roster.members = this.#nodes.map((config) => this.#newMember(config));
     roster.decide();
     this.#loops.run({ name: "start", signal, wakeup: roster.startWakeup, turn: () => starter.turn() });
@@ -130,7 +133,9 @@ export class Fleet {
       await release(roster, leaving);
 
       roster.health = health;
-      roster.members = entries.map(({ member, config }) => member ?? this.#newMember(config));
+      roster.members = entries.map(
+        ({ member, config }) => member ?? Object.assign(this.#newMember(config), { isNew: true }),
+      );
       const ending = leaving.map((member) => this.#retire(member));
       for (const { member, config } of entries) {
         if (!member || member.config === config) continue;
@@ -322,8 +327,8 @@ export class Fleet {
   #newContact(member: Member): Contact {
     const roster = this.#roster;
     const contact: Contact = new Contact(member, roster.peers, (snapshot, ageMs) => {
-      if (roster.source === contact && roster.members.length > 1)
-        roster.traffic.setTopology(topologyOf(snapshot), ageMs);
+      roster.traffic.setDialect(member.name, dialectOf(snapshot));
+      if (roster.source === contact) roster.traffic.setTopology(topologyOf(snapshot), ageMs);
     });
     const joiner = new Joiner(roster, contact);
     const drainer = new Drainer(roster, contact);

@@ -1,4 +1,5 @@
 import type { FleetView, Topology } from "../core/fleet-view.ts";
+import type { Dialect } from "../translation/dialect.ts";
 
 /** What the fleet needs from the side of the proxy that carries clients. */
 export interface Traffic {
@@ -11,6 +12,9 @@ export interface Traffic {
    * closed for failing to within the core's own deadline. Also resolves when the node goes down.
    */
   attached(node: string): Promise<void>;
+  setDialect(node: string, dialect: Dialect): void;
+  /** Why a node that has never joined cannot serve one of this proxy's clients. */
+  refusalBy(node: string): string | undefined;
   /** Publishes sent to the node that it has not confirmed yet. */
   unconfirmed(node: string): number;
 }

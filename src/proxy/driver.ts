@@ -9,6 +9,7 @@ import type { Traffic } from "../fleet/traffic.ts";
 import { parseAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
 import type { Machine } from "./machine.ts";
+import type { Dialect } from "../translation/dialect.ts";
 
 const POLL_MS = 20;
 
@@ -106,6 +107,14 @@ export class Driver implements Host, Traffic {
 
   setTopology(topology: Topology, ageMs: number): void {
     this.hub.setTopology(topology, ageMs);
+  }
+
+  setDialect(node: string, dialect: Dialect): void {
+    this.hub.setDialect(node, dialect);
+  }
+
+  refusalBy(node: string): string | undefined {
+    return this.hub.refusalBy(node);
   }
 
   async attached(node: string): Promise<void> {

@@ -40,6 +40,8 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
       setFleet: (view) => void views.push(view),
       setTopology: () => {},
       attached: async () => {},
+      setDialect() {},
+      refusalBy: () => undefined,
       unconfirmed: () => 0,
       ...traffic,
     },

@@ -134,7 +134,9 @@ export class Client implements Peer, CommandSink {
 
   /** Why a new node cannot serve it. */
   refusalBy(node: Node): string | undefined {
-    return this.isRunning ? this.links.refusalBy(node) : undefined;
+    if (!this.isRunning || !node.isNew) return undefined;
+    const parts = [this.links, ...Array.from(this.channels, ({ consumers }) => consumers)];
+    return parts.map((part) => part.refusalBy(node)).find((text) => text !== undefined);
   }
 
   isAttached(node: Node): boolean {

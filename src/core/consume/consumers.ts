@@ -53,11 +53,23 @@ export class Consumers {
     this.watch(consumer);
   }
 
-  /** It does not wait for `consume-ok`: one stuck queue or unread link must not keep a node from joining. */
+  /**
+   * It waits for `consume-ok` only from a new node, which may yet refuse: one stuck queue or unread link must
+   * not keep a node from returning.
+   */
   isAttached(node: Node): boolean {
-    return [...this.byTag.values()].every(
-      (consumer) => !this.plan.needsSeat(consumer, node) || consumer.places.get(node)?.seat,
-    );
+    return [...this.byTag.values()].every((consumer) => {
+      const seat = consumer.places.get(node)?.seat;
+      if (!seat) return !this.plan.needsSeat(consumer, node);
+      return !node.isNew || seat.state !== "starting" || seat.lane.link.wire.paused;
+    });
+  }
+
+  /** The node's reason, if it has refused one of them and not accepted it since. */
+  refusalBy(node: Node): string | undefined {
+    const places = [...this.byTag.values()].map((consumer) => consumer.places.get(node));
+    const text = places.find((place) => place?.failure)?.failure?.text;
+    return text && toText(text);
   }
 
   /** Something that the plan rests on has changed. */
@@ -174,7 +186,7 @@ export class Consumers {
     if (place.consumer.state !== "active") return;
     const { nowMs } = this.channel.hub;
     const sinceMs = place.failure?.sinceMs ?? nowMs;
-    const retryAtMs = nowMs + Math.max(ATTACH_RETRY_MS, nowMs - sinceMs);
+    const retryAtMs = nowMs + Math.min(ATTACH_MS / 2, Math.max(ATTACH_RETRY_MS, nowMs - sinceMs));
     place.failure = { sinceMs, retryAtMs, text, queueSeen: false };
     this.incomplete = true;
   }

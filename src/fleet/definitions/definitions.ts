@@ -1,6 +1,8 @@
 /** The kinds of thing that sync copies: how each is listed, named, compared and deleted. Pure. */
 
 import { isOwnExchange, isOwnParameter, isOwnQueue } from "../own.ts";
+import type { Broker } from "../../translation/dialect.ts";
+import { type Queue, restoreQueue } from "../../translation/queues.ts";
 import { path, unquoteLongIntegers } from "../rabbit/management.ts";
 
 /** In the order in which they depend on each other. Each is also its list's name in an import. */
@@ -44,7 +46,7 @@ export interface Item {
 }
 
 export type Items = ReadonlyMap<string, Item>;
-export type Snapshot = Readonly<Record<Kind, Items>>;
+export type Snapshot = Readonly<Record<Kind, Items>> & { readonly broker?: Broker };
 
 /** A lasting difference between a node and the home. */
 export interface Drift {
@@ -77,6 +79,10 @@ const NODE_OWN_PARAMETERS = new Set([
   "imported_definition_hash",
 ]);
 
+/** Amazon MQ puts these on each of its brokers, in that broker's own form, and lets nobody change them. */
+const isProviders = (name: string): boolean =>
+  name === "default_operator_policy_AWS_managed" || name.endsWith("-AWS-OWNED-DO-NOT-DELETE");
+
 const quote = (text: string): string => JSON.stringify(text);
 const inVhost = (what: string, row: Row): string => `${what} in vhost ${quote(row.vhost)}`;
 const bindingsPath = (row: Row): string =>
@@ -86,7 +92,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
   vhosts: {
     list: "/vhosts?disable_stats=true",
     key: (row) => [row.name],
-    content: () => null,
+    content: (row) => defaultTypeOf(row) ?? "classic",
     path: (row) => path`/vhosts/${row.name}`,
     label: (row) => `vhost ${quote(row.name)}`,
   },
@@ -101,6 +107,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     ],
     path: (row) => path`/users/${row.name}`,
     label: (row) => `user ${quote(row.name)}`,
+    skip: (row) => isProviders(row.name),
   },
   permissions: {
     list: "/permissions",
@@ -108,6 +115,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     content: (row) => pick(row, "configure", "write", "read"),
     path: (row) => path`/permissions/${row.vhost}/${row.user}`,
     label: (row) => inVhost(`permissions of ${quote(row.user)}`, row),
+    skip: (row) => isProviders(row.user),
   },
   topic_permissions: {
     list: "/topic-permissions",
@@ -130,6 +138,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     content: (row) => row["value"],
     path: (row) => path`/parameters/${row.component}/${row.vhost}/${row.name}`,
     label: (row) => inVhost(`${row.component} parameter ${quote(row.name)}`, row),
+    skip: (row) => row.component === "operator_policy" && isProviders(row.name),
   },
   policies: {
     list: "/policies",
@@ -137,6 +146,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     content: (row) => pick(row, "pattern", "apply-to", "priority", "definition"),
     path: (row) => path`/policies/${row.vhost}/${row.name}`,
     label: (row) => inVhost(`policy ${quote(row.name)}`, row),
+    skip: (row) => isProviders(row.name),
   },
   exchanges: {
     list: "/exchanges?disable_stats=true",
@@ -153,8 +163,9 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     content: (row) => {
       if (row["exclusive"] === true) return "exclusive";
       // Newer brokers add x-queue-type to every queue, and older ones only keep what the client gave.
-      const { "x-queue-type": _, ...rest } = row.arguments;
-      return { ...pick(row, "type", "durable", "auto_delete"), arguments: rest };
+      const declared = restoreQueue(queueIn(row), row.type);
+      const { "x-queue-type": type, ...rest } = declared.arguments;
+      return { type, durable: declared.durable, auto_delete: declared.autoDelete, arguments: rest };
     },
     path: (row) => path`/queues/${row.vhost}/${row.name}`,
     reread: (row) => path`/queues/${row.vhost}/${row.name}?disable_stats=true`,
@@ -194,6 +205,22 @@ export function queueKey(vhost: string, name: string): string {
   return JSON.stringify([vhost, name]);
 }
 
+export function queueIn(row: Row): Queue {
+  const { vhost, name, durable, exclusive, auto_delete: autoDelete } = row;
+  const flags = { durable: durable === true, exclusive: exclusive === true, autoDelete: autoDelete === true };
+  return { vhost, name, ...flags, arguments: row.arguments };
+}
+
+/** Undefined if the vhost names none. */
+export function defaultTypeOf({ default_queue_type: type }: Row): string | undefined {
+  return typeof type === "string" && type !== "undefined" ? type : undefined;
+}
+
+/** The management API will not change or delete such a user, though an import would overwrite it. */
+export function isProtected(user: Row): boolean {
+  return tagsOf(user).includes("protected");
+}
+
 export function labelOf({ kind, row }: Item): string {
   return SHAPES[kind].label(row);
 }
@@ -215,8 +242,8 @@ export function isLimit(row: Row): boolean {
 /** Its entry in a document for POST /api/definitions. */
 export function importable({ kind, row }: Item): object {
   if (kind === "vhosts") {
-    const { default_queue_type: type } = row;
-    const queueType = typeof type === "string" && type !== "undefined" ? { default_queue_type: type } : {};
+    const type = defaultTypeOf(row);
+    const queueType = type === undefined ? {} : { default_queue_type: type };
     const metadata = { ...pick(row, "description", "tags"), ...queueType };
     return { name: row.name, ...metadata, metadata };
   }

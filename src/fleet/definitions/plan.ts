@@ -1,6 +1,17 @@
 /** What sync must do to make a node like the home. Pure. */
 
-import { isLimit, KINDS, queueKey, type Item, type Kind, type Row, type Snapshot } from "./definitions.ts";
+import { isAtLeast } from "../../translation/dialect.ts";
+import { dialectOf, differByTranslation } from "./dialects.ts";
+import {
+  isLimit,
+  isProtected,
+  KINDS,
+  queueKey,
+  type Item,
+  type Kind,
+  type Row,
+  type Snapshot,
+} from "./definitions.ts";
 
 /** One thing on which the two disagree. At least one side has it. */
 export interface Difference {
@@ -42,7 +53,8 @@ export function compare(kind: Kind, home: Snapshot, node: Snapshot): Difference[
   const differences: Difference[] = [];
   for (const [key, item] of home[kind]) {
     const other = node[kind].get(key);
-    if (other?.content !== item.content) differences.push({ kind, key, home: item, node: other });
+    if (other && (other.content === item.content || differByTranslation(item, other, home, node))) continue;
+    differences.push({ kind, key, home: item, node: other });
   }
   for (const [key, item] of node[kind]) {
     if (!home[kind].has(key)) differences.push({ kind, key, home: undefined, node: item });
@@ -64,7 +76,10 @@ function actionFor(difference: Difference, home: Snapshot, node: Snapshot, rules
 
   // Clients may share the proxy's login, so it does gain the home's permissions on a vhost where it has none.
   if (userOf(kind, row) === rules.login && !(kind === "permissions" && missing)) return undefined;
-  if (kind === "vhosts" && !missing) return "keep";
+  if (isProtectedOn(node, userOf(kind, row)) && !(kind === "permissions" && missing))
+    return kind === "users" ? "keep" : undefined;
+  if (kind === "vhosts" && !missing)
+    return difference.home && !rules.diverged && isAtLeast(dialectOf(node).broker, 3, 12) ? "copy" : "keep";
   if (kind === "parameters" && multiplies(row)) return difference.home ? "keep" : undefined;
 
   let action: Action = difference.home ? "copy" : "remove";
@@ -94,8 +109,8 @@ export function unrelated(
     if (!theirs) return [];
     const user = userOf(kind, theirs.row);
     // Equal passwords have different hashes.
-    if (user !== undefined && (ours || expected.users.includes(user))) return [];
-    if (kind === "vhosts" && expected.vhosts.includes(theirs.row.name)) return [];
+    if (user !== undefined && (ours || expected.users.includes(user) || isProtectedOn(node, user))) return [];
+    if (kind === "vhosts" && (ours || expected.vhosts.includes(theirs.row.name))) return [];
     const queue = node.queues.get(queueOf(kind, theirs.row) ?? "");
     return queue?.row["exclusive"] === true ? [] : [theirs];
   });
@@ -113,7 +128,23 @@ export function isAccess(kind: Kind): boolean {
 /** A node cannot stand in for the home while it differs in this. */
 export function matters(difference: Difference): boolean {
   if (difference.kind === "parameters") return isLimit(itemOf(difference).row);
+  // Declares are translated to the home's default type, whatever the node's own is.
+  if (difference.kind === "vhosts") return !difference.node;
   return difference.kind !== "global_parameters";
+}
+
+/** Why a step's action is "keep". */
+export function whyKept({ kind, home }: Step): string {
+  if (kind === "users") return "it is protected on this node";
+  if (kind !== "vhosts") return "a copy would multiply its messages";
+  return home
+    ? "this node cannot change its default queue type, so Warren names each queue's"
+    : "sync never deletes a vhost";
+}
+
+function isProtectedOn(node: Snapshot, user: string | undefined): boolean {
+  const row = user === undefined ? undefined : node.users.get(JSON.stringify([user]))?.row;
+  return row !== undefined && isProtected(row);
 }
 
 function userOf(kind: Kind, row: Row): string | undefined {

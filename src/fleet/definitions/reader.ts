@@ -1,6 +1,8 @@
 import { createHash } from "node:crypto";
 import type { PolicyDefinition, Topology } from "../../core/fleet-view.ts";
 import { type Clock, sleep } from "../host.ts";
+import type { Broker } from "../../translation/dialect.ts";
+import { readBroker } from "./broker.ts";
 import {
   KINDS,
   SHAPES,
@@ -30,6 +32,8 @@ export class Reader {
   readonly #onRead: (snapshot: Snapshot, ageMs: number) => void;
   readonly #lists = new Map<Kind, { digest: string; items: Items }>();
   #latest: { beganAt: number; snapshot: Promise<Snapshot> } | undefined;
+  /** It changes only when a broker restarts, and the connection to the API is then a new one. */
+  #broker: { from: Management; broker: Broker } | undefined;
 
   constructor(
     clock: Clock,
@@ -53,6 +57,13 @@ export class Reader {
     return latest.snapshot;
   }
 
+  /** The node has refused a feature that its API did not list as denied. */
+  denies(feature: string): void {
+    const known = this.#broker;
+    if (known && !known.broker.denied.includes(feature))
+      known.broker = { ...known.broker, denied: [...known.broker.denied, feature] };
+  }
+
   /** What is at a path from `rereadPath` now. */
   async reread(kind: Kind, apiPath: string): Promise<Items> {
     if (apiPath === SHAPES[kind].list) return this.#readList(kind);
@@ -60,11 +71,14 @@ export class Reader {
   }
 
   async #readAll(beganAt: number): Promise<Snapshot> {
-    const snapshot: Partial<Record<Kind, Items>> = {};
+    const from = this.#management();
+    if (this.#broker?.from !== from) this.#broker = { from, broker: await readBroker(from) };
+    const snapshot: Partial<Record<Kind, Items>> & { broker: Broker } = { broker: this.#broker.broker };
     // Dependants first, so that whatever is listed has what it depends on, unless that was just deleted.
     for (const kind of KINDS.toReversed()) snapshot[kind] = await this.#readList(kind);
     this.costMs = this.#clock.nowMs() - beganAt;
-    if (KINDS.some((kind) => snapshot[kind] !== this.last[kind])) this.last = snapshot as Snapshot;
+    if (([...KINDS, "broker"] as const).some((part) => snapshot[part] !== this.last[part]))
+      this.last = snapshot as Snapshot;
     this.#onRead(this.last, this.costMs);
     return this.last;
   }

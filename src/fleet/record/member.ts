@@ -29,6 +29,8 @@ export class Member {
   lastId: string | undefined;
   /** As last seen. */
   depths: Depths | undefined;
+  /** It was added while this proxy ran, or seen before it first joined, and has not been admitted here since. */
+  isNew = false;
   /** It takes no publishes, because a reload is about to remove it. */
   leaving = false;
   /** Its drain carries messages that no one consumes to the home. */
@@ -130,6 +132,7 @@ export class Contact {
     const stage = stageAfter(this.#stage, event);
     if (stage !== this.#stage) this.reason = reason;
     this.#stage = stage;
+    if (stage === "admitted") this.member.isNew = false;
   }
 
   get signal(): AbortSignal {

@@ -67,6 +67,11 @@ export function has(record: FleetRecord, node: string, name: MarkName): boolean 
   return entryOf(record, node)?.[name].set ?? name === "stale";
 }
 
+/** A node is enrolled stale, and that mark is first cleared as it joins. */
+export function hasJoined(record: FleetRecord, node: string): boolean {
+  return (entryOf(record, node)?.stale.count ?? 0) > 1;
+}
+
 export function setMark(record: FleetRecord, node: string, name: MarkName, set: boolean): FleetRecord {
   return has(record, node, name) === set ? record : stampMark(record, node, name, set);
 }

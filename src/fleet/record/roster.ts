@@ -296,6 +296,7 @@ export class Roster {
         name: member.name,
         id: this.tagOf(member),
         mode: this.mode(member),
+        isNew: member.isNew,
         generation: member.probe.life,
         cluster: member.probe.cluster,
       })),

@@ -7,10 +7,11 @@ import { Wakeup, within } from "../wakeup.ts";
 import { type Drift, labelOf } from "../definitions/definitions.ts";
 import { strangeTo } from "../record/founding.ts";
 import { diskId, enlist, exchangeAll, whyStranger } from "../record/keeper.ts";
+import { readDialect, refusalsBy } from "./newcomer.ts";
 import type { Contact } from "../record/member.ts";
 import { isTopology, itemOf, type Step } from "../definitions/plan.ts";
 import { NOTHING } from "../definitions/reader.ts";
-import { entryOf, setMark } from "../record/record.ts";
+import { entryOf, hasJoined, setMark } from "../record/record.ts";
 import type { Roster } from "../record/roster.ts";
 import { type Outcome, Sync } from "./sync.ts";
 
@@ -87,6 +88,7 @@ export class Joiner {
       const { blind } = roster;
       // Read before any client is served. A home that cannot be read must serve all the same.
       if (blind && !roster.home) blind.definitions ??= await contact.reader.snapshot().catch(() => NOTHING);
+      if (roster.lone || contact.reader.last === NOTHING) await readDialect(contact);
       if (contact.stage !== "admitted") await this.#attach();
       // The core places publishes by the home's topology.
       else if (!roster.lone) await contact.reader.snapshot(notBefore);
@@ -97,6 +99,7 @@ export class Joiner {
 
     if (contact.stage === "detached") {
       contact.reason = "copying the home's definitions";
+      contact.member.isNew ||= !hasJoined(roster.record, contact.id!);
       const { drift } = await this.#converge(source, notBefore);
       const refusals = drift.filter(({ effect, access }) => effect === "differs" && access);
       if (refusals.length > 0) return this.#differs(refusals);
@@ -165,7 +168,10 @@ export class Joiner {
     }
     // A client's queue that the core could not restore before the sync can be restored now.
     await within(this.#roster.clock, roster.traffic.attached(contact.name), IDLE_MS, contact.signal);
+    const refusals = await refusalsBy(roster, contact);
     this.#check(source);
+    contact.drift = [...contact.drift, ...refusals];
+    if (refusals.length > 0) return this.#differs(refusals);
     // An empty queue that is about to go does not keep out a node that was serving with it.
     const [settling] = began.stage === "admitted" ? [] : having("settling");
     if (settling) contact.reason = settling.what;

@@ -2,6 +2,8 @@
 
 import { type Clock, type Endpoint, sleep } from "../host.ts";
 import { recheck } from "./recheck.ts";
+import { deniedIn } from "../../translation/dialect.ts";
+import { translateItem } from "../definitions/dialects.ts";
 import { grantAdvice } from "../rabbit/connect.ts";
 import {
   describe,
@@ -13,6 +15,7 @@ import {
   SHAPES,
   type Drift,
   type Item,
+  type Snapshot,
 } from "../definitions/definitions.ts";
 import {
   countOverAmqp,
@@ -22,7 +25,7 @@ import {
   type QueueDepth,
 } from "../rabbit/depths.ts";
 import { ManagementError, path, type Management } from "../rabbit/management.ts";
-import { isAccess, itemOf, matters, plan, type Step } from "../definitions/plan.ts";
+import { isAccess, itemOf, matters, plan, type Step, whyKept } from "../definitions/plan.ts";
 import { rereadPath, type Reader } from "../definitions/reader.ts";
 
 const MAX_PASSES = 5;
@@ -66,7 +69,7 @@ interface Memory {
   emptySince?: number | undefined;
 }
 
-const idOf = ({ kind, key }: Step): string => kind + key;
+const idOf = ({ kind, key, home }: Step): string => kind + key + (home?.content ?? "");
 
 export class Sync {
   readonly #target: Target;
@@ -109,7 +112,7 @@ export class Sync {
     );
     const before = new Map(writes.map((step) => [step, this.#recall(step).attempts]));
     if (writes.length > 0) await job.beforeWriting(writes);
-    await this.#write(writes, job);
+    await this.#write(writes, job, home, node);
     const fresh = writes.filter((step) => {
       const attempts = before.get(step)!;
       return attempts < MAX_ATTEMPTS && this.#recall(step).attempts > attempts;
@@ -119,7 +122,7 @@ export class Sync {
     return { settled: fresh.length === 0, drift };
   }
 
-  async #write(steps: readonly Step[], job: Job): Promise<void> {
+  async #write(steps: readonly Step[], job: Job, home: Snapshot, before: Snapshot): Promise<void> {
     const undone: string[] = [];
     let copied = 0;
     let depths: Map<string, QueueDepth> | undefined;
@@ -142,9 +145,13 @@ export class Sync {
           if (step.action === "copy" || (step.action === "replace" && (await remove(step))))
             copies.push(step);
         }
+        // A queue's form depends on the node's vhosts and policies, which may just have been written.
+        const isOutdated = kind === "queues" && copies.length > 0 && copied + undone.length > 0;
+        const now = isOutdated ? await this.#target.reader.snapshot() : before;
+        const translated = copies.map((step) => ({ ...step, home: translateItem(step.home!, home, now) }));
         for (let start = 0; start < copies.length; start += IMPORT_BATCH) {
           job.check();
-          for (const { action, node } of await this.#copy(copies.slice(start, start + IMPORT_BATCH))) {
+          for (const { action, node } of await this.#copy(translated.slice(start, start + IMPORT_BATCH))) {
             copied++;
             if (action === "copy" && node) undone.push(`overwrote ${describe(node)}`);
           }
@@ -165,7 +172,7 @@ export class Sync {
       await this.#target.management.call("POST", "/definitions", { body });
       for (const step of steps) if (step.kind === "users" && step.node) await this.#dropLimits(step);
       // An import answers 204 for what it ignores, so only the next comparison can tell.
-      for (const step of steps) this.#attempted(step, "the node ignores its import");
+      for (const step of steps) this.#attempted(step, await this.#whyIgnored(step));
       return steps;
     } catch (error) {
       if (!isRefusal(error)) throw error;
@@ -177,6 +184,25 @@ export class Sync {
         this.#attempted(steps[0]!, `the node refuses it with ${error.status}; its log says why`);
       } else this.#attempted(steps[0]!, error.message);
       return taken;
+    }
+  }
+
+  /** Where an import has failed before, a plain declare brings out the broker's reason. */
+  async #whyIgnored(step: Step): Promise<string> {
+    const ignored = "the node ignores its import";
+    const { attempts, note } = this.#recall(step);
+    if (step.kind !== "queues" || step.action !== "copy" || attempts === 0) return ignored;
+    if (note !== ignored) return note;
+    try {
+      await this.#target.management.call("PUT", SHAPES.queues.path(step.home!.row), {
+        body: importable(step.home!),
+      });
+      return ignored;
+    } catch (error) {
+      if (!isRefusal(error)) throw error;
+      const feature = deniedIn(error.message);
+      if (feature) this.#target.reader.denies(feature);
+      return error.status === 400 ? error.message : ignored;
     }
   }
 
@@ -256,7 +282,9 @@ export class Sync {
   }
 
   #isResting(step: Step): boolean {
-    const { keptAt = -Infinity, emptySince } = this.#recall(step);
+    const { keptAt = -Infinity, emptySince, attempts } = this.#recall(step);
+    // It was deleted and made again, more than once, and still differs.
+    if (step.action === "replace" && attempts >= 2 * MAX_ATTEMPTS) return true;
     return (
       step.action === "remove" && emptySince === undefined && this.#clock.nowMs() - keptAt < KEPT_RECHECK_MS
     );
@@ -276,9 +304,7 @@ export class Sync {
       access: isAccess(step.kind) && (step.action !== "hold" || step.home !== undefined),
     });
     if (step.action === "await") return drift("awaited", "only its client can declare it, through a proxy");
-    if (step.action === "keep") {
-      return drift("kept", step.home ? "a copy would multiply its messages" : "sync never deletes a vhost");
-    }
+    if (step.action === "keep") return drift("kept", whyKept(step));
     if (step.action === "remove" && keptAt !== undefined) return drift("kept", note);
     if (step.action === "remove" && emptySince !== undefined) return drift("settling", note);
     return drift(matters(step) || step.action === "hold" ? "differs" : "kept", note);

@@ -1,0 +1,260 @@
+import fc from "fast-check";
+import { describe, expect, test } from "vitest";
+import { EMPTY, type Method } from "../../src/amqp/methods.ts";
+import { decodeTable, encodeTable, stringField, stringOf } from "../../src/amqp/tables.ts";
+import { readBroker } from "../../src/fleet/definitions/broker.ts";
+import {
+  importable,
+  type Kind,
+  KINDS,
+  type Row,
+  type Snapshot,
+  toItem,
+} from "../../src/fleet/definitions/definitions.ts";
+import { dialectOf, translateItem } from "../../src/fleet/definitions/dialects.ts";
+import { plan, unrelated } from "../../src/fleet/definitions/plan.ts";
+import type { Broker } from "../../src/translation/dialect.ts";
+import { translateMethod } from "../../src/translation/methods.ts";
+import { type Queue, translateQueue } from "../../src/translation/queues.ts";
+
+const OLD = { version: "3.10.8", denied: [], defaultType: "classic" };
+const V3_13 = { ...OLD, version: "3.13.7" };
+const NEW = { version: "4.2.5", denied: ["global_qos", "transient_nonexcl_queues"], defaultType: "quorum" };
+const V4_3 = { ...NEW, version: "4.3.5", denied: [...NEW.denied, "queue_master_locator"] };
+const rules = { login: "login", diverged: false };
+
+function node(broker: Broker, rows: Partial<Record<Kind, object[]>> = {}): Snapshot {
+  const all = { vhosts: [{ name: "v", default_queue_type: broker.defaultType }], ...rows };
+  const items = (kind: Kind) => (all[kind] ?? []).flatMap((row) => toItem(kind, row as Row) ?? []);
+  const lists = KINDS.map((kind) => [kind, new Map(items(kind).map((item) => [item.key, item]))]);
+  return { ...Object.fromEntries(lists), broker };
+}
+
+const queue = (args = {}, flags = {}): Queue => ({
+  vhost: "v",
+  name: "q",
+  durable: true,
+  exclusive: false,
+  autoDelete: false,
+  arguments: args,
+  ...flags,
+});
+const form = (declared: Queue, on: Snapshot, home: Snapshot) =>
+  translateQueue(declared, dialectOf(on), dialectOf(home));
+/** As the management API lists it. */
+const listed = ({ autoDelete, ...rest }: Queue, type: string) => ({ ...rest, auto_delete: autoDelete, type });
+const policy = (definition: object, more = {}) => ({
+  vhost: "v",
+  name: "p",
+  pattern: "",
+  "apply-to": "queues",
+  priority: 0,
+  definition,
+  ...more,
+});
+const imports = (home: Snapshot, to: Snapshot) =>
+  plan(home, to, rules).map((step) => importable(translateItem(step.home!, home, to)));
+
+describe("a queue", () => {
+  test.each([
+    ["plain", queue(), "quorum"],
+    ["named classic", queue({ "x-queue-type": "classic" }), "quorum"],
+    ["lazy", queue({ "x-queue-mode": "lazy" }), "quorum"],
+    ["length-limited", queue({ "x-max-length": 5, "x-overflow": "reject-publish" }), "quorum"],
+    ["exclusive", queue({}, { exclusive: true }), "classic"],
+    ["auto-delete", queue({}, { autoDelete: true }), "classic"],
+    ["transient", queue({}, { durable: false }), "classic"],
+    ["with priorities", queue({ "x-max-priority": 5 }), "classic"],
+    ["that dead-letters its overflow", queue({ "x-overflow": "reject-publish-dlx" }), "classic"],
+    ["a stream", queue({ "x-queue-type": "stream" }), "stream"],
+  ])("%s, on a node that defaults to quorum", (_, declared, type) => {
+    const { arguments: args } = form(declared, node(NEW), node(OLD)).queue;
+    expect(args["x-queue-type"]).toBe(type);
+    expect(args["x-delivery-limit"]).toBe(type === "quorum" ? -1 : undefined);
+    expect(args).not.toHaveProperty("x-queue-mode");
+  });
+
+  test("gets no delivery limit of -1 on 3.x, where that drops a message at its first return", () => {
+    const { type, queue: made } = form(queue(), node({ ...V3_13, defaultType: "quorum" }), node(OLD));
+    expect([type, made.arguments["x-delivery-limit"]]).toEqual(["quorum", undefined]);
+  });
+
+  test("is left alone in a fleet whose vhost has always defaulted to quorum", () => {
+    const declared = queue();
+    expect(form(declared, node(NEW), node(NEW)).queue).toBe(declared);
+  });
+
+  test("takes the home's default type on a node that has another, and keeps it when that node is the home", () => {
+    const made = form(queue(), node(OLD), node(NEW)).queue;
+    expect(made.arguments["x-queue-type"]).toBe("quorum");
+    const survivor = node(OLD, { queues: [listed(made, "quorum")] });
+    expect(form(queue(), survivor, survivor).type).toBe("quorum");
+  });
+
+  test("stays classic if it would lose a setting of its policy", () => {
+    const typeUnder = (...policies: object[]) => form(queue(), node(NEW, { policies }), node(V3_13)).type;
+    const classic = policy({ "dead-letter-exchange": "x" }, { "apply-to": "classic_queues" });
+    expect(typeUnder(classic)).toBe("classic");
+    expect(typeUnder(classic, { ...classic, name: "twin", "apply-to": "quorum_queues" })).toBe("quorum");
+    expect(typeUnder(policy({ overflow: "reject-publish-dlx" }))).toBe("classic");
+    expect(typeUnder({ ...classic, pattern: "^other" })).toBe("quorum");
+  });
+
+  test("loses the arguments that 4.3 refuses, and only there", () => {
+    const declared = queue(
+      { "x-queue-master-locator": "client-local", "x-queue-mode": "lazy" },
+      { exclusive: true },
+    );
+    expect(form(declared, node(V4_3), node(OLD)).leftOut).toEqual(["x-queue-mode", "x-queue-master-locator"]);
+    expect(form(declared, node(NEW), node(OLD)).leftOut).toEqual([]);
+  });
+
+  const anyQueue = fc
+    .tuple(
+      fc.record(
+        {
+          "x-queue-type": fc.constant("classic"),
+          "x-queue-mode": fc.constant("lazy"),
+          "x-queue-version": fc.constantFrom(1, 2),
+          "x-queue-master-locator": fc.constant("min-masters"),
+          "x-max-priority": fc.constant(3),
+          "x-message-ttl": fc.constantFrom(0, 5),
+          "x-delivery-limit": fc.constant(7),
+          own: fc.string(),
+        },
+        { requiredKeys: [] },
+      ),
+      fc.record({ durable: fc.boolean(), autoDelete: fc.boolean() }),
+    )
+    .map(([args, flags]) => queue({ ...args }, flags));
+
+  test("has one form whoever makes it and whichever node is the home, and a move back restores it", () => {
+    fc.assert(
+      fc.property(
+        anyQueue,
+        fc.constantFrom(NEW, V4_3, { ...NEW, defaultType: "classic" }),
+        (declared, broker) => {
+          const old = node(OLD, { queues: [listed(declared, "classic")] });
+          const { queue: made, type } = form(declared, node(broker), old);
+          const moved = node(broker, { queues: [listed(made, type)] });
+          const essence = ({ durable, arguments: { "x-queue-type": named = "classic", ...rest } }: any) => [
+            durable,
+            named,
+            rest,
+          ];
+          expect(imports(old, node(broker)).map(essence)).toEqual([essence(made)]);
+          expect([...plan(old, moved, rules), ...plan(moved, old, rules)]).toEqual([]);
+          expect(essence(form(declared, moved, moved).queue)).toEqual(essence(made));
+          expect(essence(form(declared, old, moved).queue)).toEqual(essence(declared));
+          expect(imports(moved, node(OLD)).map(essence)).toEqual([essence(declared)]);
+        },
+      ),
+      { seed: 16, numRuns: 200 },
+    );
+  });
+
+  test("keeps the bytes of the arguments that translation does not touch, and a malformed table whole", () => {
+    const short = { type: "s", value: Buffer.from([0, 9]) };
+    const declare = (table: Buffer) =>
+      ({
+        name: "queue.declare",
+        queue: "q",
+        durable: true,
+        passive: false,
+        arguments: table,
+      }) as Method<"queue.declare">;
+    const send = (method: Method) =>
+      translateMethod(method, "v", dialectOf(node(NEW)), dialectOf(node(OLD))) as Method<"queue.declare">;
+    const table = decodeTable(
+      send(
+        declare(
+          encodeTable([
+            ["x-max-length", short],
+            ["note", stringField("\xff")],
+          ]),
+        ),
+      ).arguments,
+    );
+    expect([table.get("x-max-length"), table.get("note")]).toEqual([short, stringField("\xff")]);
+    expect(stringOf(table.get("x-delivery-limit")!)).toBe("-1");
+    for (const method of [declare(Buffer.from([9, 1])), { ...declare(EMPTY), passive: true }])
+      expect(send(method)).toBe(method);
+  });
+});
+
+describe("a policy", () => {
+  const mirrored = node(OLD, {
+    policies: [policy({ "ha-mode": "all", "queue-mode": "lazy", "max-length": 5 })],
+  });
+
+  test("goes to RabbitMQ 4 without its mirroring, and keeps that on the old node whichever is the home", () => {
+    expect(imports(mirrored, node(NEW))).toEqual([policy({ "max-length": 5 })]);
+    const moved = node(NEW, { policies: [policy({ "max-length": 5 })] });
+    expect([...plan(mirrored, moved, rules), ...plan(moved, mirrored, rules)]).toEqual([]);
+    expect(imports(node(NEW, { policies: [policy({ "max-length": 6 })] }), mirrored)).toEqual([
+      policy({ "ha-mode": "all", "queue-mode": "lazy", "max-length": 6 }),
+    ]);
+  });
+
+  test("that only mirrors still hides the policies below it", () => {
+    const old = node(OLD, { policies: [policy({ "ha-mode": "all" })] });
+    const policies = imports(old, node(NEW));
+    expect(policies).toEqual([policy({ "queue-version": 2 })]);
+    expect(plan(old, node(NEW, { policies }), rules)).toEqual([]);
+  });
+
+  test("is compared whole between nodes that both mirror", () => {
+    expect(imports(mirrored, node(V3_13, { policies: [policy({ "max-length": 5 })] }))).toHaveLength(1);
+  });
+});
+
+describe("a managed broker", () => {
+  const expected = { users: ["login"], vhosts: ["/"] };
+  const amazon = (broker: Broker, definition: object) =>
+    node(broker, {
+      users: [
+        { name: "monitoring-AWS-OWNED-DO-NOT-DELETE", password_hash: broker.version, tags: ["protected"] },
+      ],
+      parameters: [
+        {
+          vhost: "v",
+          component: "operator_policy",
+          name: "default_operator_policy_AWS_managed",
+          value: { pattern: ".*", definition },
+        },
+      ],
+    });
+
+  test("keeps Amazon MQ's own operator policy and user, which go nowhere else", () => {
+    const nodes = [
+      amazon(V3_13, { "ha-mode": "all", "queue-version": 2 }),
+      amazon(NEW, { "queue-version": 2 }),
+      node(OLD),
+    ];
+    for (const home of nodes)
+      for (const other of nodes)
+        expect([...plan(home, other, rules), ...unrelated(home, other, expected)]).toEqual([]);
+  });
+
+  test("keeps a protected user, which does not stop it from joining", () => {
+    const withUser = (hash: string) =>
+      node(NEW, {
+        users: [{ name: "watch", password_hash: hash, tags: ["protected"] }],
+        permissions: [{ vhost: "v", user: "watch", read: hash }],
+      });
+    for (const home of [node(NEW), withUser("other")]) {
+      expect(plan(home, withUser("own"), rules).map(({ action }) => action)).toEqual(["keep"]);
+      expect(unrelated(home, withUser("own"), expected)).toEqual([]);
+    }
+  });
+
+  test("that lists only the phase of its deprecated features denies those past permitted_by_default", async () => {
+    const features = [
+      { name: "transient_nonexcl_queues", deprecation_phase: "denied_by_default" },
+      { name: "queue_master_locator", deprecation_phase: "denied_by_default", state: "permitted" },
+    ];
+    const get = async (path: string): Promise<any> =>
+      path.includes("overview") ? { rabbitmq_version: "4.3.5" } : features;
+    expect((await readBroker({ get })).denied).toEqual(["transient_nonexcl_queues"]);
+  });
+});
