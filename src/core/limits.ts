@@ -50,6 +50,9 @@ export const SCOUT_STALL_MS = 1000;
 export const SCOUT_NACK_MS = 5000;
 export const SCOUT_PAUSE_MS = 200;
 
+/** A purge, delete or unbind waits this long for its channel's confirms. It may be the cure for a stuck queue. */
+export const REMOVAL_WAIT_MS = 5000;
+
 /** For this long, `basic.get` takes a node's count on trust. Only another proxy can make it wrong meanwhile. */
 export const COUNT_FRESH_MS = 100;
 

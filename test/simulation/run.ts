@@ -12,11 +12,11 @@ const { values } = parseArgs({
 });
 const first = Number(values.seed ?? values.from);
 const count = values.seed ? 1 : Number(values.seeds);
-const totals = { published: 0, replayed: 0, delivered: 0, unparked: 0, linksReused: 0 };
+const totals: Record<string, number> = {};
 try {
   for (let seed = first; seed < first + count; seed++) {
     const stats = simulate(seed, values.seed ? Infinity : undefined);
-    for (const key of Object.keys(totals)) totals[key] += stats[key];
+    for (const [key, count] of Object.entries(stats)) totals[key] = (totals[key] ?? 0) + count;
   }
   console.log(`${count} seeds from ${first} ran clean`, totals);
 } catch (error) {

@@ -13,14 +13,17 @@ export class Seating {
   constructor(
     private readonly world: World,
     private readonly hub: Hub,
+    like?: Seating,
   ) {
     const { random } = world;
-    this.queues = QUEUES.map((name) => ({
-      vhost: "/",
-      name,
-      type: random.pick(["classic", "quorum"]),
-      arguments: { "x-single-active-consumer": random.chance(0.2) },
-    }));
+    this.queues =
+      like?.queues ??
+      QUEUES.map((name) => ({
+        vhost: "/",
+        name,
+        type: random.pick(["classic", "quorum"]),
+        arguments: { "x-single-active-consumer": random.chance(0.2) },
+      }));
     hub.isShut = (_vhost, queue, node) => this.shut.has(`${queue} ${node.name}`);
     // The modelled clients declare every queue plainly.
     const declared = hub.catalog.declared.bind(hub.catalog);

@@ -1,13 +1,41 @@
 /** The ledger that the models share, and the checks on it. */
 
 import type { Method } from "../../src/amqp/methods.ts";
+import { findField } from "../../src/amqp/tables.ts";
+import { decodeProperties } from "../support/messages.ts";
 import { Random } from "../support/random.ts";
 
-/** A rule spreads the queue named "spread". */
+/** A rule spreads the routing key "spread". What that queue's consumers reject is dead-lettered to "plain". */
 export const QUEUES = ["plain", "spread"];
+/** It routes each queue's name to that queue, and "both" to both. */
+export const EXCHANGE = "direct";
 
 export function idIn(body: Buffer) {
   return body.readUInt32BE(0);
+}
+
+/** Names one of a publish's arrivals in a queue, by what a client can see of it. */
+export function copyName(id: number, queue: string, properties: Buffer) {
+  const { headers } = decodeProperties(properties);
+  return `${id} in ${queue}${headers && findField(headers, "x-death") ? ", dead-lettered" : ""}`;
+}
+
+export interface Sent {
+  size: number;
+  /** Messages of one stream are promised in order. */
+  stream?: string;
+  clusterId?: string;
+  /** The shared queues that it must reach. */
+  queues: string[];
+  /** For a scratch exchange: whether one broker would have routed it. */
+  isRouted?: boolean;
+  /** For a request, and for its reply: the channel that asked. */
+  requester?: object;
+  isReply?: boolean;
+  enqueued: boolean;
+  /** The counts of `World` when it was published. */
+  upsets: number;
+  moves: number;
 }
 
 export class World {
@@ -16,19 +44,36 @@ export class World {
   /** The first broken check. It is kept here because the core catches whatever is thrown through it. */
   violation: string | undefined;
   nowMs = 0;
+  readonly messages: Sent[] = [];
   readonly confirmedByNode = new Set<number>();
   readonly nackedByNode = new Set<number>();
-  readonly settledByClient = new Set<number>();
+  /** By `copyName`. */
+  readonly ackedByClient = new Set<string>();
+  readonly rejectedByClient = new Set<string>();
   /** Published with no error, whether or not a confirm was asked for. */
   readonly mustArrive = new Set<number>();
   readonly confirmed = new Set<number>();
   readonly uncommitted = new Set<number>();
+  readonly repliesDue = new Set<number>();
+  /** Names of queues that only a method behind a refused publish would declare. */
+  readonly forbidden = new Set<string>();
+  /** For each shared queue: the messages below this id may have been purged. */
+  readonly purgedBelow = new Map<string, number>();
   duplicates = 0;
-  timeouts = 0;
-  /** Order holds only while the same nodes take publishes. */
+  /** Channels that a node closed through no fault of their clients. */
+  mishaps = 0;
+  /** There has been no fault. */
   steady = true;
-  private readonly messages: { size: number; stream?: string; enqueued: boolean }[] = [];
-  private readonly lastInStream = new Map<string, number>();
+  hadAlarm = false;
+  /** False once a node may have served with other definitions than the home's, which the real fleet prevents. */
+  routesAlike = true;
+  /** Faults and changes of the view. Between two, a stream arrives in order. */
+  upsets = 0;
+  /** Changes of the view other than a death. Between two, a stream is in order on each lane, replays included. */
+  moves = 0;
+  /** How often each check that depends on luck was made. */
+  readonly reached: Record<string, number> = {};
+  private readonly lastInStream = new WeakMap<object, Map<string, number>>();
 
   constructor(
     seed: number,
@@ -52,9 +97,17 @@ export class World {
     throw new Error(this.violation);
   }
 
-  newMessage(stream: string | undefined) {
-    const size = this.random.chance(0.03) ? 4000 + this.random.below(14_000) : 4 + this.random.below(40);
-    const id = this.messages.push({ size, stream, enqueued: false }) - 1;
+  reach(what: string) {
+    this.reached[what] = (this.reached[what] ?? 0) + 1;
+  }
+
+  newMessage(facts: Partial<Sent>) {
+    // Most are of one size, so that only its id tells one from another.
+    const size = this.random.chance(0.03)
+      ? 4000 + this.random.below(14_000)
+      : this.random.pick([4, 20, 20, 20]);
+    const { upsets, moves } = this;
+    const id = this.messages.push({ size, queues: [], enqueued: false, upsets, moves, ...facts }) - 1;
     const body = Buffer.alloc(size, id);
     body.writeUInt32BE(id);
     return body;
@@ -67,18 +120,43 @@ export class World {
     this.check(intact, `message ${id} is damaged`);
   }
 
-  enqueued(id: number) {
+  enqueued(id: number, lane: object) {
     const message = this.messages[id];
     this.check(!this.uncommitted.has(id), `message ${id} reached a node before its commit`);
     if (message.enqueued) this.duplicates++;
+    if (message.stream && message.moves === this.moves) this.checkOrder(lane, id);
+    if (message.stream && message.upsets === this.upsets && !message.enqueued) this.checkOrder(this, id);
+    if (message.stream && message.moves === this.moves && message.enqueued) this.reach("order of a replay");
     message.enqueued = true;
-    if (!message.stream || !this.steady) return;
-    this.check((this.lastInStream.get(message.stream) ?? -1) < id, `message ${id} was overtaken`);
-    this.lastInStream.set(message.stream, id);
+  }
+
+  private checkOrder(scope: object, id: number) {
+    if (!this.lastInStream.has(scope)) this.lastInStream.set(scope, new Map());
+    const [last, stream] = [this.lastInStream.get(scope)!, this.messages[id].stream!];
+    this.check((last.get(stream) ?? -1) < id, `message ${id} was overtaken`);
+    last.set(stream, id);
   }
 
   confirmedToClient(id: number) {
+    // A reply that is owed to a dead node, or to nobody, is confirmed by the proxy.
+    if (this.messages[id].isReply) return;
     this.check(this.confirmedByNode.has(id), `message ${id} was confirmed, and by no node`);
     this.confirmed.add(id);
+  }
+
+  mayBePurged(id: number, queue: string) {
+    return id < (this.purgedBelow.get(queue) ?? 0);
+  }
+
+  checkNothingLost() {
+    for (const id of [...this.confirmed, ...this.mustArrive]) {
+      // A node may close a channel under a client that has left before it could hear.
+      if ((this.nackedByNode.has(id) || this.mishaps > 0) && !this.confirmed.has(id)) continue;
+      for (const queue of this.messages[id].queues) {
+        const copy = `${id} in ${queue}`;
+        const isSettled = this.ackedByClient.has(copy) || this.rejectedByClient.has(copy);
+        this.check(isSettled || this.mayBePurged(id, queue), `message ${copy} was lost`);
+      }
+    }
   }
 }

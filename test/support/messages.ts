@@ -47,9 +47,11 @@ interface Properties {
   replyTo?: string;
   expiration?: string;
   userId?: string;
+  clusterId?: string;
 }
 
-export function encodeProperties({ headers, persistent, priority, replyTo, expiration, userId }: Properties) {
+export function encodeProperties(properties: Properties) {
+  const { headers, persistent, priority, replyTo, expiration, userId, clusterId } = properties;
   const parts: Buffer[] = [Buffer.alloc(2)];
   const add = (flag: number, ...bytes: Buffer[]) => {
     parts[0].writeUInt16BE(parts[0].readUInt16BE() | flag);
@@ -62,5 +64,22 @@ export function encodeProperties({ headers, persistent, priority, replyTo, expir
   if (replyTo !== undefined) add(0x0200, short(replyTo));
   if (expiration !== undefined) add(0x0100, short(expiration));
   if (userId !== undefined) add(0x0010, short(userId));
+  if (clusterId !== undefined) add(0x0004, short(clusterId));
   return Buffer.concat(parts);
+}
+
+/** Reads properties that have no others than these three. */
+export function decodeProperties(bytes: Buffer): Pick<Properties, "headers" | "replyTo" | "clusterId"> {
+  const flags = bytes.readUInt16BE();
+  let at = 2;
+  const take = (lengthBytes: number) => {
+    const start = at + lengthBytes;
+    return bytes.subarray(start, (at = start + bytes.readUIntBE(at, lengthBytes)));
+  };
+  const headers = flags & 0x2000 ? take(4) : undefined;
+  const [replyTo, clusterId] = [0x0200, 0x0004].map((flag) =>
+    flags & flag ? take(1).toString("latin1") : undefined,
+  );
+  if (at !== bytes.length) throw new Error("malformed properties");
+  return { headers, replyTo, clusterId };
 }

@@ -6,6 +6,7 @@ import { Refusal, refuse } from "../../amqp/refusal.ts";
 import { findField } from "../../amqp/tables.ts";
 import { askHome } from "./ask.ts";
 import type { Task } from "../upstream/call.ts";
+import { blaming } from "./blame.ts";
 import type { Channel } from "./channel.ts";
 import { Consumer } from "../consume/consumer.ts";
 import { REPLY_QUEUE } from "../publish/reply-address.ts";
@@ -76,14 +77,7 @@ function* takeFirstSeat(channel: Channel, consumer: Consumer): Task {
 
 /** For a consumer that begins with no seat. Whatever else a node may have against it closes the channel later. */
 function* checkQueue(channel: Channel, { queue, method }: Consumer): Task {
-  try {
-    yield* askHome(channel, passiveDeclare(queue));
-  } catch (error) {
-    const id = idOf(method.name);
-    throw error instanceof Refusal
-      ? new Refusal({ ...error.reason, classId: id >>> 16, methodId: id & 0xffff })
-      : error;
-  }
+  yield* blaming(idOf(method.name), askHome(channel, passiveDeclare(queue)));
 }
 
 export function* cancel(channel: Channel, method: Method<"basic.cancel">): Task<Method> {

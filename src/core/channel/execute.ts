@@ -14,12 +14,21 @@ export const SECOND_OPEN: CloseReason = reason(
   idOf("channel.open"),
 );
 
+const REMOVALS = new Set<Method["name"]>([
+  "queue.purge",
+  "queue.delete",
+  "queue.unbind",
+  "exchange.delete",
+  "exchange.unbind",
+]);
+
 /** Carries out one method of a client's channel, and answers it. A `Refusal` stands for a command that is at fault. */
 export function* execute(channel: Channel, method: Method | Refusal): Task {
   const { order } = channel;
   try {
     if (method instanceof Refusal) throw method;
     if (!("deliveryTag" in method)) while (order.isHolding) yield;
+    if (REMOVALS.has(method.name)) yield* order.beforeRemoval();
     if (order.refused) return;
     if (method.name === "queue.delete") channel.deferCancels();
     const reply = yield* perform(channel, method);

@@ -1,11 +1,12 @@
 import { frameEnd, writeLong } from "../../amqp/frames.ts";
-import type { Method } from "../../amqp/methods.ts";
+import { type Method, idOf } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { Delivery } from "../consume/deliveries.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Lane } from "../upstream/lane.ts";
 import type { Node } from "../upstream/node.ts";
 import { askHome, askNode, askOthers } from "./ask.ts";
+import { blaming } from "./blame.ts";
 import type { Channel } from "./channel.ts";
 import type { Tally } from "./tallies.ts";
 import { messageCount, queueNamed } from "./topology-methods.ts";
@@ -22,10 +23,14 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task<Method
   const queue = queueNamed(channel, method);
   const tally = hub.tallies.of(client.vhost, queue);
   let delivery: Delivery | undefined;
+  const noteOn = (node: Node): ((call: Call) => void) => {
+    const { changes } = node;
+    return (call) => tally.note(node, { messages: messageCount(call), atMs: hub.host.clockMs(), changes });
+  };
   const request = (lane: Lane): Call => {
-    const { changes } = lane.node;
+    const note = noteOn(lane.node);
     return lane.call({ ...method, queue }, (call) => {
-      tally.note(lane.node, { messages: messageCount(call), atMs: hub.host.clockMs(), changes });
+      note(call);
       // Listed at once, so that no `multiple` ack can cover it while the counts come in.
       if (call.reply?.name === "basic.get-ok" && !method.noAck)
         delivery = new Delivery(lane, call.reply.deliveryTag, undefined);
@@ -35,16 +40,24 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task<Method
   const holdsMessage = (call?: Call): boolean =>
     !!call?.message && (method.noAck || call.lane.state === "open");
 
+  const isOpen = (node: Node): boolean => !hub.isShut(client.vhost, queue, node);
   const { turn } = tally;
-  let source = turn && turn !== hub.home ? yield* askNode(channel, turn, request) : undefined;
-  if (!source?.message) source = yield* askHome(channel, request);
+  let source = turn && turn !== hub.home && isOpen(turn) ? yield* askNode(channel, turn, request) : undefined;
+  if (!source?.message) {
+    source = yield* blaming(
+      idOf(method.name),
+      askHome(channel, (lane) =>
+        isOpen(lane.node) ? request(lane) : lane.call(passiveDeclare(queue), noteOn(lane.node)),
+      ),
+    );
+  }
   const asked = source.lane.node;
   const nowMs = hub.host.clockMs();
   if (!holdsMessage(source) || hub.nodes.some((node) => node !== asked && !tally.isCurrent(node, nowMs))) {
     const holders = yield* countOthers(channel, asked, queue, tally);
     for (const node of tally.messagesOn(asked) > 0 ? [asked, ...holders] : holders) {
       if (holdsMessage(source)) break;
-      source = yield* askNode(channel, node, request);
+      if (isOpen(node)) source = yield* askNode(channel, node, request);
     }
   }
   if (!source?.message || !holdsMessage(source)) {

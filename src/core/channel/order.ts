@@ -1,12 +1,12 @@
 import { Fifo } from "../../support/fifo.ts";
-import { COMMAND_OVERHEAD_BYTES } from "../limits.ts";
+import { COMMAND_OVERHEAD_BYTES, REMOVAL_WAIT_MS } from "../limits.ts";
 import type { Task } from "../upstream/call.ts";
 import type { Lane } from "../upstream/lane.ts";
 import type { Node } from "../upstream/node.ts";
 import type { Disposition } from "../wire.ts";
 
 interface OrderedChannel {
-  readonly hub: { readonly home: Node | undefined };
+  readonly hub: { readonly home: Node | undefined; readonly nowMs: number };
   readonly client: { hold(sizeBytes: number): void; release(sizeBytes: number): void };
   readonly lanes: ReadonlyMap<Node, Lane>;
   readonly publisher: {
@@ -82,14 +82,30 @@ export class Order {
     if (this.refused) throw new Voided();
   }
 
-  private hasCaughtUp(except: Node | undefined): boolean {
+  /** Until it is confirmed a publish may be replayed, and would then miss its route or outlive its purge. */
+  *beforeRemoval(): Task {
     const { hub, lanes, publisher } = this.channel;
+    const untilMs = hub.nowMs + REMOVAL_WAIT_MS;
+    for (; hub.nowMs < untilMs && !this.refused; yield) {
+      const unconfirmed = [...lanes.values()].filter(
+        (lane) => lane.publishes.size > 0 && !this.isExcused(lane),
+      );
+      for (const { link } of unconfirmed) link.awaited();
+      if (unconfirmed.length === 0 && !publisher.isWaiting) return;
+    }
+  }
+
+  /** An alarm on a node other than the home must not stop every method of a client that has spread to it. */
+  private isExcused(lane: Lane): boolean {
+    return lane.link.blocked !== undefined && lane.node !== this.channel.hub.home;
+  }
+
+  private hasCaughtUp(except: Node | undefined): boolean {
+    const { lanes, publisher } = this.channel;
     let caughtUp = !this.isHolding && !publisher.isWaiting;
     if (publisher.pending === 0) return caughtUp;
     for (const lane of lanes.values()) {
-      if (lane.node === except || lane.taken === lane.sent) continue;
-      // An alarm on a node other than the home must not stop every method of a client that has spread to it.
-      if (lane.link.blocked !== undefined && lane.node !== hub.home) continue;
+      if (lane.node === except || lane.taken === lane.sent || this.isExcused(lane)) continue;
       lane.askTaken();
       lane.link.awaited();
       caughtUp = false;

@@ -4,6 +4,7 @@ import { Refusal, refuse } from "../../amqp/refusal.ts";
 import { shortStringAt } from "../../amqp/text.ts";
 import { askHome } from "./ask.ts";
 import type { Task } from "../upstream/call.ts";
+import { blaming } from "./blame.ts";
 import type { Channel } from "./channel.ts";
 import type { Settlement } from "../consume/deliveries.ts";
 import { TRANSACTION_BYTES } from "../limits.ts";
@@ -29,11 +30,7 @@ export class Transaction {
     }
     const exchange = shortStringAt(publish.bytes, publish.start + EXCHANGE_OFFSET);
     if (exchange !== "" && !this.checkedExchanges.has(exchange)) {
-      try {
-        yield* askHome(this.channel, passiveExchange(exchange));
-      } catch (error) {
-        throw error instanceof Refusal ? new Refusal({ ...error.reason, classId: 60, methodId: 40 }) : error;
-      }
+      yield* blaming(PUBLISH, askHome(this.channel, passiveExchange(exchange)));
       this.checkedExchanges.add(exchange);
     }
     this.publishes.push(publish);

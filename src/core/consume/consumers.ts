@@ -19,6 +19,8 @@ export class Consumers {
   /** The channel has failed, so a consumer that has lost its lane stays off the node. */
   retired = false;
   readonly byTag = new Map<string, Consumer>();
+  /** The one that takes direct replies. */
+  replies: Consumer | undefined;
   readonly plan: Plan;
   /** The one whose `basic.consume` has not been answered yet. */
   private starting: Consumer | undefined;
@@ -48,6 +50,7 @@ export class Consumers {
     const { hub, client } = this.channel;
     this.starting = undefined;
     this.byTag.set(consumer.tag, consumer);
+    if (consumer.takesReplies) this.replies = consumer;
     hub.queues.add(client.vhost, consumer, hub);
     this.reconcile();
     this.watch(consumer);
@@ -70,6 +73,11 @@ export class Consumers {
     const places = [...this.byTag.values()].map((consumer) => consumer.places.get(node));
     const text = places.find((place) => place?.failure)?.failure?.text;
     return text && toText(text);
+  }
+
+  takesRepliesOn(lane: Lane): boolean {
+    const seat = this.replies?.places.get(lane.node)?.seat;
+    return seat?.lane === lane && seat.state !== "cancelling";
   }
 
   /** Something that the plan rests on has changed. */
@@ -243,6 +251,7 @@ export class Consumers {
     const { hub, client, deliveries } = this.channel;
     consumer.state = "ended";
     this.byTag.delete(consumer.tag);
+    if (consumer === this.replies) this.replies = undefined;
     hub.queues.remove(client.vhost, consumer);
     deliveries.unpark(consumer, "requeue");
     if (consumer !== this.starting) client.consumerEnded(consumer.queue);

@@ -1,6 +1,6 @@
-import { withMethod } from "../../amqp/content.ts";
+import { replyToOffset, withMethod, withReplyTo } from "../../amqp/content.ts";
 import { type Method, decodeMethod } from "../../amqp/methods.ts";
-import { holdsAt } from "../../amqp/text.ts";
+import { holdsAt, shortStringAt } from "../../amqp/text.ts";
 import { Fifo } from "../../support/fifo.ts";
 import type { Context } from "../context.ts";
 import type { Lane } from "../upstream/lane.ts";
@@ -11,7 +11,7 @@ import type { Wire } from "../wire.ts";
 import type { Catalog } from "./catalog.ts";
 import type { Destinations } from "./destinations.ts";
 import { EXCHANGE_OFFSET, type Placement, Placer, type Rule } from "./placement.ts";
-import { TAGGED_PREFIX, untagReplyAddress } from "./reply-address.ts";
+import { NOBODY, REPLY_QUEUE, TAGGED_PREFIX, untagReplyAddress } from "./reply-address.ts";
 import { SequenceMap } from "../sequence-map.ts";
 
 export interface PublishHub extends Context, Nodes {
@@ -32,6 +32,7 @@ export interface PublishingClient {
 interface PublishingChannel {
   readonly number: number;
   readonly writable: boolean;
+  readonly consumers: { readonly replies: object | undefined; takesRepliesOn(lane: Lane): boolean };
   laneOn(node: Node): Lane | undefined;
 }
 
@@ -73,6 +74,8 @@ export class Publisher {
     if (this.confirming) this.unsettled.add((publish.sequence = ++this.sequence), true);
     const route = publish.start + EXCHANGE_OFFSET;
     if (publish.bytes[route] === 0 && holdsAt(publish.bytes, route + 2, TAGGED_PREFIX)) untag(publish);
+    // No consumer is begun for a client that has left.
+    if (this.channel.consumers.replies || !this.channel.writable) publish.isRequest = asksForReply(publish);
     if (this.waiting.length > 0 || !this.send(publish)) this.waiting.push(publish);
   }
 
@@ -120,6 +123,7 @@ export class Publisher {
       lane = channel.laneOn(other);
     }
     if (!lane || lane.scout?.admits(publish, lane.publishes.size) === false) return false;
+    if (publish.isRequest && !channel.consumers.takesRepliesOn(lane)) forgoReply(publish);
     const sequence = lane.publish(publish, client.frameMax);
     publish.awaited = undefined;
     lane.node.unconfirmed++;
@@ -219,15 +223,28 @@ export class Publisher {
   }
 }
 
+function asksForReply({ bytes, start }: Publish): boolean {
+  const at = replyToOffset(bytes, start);
+  return at >= 0 && shortStringAt(bytes, at) === REPLY_QUEUE;
+}
+
+/** Its requester has left since. A node would refuse it for that, and with it the publishes behind it. */
+function forgoReply(publish: Publish): void {
+  publish.isRequest = false;
+  rewrite(publish, withReplyTo(publish.bytes.subarray(publish.start, publish.end), NOBODY));
+}
+
+function rewrite(publish: Publish, bytes: Buffer): void {
+  publish.bytes = bytes;
+  publish.start = 0;
+  publish.end = bytes.length;
+}
+
 function untag(publish: Publish): void {
   const method = decodeMethod(publish.bytes, publish.start) as Method<"basic.publish">;
   const reply = untagReplyAddress(method.routingKey);
   if (!reply) return;
-  publish.bytes = withMethod(publish.bytes.subarray(publish.start, publish.end), {
-    ...method,
-    routingKey: reply.address,
-  });
-  publish.start = 0;
-  publish.end = publish.bytes.length;
+  const message = publish.bytes.subarray(publish.start, publish.end);
+  rewrite(publish, withMethod(message, { ...method, routingKey: reply.address }));
   publish.replyNodeId = reply.nodeId;
 }

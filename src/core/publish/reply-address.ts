@@ -4,6 +4,9 @@ export const REPLY_QUEUE = "amq.rabbitmq.reply-to";
 export const REPLY_PREFIX = `${REPLY_QUEUE}.`;
 export const TAGGED_PREFIX = `${REPLY_PREFIX}@`;
 
+/** It names no node, so a reply to it is confirmed and dropped. */
+export const NOBODY = `${TAGGED_PREFIX}@gone`;
+
 /** Anything but an untagged direct reply-to address comes back unchanged. */
 export function tagReplyAddress(address: string, nodeId: string): string {
   if (!address.startsWith(REPLY_PREFIX) || address.startsWith(TAGGED_PREFIX)) return address;

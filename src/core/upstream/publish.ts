@@ -13,6 +13,8 @@ export class Publish {
   sequence = 0;
   /** For a direct reply: the id of the only node that can take it. */
   replyNodeId: string | undefined;
+  /** It asks for a direct reply, and its channel had the consumer for that when it was published. */
+  isRequest = false;
   /** Free to go anywhere, it waits for a link to this node. */
   awaited: Node | undefined;
 
