@@ -32,6 +32,7 @@ export function fleetRoutes(fleet: Fleet): Hono {
   command("drain", (name, { req }) => fleet.drain(name, req.query("move") === "true"));
   command("undrain", (name) => fleet.undrain(name));
   command("promote", (name) => fleet.promote(name));
+  command("discard-streams", (name, { req }) => fleet.discardStreams(name, req.query("yes") === "true"));
   command("adopt", (name, { req }) => fleet.adopt(name, req.query("yes") === "true"));
   return app;
 }

@@ -39,6 +39,13 @@ export interface FleetView {
   readonly nodes: readonly NodeView[];
 }
 
+/** The node, by its id, that has each vhost's streams. `synced` if it routes as the home does. */
+export type StreamsView = readonly {
+  readonly vhost: string;
+  readonly node: string;
+  readonly synced: boolean;
+}[];
+
 type Arguments = Readonly<Record<string, unknown>>;
 
 export interface PolicyDefinition {

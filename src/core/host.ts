@@ -50,6 +50,8 @@ export interface Host {
   connect(node: string, peer: Peer, route: Route): Transport;
   /** Real elapsed time. Deadlines run on `Hub.nowMs`, which skips time in which the process was stalled. */
   clockMs(): number;
+  /** Since 1970. Only for what a broker takes as a date. */
+  wallMs(): number;
   /** Unique, and fit for a queue name. */
   randomName(): string;
   /** Asks for one call of `Hub.flush`, soon. */
@@ -58,6 +60,8 @@ export interface Host {
   suspect(node: string): void;
   /** The node refused what the home accepted. It takes no publishes until the next view says so. */
   repair(node: string, reason: string): void;
+  /** Has the other proxies note a declare that leads to a stream, given as a frame. `done` comes later. */
+  shareStream(vhost: string, method: Buffer, done: () => void): void;
   log(level: "debug" | "info" | "warn" | "error", fields: object, message: string): void;
 }
 

@@ -9,10 +9,11 @@ import { ClientSteering } from "./client/steering.ts";
 import { Tallies } from "./channel/tallies.ts";
 import { Client } from "./client/client.ts";
 import type { ClientHub } from "./client/needs.ts";
-import type { FleetView, Topology } from "./fleet-view.ts";
+import type { FleetView, StreamsView, Topology } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
 import type { Steering } from "./layout.ts";
 import { DEPARTED_CLIENTS, SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
+import { Streams } from "./publish/streams.ts";
 import { LinkPool } from "./upstream/link-pool.ts";
 import { Node } from "./upstream/node.ts";
 import { type Rule, compileRule, hashOf } from "./publish/placement.ts";
@@ -31,6 +32,7 @@ export class Hub implements ClientHub {
   readonly catalog: Catalog = new Catalog(this);
   readonly destinations: Destinations = new Destinations(this);
   readonly steering: Steering = new ClientSteering(this);
+  readonly streams: Streams = new Streams(this);
   readonly queues = new QueueIndex();
   readonly tallies = new Tallies();
   readonly elections: Elections = new Elections(this);
@@ -149,6 +151,7 @@ export class Hub implements ClientHub {
   }
 
   setTopology(topology: Topology, ageMs: number): void {
+    this.streams.topologyRead();
     this.catalog.replace(topology, this.host.clockMs() - ageMs);
   }
 
@@ -162,6 +165,16 @@ export class Hub implements ClientHub {
     const node = this.nodes.find((each) => each.name === name);
     if (!node?.isNew) return undefined;
     return [...this.clients].map((client) => client.refusalBy(node)).find((text) => text !== undefined);
+  }
+
+  setStreams(view: StreamsView): void {
+    this.streams.set(view);
+    for (const client of this.clients) {
+      this.guard(client, () => {
+        for (const { consumers } of client.channels) consumers.fleetChanged([]);
+        client.wake();
+      });
+    }
   }
 
   isAttached(name: string): boolean {
@@ -232,6 +245,7 @@ export class Hub implements ClientHub {
       if (!client.writable && client.heldBytes > 0) this.departedCount++;
     }
     this.elections.tick();
+    this.streams.tick();
     this.pool.tick();
     if (retainedBytes > this.settings.processBytes) this.shed(retainedBytes);
   }

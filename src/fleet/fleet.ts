@@ -22,6 +22,7 @@ import { topologyOf } from "./definitions/reader.ts";
 import { checkEntry, checkGrowth, release } from "./reload.ts";
 import { Roster } from "./record/roster.ts";
 import { driftOf, stateOf, statusOf, type NodeDrift, type NodeStatus } from "./status.ts";
+import { type Discard, Streams } from "./streams.ts";
 import type { Traffic } from "./traffic.ts";
 import { within } from "./wakeup.ts";
 
@@ -63,6 +64,7 @@ export interface Edit {
 
 /** Decides which nodes serve and which is the home, keeps them alike, and tells the core. */
 export class Fleet {
+  readonly streams: Streams;
   readonly #nodes: readonly NodeConfig[];
   readonly #clock: Clock;
   readonly #journal: Journal;
@@ -87,6 +89,7 @@ export class Fleet {
     this.#roster = new Roster(host, health, nodes.length === 1, this.#journal, this.#loops, traffic, () =>
       this.#report(),
     );
+    this.streams = new Streams(this.#roster);
   }
 
   get peers(): Peers {
@@ -244,6 +247,10 @@ export class Fleet {
     return this.#inTurn(() => promote(this.#roster, this.#roster.member(name)));
   }
 
+  discardStreams(name: string, confirmed: boolean): Promise<Discard> {
+    return this.#inTurn(() => this.streams.discard(this.#roster.member(name), confirmed));
+  }
+
   adopt(name: string, confirmed: boolean): Promise<Adoption> {
     return this.#inTurn(() => adopt(this.#roster, this.#roster.member(name), confirmed));
   }
@@ -328,7 +335,10 @@ export class Fleet {
     const roster = this.#roster;
     const contact: Contact = new Contact(member, roster.peers, (snapshot, ageMs) => {
       roster.traffic.setDialect(member.name, dialectOf(snapshot));
-      if (roster.source === contact) roster.traffic.setTopology(topologyOf(snapshot), ageMs);
+      if (roster.source !== contact) return;
+      const topology = topologyOf(snapshot);
+      roster.traffic.setTopology(topology, ageMs);
+      this.streams.homeRead(topology, ageMs);
     });
     const joiner = new Joiner(roster, contact);
     const drainer = new Drainer(roster, contact);
@@ -372,6 +382,7 @@ export class Fleet {
   }
 
   #report(): void {
+    this.streams.follow();
     for (const member of this.#roster.members) {
       const { state, reason } = stateOf(this.#roster, member);
       this.#brokerNews.report(this.#journal, member.name, member.probe);

@@ -1,5 +1,5 @@
-import type { FleetView, Topology } from "../core/fleet-view.ts";
 import type { Dialect } from "../translation/dialect.ts";
+import type { FleetView, StreamsView, Topology } from "../core/fleet-view.ts";
 
 /** What the fleet needs from the side of the proxy that carries clients. */
 export interface Traffic {
@@ -15,6 +15,13 @@ export interface Traffic {
   setDialect(node: string, dialect: Dialect): void;
   /** Why a node that has never joined cannot serve one of this proxy's clients. */
   refusalBy(node: string): string | undefined;
+  readonly streams: {
+    set(view: StreamsView): void;
+    /** The id of the node that a vhost's first stream would go to now. */
+    defaultNode(vhost: string): string | undefined;
+    /** Another proxy's client has made this declare, given as a frame. */
+    declared(vhost: string, method: Buffer): void;
+  };
   /** Publishes sent to the node that it has not confirmed yet. */
   unconfirmed(node: string): number;
 }

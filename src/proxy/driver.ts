@@ -1,3 +1,4 @@
+import { toText } from "../amqp/text.ts";
 import type { Config } from "../config/config.ts";
 import type { FleetView, Topology } from "../core/fleet-view.ts";
 import type { Host, Peer, Route, Settings, Transport } from "../core/host.ts";
@@ -10,6 +11,7 @@ import { parseAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
 import type { Machine } from "./machine.ts";
 import type { Dialect } from "../translation/dialect.ts";
+import { streamTraffic } from "./stream-traffic.ts";
 
 const POLL_MS = 20;
 
@@ -31,6 +33,7 @@ export function settingsOf({ nodes, spread, loopbackUsers, health, limits }: Con
 export class Driver implements Host, Traffic {
   readonly hub: Hub;
   readonly fleet: Fleet;
+  readonly streams: Traffic["streams"];
   private readonly logger: Log;
   private readonly machine: Machine;
   private cancelTick: (() => void) | undefined;
@@ -39,6 +42,7 @@ export class Driver implements Host, Traffic {
     this.machine = machine;
     this.logger = log;
     this.hub = new Hub(this, settingsOf(config));
+    this.streams = streamTraffic(this.hub);
     this.fleet = new Fleet({ host: machine, nodes: config.nodes, health: config.health, log, traffic: this });
   }
 
@@ -75,6 +79,14 @@ export class Driver implements Host, Traffic {
 
   clockMs(): number {
     return this.machine.clock.nowMs();
+  }
+
+  wallMs(): number {
+    return this.machine.clock.wallMs();
+  }
+
+  shareStream(vhost: string, method: Buffer, done: () => void): void {
+    this.machine.soon(() => void this.fleet.streams.share(toText(vhost), method).then(done, done));
   }
 
   randomName(): string {

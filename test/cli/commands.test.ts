@@ -26,6 +26,7 @@ test("every command has help with an example, and answers a mistake with one lin
     undrain: ["a", ...admin],
     promote: ["a", ...admin],
     adopt: ["a", ...admin],
+    "discard-streams": ["a", ...admin],
     send: ["orders", "hello", ...url],
     consume: ["orders", "--url", "http://app:hunter2@localhost"],
     dead: ["orders", ...url],

@@ -43,6 +43,7 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
       setDialect() {},
       refusalBy: () => undefined,
       unconfirmed: () => 0,
+      streams: { set() {}, defaultNode: () => undefined, declared() {} },
       ...traffic,
     },
   });

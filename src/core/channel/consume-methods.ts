@@ -3,7 +3,6 @@
 import { type Method, idOf } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { Refusal, refuse } from "../../amqp/refusal.ts";
-import { findField } from "../../amqp/tables.ts";
 import { askHome } from "./ask.ts";
 import type { Task } from "../upstream/call.ts";
 import { blaming } from "./blame.ts";
@@ -35,13 +34,6 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
     if (queue === REPLY_QUEUE && consumers.byTag.get(consumerTag)!.takesReplies)
       yield* askHome(channel, { ...method, nowait: false });
     refuse("NOT_ALLOWED", `attempt to reuse consumer tag '${consumerTag}'`, idOf(method.name));
-  }
-  const isStream =
-    hub.catalog.queue(client.vhost, queue)?.type === "stream" ||
-    findField(method.arguments, "x-stream-offset");
-  if (isStream && hub.nodes.length > 1) {
-    const text = `cannot consume stream '${queue}' across several nodes, whose offsets differ: connect to one node`;
-    refuse("PRECONDITION_FAILED", text, idOf(method.name));
   }
   // With every lane there first, the others get it as the client hears of it. A copy of an auto-delete queue
   // would otherwise be deleted under it by an earlier consumer's cancel, or outlive its own.

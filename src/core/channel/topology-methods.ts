@@ -40,7 +40,9 @@ export function totalMessages(calls: readonly Call[]): number {
 function* change(channel: Channel, method: Method, onOthers: Method = method): Task<Call[]> {
   const home = yield* askHome(channel, method);
   channel.client.accepted(method);
-  return [home, ...(yield* askOthers(channel, home.lane.node, onOthers))];
+  const others = yield* askOthers(channel, home.lane.node, onOthers);
+  yield* channel.hub.streams.share(channel.client.vhost, method, () => channel.client.links.wake());
+  return [home, ...others];
 }
 
 /** A passive declare that may fail harmlessly. A round trip on the channel's own lane keeps it in order. */

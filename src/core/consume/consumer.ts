@@ -5,6 +5,7 @@ import type { Node } from "../upstream/node.ts";
 import type { Delivery } from "./deliveries.ts";
 import type { ConsumingChannel } from "./needs.ts";
 import type { Seat } from "./seat.ts";
+import { namesOffset, offsetOf, StreamCursor } from "./stream-cursor.ts";
 
 export interface Failure {
   readonly sinceMs: number;
@@ -65,6 +66,10 @@ export class Consumer {
   isProven = false;
   hasLeftSeat = false;
   hasDelivered = false;
+  /** Set if its queue is a stream. */
+  cursor: StreamCursor | undefined;
+  /** Until then, nothing but a delivery's header may show that it is. */
+  private hasPassedOne = false;
   /** Deliveries that the client has and has not settled. */
   unacked = 0;
   readonly parked = new Fifo<Delivery>();
@@ -80,6 +85,25 @@ export class Consumer {
     this.takesReplies = method.queue === REPLY_QUEUE;
     this.prefetch = channel.deliveries.prefetch;
     this.startedAtMs = channel.hub.host.clockMs();
+    const { catalog, host } = channel.hub;
+    if (namesOffset(method) || catalog.queue(channel.client.vhost, this.queue)?.type === "stream")
+      this.cursor = new StreamCursor(host.wallMs());
+  }
+
+  /** The client is being sent this delivery. */
+  passed(node: Node, bytes: Buffer, start: number): void {
+    if (!this.hasPassedOne && !this.cursor) {
+      const { hub, client } = this.channel;
+      // A proxy with one node does not read its topology.
+      if (
+        hub.nodes.length === 1 &&
+        !hub.catalog.queue(client.vhost, this.queue) &&
+        offsetOf(bytes, start) !== undefined
+      )
+        this.cursor = new StreamCursor(hub.host.wallMs());
+    }
+    this.hasPassedOne = true;
+    this.cursor?.passed(node, bytes, start);
   }
 
   place(node: Node): Place {
@@ -95,6 +119,7 @@ export class Consumer {
   /** Whether it may take messages from the node. */
   mayUse(node: Node): boolean {
     const { hub, client } = this.channel;
+    if (this.cursor) return node.mode !== "down" && node === hub.streams.nodeOf(client.vhost);
     return node.mode !== "down" && this.role !== "standby" && !hub.isShut(client.vhost, this.queue, node);
   }
 }

@@ -157,6 +157,7 @@ export class Deliveries {
     tag: number,
   ): void {
     const { hub, client, number } = this.channel;
+    seat?.place.consumer.passed(lane.node, bytes, start);
     let rewritten: Buffer | undefined;
     const replyTo = hub.nodes.length > 1 ? replyToOffset(bytes, start) : -1;
     if (replyTo >= 0 && holdsAt(bytes, replyTo + 1, REPLY_PREFIX)) {

@@ -4,6 +4,7 @@ import type { Method } from "../../amqp/methods.ts";
 import type { CloseReason } from "../../amqp/refusal.ts";
 import type { Context } from "../context.ts";
 import type { Catalog } from "../publish/catalog.ts";
+import type { Streams } from "../publish/streams.ts";
 import type { Lane } from "../upstream/lane.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
 import type { Disposition, Wire } from "../wire.ts";
@@ -14,6 +15,7 @@ import type { QueueIndex } from "./queue-index.ts";
 
 export interface ConsumeHub extends Context, Nodes {
   readonly catalog: Catalog;
+  readonly streams: Streams;
   readonly queues: QueueIndex;
   readonly elections: Elections;
   /** No consumer may be handed a message of this queue from this node. */

@@ -11,6 +11,7 @@ import { Rations } from "./rations.ts";
  * | --------------------------------------------------- | --------------------------------------------- |
  * | Of an auto-delete queue, or one not yet known       | On every node, always                         |
  * | Standing by, or where its queue is shut             | None                                          |
+ * | Of a stream                                         | On the node that has it                       |
  * | Of a quorum queue, or under a global limit of ours  | Where `Rations` says                          |
  * | Any other                                           | On every node, each with the whole prefetch   |
  */
@@ -77,9 +78,12 @@ export class Plan {
     const { catalog, elections } = hub;
     const facts = catalog.queue(client.vhost, consumer.queue);
     const isContested = facts ? facts.singleActive : elections.isContested(client.vhost, consumer.queue);
-    const isPinned = facts ? facts.autoDelete : !isContested;
+    const isPinned = !consumer.cursor && (facts ? facts.autoDelete : !isContested);
     const isCounted =
-      !consumer.takesReplies && !facts?.autoDelete && catalog.mayBeQuorum(client.vhost, consumer.queue);
+      !consumer.takesReplies &&
+      !consumer.cursor &&
+      !facts?.autoDelete &&
+      catalog.mayBeQuorum(client.vhost, consumer.queue);
     this.isStale ||= isPinned !== consumer.isPinned || isCounted !== consumer.isCounted;
     consumer.isPinned = isPinned;
     consumer.isCounted = isCounted;

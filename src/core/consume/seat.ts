@@ -3,6 +3,7 @@ import { FILL_MS, QUIET_MS } from "../limits.ts";
 import type { Call } from "../upstream/call.ts";
 import type { Lane, Source } from "../upstream/lane.ts";
 import type { Place } from "./consumer.ts";
+import { namesOffset } from "./stream-cursor.ts";
 
 /** One subscription of a consumer on one lane, from its `basic.consume` until it is cancelled or the lane goes. */
 export class Seat implements Source {
@@ -43,7 +44,12 @@ export class Seat implements Source {
   }
 
   start(onDone: (call: Call) => void): Call {
-    return this.lane.call({ ...this.place.consumer.method, consumerTag: this.tag }, (call) => {
+    const { consumer, node } = this.place;
+    const method = consumer.cursor?.resume(node, consumer.method) ?? consumer.method;
+    return this.lane.call({ ...method, consumerTag: this.tag }, (call) => {
+      if (call.reply) consumer.cursor?.seated(node, method);
+      // It was no stream after all, but a queue of messages that had been in one.
+      else if (call.refusal?.replyCode === 406 && !namesOffset(consumer.method)) consumer.cursor = undefined;
       if (!call.reply) this.end();
       else if (this.state === "starting") this.state = "live";
       if (this.mustLeave) this.leave();

@@ -24,6 +24,7 @@ class Vhost {
   readonly queues = new Map<string, QueueFacts>();
   /** Every exchange, with what it can route to. */
   readonly exchanges = new Map<string, { queues: Set<string>; exchanges: Set<string> }>();
+  hasStreams = false;
   /** The users' policies, and the operator's. */
   readonly policies: PolicyDefinition[][] = [[], []];
 
@@ -50,6 +51,7 @@ class Vhost {
     const limited = ["max-length", "max-length-bytes", "max-priority"].some(
       (key) => setting(key) !== undefined,
     );
+    this.hasStreams ||= named === "stream";
     this.queues.set(name, {
       type: named ?? "classic",
       needsOneNode: limited || singleActive,
@@ -176,6 +178,30 @@ export class Catalog {
     return this.vhosts.get(vhost)?.queues.get(name);
   }
 
+  hasStreams(vhost: string): boolean {
+    return this.vhosts.get(vhost)?.hasStreams === true;
+  }
+
+  reachesStream(vhostName: string, exchange: string, routingKey: string): boolean {
+    const key = `s${vhostName.length} ${vhostName}${exchange === "" ? `q${routingKey}` : `x${exchange}`}`;
+    return this.remembered(key, () => {
+      const vhost = this.vhosts.get(vhostName);
+      return (
+        !!vhost &&
+        reached(vhost, exchange, routingKey).some((name) => vhost.queues.get(name)?.type === "stream")
+      );
+    });
+  }
+
+  private remembered(key: string, compute: () => boolean): boolean {
+    let answer = this.answers.get(key);
+    if (answer === undefined) {
+      if (this.answers.size >= CACHE_ENTRIES) this.answers.clear();
+      this.answers.set(key, (answer = compute()));
+    }
+    return answer;
+  }
+
   /** Whether any node has the queue as a quorum queue, or would make it one. */
   mayBeQuorum(vhost: string, name: string): boolean {
     if (this.queue(vhost, name)?.type === "quorum") return true;
@@ -194,19 +220,18 @@ export class Catalog {
    */
   canSpread(vhostName: string, exchange: string, routingKey: string, hasPriority = false): boolean {
     const key = `${Number(hasPriority)}${vhostName.length} ${vhostName}${exchange === "" ? `q${routingKey}` : `x${exchange}`}`;
-    let answer = this.answers.get(key);
-    if (answer === undefined) {
+    return this.remembered(key, () => {
       const vhost = this.vhosts.get(vhostName);
       const ranks = (queue: string): boolean =>
         hasPriority &&
         this.fleet.nodes.some(
           (node) => isAtLeast(node.habits.dialect.broker, 4) && this.mayBeQuorumOn(node, vhostName, queue),
         );
-      answer = vhost !== undefined && reachesOnlySpreadable(vhost, exchange, routingKey, ranks);
-      if (this.answers.size >= CACHE_ENTRIES) this.answers.clear();
-      this.answers.set(key, answer);
-    }
-    return answer;
+      if (!vhost || (exchange !== "" && !vhost.exchanges.has(exchange))) return false;
+      return reached(vhost, exchange, routingKey).every(
+        (name) => vhost.queues.get(name)?.needsOneNode === false && !ranks(name),
+      );
+    });
   }
 }
 
@@ -217,14 +242,8 @@ function describe(method: Declaration): string {
   return `e${method.source.length} ${method.source}${method.destination}`;
 }
 
-/** Follows bindings whatever their keys, alternate exchanges and dead-lettering. */
-function reachesOnlySpreadable(
-  vhost: Vhost,
-  exchange: string,
-  routingKey: string,
-  ranks: (queue: string) => boolean,
-): boolean {
-  if (!(exchange === "" ? vhost.queues.has(routingKey) : vhost.exchanges.has(exchange))) return false;
+/** The queues that a publish could reach, by bindings whatever their keys, alternate exchanges and dead-lettering. */
+function reached(vhost: Vhost, exchange: string, routingKey: string): string[] {
   const queues = new Set(exchange === "" ? [routingKey] : []);
   const exchanges = new Set(exchange === "" ? [] : [exchange]);
   for (let seen = 0; seen < queues.size + exchanges.size;) {
@@ -235,14 +254,12 @@ function reachesOnlySpreadable(
       for (const next of routes?.queues ?? []) queues.add(next);
     }
     for (const name of queues) {
-      const queue = vhost.queues.get(name);
-      if (!queue || queue.needsOneNode || ranks(name)) return false;
-      const { deadLetterExchange, deadLetterKey } = queue;
+      const { deadLetterExchange, deadLetterKey } = vhost.queues.get(name) ?? {};
       if (deadLetterExchange) exchanges.add(deadLetterExchange);
       else if (deadLetterExchange === "" && deadLetterKey !== undefined && vhost.queues.has(deadLetterKey)) {
         queues.add(deadLetterKey);
       }
     }
   }
-  return true;
+  return [...queues];
 }

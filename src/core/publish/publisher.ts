@@ -1,6 +1,7 @@
 import { replyToOffset, withMethod, withReplyTo } from "../../amqp/content.ts";
 import { type Method, decodeMethod } from "../../amqp/methods.ts";
 import { holdsAt, shortStringAt } from "../../amqp/text.ts";
+import type { CloseReason } from "../../amqp/refusal.ts";
 import { Fifo } from "../../support/fifo.ts";
 import type { Context } from "../context.ts";
 import type { Lane } from "../upstream/lane.ts";
@@ -12,10 +13,12 @@ import type { Catalog } from "./catalog.ts";
 import type { Destinations } from "./destinations.ts";
 import { EXCHANGE_OFFSET, type Placement, Placer, type Rule } from "./placement.ts";
 import { NOBODY, REPLY_QUEUE, TAGGED_PREFIX, untagReplyAddress } from "./reply-address.ts";
+import type { Streams } from "./streams.ts";
 import { SequenceMap } from "../sequence-map.ts";
 
 export interface PublishHub extends Context, Nodes {
   readonly catalog: Catalog;
+  readonly streams: Streams;
   readonly destinations: Destinations;
   readonly rules: readonly Rule[];
 }
@@ -27,6 +30,7 @@ export interface PublishingClient {
   readonly wire: Wire;
   readonly links: Links;
   release(sizeBytes: number): void;
+  dismiss(closeReason: CloseReason): void;
 }
 
 interface PublishingChannel {
@@ -98,6 +102,13 @@ export class Publisher {
       if (!node) return this.settle(publish, true);
     } else if (hub.nodes.length === 1) {
       node = hub.home;
+    } else if (hub.streams.claims(client.vhost, publish.bytes, publish.start)) {
+      node = hub.streams.takerOf(client.vhost);
+      const refusal = node ? undefined : hub.streams.refusal(client.vhost);
+      if (refusal) {
+        client.dismiss(refusal);
+        return this.abandon(publish);
+      }
     } else {
       this.placer ??= new Placer(hub.catalog, client.vhost, client.spreads);
       const { destinations } = hub;
@@ -118,7 +129,8 @@ export class Publisher {
     if (!node || !hub.home) return false;
     let lane = channel.laneOn(node);
     if (!lane && client.links.gaveUpOn(node)) {
-      const other = publish.replyNodeId === undefined ? client.links.anyForPublishes() : undefined;
+      // A direct reply or a stream's message is of no use on another node.
+      const other = placement !== undefined ? client.links.anyForPublishes() : undefined;
       if (!other) return this.abandon(publish);
       lane = channel.laneOn(other);
     }

@@ -91,9 +91,10 @@ export class Drainer {
         drained: last && drain.wasEmpty,
         messages: totalMessages(holding),
         moved: drain.moved,
-        queues: holding
-          .slice(0, MAX_QUEUES_SHOWN)
-          .map((queue) => ({ ...queue, note: notes.get(queueKey(queue.vhost, queue.name)) })),
+        queues: holding.slice(0, MAX_QUEUES_SHOWN).map((queue) => ({
+          ...queue,
+          note: queue.obstacle?.note ?? notes.get(queueKey(queue.vhost, queue.name)),
+        })),
       };
     };
     show();
