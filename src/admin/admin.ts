@@ -6,15 +6,16 @@ import type { RunningProxy } from "../proxy/proxy.ts";
 import type { Address } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
 import { denialOf } from "./access.ts";
-import { listClients } from "./clients.ts";
 import { fleetRoutes } from "./fleet-routes.ts";
 import { guard } from "./guard.ts";
-import { type Sample, recordHistory } from "./history.ts";
 import { createHttpServer } from "./http-server.ts";
 import { type Family, METRICS_TYPE, renderMetrics } from "./metrics/families.ts";
 import { processMetrics } from "./metrics/process.ts";
 import { queueMetrics, viewMetrics } from "./metrics/view.ts";
 import { overviewOf } from "./overview.ts";
+import { Proxies } from "./proxies/proxies.ts";
+import { CLIENT_SORTS, type Report } from "./proxies/report.ts";
+import { Reporter } from "./proxies/reporter.ts";
 import { Queues } from "./queues.ts";
 
 const MAX_CONNECTIONS = 1024;
@@ -26,6 +27,8 @@ const CHALLENGE = { "www-authenticate": "Bearer" };
 
 export interface RunningAdmin {
   readonly address: Address;
+  /** Answers another process that asks about this one. */
+  report(question: unknown): Report;
   close(): void;
 }
 
@@ -43,10 +46,12 @@ export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Pr
     }),
   );
   const queues = new Queues(proxy.fleet);
+  const reporter = new Reporter(proxy, closed.signal);
+  const proxies = new Proxies(proxy, reporter);
   addHealth(app, proxy);
   addMetrics(app, proxy, log, queues);
   addDashboard(app, proxy);
-  addApi(app, proxy, log, queues, recordHistory(proxy.hub, closed.signal), demo);
+  addApi(app, proxy, log, queues, proxies, demo);
   app.onError((error, context) => {
     log.error({ err: error, path: context.req.path }, "an admin request failed");
     return context.json({ error: "the request failed; the proxy's log says why" }, 500);
@@ -64,6 +69,7 @@ export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Pr
   server.on("error", (error) => log.error({ err: error }, "the admin server cannot accept a connection"));
   return {
     address,
+    report: (question) => reporter.report(question),
     close() {
       closed.abort();
       server.close().closeAllConnections();
@@ -115,18 +121,26 @@ function addApi(
   proxy: RunningProxy,
   log: Log,
   queues: Queues,
-  history: readonly Sample[],
+  proxies: Proxies,
   demo?: Hono,
 ): void {
-  const { fleet, hub } = proxy;
+  const { fleet } = proxy;
   app.use("/api/*", guard, async (context, next) => {
     context.header("cache-control", "no-store");
     const denial = await denialOf(context, proxy.config());
     return denial ? context.json({ error: denial.error }, denial.status, CHALLENGE) : next();
   });
   app.get("/api/nodes", (context) => context.json(fleet.nodes()));
-  app.get("/api/overview", (context) => context.json(overviewOf(proxy, history, demo !== undefined)));
-  app.get("/api/clients", (context) => context.json(listClients(hub, context.req.query("filter") ?? "")));
+  app.get("/api/overview", async (context) =>
+    context.json(await overviewOf(proxy, proxies, demo !== undefined)),
+  );
+  app.get("/api/proxies", async (context) => context.json(await proxies.list()));
+  app.get("/api/clients", async (context) => {
+    const { filter = "", sort = "ageMs" } = context.req.query();
+    const by = CLIENT_SORTS.find((key) => key === sort);
+    if (!by) return context.json({ error: `sort takes one of ${CLIENT_SORTS.join(", ")}` }, 400);
+    return context.json(await proxies.clients({ filter, sort: by }));
+  });
   app.get("/api/queues", async (context) =>
     context.json(await queues.list(context.req.query("filter") ?? "")),
   );

@@ -1,6 +1,7 @@
 import { Hono, type Context } from "hono";
 import type { Fleet } from "../fleet/fleet.ts";
 import { UserError } from "../support/errors.ts";
+import { countedNodes } from "./node-facts.ts";
 
 /** The calls behind `warren status`, `drain`, `undrain`, `promote` and `adopt`. They check no access. */
 export function fleetRoutes(fleet: Fleet): Hono {
@@ -10,7 +11,7 @@ export function fleetRoutes(fleet: Fleet): Hono {
     return context.json({
       ready: fleet.ready(),
       reason: fleet.reason(),
-      nodes: fleet.nodes(),
+      nodes: countedNodes(fleet),
       drift: fleet.drift(),
       failures: fleet.failures(),
     });

@@ -1,11 +1,13 @@
 /** All that the dashboard shows at a glance, in one answer. */
 
-import type { FleetEvent, LoopFailure, NodeDrift, NodeStatus } from "../fleet/fleet.ts";
+import type { FleetEvent, LoopFailure, NodeDrift } from "../fleet/fleet.ts";
 import type { RunningProxy } from "../proxy/proxy.ts";
-import { formatAddress } from "../support/address.ts";
 import { VERSION } from "../support/version.ts";
 import { type CertificateRow, certificateRows } from "./certificates.ts";
-import type { Sample } from "./history.ts";
+import { type CountedNode, countedNodes } from "./node-facts.ts";
+import type { Sample } from "./proxies/history.ts";
+import type { Proxies, ProxyRow } from "./proxies/proxies.ts";
+import { reasonOf, urlOf } from "./proxies/reporter.ts";
 
 const MAX_EVENTS = 50;
 const STEP_MS = 5000;
@@ -19,31 +21,35 @@ export interface Overview {
   readonly ready: boolean;
   /** Why it is not ready. */
   readonly reason: string;
-  readonly nodes: readonly NodeStatus[];
+  readonly nodes: readonly CountedNode[];
+  readonly proxies: readonly ProxyRow[];
   readonly drift: readonly NodeDrift[];
   readonly failures: readonly LoopFailure[];
   /** Newest first. */
   readonly events: readonly FleetEvent[];
   readonly certificates: readonly CertificateRow[];
+  /** Over all proxies. */
   readonly history: readonly Sample[];
   /** Whether `/api/demo` exists. */
   readonly demo: boolean;
 }
 
-export function overviewOf(proxy: RunningProxy, history: readonly Sample[], demo: boolean): Overview {
+export async function overviewOf(proxy: RunningProxy, proxies: Proxies, demo: boolean): Promise<Overview> {
   const { fleet } = proxy;
+  const rows = await proxies.list();
   return {
     version: VERSION,
     timeMs: Date.now(),
-    url: `${proxy.config().listen ? "amqp" : "amqps"}://${formatAddress(proxy.address)}`,
+    url: urlOf(proxy),
     ready: proxy.ready(),
-    reason: proxy.hub.stopping ? "the proxy is shutting down" : fleet.reason(),
-    nodes: fleet.nodes(),
+    reason: reasonOf(proxy),
+    nodes: countedNodes(fleet),
+    proxies: rows,
     drift: fleet.drift(),
     failures: fleet.failures().filter(({ failing }) => failing),
     events: withoutSteps(fleet.events()).slice(-MAX_EVENTS).reverse(),
     certificates: certificateRows(proxy.certificates()),
-    history,
+    history: proxies.history(),
     demo,
   };
 }

@@ -15,6 +15,7 @@ export interface Service {
   readonly proxy: RunningProxy;
   readonly adminAddress: Address;
   metrics(): Family[];
+  report(question: unknown): unknown;
   shutdown(): Promise<void>;
 }
 
@@ -43,6 +44,7 @@ export async function startService(
     proxy,
     adminAddress: admin.address,
     metrics: () => processMetrics(proxy, log),
+    report: (question) => admin.report(question),
     // The admin server goes last, so that a balancer sees /readyz fail while work finishes.
     shutdown: () =>
       proxy.shutdown().finally(() => {

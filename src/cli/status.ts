@@ -1,5 +1,10 @@
-import type { Command } from "commander";
-import type { LoopFailure, NodeDrift, NodeStatus } from "../fleet/fleet.ts";
+import { type Command, Option } from "commander";
+import type { Listing } from "../admin/listing.ts";
+import { type CountedNode, drainMark, staleAgeMs } from "../admin/node-facts.ts";
+import type { Overview } from "../admin/overview.ts";
+import type { ClientRow, ProxyRow } from "../admin/proxies/proxies.ts";
+import { processName, proxyState, proxyTrouble } from "../admin/proxy-facts.ts";
+import type { LoopFailure, NodeDrift } from "../fleet/fleet.ts";
 import type { CertificateStatus } from "../proxy/tls.ts";
 import { adminCommand, type AdminOptions, callAdmin, show } from "./admin-client.ts";
 import { certificateLines } from "./certs-status.ts";
@@ -8,42 +13,109 @@ import { example } from "./options.ts";
 interface FleetStatus {
   readonly ready: boolean;
   readonly reason: string;
-  readonly nodes: readonly NodeStatus[];
+  readonly nodes: readonly CountedNode[];
   readonly drift: readonly NodeDrift[];
   readonly failures: readonly LoopFailure[];
 }
 
+const SORTS = {
+  publishes: "publishRate",
+  deliveries: "deliveryRate",
+  unacked: "unacked",
+  unconfirmed: "unconfirmed",
+  age: "ageMs",
+};
+
 export function addStatus(program: Command): void {
+  const clients = new Option(
+    "--clients [order]",
+    "list the 100 clients, of all proxies, that are highest in this",
+  )
+    .choices(Object.keys(SORTS))
+    .preset("publishes");
   adminCommand(program, "status")
-    .summary("show each node's state")
-    .description("Show each node's state and which is the home. Exits with 1 if clients cannot be served.")
-    .addHelpText("after", example("warren status", "warren status --admin proxy-1:15680 --json"))
-    .action(async (options: AdminOptions) => {
-      const { ready, reason, nodes, drift, failures } = await callAdmin<FleetStatus>(
-        options,
-        "GET",
-        "/api/fleet",
-      );
-      const certificates = await callAdmin<CertificateStatus[]>(options, "GET", "/api/certificates");
-      const rows = nodes.map((node) => [
-        node.name,
-        node.state +
-          (node.home ? " (home)" : node.draining && !node.state.startsWith("drain") ? " (drained)" : ""),
-        node.address,
-        String(node.messages ?? "-"),
-        node.reason,
-      ]);
-      show(
-        options,
-        nodes,
-        ...table([["NODE", "STATE", "ADDRESS", "MESSAGES", "REASON"], ...rows]),
-        ...certificates.flatMap(certificateLines),
-        ...drift.flatMap(({ node, differences }) => differences.map((what) => `On node ${node}, ${what}`)),
-        ...failures.flatMap(({ failing, message }) => (failing ? [`Degraded: ${message}`] : [])),
-        ...(ready ? [] : [`Not serving: ${reason}`]),
-      );
-      if (!ready) process.exitCode = 1;
-    });
+    .summary("show each node and each proxy")
+    .description(
+      "Show each node and each proxy. Exits with 1 if the proxy that is asked cannot serve clients.",
+    )
+    .addOption(clients)
+    .addHelpText(
+      "after",
+      example("warren status", "warren status --clients", "warren status --admin proxy-1:15680 --json"),
+    )
+    .action((options: AdminOptions & { clients?: keyof typeof SORTS }) =>
+      options.clients ? showClients(options, SORTS[options.clients]) : showFleet(options),
+    );
+}
+
+async function showFleet(options: AdminOptions): Promise<void> {
+  const [{ ready, reason, nodes, drift, failures }, { proxies = [] }, certificates] = await Promise.all([
+    callAdmin<FleetStatus>(options, "GET", "/api/fleet"),
+    callAdmin<Partial<Overview>>(options, "GET", "/api/overview"),
+    callAdmin<CertificateStatus[]>(options, "GET", "/api/certificates"),
+  ]);
+  show(
+    options,
+    nodes,
+    ...table([["NODE", "STATE", "ADDRESS", "MESSAGES", "REASON"], ...nodes.map(nodeRow)]),
+    "",
+    ...table([
+      ["PROXY", "STATE", "VERSION", "CLIENTS", "PUBLISHES/S", "DELIVERIES/S", "NOTE"],
+      ...proxies.map((row) => proxyRow(row, proxies)),
+    ]),
+    ...nodes.flatMap(brokerLines),
+    ...nodes.flatMap(drainLines),
+    ...certificates.flatMap(certificateLines),
+    ...drift.flatMap(({ node, differences }) => differences.map((what) => `On node ${node}, ${what}`)),
+    ...failures.flatMap(({ failing, message }) => (failing ? [`Degraded: ${message}`] : [])),
+    ...(ready ? [] : [`Not serving: ${reason}`]),
+  );
+  if (!ready) process.exitCode = 1;
+}
+
+async function showClients(options: AdminOptions, sort: string): Promise<void> {
+  const listing = await callAdmin<Listing<ClientRow>>(options, "GET", `/api/clients?sort=${sort}`);
+  const { total, rows } = listing;
+  // The names come last, since they may be of any length.
+  const lines = table([
+    ["PUBLISHES/S", "DELIVERIES/S", "UNACKED", "UNCONFIRMED", "PROXY", "ADDRESS", "USER", "VHOST", "NAME"],
+    ...rows.map((row) => [
+      ...[row.publishRate, row.deliveryRate, row.unacked, row.unconfirmed].map(String),
+      ...[row.proxy, row.address, row.user, row.vhost, row.name].map((text) => text ?? "-"),
+    ]),
+  ]);
+  show(options, listing, ...lines, ...(total > rows.length ? [`and ${total - rows.length} more`] : []));
+}
+
+function nodeRow(node: CountedNode): string[] {
+  const mark = node.home ? "home" : drainMark(node);
+  const ageMs = staleAgeMs(node);
+  return [
+    node.name,
+    mark ? `${node.state} (${mark})` : node.state,
+    node.address,
+    `${node.messages ?? "-"}${ageMs === undefined ? "" : ` (${Math.round(ageMs / 1000)} s ago)`}`,
+    node.reason,
+  ];
+}
+
+function proxyRow(row: ProxyRow, all: readonly ProxyRow[]): string[] {
+  const trouble = proxyTrouble(row, all);
+  const figures = [row.clients, row.publishRate, row.deliveryRate].map(String);
+  const notes = [processName(row, all), trouble && `it ${trouble}`];
+  return [row.name, proxyState(row), row.version, ...figures, notes.filter(Boolean).join("; ")];
+}
+
+function brokerLines({ name, state, brokers }: CountedNode): string[] {
+  const out = state === "down" ? [] : brokers.filter(({ alive }) => !alive);
+  return out.map(({ address, reason = "" }) => `Broker ${address} of node ${name} is out: ${reason}`);
+}
+
+function drainLines({ name, drain }: CountedNode): string[] {
+  return (drain?.queues ?? []).map(({ vhost, name: queue, ready, unacked, note }) => {
+    const what = `${JSON.stringify(queue)} in ${JSON.stringify(vhost)}, ${ready} ready and ${unacked} unacked`;
+    return `The drain of node ${name} waits for ${what}${note ? `: ${note}` : ""}`;
+  });
 }
 
 function table(rows: readonly string[][]): string[] {

@@ -5,7 +5,7 @@ import { connect } from "amqplib";
 import { Hono } from "hono";
 import { beforeAll, expect, onTestFinished, test } from "vitest";
 import { denialOf } from "../../src/admin/access.ts";
-import { quantileMs } from "../../src/admin/history.ts";
+import { quantileMs } from "../../src/admin/proxies/history.ts";
 import { queueMetrics } from "../../src/admin/metrics/view.ts";
 import type { QueueRow } from "../../src/admin/queues.ts";
 import { encodeMethod } from "../../src/amqp/methods.ts";

@@ -1,6 +1,6 @@
 import { existsSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { chromium, type Browser } from "playwright-core";
+import { chromium, type Browser, type Page } from "playwright-core";
 import { fetchDebianPackages, findProgram } from "../../src/dev/debian-packages.ts";
 import { onCleanup, tempDir } from "../support/index.ts";
 
@@ -32,4 +32,18 @@ async function unpackedChromium() {
   const libraries = env.LD_LIBRARY_PATH.split(":").flatMap((folder) => [folder, join(folder, "pulseaudio")]);
   const own = { LD_LIBRARY_PATH: libraries.join(":"), FONTCONFIG_FILE: join(dir, "fonts.conf") };
   return { executablePath, env: { ...process.env, ...own } };
+}
+
+/** With WARREN_TEST_SCREENSHOTS set to a folder, saves the page there: wide and narrow, light and dark. */
+export async function photograph(page: Page, name: string) {
+  const dir = process.env.WARREN_TEST_SCREENSHOTS;
+  if (!dir) return;
+  const size = page.viewportSize()!;
+  for (const colorScheme of ["dark", "light"] as const) {
+    for (const width of [390, size.width]) {
+      await page.emulateMedia({ colorScheme });
+      await page.setViewportSize({ ...size, width });
+      await page.screenshot({ path: join(dir, `${name}-${colorScheme}-${width}.png`), fullPage: true });
+    }
+  }
 }

@@ -77,8 +77,8 @@ test("killing the home shows, traffic goes on, another node drains, and every me
   await page.getByRole("button", { name: "Drain node c", exact: true }).focus();
   await page.keyboard.press("Enter");
   await untilShown(page, "c", "draining");
-  await card(page, "c").getByRole("progressbar").waitFor();
-  await card(page, "c").getByText(MARKUP).waitFor();
+  await panel("Drain of node c").getByRole("progressbar").waitFor();
+  await panel("Drain of node c").getByText(MARKUP).waitFor();
   expect(await page.locator(":focus").innerText()).toBe("Undrain");
   await press(page, "Move messages node c");
   await press(page, "Revive node a");

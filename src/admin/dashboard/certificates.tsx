@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import type { CertificateRow } from "../certificates.ts";
 import type { Overview } from "../overview.ts";
 import { duration } from "./format.ts";
-import { Badge, Panel, Table } from "./parts.tsx";
+import { Badge, type Column, Panel, Table } from "./parts.tsx";
 
 /** A share of its life, so that a certificate for an hour and one for a year both warn in good time. */
 const WARN_SHARE = 0.1;
@@ -17,37 +17,37 @@ export function certificateWarning(row: CertificateRow, nowMs: number): string |
 }
 
 export function Certificates({ overview: { certificates, timeMs } }: { overview: Overview }): VNode {
+  const expiry = (row: CertificateRow): VNode => {
+    const leftMs = Date.parse(row.expiresAt) - timeMs;
+    return (
+      <>
+        <Badge tone={leftMs <= 0 ? "bad" : certificateWarning(row, timeMs) ? "warn" : "good"}>
+          {leftMs <= 0 ? "expired" : `in ${duration(leftMs)}`}
+        </Badge>
+        <small class="muted">{new Date(row.expiresAt).toLocaleString()}</small>
+      </>
+    );
+  };
+  const columns: Column<CertificateRow>[] = [
+    {
+      name: "Name",
+      cell: ({ identity, problem }) => (
+        <>
+          <bdi>{identity}</bdi>
+          {problem && <p class="problem">{problem}</p>}
+        </>
+      ),
+    },
+    { name: "Use", kind: "text", cell: ({ use }) => use },
+    {
+      name: "Renews",
+      cell: ({ renewsAt }) => (renewsAt ? `in ${duration(Date.parse(renewsAt) - timeMs)}` : "–"),
+    },
+    { name: "Expires", kind: "text", cell: expiry },
+  ];
   return (
     <Panel title="Certificates">
-      <Table label="Table of certificates">
-        <thead>
-          <tr>
-            {["Name", "Use", "Renews", "Expires"].map((name) => (
-              <th scope="col">{name}</th>
-            ))}
-          </tr>
-        </thead>
-        <tbody>
-          {certificates.map((row) => {
-            const leftMs = Date.parse(row.expiresAt) - timeMs;
-            return (
-              <tr key={row.use}>
-                <th scope="row">
-                  <bdi>{row.identity}</bdi>
-                  {row.problem && <p class="problem">{row.problem}</p>}
-                </th>
-                <td>{row.use}</td>
-                <td>{row.renewsAt ? `in ${duration(Date.parse(row.renewsAt) - timeMs)}` : "–"}</td>
-                <td title={new Date(row.expiresAt).toLocaleString()}>
-                  <Badge tone={leftMs <= 0 ? "bad" : certificateWarning(row, timeMs) ? "warn" : "good"}>
-                    {leftMs <= 0 ? "expired" : `in ${duration(leftMs)}`}
-                  </Badge>
-                </td>
-              </tr>
-            );
-          })}
-        </tbody>
-      </Table>
+      <Table label="Table of certificates" columns={columns} rows={certificates} />
     </Panel>
   );
 }

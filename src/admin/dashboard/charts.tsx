@@ -1,13 +1,15 @@
 import type { VNode } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
-import type { Sample } from "../history.ts";
+import type { Sample } from "../proxies/history.ts";
 import type { Overview } from "../overview.ts";
 import { clock, compact, count, latency, nodeColour } from "./format.ts";
 import { Panel, Swatch } from "./parts.tsx";
 
 const HEIGHT_PX = 132;
 const SHORTEST_SPAN_S = 60;
+/** Past this, the time labels are whole minutes, and so shorter. */
+const MINUTES_FROM_S = 150;
 
 interface Series {
   readonly name: string;
@@ -147,14 +149,16 @@ function optionsOf(
         ...axis,
         size: 24,
         gap: 7,
-        space: 70,
+        space: (_plot, _axis, from, to) => (to - from > MINUTES_FROM_S ? 38 : 60),
+        incrs: (_plot, _axis, from, to) =>
+          to - from > MINUTES_FROM_S ? [60, 120, 300, 3600] : [10, 15, 30, 60],
         grid: { show: false },
         // A label too near the end would be cut off.
-        values: (plot, ticks) =>
+        values: (plot, ticks, _axis, _space, stepS) =>
           ticks.map((tick) =>
             plot.valToPos(plot.scales["x"]!.max!, "x") - plot.valToPos(tick, "x") < 24
               ? ""
-              : clock(tick * 1000),
+              : clock(tick * 1000).slice(0, stepS < 60 ? 8 : 5),
           ),
       },
       {

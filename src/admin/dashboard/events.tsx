@@ -13,10 +13,9 @@ export function Events({ events }: { events: readonly FleetEvent[] }): VNode {
       <ol class="events scroll" tabIndex={0} aria-label="Recent events, newest first">
         {events.map(({ id, time, level, message, details }) => (
           <li key={id} class={TONES[level]}>
-            <time dateTime={time} title={new Date(time).toLocaleString()}>
-              {Date.now() - Date.parse(time) < DAY_MS
-                ? clock(time)
-                : new Date(time).toDateString().slice(4, 10)}
+            <time dateTime={time}>
+              {Date.now() - Date.parse(time) >= DAY_MS && `${new Date(time).toDateString().slice(4, 10)} `}
+              {clock(time)}
             </time>
             {details.length === 0 ? (
               <span>

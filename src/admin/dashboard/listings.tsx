@@ -1,113 +1,96 @@
 import type { ComponentChildren, VNode } from "preact";
 import { useState } from "preact/hooks";
-import type { ClientRow } from "../clients.ts";
 import type { Listing } from "../listing.ts";
-import type { QueueListing } from "../queues.ts";
+import { staleAgeMs } from "../node-facts.ts";
 import type { Overview } from "../overview.ts";
+import type { ClientRow } from "../proxies/proxies.ts";
+import type { ClientSort } from "../proxies/report.ts";
+import type { QueueListing, QueueRow } from "../queues.ts";
 import { usePoll } from "./api.ts";
 import { count, duration } from "./format.ts";
-import { Panel, Table } from "./parts.tsx";
+import { type Column, Named, Panel, Table } from "./parts.tsx";
 
 const EVERY_MS = 2000;
-/** An older count is marked with its age. */
-const FRESH_MS = 15_000;
+
+const CLIENT_FIGURES: readonly (readonly [ClientSort, string])[] = [
+  ["publishRate", "Publishes/s"],
+  ["deliveryRate", "Deliveries/s"],
+  ["consumers", "Consumers"],
+  ["unacked", "Unacked"],
+  ["unconfirmed", "Unconfirmed"],
+  ["ageMs", "Age"],
+];
 
 export function Queues({ overview }: { overview: Overview }): VNode {
-  const columnsOf = ({ nodes }: QueueListing): { name: string; note: string }[] =>
-    nodes.map(({ name, countedAt }) => {
-      if (countedAt === undefined) return { name, note: "never seen" };
-      const ageMs = overview.timeMs - Date.parse(countedAt);
-      const isDown = overview.nodes.some((node) => node.name === name && node.state === "down");
-      return { name, note: isDown || ageMs > FRESH_MS ? `seen ${duration(ageMs)} ago` : "" };
-    });
+  const nodeColumn = (name: string, index: number): Column<QueueRow> => {
+    const node = overview.nodes.find((each) => each.name === name);
+    const ageMs = node && staleAgeMs(node);
+    const age = ageMs === undefined ? undefined : `seen ${duration(ageMs)} ago`;
+    return {
+      name: `Node ${name}`,
+      note: node?.countAgeMs === undefined ? "never seen" : age,
+      cell: ({ depths: { [index]: depth } }) => (depth ? count(depth.ready + depth.unacked) : "–"),
+    };
+  };
+  const columnsOf = ({ nodes }: QueueListing): Column<QueueRow>[] => [
+    {
+      name: "Name",
+      cell: ({ name, vhost, type }) => (
+        <>
+          <Named name={name} vhost={vhost} /> {type !== "classic" && <span class="tag">{type}</span>}
+        </>
+      ),
+    },
+    { name: "Consumers", cell: ({ consumers }) => (consumers === null ? "–" : count(consumers)) },
+    { name: "Ready", cell: ({ ready }) => count(ready) },
+    { name: "Unacked", cell: ({ unacked }) => count(unacked) },
+    ...(overview.nodes.some(({ state }) => state === "down")
+      ? [{ name: "Unavailable", cell: ({ unavailable }: QueueRow) => count(unavailable) }]
+      : []),
+    { name: "Total", cell: ({ messages }) => <b>{count(messages)}</b> },
+    ...nodes.map(({ name }, index) => nodeColumn(name, index)),
+  ];
   return (
     <ListPanel<QueueListing> title="Queues" empty="No queues yet. They appear here as clients declare them.">
-      {(listing) => {
-        const columns = columnsOf(listing);
-        return (
-          <>
-            <thead>
-              <tr>
-                <th scope="col">Name</th>
-                {columns.map(({ name, note }) => (
-                  <th key={name} scope="col" class="number">
-                    Node {name}
-                    {note && <small class="old">{note}</small>}
-                  </th>
-                ))}
-                <th scope="col" class="number">
-                  Total
-                </th>
-              </tr>
-            </thead>
-            <tbody>
-              {listing.rows.map(({ vhost, name, type, depths, messages }) => (
-                <tr key={`${vhost} ${name}`}>
-                  <th scope="row">
-                    <bdi>{name}</bdi> {vhost !== "/" && <bdi class="tag">{vhost}</bdi>}{" "}
-                    {type !== "classic" && <span class="tag">{type}</span>}
-                  </th>
-                  {depths.map((depth, index) => (
-                    <td
-                      class={columns[index]!.note ? "number old" : "number"}
-                      title={
-                        depth ? `${count(depth.ready)} ready, ${count(depth.unacked)} unacked` : undefined
-                      }
-                    >
-                      {depth ? count(depth.ready + depth.unacked) : "–"}
-                    </td>
-                  ))}
-                  <td class="number">
-                    <b>{count(messages)}</b>
-                  </td>
-                </tr>
-              ))}
-            </tbody>
-          </>
-        );
-      }}
+      {(listing) => <Table label="Table of queues" columns={columnsOf(listing)} rows={listing.rows} />}
     </ListPanel>
   );
 }
 
-export function Clients({ url }: { url: string }): VNode {
+export function Clients({ overview: { url, proxies } }: { overview: Overview }): VNode {
+  const [sort, setSort] = useState<ClientSort>("publishRate");
+  const isShared = new Set(proxies.map(({ name }) => name)).size > 1;
+  const columns: Column<ClientRow>[] = [
+    { name: "Name", cell: ({ name }) => (name ? <bdi>{name}</bdi> : <span class="muted">unnamed</span>) },
+    { name: "User", kind: "text", cell: ({ user, vhost }) => <Named name={user} vhost={vhost} /> },
+    {
+      name: "Address",
+      kind: "text",
+      cell: ({ address, proxy }) => (
+        <>
+          {address}
+          {isShared && <small class="muted">through {proxy}</small>}
+        </>
+      ),
+    },
+    ...CLIENT_FIGURES.map(([key, name]) => ({
+      name,
+      heading: (
+        <button type="button" class="sort" aria-pressed={key === sort} onClick={() => setSort(key)}>
+          {name}
+        </button>
+      ),
+      cell: (row: ClientRow) => (key === "ageMs" ? duration(row[key]) : count(row[key])),
+    })),
+  ];
   const empty = (
     <>
       No clients yet. Connect any AMQP 0-9-1 client to <code>{url}</code>.
     </>
   );
   return (
-    <ListPanel<Listing<ClientRow>> title="Clients" empty={empty}>
-      {({ rows }) => (
-        <>
-          <thead>
-            <tr>
-              {["Name", "Address", "User"].map((name) => (
-                <th scope="col">{name}</th>
-              ))}
-              {["Consumers", "Unacked", "Unconfirmed", "Age"].map((name) => (
-                <th scope="col" class="number">
-                  {name}
-                </th>
-              ))}
-            </tr>
-          </thead>
-          <tbody>
-            {rows.map(({ name, address, user, vhost, consumers, unacked, unconfirmed, ageMs }) => (
-              <tr>
-                <th scope="row">{name ? <bdi>{name}</bdi> : <span class="muted">unnamed</span>}</th>
-                <td>{address}</td>
-                <td>
-                  <bdi>{user}</bdi> {vhost !== "/" && <bdi class="tag">{vhost}</bdi>}
-                </td>
-                {[count(consumers), count(unacked), count(unconfirmed), duration(ageMs)].map((text) => (
-                  <td class="number">{text}</td>
-                ))}
-              </tr>
-            ))}
-          </tbody>
-        </>
-      )}
+    <ListPanel<Listing<ClientRow>> title="Clients" empty={empty} query={{ sort }}>
+      {({ rows }) => <Table label="Table of clients" columns={columns} rows={rows} />}
     </ListPanel>
   );
 }
@@ -115,12 +98,13 @@ export function Clients({ url }: { url: string }): VNode {
 function ListPanel<T extends Listing<unknown>>(props: {
   title: string;
   empty: ComponentChildren;
+  query?: Record<string, string>;
   children: (listing: T) => VNode;
 }): VNode {
-  const { title, empty, children } = props;
+  const { title, empty, query, children } = props;
   const noun = title.toLowerCase();
   const [filter, setFilter] = useState("");
-  const { data } = usePoll<T>(`${noun}?${new URLSearchParams({ filter })}`, EVERY_MS);
+  const { data } = usePoll<T>(`${noun}?${new URLSearchParams({ ...query, filter })}`, EVERY_MS);
   const aside = (
     <>
       <span class="muted">{data && count(data.total)}</span>
@@ -136,7 +120,7 @@ function ListPanel<T extends Listing<unknown>>(props: {
   return (
     <Panel title={title} aside={aside}>
       {data?.total ? (
-        <Table label={`Table of ${noun}`}>{children(data)}</Table>
+        children(data)
       ) : (
         <p class="empty">{!data ? "Loading" : filter ? `No ${noun} match.` : empty}</p>
       )}

@@ -7,11 +7,13 @@ import { type ApiError, hasToken, setToken, usePoll } from "./api.ts";
 import { Certificates } from "./certificates.tsx";
 import { Charts } from "./charts.tsx";
 import { DemoPanel } from "./demo.tsx";
+import { Drains } from "./drains.tsx";
 import { Events } from "./events.tsx";
 import { sentence } from "./format.ts";
 import { Clients, Queues } from "./listings.tsx";
 import { Nodes } from "./nodes.tsx";
 import { Button } from "./parts.tsx";
+import { Proxies } from "./proxies.tsx";
 import { Summary } from "./summary.tsx";
 import "./theme.css";
 import "./layout.css";
@@ -24,6 +26,8 @@ function App(): VNode {
   const { data: overview, error, refresh } = usePoll<Overview>("overview", OVERVIEW_EVERY_MS);
   const isDenied = error?.status === 401 || error?.status === 403;
   const [theme, toggleTheme] = useTheme();
+  // A link that differs only after its # does not load the page again.
+  useEffect(() => addEventListener("hashchange", () => takeLinkedToken() && refresh()), []);
   return (
     <>
       <header class="top">
@@ -60,11 +64,13 @@ function Panels(props: { overview: Overview; isStale: boolean; theme: string; re
     <div class={isStale ? "panels stale" : "panels"}>
       {demo.data && <DemoPanel demo={demo.data} />}
       <Nodes overview={overview} demo={demo.data} refresh={refresh} />
+      <Drains nodes={overview.nodes} />
       <Charts overview={overview} theme={theme} />
+      <Queues overview={overview} />
+      <Clients overview={overview} />
       <div class="columns">
         <div>
-          <Queues overview={overview} />
-          <Clients url={overview.url} />
+          <Proxies proxies={overview.proxies} />
           {overview.certificates.length > 0 && <Certificates overview={overview} />}
         </div>
         <Events events={overview.events} />
@@ -122,10 +128,14 @@ function useTheme(): [theme: string, toggle: () => void] {
   return [theme, toggle];
 }
 
-// `warren dev` prints a link that carries its token.
-const linked = new URLSearchParams(location.hash.slice(1)).get("token");
-if (linked) {
+/** `warren dev` prints a link that carries its token. */
+function takeLinkedToken(): boolean {
+  const linked = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (!linked) return false;
   setToken(linked);
   history.replaceState(null, "", location.pathname);
+  return true;
 }
+
+takeLinkedToken();
 render(<App />, document.body.appendChild(document.createElement("div")));

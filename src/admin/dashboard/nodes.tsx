@@ -1,14 +1,15 @@
 import type { VNode } from "preact";
-import { useRef, useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import type { Condition, DemoStatus } from "../../dev/demo/demo.ts";
-import type { DrainProgress } from "../../fleet/drain-progress.ts";
 import type { NodeState, NodeStatus } from "../../fleet/status.ts";
+import { type CountedNode, drainMark, staleAgeMs } from "../node-facts.ts";
 import type { Overview } from "../overview.ts";
 import { type ApiError, call } from "./api.ts";
-import { count, nodeColour, plural, sentence } from "./format.ts";
+import { count, duration, nodeColour, sentence } from "./format.ts";
 import { Badge, Button, Prose, Swatch, type Tone } from "./parts.tsx";
 
-const QUEUES_SHOWN = 3;
+/** Drain turns into Undrain under the pointer, where the second half of a double click would land. */
+const SETTLE_MS = 1000;
 
 const TONES: Readonly<Record<NodeState, Tone>> = {
   up: "good",
@@ -41,8 +42,9 @@ function NodeCard({
   overview,
   demo,
   refresh,
-}: Props & { node: NodeStatus; colour: string }): VNode {
-  const { name, state, reason, home, draining, brokers } = node;
+}: Props & { node: CountedNode; colour: string }): VNode {
+  const { name, state, reason, home, brokers } = node;
+  const mark = drainMark(node);
   const rates = overview.history.at(-1)?.nodes.find((each) => each.name === name);
   const differences = overview.drift.find((each) => each.node === name)?.differences ?? [];
   const alive = brokers.filter((broker) => broker.alive).length;
@@ -56,25 +58,26 @@ function NodeCard({
       <header>
         <Swatch colour={colour} />
         <h2>Node {name}</h2>
-        {home && (
-          <span class="tag" title="It takes unspread publishes, and the other nodes copy its definitions">
-            home
-          </span>
-        )}
-        {draining && !state.startsWith("drain") && <span class="tag">drained</span>}
+        {home && <span class="tag">home</span>}
+        {mark && <span class="tag">{mark}</span>}
         <Badge tone={TONES[state]}>{state}</Badge>
       </header>
       <p class="muted">{facts.filter(Boolean).join(" · ")}</p>
       <dl>
         <Figure name="Publishes/s" value={rates?.published} />
         <Figure name="Deliveries/s" value={rates?.delivered} />
-        <Figure name={state === "down" ? "Last held" : "Messages"} value={node.messages} />
+        <Figure
+          name={state === "down" ? "Last held" : "Messages"}
+          value={node.messages}
+          ageMs={staleAgeMs(node)}
+        />
       </dl>
       {/* Above all that comes and goes, so that no button moves under the pointer. */}
       <Actions
         node={node}
         canDrain={overview.nodes.length > 1}
         condition={demo?.nodes.find((each) => each.name === name)?.condition}
+        heardAtMs={overview.timeMs}
         refresh={refresh}
       />
       {reason && (
@@ -82,7 +85,18 @@ function NodeCard({
           <Prose text={sentence(reason)} />
         </p>
       )}
-      {state === "draining" && node.drain && <Progress drain={node.drain} />}
+      {alive > 0 &&
+        brokers.map(
+          (broker) =>
+            !broker.alive && (
+              <p class="old">
+                Broker {broker.address} is out: <Prose text={broker.reason ?? ""} />
+              </p>
+            ),
+        )}
+      {mark === "drain unfinished" && (
+        <p class="reason">It went down before it was empty. Start it again, and the drain goes on.</p>
+      )}
       {differences.length > 0 && (
         <details>
           <summary>It differs from the home</summary>
@@ -97,33 +111,15 @@ function NodeCard({
   );
 }
 
-function Figure({ name, value }: { name: string; value: number | undefined }): VNode {
+function Figure(props: { name: string; value: number | undefined; ageMs?: number | undefined }): VNode {
+  const { name, value, ageMs } = props;
   return (
     <div>
       <dt>{name}</dt>
-      <dd>{value === undefined ? "–" : count(value)}</dd>
-    </div>
-  );
-}
-
-function Progress({ drain: { messages, moved, queues } }: { drain: DrainProgress }): VNode {
-  const most = useRef(1);
-  most.current = Math.max(most.current, messages + moved);
-  return (
-    <div class="drain">
-      <progress aria-label="Drain" max={most.current} value={most.current - messages} />
-      <p>
-        {queues.length === 0 ? "Empty; making sure that it stays so" : `${plural(messages, "message")} left`}
-        {moved > 0 && ` · ${count(moved)} moved to the home`}
-      </p>
-      <ul>
-        {queues.slice(0, QUEUES_SHOWN).map(({ vhost, name, ready, unacked, counted, note }) => (
-          <li key={`${vhost} ${name}`}>
-            <bdi>{name}</bdi>: {counted ? count(ready + unacked) : "not answering"}
-            {note && ` (${note})`}
-          </li>
-        ))}
-      </ul>
+      <dd>
+        {value === undefined ? "–" : count(value)}
+        {ageMs !== undefined && <small class="old">seen {duration(ageMs)} ago</small>}
+      </dd>
     </div>
   );
 }
@@ -132,27 +128,31 @@ function Actions(props: {
   node: NodeStatus;
   canDrain: boolean;
   condition: Condition | undefined;
+  heardAtMs: number;
   refresh: () => void;
 }): VNode {
-  const { node, canDrain, condition, refresh } = props;
+  const { node, canDrain, condition, heardAtMs, refresh } = props;
   const [pending, setPending] = useState<readonly string[]>([]);
-  const [problem, setProblem] = useState("");
+  const [problem, setProblem] = useState<ApiError | undefined>(undefined);
+  // A refusal stays to be read. That the proxy does not answer is untrue once it has.
+  useEffect(() => setProblem((last) => (last?.status === undefined ? undefined : last)), [heardAtMs]);
   const name = encodeURIComponent(node.name);
   const button = (text: string, path: string, off = false, kind = ""): VNode => {
+    const place = path.startsWith("nodes/") ? "drain" : path;
     const press = (): void => {
-      setProblem("");
-      setPending((paths) => [...paths, path]);
+      setProblem(undefined);
+      setPending((places) => [...places, place]);
       void call("POST", path)
-        .catch((error: ApiError) => setProblem(error.message))
+        .catch((error: ApiError) => setProblem(error))
         .finally(() => {
-          setPending((paths) => paths.filter((other) => other !== path));
           refresh();
+          setTimeout(() => setPending((places) => places.filter((other) => other !== place)), SETTLE_MS);
         });
     };
     return (
       <Button
         label={`${text} node ${node.name}`}
-        off={off || pending.includes(path)}
+        off={off || pending.includes(place)}
         kind={kind}
         onPress={press}
       >
@@ -189,7 +189,7 @@ function Actions(props: {
       </div>
       {problem && (
         <p class="problem" role="alert">
-          <Prose text={sentence(problem)} />
+          <Prose text={sentence(problem.message)} />
         </p>
       )}
     </>

@@ -2,10 +2,12 @@
 
 import type { VNode } from "preact";
 import { useEffect } from "preact/hooks";
+import { drainMark } from "../node-facts.ts";
+import { proxyTrouble } from "../proxy-facts.ts";
 import type { Overview } from "../overview.ts";
 import type { ApiError } from "./api.ts";
 import { certificateWarning } from "./certificates.tsx";
-import { clock, sentence } from "./format.ts";
+import { clock, plural, sentence } from "./format.ts";
 import { Prose, type Tone } from "./parts.tsx";
 
 interface Headline {
@@ -35,7 +37,7 @@ function headlineOf(overview: Overview | undefined, error: ApiError | undefined)
     return { tone: "bad", title: "No contact", detail: `${sentence(error.message)}.${shown}` };
   }
   if (!overview) return { tone: "quiet", title: "Loading", detail: "" };
-  const { ready, reason, nodes, drift, failures, certificates, timeMs } = overview;
+  const { ready, reason, nodes, proxies, drift, failures, certificates, timeMs } = overview;
   // Each card has its own reason.
   if (nodes.every(({ state }) => state === "down"))
     return { tone: "bad", title: "Not serving", detail: "Every node is down." };
@@ -49,13 +51,22 @@ function headlineOf(overview: Overview | undefined, error: ApiError | undefined)
     ...nodes.flatMap(({ name, state, brokers }) =>
       state === "up" && brokers.some(({ alive }) => !alive) ? [`a broker of node ${name} is down`] : [],
     ),
+    ...nodes.flatMap((node) =>
+      drainMark(node) === "drain unfinished"
+        ? [`the drain of node ${node.name} did not finish, with ${plural(node.messages!, "message")} left`]
+        : [],
+    ),
+    ...proxies.flatMap((row) => {
+      const trouble = row.retired ? undefined : proxyTrouble(row, proxies);
+      return trouble ? [`proxy ${row.name} ${trouble}`] : [];
+    }),
     ...drift.flatMap(({ node, differences }) =>
       differences.length > 0 ? [`node ${node} differs from the home`] : [],
     ),
     ...failures.map(({ message }) => message),
     ...certificates.flatMap((row) => certificateWarning(row, timeMs) ?? []),
   ];
-  const notes = [...away.map(({ name, state }) => `node ${name} is ${state}`), ...faults];
+  const notes = [...away.map(({ name, state }) => `node ${name} is ${state}`), ...new Set(faults)];
   if (notes.length === 0) {
     const detail =
       ["The node is up.", "Both nodes are up."][nodes.length - 1] ?? `All ${nodes.length} nodes are up.`;

@@ -3,7 +3,7 @@
 import { LATENCY_BUCKETS_MS, type Stats } from "../../core/stats.ts";
 import type { RunningProxy } from "../../proxy/proxy.ts";
 import type { Log } from "../../support/log.ts";
-import { openClients } from "../clients.ts";
+import { openClients } from "../proxies/clients.ts";
 import { byNode, counter, type Family, family, gauge, type Point } from "./families.ts";
 
 type Counter = { [Key in keyof Stats]: Stats[Key] extends number ? Key : never }[keyof Stats];

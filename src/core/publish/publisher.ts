@@ -28,6 +28,7 @@ export interface PublishingClient {
   readonly frameMax: number;
   readonly spreads: boolean;
   readonly wire: Wire;
+  published: number;
   readonly links: Links;
   release(sizeBytes: number): void;
   dismiss(closeReason: CloseReason): void;
@@ -75,6 +76,7 @@ export class Publisher {
     publish.ordinal = this.accepted++;
     this.pending++;
     this.hub.stats.published++;
+    this.client.published++;
     if (this.confirming) this.unsettled.add((publish.sequence = ++this.sequence), true);
     const route = publish.start + EXCHANGE_OFFSET;
     if (publish.bytes[route] === 0 && holdsAt(publish.bytes, route + 2, TAGGED_PREFIX)) untag(publish);

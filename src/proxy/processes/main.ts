@@ -48,6 +48,7 @@ export class MainProcess {
     this.#host = {
       ports,
       allMetrics: () => this.#allMetrics(),
+      allReports: (question) => Promise.all([...this.#members].map((member) => member.report(question))),
       // At any other time, the port waits for the worker's replacement.
       onPortClosed: () => this.#stopping && ports.closeUnused(),
       onWarm: ({ generation, worker, pid }) =>

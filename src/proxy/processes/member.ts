@@ -22,6 +22,7 @@ const READY_POLL_MS = 50;
 export interface MemberHost {
   readonly ports: Ports;
   allMetrics(): Promise<unknown[][]>;
+  allReports(question: unknown): Promise<unknown[]>;
   onPortClosed(): void;
   onWarm(identity: ProcessIdentity): void;
 }
@@ -54,6 +55,7 @@ export class Member implements Taker {
         this.connections--;
       },
       allMetrics: () => host.allMetrics(),
+      allReports: (question) => host.allReports(question),
       finish: async (metrics) => void (this.metrics = metrics),
     });
     this.identity = { mainPid: process.pid, pid: launched.pid, generation, worker };
@@ -90,6 +92,10 @@ export class Member implements Taker {
       .catch(() => {})
       .finally(() => (this.#gathering = undefined));
     await Promise.race([this.#gathering, sleep(METRICS_TIMEOUT_MS)]);
+  }
+
+  report(question: unknown): Promise<unknown> {
+    return Promise.race([this.calls.report(question).catch(() => null), sleep(METRICS_TIMEOUT_MS, null)]);
   }
 
   async stop(): Promise<void> {

@@ -27,6 +27,8 @@ export interface ProxyProcess {
   listen(port: Port, server: Server, address: Address): Promise<Address>;
   /** The lists of metrics of every process, this one included. Absent where there can be no other. */
   allMetrics?(): Promise<unknown[][]>;
+  /** Likewise their reports, which need no node to be up. */
+  allReports?(question: unknown): Promise<unknown[]>;
 }
 
 /** For a proxy that runs inside another program, such as `warren dev`. */

@@ -49,6 +49,8 @@ export interface WorkerCalls {
   /** It closes its clients with 320, and ends. */
   stop(): Promise<void>;
   metrics(): Promise<unknown[]>;
+  /** For `warren status` and the dashboard. Null while it is starting. */
+  report(question: unknown): Promise<unknown>;
 }
 
 export interface MainCalls {
@@ -58,6 +60,8 @@ export interface MainCalls {
   disconnected(): Promise<void>;
   /** A list for each process, and one for what those that have ended had counted. */
   allMetrics(): Promise<unknown[][]>;
+  /** The report of each process that answers in time. */
+  allReports(question: unknown): Promise<unknown[]>;
   /** Its last call. */
   finish(metrics: unknown[]): Promise<void>;
 }

@@ -26,6 +26,7 @@ const RETIRED_POLL_MS = 100;
 interface Service {
   readonly proxy: RunningProxy;
   metrics(): unknown[];
+  report(question: unknown): unknown;
   shutdown(): Promise<void>;
 }
 
@@ -153,6 +154,14 @@ export class ProxyWorker implements WorkerCalls, ProxyProcess {
 
   async metrics(): Promise<unknown[]> {
     return this.#service?.metrics() ?? [];
+  }
+
+  async report(question: unknown): Promise<unknown> {
+    return this.#service?.report(question) ?? null;
+  }
+
+  allReports(question: unknown): Promise<unknown[]> {
+    return this.#main.allReports(question);
   }
 
   allMetrics(): Promise<unknown[][]> {
