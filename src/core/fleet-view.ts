@@ -27,6 +27,8 @@ export interface NodeView {
 export interface ClusterView {
   /** Those that links may use. `run` changes when the links of that one must move. */
   readonly brokers: readonly { readonly address: string; readonly run: number }[];
+  /** Some broker is left out that has not said so or closed its sockets, so its peers may not know yet. */
+  readonly hasSilent: boolean;
   /** Set when an address may lead to any of several brokers: how long a link may then be silent. */
   readonly silenceMs?: number | undefined;
 }

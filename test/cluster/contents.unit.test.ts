@@ -6,7 +6,7 @@ import { mayHoldMessages, readContents, totalMessages } from "../../src/fleet/ra
 import { Management } from "../../src/fleet/rabbit/management.ts";
 import { SYSTEM } from "../../src/fleet/rabbit/system.ts";
 
-type Answers = { queues?: object[]; exchanges?: object[]; refusal?: string };
+type Answers = { queues?: object[]; exchanges?: object[] };
 
 function contentsOf(brokers: Record<string, Answers | undefined>) {
   const url = Object.keys(brokers).map((name) => `amqp://${name}`);
@@ -14,10 +14,8 @@ function contentsOf(brokers: Record<string, Answers | undefined>) {
   const request = async ({ origin, path }: any): Promise<any> => {
     const answers = brokers[new URL(origin).hostname];
     if (!answers) throw new Error("it is down");
-    const body = answers.refusal
-      ? { reason: answers.refusal }
-      : (answers[/^\/api\/(\w+)/.exec(path)![1]] ?? []);
-    return { statusCode: answers.refusal ? 401 : 200, body: { text: async () => JSON.stringify(body) } };
+    const body = answers[/^\/api\/(\w+)/.exec(path)![1]] ?? [];
+    return { statusCode: 200, body: { text: async () => JSON.stringify(body) } };
   };
   const host = { ...SYSTEM, http: () => ({ destroyed: false, request, destroy: async () => {} }) };
   return readContents(new Management(host, node), { host, node, address: node.addresses[0] }, false);
@@ -51,9 +49,4 @@ test("delayed messages are counted on every broker of a cluster", async () => {
   expect(totalMessages(await contentsOf({ one: delayed(0), two: delayed(2), three: delayed(3) }))).toBe(5);
   expect(await contentsOf({ one: delayed(0), two: delayed(0) })).toEqual([]);
   expect(await contentsOf({ one: delayed(0), two: undefined })).toMatchObject([{ counted: false }]);
-});
-
-test("a management API that takes no passwords is named as the cause", async () => {
-  const reading = contentsOf({ one: { refusal: "HTTP access denied: basic auth disabled" } });
-  await expect(reading).rejects.toThrow("management.disable_basic_auth");
 });

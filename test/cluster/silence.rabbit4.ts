@@ -1,6 +1,6 @@
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { endTest, newLedger, startProxy } from "../fleet/harness.ts";
-import { nodeEntry, type Rabbit, startCluster, until } from "../support/index.ts";
+import { nodeEntry, type Rabbit, runCli, startCluster, until } from "../support/index.ts";
 import { declareQuorumQueues, untilWhole } from "../support/quorum.ts";
 import { linksOf, namedClient, startBalancer, untilAllUsed, untilBalanced } from "./support.ts";
 
@@ -49,6 +49,16 @@ test.each(["own", "balanced"])(
     expect(warren.logs.filter(({ level }) => level === "error")).toEqual([]);
   },
 );
+
+test("check says so when the management API takes no passwords", async () => {
+  const warren = await startProxy({ nodes: [brokers[0]] });
+  const set = (value: boolean) =>
+    brokers[0].ctl("eval", `application:set_env(rabbitmq_management, disable_basic_auth, ${value}).`);
+  await set(true);
+  const { stdout } = await runCli(["check", "--config", warren.configFile]);
+  await set(false);
+  expect(stdout).toContain("management.disable_basic_auth");
+});
 
 test("a cluster that has lost its majority is down, though a broker still answers", async () => {
   const warren = await startProxy({ nodes: [nodeEntry(brokers, "cluster")] });

@@ -4,8 +4,8 @@ import { type Sketch, Stage } from "./stage.ts";
 const publish = (routingKey: string): Sketch => ({ name: "basic.publish", routingKey });
 const CONSUME: Sketch = { name: "basic.consume", queue: "jobs", consumerTag: "jobs" };
 
-function useBrokers(stage: Stage, addresses: string[], silenceMs?: number) {
-  const cluster = { brokers: addresses.map((address) => ({ address, run: 0 })), silenceMs };
+function useBrokers(stage: Stage, addresses: string[], more = {}) {
+  const cluster = { brokers: addresses.map((address) => ({ address, run: 0 })), hasSilent: true, ...more };
   const nodes = [{ name: "a", id: "a", mode: "up" as const, generation: 0, cluster }];
   stage.later(() => stage.hub.setFleet({ home: "a", reason: "", nodes }));
 }
@@ -45,6 +45,16 @@ test("a publish that waits for a silent leader is tried again on a new lane, alo
   expect(client.count("basic.nack")).toBe(0);
 });
 
+test("after a broker has died, a publish waits out the election and is not sent twice", () => {
+  const stage = new Stage({ a: "up" });
+  useBrokers(stage, ["one"]);
+  const client = stage.connect();
+  useBrokers(stage, ["two"], { hasSilent: false });
+  client.send(1, publish("jobs"), 1);
+  stage.pass(5000);
+  expect(lanesOf(stage, "basic.publish")).toHaveLength(1);
+});
+
 test("a nack during an election is tried again, and one that lasts reaches the client", () => {
   const { stage, client } = moved();
   client.send(1, publish("jobs"), 1);
@@ -76,7 +86,7 @@ test("a stuck lane that holds a purge is kept, since the purge could still run",
 
 test("behind a balancer, a link finds out for itself that its broker is silent", () => {
   const stage = new Stage({ a: "up" });
-  useBrokers(stage, ["balancer"], 2000);
+  useBrokers(stage, ["balancer"], { silenceMs: 2000 });
   stage.connect().send(1, CONSUME);
   stage.link("a").intercept = () => true;
   stage.pass(5200);

@@ -237,7 +237,7 @@ describe("node states", () => {
     expect(await names(b, "/policies")).toEqual(["later"]);
     const [was, ...since] = fleet.views.slice(before);
     const brokers = was.nodes[0].cluster!.brokers.filter(({ address }) => !address.endsWith(`:${port}`));
-    const moved = { ...was.nodes[0], cluster: { brokers } };
+    const moved = { ...was.nodes[0], cluster: { brokers, hasSilent: true } };
     expect(since).toEqual([{ ...was, nodes: [moved, was.nodes[1]] }]);
   });
 

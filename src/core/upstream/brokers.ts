@@ -23,6 +23,7 @@ export class Brokers {
   silenceMs: number | undefined;
   /** When one last failed. */
   lostAtMs = -Infinity;
+  private silentAtMs = -Infinity;
   private usable: Broker[] = [];
   private turn = 0;
 
@@ -35,6 +36,11 @@ export class Brokers {
     return nowMs - this.lostAtMs < ELECTIONS_MS;
   }
 
+  /** Brokers may still be sending to a leader that will never answer. Behind a balancer, nobody can tell. */
+  mayAwaitSilent(nowMs: number): boolean {
+    return this.silenceMs !== undefined || nowMs - this.silentAtMs < ELECTIONS_MS;
+  }
+
   /** Takes the fleet's word, and returns the brokers that are no longer in it. */
   update(view: ClusterView | undefined, nowMs: number): Broker[] {
     const before = this.usable;
@@ -45,6 +51,7 @@ export class Brokers {
     );
     const failed = before.filter((broker) => !this.usable.includes(broker));
     if (failed.length > 0) this.lostAtMs = nowMs;
+    if (failed.length > 0 && view?.hasSilent) this.silentAtMs = nowMs;
     return failed;
   }
 

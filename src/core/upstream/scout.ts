@@ -69,6 +69,8 @@ export class Scout {
     if (this.consuming.length > 0) this.consuming = this.consuming.filter(({ call }) => !call.done);
     const sinceMs = Math.min(this.trial?.sinceMs ?? Infinity, this.consuming[0]?.sinceMs ?? Infinity);
     if (this.mustStay || this.hub.nowMs - sinceMs < SCOUT_STALL_MS) return false;
+    // An ordinary election answers in the end, and a second try would only be a duplicate.
+    if (!this.brokers.mayAwaitSilent(sinceMs)) return false;
     return calls.every(({ method }) => HARMLESS.has(method.name));
   }
 }

@@ -41,6 +41,8 @@ export class BrokerProbe {
   incarnation = 0;
   /** The broker runs, and turned the login down. */
   refused = false;
+  /** It failed by not answering, and not by refusing or closing connections. */
+  silent = false;
   /** The address may lead to any of several brokers, so one's failure is not the address's. */
   balanced = false;
   version = "";
@@ -121,6 +123,7 @@ export class BrokerProbe {
     // Timers run before sockets are read, so an answer that is already here gets its turn first.
     this.#clock.after(0, () => {
       if (session !== this.#session || session.silentMs < this.#downAfterMs()) return;
+      this.silent = true;
       this.#fail(`has not answered for ${this.#downAfterMs()} ms`, 0);
     });
   };
@@ -172,6 +175,7 @@ export class BrokerProbe {
     const same = this.alive === true && (this.balanced || now - this.#answeredAt < SHORTEST_RESTART_MS);
     this.#answeredAt = now;
     this.alive = true;
+    this.silent = false;
     this.refused = false;
     this.reason = "";
     if (!same) this.incarnation++;

@@ -81,6 +81,7 @@ export class Probe {
         address: formatAddress(address),
         run: incarnation,
       })),
+      hasSilent: this.#brokers.some((broker) => broker.silent || this.#cluster.isCutOff(broker)),
       silenceMs: balanced ? this.#downAfterMs() : undefined,
     };
   }
