@@ -2,13 +2,17 @@
 
 import {
   BODY_FRAME,
+  FRAME_END,
   FRAME_OVERHEAD,
   HEADER_FRAME,
   PAYLOAD_OFFSET,
   frame,
   frameEnd,
   readLong,
+  readLongLong,
   readShort,
+  writeLong,
+  writeShort,
 } from "./frames.ts";
 import { type Method, encodeMethod } from "./methods.ts";
 import { type Field, findField } from "./tables.ts";
@@ -86,15 +90,25 @@ export function withMethod(message: Buffer, method: Method): Buffer {
 /** A copy whose body frames are all full but the last: some clients count on that. */
 export function reframe(message: Buffer, frameMax: number): Buffer {
   const first = frameEnd(message, frameEnd(message, 0));
-  const pieces: Buffer[] = [];
-  for (let offset = first; offset < message.length; offset = frameEnd(message, offset)) {
-    pieces.push(message.subarray(offset + PAYLOAD_OFFSET, frameEnd(message, offset) - 1));
-  }
-  const body = Buffer.concat(pieces);
-  const frames = [message.subarray(0, first)];
+  const bodyBytes = readLongLong(message, frameEnd(message, 0) + PAYLOAD_OFFSET + 4);
   const step = frameMax - FRAME_OVERHEAD;
-  for (let offset = 0; offset < body.length; offset += step) {
-    frames.push(frame(BODY_FRAME, readShort(message, 1), body.subarray(offset, offset + step)));
+  const copy = Buffer.allocUnsafe(first + bodyBytes + Math.ceil(bodyBytes / step) * FRAME_OVERHEAD);
+  let to = message.copy(copy, 0, 0, first);
+  let from = first + PAYLOAD_OFFSET;
+  let fromEnd = frameEnd(message, first) - 1;
+  for (let left = bodyBytes; left > 0; left -= step) {
+    const size = Math.min(left, step);
+    copy[to] = BODY_FRAME;
+    writeShort(copy, to + 1, readShort(message, 1));
+    writeLong(copy, to + 3, size);
+    to += PAYLOAD_OFFSET;
+    for (const toEnd = to + size; to < toEnd;) {
+      if (from === fromEnd) [from, fromEnd] = [from + FRAME_OVERHEAD, frameEnd(message, from + 1) - 1];
+      const copied = message.copy(copy, to, from, Math.min(fromEnd, from + toEnd - to));
+      from += copied;
+      to += copied;
+    }
+    copy[to++] = FRAME_END;
   }
-  return Buffer.concat(frames);
+  return copy;
 }

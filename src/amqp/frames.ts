@@ -69,6 +69,17 @@ export function frame(type: number, channel: number, payload: Buffer): Buffer {
 }
 
 /** A copy that keeps no larger buffer alive. */
+/** Above the size of any read, so a message this large lies in a buffer of its own, which may be kept. */
+export const LARGE_BYTES: number = 257 * 1024;
+
+/** Bytes to keep for long. A plain copy of a few may be cut from a pool, and keep all of that alive. */
+export function keep(bytes: Buffer, start: number, end: number): Buffer {
+  if (end - start >= LARGE_BYTES) return bytes.subarray(start, end);
+  const copy = Buffer.allocUnsafeSlow(end - start);
+  bytes.copy(copy, 0, start, end);
+  return copy;
+}
+
 export function copyOf(bytes: Buffer, start: number, end: number): Buffer {
   return Buffer.from(bytes.subarray(start, end));
 }

@@ -33,12 +33,16 @@ interface Assembly {
   length: number;
   /** Body bytes still to come, or -1 before the header. */
   remaining: number;
+  /** It has room for the whole body. */
+  isReserved?: boolean;
 }
 
 const BASIC_CLASS = 60;
 const SMALLEST_HEADER_PAYLOAD = 14;
-/** An assembly grows with what arrives, so a header that claims a huge body reserves no more than this. */
+/** A larger message grows with what arrives until `reserve` is called, so a header alone reserves little. */
 const FIRST_RESERVE_BYTES = 256 * 1024;
+/** The body frames of the smallest `frame_max`. */
+const SMALLEST_BODY_FRAME = 4088;
 
 function hasContent(id: number): boolean {
   return id === PUBLISH || id === DELIVER || id === RETURN || id === GET_OK;
@@ -65,6 +69,38 @@ export class CommandReader {
   /** Memory held for frames and messages that are not yet whole. */
   get storedBytes(): number {
     return this.assemblyBytes + this.partial.length;
+  }
+
+  /** The size of a message that would have to grow again and again, unless one with room is still coming in. */
+  get wantedBytes(): number {
+    const assembly = this.assemblies && this.outgrown();
+    return assembly ? assembly.length + assembly.remaining : 0;
+  }
+
+  /** Makes room for all of that message at once, which spares its copies. */
+  reserve(): void {
+    const assembly = this.outgrown();
+    if (!assembly) return;
+    const { length, remaining } = assembly;
+    this.resize(assembly, length + remaining + Math.ceil(remaining / SMALLEST_BODY_FRAME) * FRAME_OVERHEAD);
+    assembly.isReserved = true;
+  }
+
+  private outgrown(): Assembly | undefined {
+    let first: Assembly | undefined;
+    for (const assembly of this.assemblies?.values() ?? []) {
+      const { bytes, length, remaining, isReserved } = assembly;
+      if (isReserved) return undefined;
+      if (bytes && length + remaining > Math.max(bytes.length, FIRST_RESERVE_BYTES)) first ??= assembly;
+    }
+    return first;
+  }
+
+  private resize(assembly: Assembly, sizeBytes: number): void {
+    const current = assembly.bytes!;
+    assembly.bytes = Buffer.allocUnsafe(sizeBytes);
+    current.copy(assembly.bytes, 0, 0, assembly.length);
+    this.assemblyBytes += sizeBytes - current.length;
   }
 
   /** Drops what is incomplete and ignores what follows, also the rest of a chunk being read. */
@@ -225,17 +261,13 @@ export class CommandReader {
   /** Where the assembly's next frame goes. It grows to take one of that size, and what should follow it. */
   private roomFor(assembly: Assembly, frameBytes: number, bodyBytesAfter: number): Buffer {
     const needed = assembly.length + frameBytes;
-    const current = assembly.bytes!;
-    if (needed > current.length) {
+    if (needed > assembly.bytes!.length) {
       const expected =
         bodyBytesAfter + Math.ceil(bodyBytesAfter / (this.frameMax - FRAME_OVERHEAD)) * FRAME_OVERHEAD;
       // Small body frames overrun the estimate; a margin keeps that from costing a copy for each.
       const margin = bodyBytesAfter > 0 ? needed >>> 3 : 0;
-      assembly.bytes = Buffer.allocUnsafe(
-        needed + Math.min(expected + margin, Math.max(needed, FIRST_RESERVE_BYTES)),
-      );
-      current.copy(assembly.bytes, 0, 0, assembly.length);
-      this.assemblyBytes += assembly.bytes.length - current.length;
+      const mostBytes = needed + expected > FIRST_RESERVE_BYTES ? assembly.length : Infinity;
+      this.resize(assembly, needed + Math.min(expected + margin, mostBytes));
     }
     return assembly.bytes!.subarray(assembly.length, needed);
   }

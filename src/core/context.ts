@@ -1,3 +1,4 @@
+import type { Budget } from "./budget.ts";
 import type { Host, Settings } from "./host.ts";
 import type { Stats } from "./stats.ts";
 
@@ -5,6 +6,7 @@ import type { Stats } from "./stats.ts";
 export interface Context {
   readonly host: Host;
   readonly settings: Settings;
+  readonly budget: Budget;
   readonly stats: Stats;
   /** The sum of all ticks. */
   readonly nowMs: number;

@@ -62,6 +62,8 @@ export interface Host {
   repair(node: string, reason: string): void;
   /** Has the other proxies note a declare that leads to a stream, given as a frame. `done` comes later. */
   shareStream(vhost: string, method: Buffer, done: () => void): void;
+  /** Whether the node's copy of a queue lately had messages ready, by a count that needs no client's link. */
+  hasReady?(node: string, vhost: string, queue: string): boolean;
   log(level: "debug" | "info" | "warn" | "error", fields: object, message: string): void;
 }
 
@@ -73,7 +75,7 @@ export interface Settings {
   readonly holdForMs: number;
   /** Unconfirmed publishes and waiting commands of one client, past which it is not read. */
   readonly clientBytes: number;
-  /** The same over all clients; and, apart from that, parked, uncommitted and unread bytes over all clients. */
+  /** Every byte of a message that is in memory, over all clients. */
   readonly processBytes: number;
   readonly messageBytes: number;
 }

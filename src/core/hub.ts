@@ -3,6 +3,8 @@ import { type CloseReason, reason } from "../amqp/refusal.ts";
 import { fromText } from "../amqp/text.ts";
 import type { Dialect } from "../translation/dialect.ts";
 import { isAtLeast } from "../translation/dialect.ts";
+import { Budget } from "./budget.ts";
+import { Shedder } from "./client/shedding.ts";
 import { Catalog, type Declaration } from "./publish/catalog.ts";
 import { Destinations } from "./publish/destinations.ts";
 import { ClientSteering } from "./client/steering.ts";
@@ -12,7 +14,7 @@ import type { ClientHub } from "./client/needs.ts";
 import type { FleetView, StreamsView, Topology } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
 import type { Steering } from "./layout.ts";
-import { DEPARTED_CLIENTS, SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
+import { SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
 import { Streams } from "./publish/streams.ts";
 import { LinkPool } from "./upstream/link-pool.ts";
 import { Node } from "./upstream/node.ts";
@@ -36,6 +38,7 @@ export class Hub implements ClientHub {
   readonly queues = new QueueIndex();
   readonly tallies = new Tallies();
   readonly elections: Elections = new Elections(this);
+  readonly budget: Budget = new Budget(this);
   readonly stats = new Stats();
   settings: Settings;
   rules: readonly Rule[];
@@ -49,11 +52,10 @@ export class Hub implements ClientHub {
   serverProperties: Buffer | undefined;
   /** The sum of all ticks. */
   nowMs = 0;
-  heldBytes = 0;
   stopping = false;
   /** While there is no home: the nodes that have kept running since there last was one. */
   private survivors = new Set<Node>();
-  private departedCount = 0;
+  private readonly shedder: Shedder = new Shedder(this);
   private saturatedUntilMs = 0;
   private stop = { fromMs: 0, withinMs: 0 };
   private outage = { sinceMs: 0, text: "no node has been reached yet" };
@@ -76,16 +78,8 @@ export class Hub implements ClientHub {
     return client;
   }
 
-  /** What one client may hold. Once half the process's limit is in use, the other half is shared out evenly. */
-  get allowanceBytes(): number {
-    const { clientBytes, processBytes } = this.settings;
-    const half = processBytes / 2;
-    return this.heldBytes < half ? clientBytes : Math.min(clientBytes, half / this.clients.size);
-  }
-
-  /** Pausing cannot hold back clients that publish once and leave, so past this point new ones are refused. */
-  get isFull(): boolean {
-    return this.heldBytes >= this.settings.processBytes || this.departedCount >= DEPARTED_CLIENTS;
+  get heldBytes(): number {
+    return this.budget.held.bytes;
   }
 
   get isSaturated(): boolean {
@@ -231,8 +225,7 @@ export class Hub implements ClientHub {
     this.nowMs += elapsedMs;
     this.destinations.tick();
     const hasGivenUp = this.outageMs > this.settings.holdForMs;
-    let retainedBytes = 0;
-    this.departedCount = 0;
+    this.budget.departed = 0;
     for (const client of this.clients) {
       try {
         if (hasGivenUp && !client.handshake) client.abandon(this.outageReason());
@@ -241,27 +234,13 @@ export class Hub implements ClientHub {
       } catch (error) {
         client.broken(error);
       }
-      retainedBytes += client.retainedBytes;
-      if (!client.writable && client.heldBytes > 0) this.departedCount++;
+      if (!client.writable && client.heldBytes > 0) this.budget.departed++;
     }
     this.elections.tick();
     this.streams.tick();
     this.pool.tick();
-    if (retainedBytes > this.settings.processBytes) this.shed(retainedBytes);
-  }
-
-  /** Closes the clients that weigh most. Their parked and unread messages go back to the nodes. */
-  private shed(totalBytes: number): void {
-    let excessBytes = totalBytes - this.settings.processBytes;
-    for (const client of [...this.clients].sort((a, b) => b.retainedBytes - a.retainedBytes)) {
-      if (excessBytes <= 0) return;
-      excessBytes -= client.retainedBytes;
-      const text = `${client.retainedBytes} bytes of unread, prefetched or uncommitted messages exceed limits.processBytes`;
-      this.guard(client, () => {
-        client.close(reason("RESOURCE_ERROR", text));
-        client.hangUp();
-      });
-    }
+    this.budget.tick();
+    this.shedder.tick();
   }
 
   /** Runs work for one client. Whatever it throws ends that client and nothing else. */

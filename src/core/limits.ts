@@ -36,8 +36,13 @@ export const LINK_BREAKS = 8;
 /** For a client's link, exclusive queues and consumers to be in place on a node that is not down. */
 export const ATTACH_MS = 30_000;
 export const ATTACH_RETRY_MS = 500;
-/** A node that refuses a login which the home accepted this recently is behind, and is repaired. */
+/** How long a client waits for a node that refuses its login, before it does without or is closed. */
+export const LOCKOUT_MS = 2000;
+/** The same if the home accepted it this recently, when sync may yet bring the user there. */
 export const LOGIN_SYNC_MS = 15_000;
+export const LOCKOUT_RETRY_MS = 60_000;
+/** A little under the time for which RabbitMQ keeps silent before it hangs up on a bad handshake. */
+export const SILENT_CLOSE_MS = 2500;
 /** For a node other than the home to answer a method, after which it is repaired instead. */
 export const FOLLOWER_REPLY_MS = 15_000;
 
@@ -96,6 +101,8 @@ export const REST_SHARE = 10;
 
 /** Output that a client has not read, past which its links are not read either. */
 export const OUTPUT_BYTES = 1 * MiB;
+/** The same once half of `limits.processBytes` is in use. */
+export const TIGHT_OUTPUT_BYTES: number = 64 * KiB;
 /**
  * The same while the client's own input is paused: one that cannot read until its write finishes needs
  * its confirms read from the links. Past this, its input is paused too.
@@ -103,6 +110,12 @@ export const OUTPUT_BYTES = 1 * MiB;
 export const STALLED_OUTPUT_BYTES = 32 * MiB;
 /** Charged for each held command on top of its size, for the objects that track it. */
 export const COMMAND_OVERHEAD_BYTES = 200;
+export const BUFFER_OVERHEAD_BYTES = 300;
+export const PARKED_OVERHEAD_BYTES: number = COMMAND_OVERHEAD_BYTES + BUFFER_OVERHEAD_BYTES;
+/** How far publishes may take the proxy past `limits.processBytes` before clients of any age are refused. */
+export const OVERRUN_BYTES: number = 16 * MiB;
+/** A client that neither finishes nor reads a large message in this time is closed, if others wait for the memory. */
+export const STALLED_MS = 30_000;
 /** Clients that have left and whose publishes wait, each on a link, past which new clients may not publish. */
 export const DEPARTED_CLIENTS = 5000;
 /** The publishes of one uncommitted transaction. */

@@ -3,7 +3,8 @@ import {
   FRAME_END,
   HEARTBEAT,
   METHOD_FRAME,
-  copyOf,
+  LARGE_BYTES,
+  keep,
   frameEnd,
   readShort,
   writeLong,
@@ -11,10 +12,14 @@ import {
   writeShort,
 } from "../amqp/frames.ts";
 import { ACK, EMPTY, type Method, NACK, encodeMethod } from "../amqp/methods.ts";
+import { Gauge, type Total } from "./budget.ts";
 import type { Host, Transport } from "./host.ts";
 
-/** How a delivery or a publish ends. Toward a client, `discard` is a nack. */
-export type Disposition = "ack" | "requeue" | "discard";
+/**
+ * How a delivery or a publish ends. `requeue` and `discard` are nacks. RabbitMQ 4.3 counts a reject toward a
+ * delivery limit, and not a nack, so a client's choice is kept.
+ */
+export type Disposition = "ack" | "requeue" | "discard" | "reject-requeue" | "reject-discard";
 
 const BLOCK_BYTES = 128 * 1024;
 const BLOCKS = 16;
@@ -58,10 +63,15 @@ export class Outbox {
 export class Wire {
   /** Output so far. An offset from `frames` is good until the next call that adds output. */
   buffer = EMPTY;
+  /** Written and not yet taken, as last seen. */
+  readonly backlog: Gauge;
   heartbeatMs = 0;
   /** Set by the owner on input, and read by `tick`: cheaper than a clock. */
   heard = true;
+  /** Its input is not read, for either of the reasons below. */
   paused = false;
+  private isAhead = false;
+  private isWaiting = false;
   private readonly transport: Transport;
   private readonly outbox: Outbox;
   private length = 0;
@@ -74,7 +84,8 @@ export class Wire {
   /** The last frame of the output, when that is a settlement that a later one may absorb. */
   private settlement = { end: -1, channel: 0, tag: 0, disposition: "ack" as Disposition };
 
-  constructor(transport: Transport, outbox: Outbox) {
+  constructor(transport: Transport, outbox: Outbox, backlog: Total) {
+    this.backlog = new Gauge(backlog);
     this.transport = transport;
     this.outbox = outbox;
   }
@@ -104,11 +115,23 @@ export class Wire {
     return at;
   }
 
+  /** As `frames`, but a large message is not copied. It must not change afterwards. */
+  message(channel: number, bytes: Buffer, start: number, end: number): void {
+    if (end - start < LARGE_BYTES || readShort(bytes, start + 1) !== channel)
+      return void this.frames(channel, bytes, start, end);
+    this.write();
+    if (this.open) this.send(bytes.subarray(start, end));
+  }
+
   /**
    * Writes an ack or nack. `completesPrefix` says that no lower tag is unsettled: only then may it
    * absorb the one before it as `multiple`.
    */
   settle(channel: number, tag: number, disposition: Disposition, completesPrefix: boolean): void {
+    if (disposition === "reject-requeue" || disposition === "reject-discard") {
+      const requeue = disposition === "reject-requeue";
+      return this.method(channel, { name: "basic.reject", deliveryTag: tag, requeue });
+    }
     const last = this.settlement;
     const absorbs =
       completesPrefix &&
@@ -157,10 +180,9 @@ export class Wire {
     let kept = false;
     if (length > 0 && this.open) {
       // Behind a backlog the bytes will wait, and a few of them must not keep a whole block alive.
-      const copies = length < buffer.length / 2 && transport.backlogBytes() > 0;
-      transport.write(copies ? copyOf(buffer, 0, length) : buffer.subarray(0, length));
-      kept = !copies && transport.backlogBytes() > 0;
-      this.wrote = true;
+      const copies = length < buffer.length * (7 / 8) && transport.backlogBytes() > 0;
+      this.send(copies ? keep(buffer, 0, length) : buffer.subarray(0, length));
+      kept = !copies && this.backlog.bytes > 0;
     }
     if (this.borrowed) this.outbox.giveBack(kept ? undefined : buffer);
     this.borrowed = false;
@@ -169,7 +191,31 @@ export class Wire {
     this.settlement.end = -1;
   }
 
-  setPaused(paused: boolean): void {
+  private send(bytes: Buffer): void {
+    this.transport.write(bytes);
+    this.backlog.set(this.transport.backlogBytes());
+    this.wrote = true;
+  }
+
+  /** The backlog may have shrunk. */
+  recount(): void {
+    if (this.backlog.bytes > 0) this.backlog.set(this.transport.backlogBytes());
+  }
+
+  /** The peer is ahead of the other side. */
+  setPaused(isAhead: boolean): void {
+    this.isAhead = isAhead;
+    this.applyPause();
+  }
+
+  /** The peer's next message is waiting for memory. */
+  setWaiting(isWaiting: boolean): void {
+    this.isWaiting = isWaiting;
+    this.applyPause();
+  }
+
+  private applyPause(): void {
+    const paused = this.isAhead || this.isWaiting;
     if (paused === this.paused || !this.open) return;
     this.paused = paused;
     if (paused) this.transport.pause();
@@ -182,6 +228,7 @@ export class Wire {
 
   /** Sends a heartbeat when one is due. Returns false once the peer has missed its own. */
   tick(nowMs: number): boolean {
+    this.recount();
     if (this.heard || this.paused) this.heardAtMs = nowMs;
     if (this.wrote) this.wroteAtMs = nowMs;
     this.heard = this.wrote = false;
@@ -194,6 +241,7 @@ export class Wire {
   end(): void {
     if (!this.open) return;
     this.write();
+    this.isWaiting = false;
     this.setPaused(false);
     this.open = false;
     this.transport.end();
@@ -201,6 +249,7 @@ export class Wire {
 
   destroy(): void {
     this.open = false;
+    this.backlog.set(0);
     this.transport.destroy();
   }
 }

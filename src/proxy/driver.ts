@@ -9,6 +9,8 @@ import { sleep } from "../fleet/host.ts";
 import type { Traffic } from "../fleet/traffic.ts";
 import { parseAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
+import { Backlogs } from "./backlogs.ts";
+import { joinElections } from "./electorate.ts";
 import type { Machine } from "./machine.ts";
 import type { Dialect } from "../translation/dialect.ts";
 import { streamTraffic } from "./stream-traffic.ts";
@@ -34,6 +36,7 @@ export class Driver implements Host, Traffic {
   readonly hub: Hub;
   readonly fleet: Fleet;
   readonly streams: Traffic["streams"];
+  private readonly backlogs: Backlogs;
   private readonly logger: Log;
   private readonly machine: Machine;
   private cancelTick: (() => void) | undefined;
@@ -44,6 +47,8 @@ export class Driver implements Host, Traffic {
     this.hub = new Hub(this, settingsOf(config));
     this.streams = streamTraffic(this.hub);
     this.fleet = new Fleet({ host: machine, nodes: config.nodes, health: config.health, log, traffic: this });
+    joinElections(this.hub.elections, this.fleet.peers, machine.clock);
+    this.backlogs = new Backlogs(this.fleet, machine.clock);
   }
 
   async start(): Promise<void> {
@@ -107,6 +112,10 @@ export class Driver implements Host, Traffic {
 
   repair(node: string, reason: string): void {
     this.fleet.repair(node, reason);
+  }
+
+  hasReady(node: string, vhost: string, queue: string): boolean {
+    return this.backlogs.hasReady(node, vhost, queue);
   }
 
   log(level: "debug" | "info" | "warn" | "error", fields: object, message: string): void {

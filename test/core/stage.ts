@@ -28,7 +28,16 @@ const BLANKS = {
 };
 const TUNE = { channelMax: 2047, frameMax: 131072, heartbeat: 0 };
 const CAN_BE_BLOCKED = encodeTable([
-  ["capabilities", { type: "F", value: encodeTable([["connection.blocked", TRUE]]) }],
+  [
+    "capabilities",
+    {
+      type: "F",
+      value: encodeTable([
+        ["connection.blocked", TRUE],
+        ["consumer_cancel_notify", TRUE],
+      ]),
+    },
+  ],
 ]);
 
 /** The far end of one of the core's sockets. */

@@ -226,6 +226,10 @@ class Simulation {
     for (const client of this.openClients) client.close();
     this.settle("closing the clients", () => hubs.every((hub) => hub.clients.size + hub.pool.size === 0));
     world.check(
+      hubs.every((hub) => hub.budget.totalBytes === 0),
+      "memory is still counted",
+    );
+    world.check(
       hubs.every((hub) =>
         hub.nodes.every((node) => node.unconfirmed === 0 && node.links === 0 && node.logins === 0),
       ),

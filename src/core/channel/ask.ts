@@ -72,6 +72,8 @@ export function* askOthers(channel: Channel, asked: Node, method: Method): Task<
       if (!call || call.lost) call = channel.laneOn(node)?.call(method);
       if (call) calls.set(node, call);
       if (call?.done) continue;
+      // A count changes nothing, so a node that refuses this client's login has missed nothing.
+      if (!call && "passive" in method && method.passive && client.links.lockoutOn(node)) continue;
       // A link under an alarm is not read. A removal that ran late could undo what was made since, so it is
       // awaited. An addition is left to repair, and a count is done without.
       if (call?.lane.link.blocked === undefined) awaited.push(node);

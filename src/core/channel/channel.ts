@@ -128,14 +128,15 @@ export class Channel implements LaneOwner {
     // Never confirmed, so the client sends it again, once, through another proxy.
     this.deaf ||= this.client.refusesPublishes && this.publisher.confirming;
     if (this.deaf) return;
-    if (this.hub.isFull && this.client.isYoung) {
+    if (this.hub.budget.refusesPublish(this.client.isYoung)) {
       refuse(
         "RESOURCE_ERROR",
         "Warren holds all the unconfirmed publishes that it can: the nodes are blocked or down",
         PUBLISH,
       );
     }
-    const publish = new Publish(bytes, start, end);
+    if (this.stage !== "open") return;
+    const publish = new Publish(bytes, start, end, this.client.account.chunkOf(bytes));
     if (!this.isIdle || this.transaction) return this.enqueue(publish);
     this.client.hold(publish.costBytes);
     this.publisher.accept(publish);
@@ -216,7 +217,10 @@ export class Channel implements LaneOwner {
 
   dropCommands(): void {
     this.order.refused = true;
-    for (const command of this.commands.extract()) this.client.release(command.costBytes);
+    for (const command of this.commands.extract()) {
+      this.client.release(command.costBytes);
+      if (command instanceof Publish) command.unpin();
+    }
   }
 
   private closeRequested(): void {
@@ -312,7 +316,7 @@ export class Channel implements LaneOwner {
     if (!this.writable) return;
     const lent = bytes.subarray(start, end);
     const message = lane.link.frameMax === frameMax ? lent : reframe(lent, frameMax);
-    wire.frames(this.number, message, 0, message.length);
+    wire.message(this.number, message, 0, message.length);
   }
 
   cancelled(lane: Lane, consumerTag: string): void {

@@ -82,15 +82,19 @@ function* perform(channel: Channel, method: Method): Task<Method | undefined | v
     case "basic.ack":
       return channel.deliveries.settle(method.deliveryTag, method.multiple, "ack", id);
     case "basic.nack":
-    case "basic.reject": {
-      const multiple = method.name === "basic.nack" && method.multiple;
       return channel.deliveries.settle(
         method.deliveryTag,
-        multiple,
+        method.multiple,
         method.requeue ? "requeue" : "discard",
         id,
       );
-    }
+    case "basic.reject":
+      return channel.deliveries.settle(
+        method.deliveryTag,
+        false,
+        method.requeue ? "reject-requeue" : "reject-discard",
+        id,
+      );
 
     case "confirm.select":
       if (channel.transaction) refuse("PRECONDITION_FAILED", "cannot switch from tx to confirm mode", id);

@@ -92,6 +92,7 @@ function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally
   for (const [node, changes] of others) {
     const call = calls.find(({ lane }) => lane.node === node);
     const messages = call ? messageCount(call) : 0;
+    channel.client.links.lockoutOn(node)?.polls(queue);
     tally.note(node, { messages, atMs, changes });
     if (messages > 0 || (call && enqueuing.includes(call.lane))) holders.push(node);
   }

@@ -10,7 +10,6 @@ import type { Tallies } from "./tallies.ts";
 
 export interface ChannelHub extends PublishHub, ConsumeHub {
   readonly tallies: Tallies;
-  readonly isFull: boolean;
 }
 
 export interface ChannelClient extends PublishingClient, ConsumingClient {

@@ -25,6 +25,8 @@ export class Transaction {
 
   /** A missing exchange fails the channel now, as on RabbitMQ, and not halfway through the commit. */
   *add(publish: Publish): Task {
+    // Or its read buffer would count as held, and could pause the client ahead of its commit.
+    publish.detach();
     if (this.sizeBytes + publish.costBytes > TRANSACTION_BYTES) {
       refuse("PRECONDITION_FAILED", `transaction is larger than ${TRANSACTION_BYTES} bytes`, PUBLISH);
     }
@@ -35,7 +37,7 @@ export class Transaction {
     }
     this.publishes.push(publish);
     this.sizeBytes += publish.costBytes;
-    this.channel.client.storedBytes += publish.costBytes;
+    this.channel.client.account.stored.add(publish.costBytes);
   }
 
   /** Acks go after the publishes are confirmed: a failure in between repeats work, and loses none. */
@@ -62,7 +64,7 @@ export class Transaction {
 
   private takePublishes(): Publish[] {
     const { publishes } = this;
-    this.channel.client.storedBytes -= this.sizeBytes;
+    this.channel.client.account.stored.add(-this.sizeBytes);
     this.publishes = [];
     this.sizeBytes = 0;
     this.checkedExchanges.clear();

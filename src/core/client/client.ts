@@ -2,6 +2,7 @@ import { EMPTY, type Method, decodeMethod, idOf } from "../../amqp/methods.ts";
 import { CommandReader, type CommandSink } from "../../amqp/reader.ts";
 import { type CloseReason, Refusal, reason, refuse } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
+import { Account, Intake } from "../budget.ts";
 import { Channel } from "../channel/channel.ts";
 import { Handshake } from "./handshake.ts";
 import type { Origin, Peer, Transport } from "../host.ts";
@@ -12,6 +13,7 @@ import {
   HANDSHAKE_BYTES,
   OUTPUT_BYTES,
   STALLED_OUTPUT_BYTES,
+  TIGHT_OUTPUT_BYTES,
   YOUNG_CLIENT_MS,
 } from "../limits.ts";
 import type { Session } from "../upstream/link.ts";
@@ -35,6 +37,7 @@ export class Client implements Peer, CommandSink {
   readonly origin: Origin;
   readonly wire: Wire;
   readonly reader: CommandReader;
+  readonly account: Account;
   readonly links: Links;
   readonly owned: OwnedTopology = new OwnedTopology(this);
   /** Every channel that still has work, whether or not it still has its number. */
@@ -50,14 +53,11 @@ export class Client implements Peer, CommandSink {
   openedAtMs = Infinity;
   published = 0;
   delivered = 0;
-  /** Unconfirmed publishes and waiting commands. Past its share, it is not read. */
-  heldBytes = 0;
-  /** Parked and uncommitted messages, which only the client can free, so pausing it would not help. */
-  storedBytes = 0;
   /** It is about to be closed, and no publish is taken that it would send again. */
   refusesPublishes = false;
   /** It is behind in reading, so its links are not read either. */
   linksPaused = false;
+  private readonly intake: Intake;
   private readonly numbered = new Map<number, Channel>();
   private socket: Socket = "open";
   private socketDeadlineMs = Infinity;
@@ -71,8 +71,10 @@ export class Client implements Peer, CommandSink {
   constructor(hub: ClientHub, transport: Transport, origin: Origin) {
     this.hub = hub;
     this.origin = origin;
-    this.wire = new Wire(transport, hub.outbox);
+    this.wire = new Wire(transport, hub.outbox, hub.budget.outbound.backlog);
     this.reader = new CommandReader(this, HANDSHAKE_BYTES, hub.settings.messageBytes);
+    this.account = new Account(hub.budget);
+    this.intake = new Intake(hub.budget, hub.budget.inbound, this.reader, this.wire);
     this.links = new Links(hub, this);
     this.handshake = new Handshake(this);
   }
@@ -93,9 +95,19 @@ export class Client implements Peer, CommandSink {
     return this.isRunning && (!this.isYoung || this.owned.hasExclusive);
   }
 
+  /** Past its allowance, it is not read. */
+  get heldBytes(): number {
+    return this.account.held.bytes;
+  }
+
+  get storedBytes(): number {
+    return this.account.stored.bytes;
+  }
+
   /** All that is in memory for it and that pausing it would not free. */
   get retainedBytes(): number {
-    return this.storedBytes + this.reader.storedBytes + this.wire.backlogBytes;
+    const arriving = this.links.all().reduce((sum, { intake }) => sum + intake.bytes, 0);
+    return this.storedBytes + this.intake.bytes + arriving + this.wire.backlog.bytes;
   }
 
   describe(): { address: string; user?: string; vhost?: string; name?: string } {
@@ -128,6 +140,12 @@ export class Client implements Peer, CommandSink {
     for (const channel of this.channels) channel.dropCommands();
   }
 
+  get consumedQueues(): string[] {
+    return [...this.channels].flatMap(({ consumers }) =>
+      [...consumers.byTag.values()].map(({ queue }) => queue),
+    );
+  }
+
   consumes(queue: string): boolean {
     return this.hub.queues.isConsumedBy(this, queue);
   }
@@ -141,6 +159,7 @@ export class Client implements Peer, CommandSink {
 
   isAttached(node: Node): boolean {
     if (!this.isRunning || this.refusalBy(node) !== undefined) return true;
+    if (this.links.lockoutOn(node)) return !this.owned.hasExclusive;
     if (this.needsEveryLink && !this.links.isRestored(node)) return false;
     return [...this.channels].every((channel) => channel.consumers.isAttached(node));
   }
@@ -150,7 +169,9 @@ export class Client implements Peer, CommandSink {
     this.wire.heard = true;
     try {
       this.reader.push(chunk, this.handshake?.stage === "header" ? this.handshake.readHeader(chunk) : 0);
-      this.handshake?.checkSize();
+      this.account.endRead();
+      if (this.handshake) this.handshake.checkSize();
+      else this.intake.update();
       this.applyPressure();
     } catch (error) {
       // What follows cannot be framed, so a close-ok would go unnoticed.
@@ -209,7 +230,7 @@ export class Client implements Peer, CommandSink {
   private updateSecret(method: Method<"connection.update-secret">): void {
     this.login!.setPassword(method.secret.toString("latin1"));
     this.reusableLinks = false;
-    for (const link of this.links.all()) link.updateSecret(method);
+    this.links.updateSecret(method);
     this.secretsOwed++;
     this.wake();
   }
@@ -242,8 +263,7 @@ export class Client implements Peer, CommandSink {
   }
 
   hold(sizeBytes: number): void {
-    this.heldBytes += sizeBytes;
-    this.hub.heldBytes += sizeBytes;
+    this.account.held.add(sizeBytes);
   }
 
   release(sizeBytes: number): void {
@@ -253,12 +273,17 @@ export class Client implements Peer, CommandSink {
   /** Stops reading whichever side is ahead of the other, and resumes at half the limit. */
   applyPressure(): void {
     const { wire } = this;
+    const { budget, clients } = this.hub;
+    wire.recount();
+    budget.admit();
     const backlogBytes = wire.backlogBytes;
     const share = wire.paused ? 0.5 : 1;
     const isAhead =
-      this.heldBytes > this.hub.allowanceBytes * share || backlogBytes > STALLED_OUTPUT_BYTES * share;
+      this.heldBytes > budget.allowanceBytes(clients.size) * share ||
+      backlogBytes > STALLED_OUTPUT_BYTES * share;
     wire.setPaused(isAhead && !this.leaving);
-    const mostBytes = wire.paused && this.heldBytes > 0 ? STALLED_OUTPUT_BYTES : OUTPUT_BYTES;
+    const usualBytes = budget.isTight ? TIGHT_OUTPUT_BYTES : OUTPUT_BYTES;
+    const mostBytes = wire.paused && this.heldBytes > 0 ? STALLED_OUTPUT_BYTES : usualBytes;
     const isBehind = backlogBytes > mostBytes;
     if (isBehind || this.linksPaused) this.links.setPaused(isBehind);
     this.linksPaused = isBehind;
@@ -274,7 +299,7 @@ export class Client implements Peer, CommandSink {
     this.handshake?.advance();
     for (const channel of this.channels) channel.wake();
     this.tellBlocked();
-    while (this.secretsOwed > 0 && this.links.all().every((link) => link.secretsPending < this.secretsOwed)) {
+    while (this.secretsOwed > 0 && this.links.secretsAccepted(this.secretsOwed - 1)) {
       this.secretsOwed--;
       if (this.writable) this.wire.method(0, { name: "connection.update-secret-ok" });
     }
@@ -297,6 +322,7 @@ export class Client implements Peer, CommandSink {
 
   tick(): void {
     const { nowMs } = this.hub;
+    this.wire.recount();
     if (nowMs >= this.socketDeadlineMs) {
       if (this.socket === "close-received") this.answerClose();
       else if (this.socket === "hung-up") this.closed();
@@ -379,6 +405,7 @@ export class Client implements Peer, CommandSink {
     if (this.socket === "hung-up" || this.socket === "closed") return;
     this.setSocket("hung-up", FAREWELL_MS);
     this.reader.stop();
+    this.intake.update();
     this.wire.end();
     this.leave();
   }
@@ -387,6 +414,7 @@ export class Client implements Peer, CommandSink {
     if (this.socket === "closed") return;
     this.setSocket("closed", Infinity);
     this.reader.stop();
+    this.intake.update();
     this.wire.destroy();
     this.hub.guard(this, () => this.leave());
   }

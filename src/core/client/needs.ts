@@ -8,9 +8,7 @@ import type { Client } from "./client.ts";
 
 export interface ClientHub extends ChannelHub, LinksHub {
   readonly clients: Set<Client>;
-  readonly allowanceBytes: number;
   readonly outageMs: number;
-  heldBytes: number;
   outageReason(): CloseReason;
   accepted(client: Client, method: Method): void;
   guard(client: Client, work: () => void): void;

@@ -28,6 +28,9 @@ export class Place {
   waitingSinceMs: number | undefined;
   rationedAtMs = -Infinity;
   deliveredAtMs = -Infinity;
+  vacatedAtMs = -Infinity;
+  /** It takes seats to keep the node's copy from expiring, also while the queue is shut there. */
+  isRenewing = false;
   /** The queue is shut on the node and the seat must stay, so its deliveries wait in the proxy. */
   holdsBack = false;
   /** The node has refused or cancelled the consumer. */

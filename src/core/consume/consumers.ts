@@ -126,8 +126,19 @@ export class Consumers {
     const { consumer, seat, failure } = place;
     const { hub } = this.channel;
     const { nowMs } = hub;
-    place.holdsBack = consumer.isPinned && !consumer.noAck && !consumer.mayUse(lane.node);
-    if (seat) {
+    const needsRenewal = !failure && this.plan.needsRenewal(place);
+    place.isRenewing ||= needsRenewal;
+    place.holdsBack =
+      (consumer.isPinned || place.isRenewing) && !consumer.noAck && !consumer.mayUse(lane.node);
+    if (needsRenewal && !(this.plan.wantsSeat(place) && this.plan.shareFor(place) !== undefined)) {
+      this.incomplete = consumer.hasLeftSeat = true;
+      this.seat(place, lane, 1);
+    } else if (seat && this.plan.hasOutgrown(seat)) {
+      // In this order, or the node would delete the queue.
+      consumer.hasLeftSeat = true;
+      this.seat(place, lane);
+      seat.leave();
+    } else if (seat) {
       if (seat.state !== "filling" && !this.plan.mustLeave(place)) return;
       this.incomplete = consumer.hasLeftSeat = true;
       if (consumer.isCounted && !consumer.noAck) seat.leaveWhenStill(nowMs);
@@ -163,11 +174,10 @@ export class Consumers {
   }
 
   /** Undefined while the place has to wait, for credit or for its tag. */
-  seat(place: Place, lane: Lane): Call | undefined {
+  seat(place: Place, lane: Lane, share: number | undefined = this.plan.shareFor(place)): Call | undefined {
     const { consumer, node } = place;
     const { hub } = this.channel;
     const seats = this.on(lane);
-    const share = this.plan.shareFor(place);
     this.awaitsCredit ||= share === undefined;
     if (share === undefined || (!consumer.hasLeftSeat && seats.has(consumer.tag))) return undefined;
     const tag = consumer.hasLeftSeat ? seats.freshTag(consumer.tag) : consumer.tag;
@@ -286,9 +296,12 @@ export class Consumers {
   /** Has the lookout watch the nodes where the consumer has no seat, or too small a one to keep up. */
   private watch(consumer: Consumer): void {
     const { hub, client, lanes } = this.channel;
+    if (consumer.isPinned && consumer.unacked > 0)
+      this.incomplete ||= consumer.seats.some((seat) => this.plan.hasOutgrown(seat));
     if (consumer.isPinned || consumer.state !== "active") return;
     for (const [node, lane] of lanes) {
       const place = consumer.place(node);
+      this.incomplete ||= this.plan.needsRenewal(place);
       const wanted = consumer.isRationed && consumer.mayUse(node);
       if (place.seat) {
         const isBusy = place.seat.held > 0 || hub.nowMs - place.deliveredAtMs < BUSY_MS;

@@ -1,5 +1,12 @@
 import { reframe, replyToOffset, withReplyTo } from "../../amqp/content.ts";
-import { ARGUMENTS_OFFSET, copyOf, frameEnd, readLongLong, writeLongLong } from "../../amqp/frames.ts";
+import {
+  ARGUMENTS_OFFSET,
+  LARGE_BYTES,
+  keep,
+  frameEnd,
+  readLongLong,
+  writeLongLong,
+} from "../../amqp/frames.ts";
 import { type Method, decodeMethod } from "../../amqp/methods.ts";
 import { refuse } from "../../amqp/refusal.ts";
 import { holdsAt, shortStringAt } from "../../amqp/text.ts";
@@ -7,7 +14,7 @@ import type { ConsumingChannel } from "./needs.ts";
 import type { Consumer } from "./consumer.ts";
 import type { Seat } from "./seat.ts";
 import type { Lane } from "../upstream/lane.ts";
-import { DEEP_WINDOW, HELD_BACK_MESSAGES } from "../limits.ts";
+import { DEEP_WINDOW, HELD_BACK_MESSAGES, PARKED_OVERHEAD_BYTES } from "../limits.ts";
 import { REPLY_PREFIX, tagReplyAddress } from "../publish/reply-address.ts";
 import { SequenceMap } from "../sequence-map.ts";
 import type { Disposition } from "../wire.ts";
@@ -92,8 +99,8 @@ export class Deliveries {
     if (!place.holdsBack && consumer.parked.length === 0 && this.hasCredit(consumer)) {
       return this.forward(lane, seat, bytes, start, end, this.register(delivery));
     }
-    delivery.message = copyOf(bytes, start, end);
-    this.channel.client.storedBytes += end - start;
+    delivery.message = keep(bytes, start, end);
+    this.channel.client.account.stored.add(end - start + PARKED_OVERHEAD_BYTES);
     if (!place.holdsBack) return this.park(consumer, delivery);
     consumer.heldBack.push(delivery);
     // With no prefetch nothing else bounds them, and order gives way to memory.
@@ -170,12 +177,12 @@ export class Deliveries {
       rewritten = reframe(rewritten ?? bytes.subarray(start, end), client.frameMax);
     if (rewritten) [bytes, start, end] = [rewritten, 0, rewritten.length];
     const consumerTag = seat?.place.consumer.tag;
-    if (seat?.tag === consumerTag) {
+    if (seat?.tag === consumerTag && end - start < LARGE_BYTES) {
       const at = client.wire.frames(number, bytes, start, end);
       writeLongLong(client.wire.buffer, at + ARGUMENTS_OFFSET + (seat ? 1 + seat.tag.length : 0), tag);
     } else {
       client.wire.method(number, { ...decodeMethod(bytes, start), consumerTag, deliveryTag: tag } as Method);
-      client.wire.frames(number, bytes, frameEnd(bytes, start), end);
+      client.wire.message(number, bytes, frameEnd(bytes, start), end);
     }
     hub.stats.delivered++;
     client.delivered++;
@@ -253,7 +260,7 @@ export class Deliveries {
   private takeMessage(delivery: Delivery): Buffer {
     const message = delivery.message!;
     delivery.message = undefined;
-    this.channel.client.storedBytes -= message.length;
+    this.channel.client.account.stored.add(-message.length - PARKED_OVERHEAD_BYTES);
     return message;
   }
 }

@@ -11,6 +11,10 @@ export class Sighting {
   answeredAtMs = -Infinity;
   askedAtMs = -Infinity;
 
+  get isEmpty(): boolean {
+    return this.answeredAtMs > -Infinity && this.readySinceMs === Infinity;
+  }
+
   hasReady(nowMs: number): boolean {
     return this.ready > 0 && nowMs - this.answeredAtMs <= TURN_MS;
   }
@@ -22,7 +26,7 @@ export class Sighting {
 
 /**
  * Watches one queue on the nodes where its consumers have no seat, for all of them at once. It finds waiting
- * messages, notices a delete, and keeps the copy from expiring, as a consumer there would.
+ * messages, notices a delete, and keeps a classic queue's copy from expiring.
  */
 export class Lookout {
   private readonly clock: { readonly nowMs: number };

@@ -2,6 +2,7 @@
 
 import type { Method } from "../../amqp/methods.ts";
 import type { CloseReason } from "../../amqp/refusal.ts";
+import type { Account } from "../budget.ts";
 import type { Context } from "../context.ts";
 import type { Catalog } from "../publish/catalog.ts";
 import type { Streams } from "../publish/streams.ts";
@@ -27,7 +28,7 @@ export interface ConsumingClient {
   readonly frameMax: number;
   readonly wire: Wire;
   readonly links: { isComing(node: Node): boolean; wake(): void };
-  storedBytes: number;
+  readonly account: Account;
   delivered: number;
   can(capability: string): boolean;
   consumerEnded(queue: string): void;

@@ -3,6 +3,7 @@ import type { Node } from "../upstream/node.ts";
 import type { Consumer, Place } from "./consumer.ts";
 import type { ConsumingChannel } from "./needs.ts";
 import { Rations } from "./rations.ts";
+import type { Seat } from "./seat.ts";
 
 /**
  * Says on which nodes each of a channel's consumers should have a seat, and with what share of its prefetch.
@@ -145,6 +146,13 @@ export class Plan {
     return this.rations.get(consumer)?.misfits(place) ?? seat!.share !== consumer.prefetch;
   }
 
+  /** Whether a pinned consumer's seat is full while the global limit that gave it its share has been raised. */
+  hasOutgrown({ place, state, share, held }: Seat): boolean {
+    const { isPinned, method, parked } = place.consumer;
+    if (!isPinned || method.exclusive || state !== "live" || share === 0 || held < share) return false;
+    return parked.length === 0 && (this.shareFor(place) || Infinity) > share;
+  }
+
   /** The prefetch of a seat taken now, or undefined if there is no credit for one. */
   shareFor(place: Place): number | undefined {
     const { consumer } = place;
@@ -153,6 +161,21 @@ export class Plan {
     // With no limit on the node, there would be none to what is parked.
     const global = this.globalOnNodes === 0 && !consumer.noAck ? this.channel.deliveries.globalPrefetch : 0;
     return consumer.prefetch || global;
+  }
+
+  /**
+   * Only a consumer keeps a quorum queue from expiring, so a place takes a seat for a moment now and then. If
+   * messages are ready there, one may be parked, which is put off for as long as is safe.
+   */
+  needsRenewal(place: Place): boolean {
+    const { consumer, node } = place;
+    if (!consumer.isCounted || place.seat || consumer.role !== "serving" || !consumer.isProven) return false;
+    const { hub, client } = this.channel;
+    const dueMs = (hub.catalog.queue(client.vhost, consumer.queue)?.expiresMs ?? Infinity) / 3;
+    if (dueMs === Infinity || hub.nowMs - place.vacatedAtMs < dueMs) return false;
+    if (place.left.some((seat) => seat.lingers)) return false;
+    const isEmpty = hub.queues.lookout(client.vhost, consumer.queue)?.on(node)?.isEmpty;
+    return isEmpty || hub.host.clockMs() - consumer.startedAtMs >= dueMs;
   }
 
   /** Whether the place has less than all the credit there is. */

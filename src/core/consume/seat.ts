@@ -84,7 +84,8 @@ export class Seat implements Source {
     if (this.state === "gone") return;
     this.state = "gone";
     this.seats.forget(this);
-    this.place.seat = undefined;
+    if (this.place.seat === this) this.place.seat = undefined;
+    this.place.vacatedAtMs = this.place.consumer.channel.hub.nowMs;
     this.place.left = [...this.place.left, this].filter((seat) => seat.lingers);
     this.place.consumer.channel.consumers.incomplete = true;
   }

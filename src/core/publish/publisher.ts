@@ -130,11 +130,13 @@ export class Publisher {
     }
     if (!node || !hub.home) return false;
     let lane = channel.laneOn(node);
-    if (!lane && client.links.gaveUpOn(node)) {
+    const lockout = lane ? undefined : client.links.lockoutOn(node);
+    if (!lane && (client.links.gaveUpOn(node) || lockout?.hasLasted)) {
       // A direct reply or a stream's message is of no use on another node.
       const other = placement !== undefined ? client.links.anyForPublishes() : undefined;
-      if (!other) return this.abandon(publish);
-      lane = channel.laneOn(other);
+      if (!other && client.links.gaveUpOn(node)) return this.abandon(publish);
+      if (!other) lockout!.isAwaited = true;
+      lane = other && channel.laneOn(other);
     }
     if (!lane || lane.scout?.admits(publish, lane.publishes.size) === false) return false;
     if (publish.isRequest && !channel.consumers.takesRepliesOn(lane)) forgoReply(publish);
@@ -180,6 +182,7 @@ export class Publisher {
     const { sequence } = publish;
     this.pending--;
     this.client.release(publish.costBytes);
+    publish.unpin();
     if (accepted) this.hub.stats.confirmed++;
     else {
       this.hub.stats.nacked++;
@@ -201,6 +204,7 @@ export class Publisher {
   private abandon(publish: Publish): true {
     this.pending--;
     this.client.release(publish.costBytes);
+    publish.unpin();
     this.hasAbandoned = true;
     this.hub.stats.abandoned++;
     return true;

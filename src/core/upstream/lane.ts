@@ -1,5 +1,5 @@
 import { reframe } from "../../amqp/content.ts";
-import { ARGUMENTS_OFFSET, copyOf, methodIdAt, readLongLong } from "../../amqp/frames.ts";
+import { ARGUMENTS_OFFSET, LARGE_BYTES, copyOf, methodIdAt, readLongLong } from "../../amqp/frames.ts";
 import { ACK, DELIVER, GET_OK, type Method, NACK, RETURN, decodeMethod } from "../../amqp/methods.ts";
 import { type CloseReason, NORMAL_CLOSE } from "../../amqp/refusal.ts";
 import { Call } from "./call.ts";
@@ -103,9 +103,9 @@ export class Lane {
     if (this.nextSequence === 1) wire.method(this.number, { name: "confirm.select", nowait: true });
     if (frameMax < clientFrameMax) {
       const message = reframe(publish.bytes.subarray(publish.start, publish.end), frameMax);
-      wire.frames(this.number, message, 0, message.length);
+      wire.message(this.number, message, 0, message.length);
     } else {
-      wire.frames(this.number, publish.bytes, publish.start, publish.end);
+      wire.message(this.number, publish.bytes, publish.start, publish.end);
     }
     this.node.changes++;
     this.publishes.add(this.nextSequence, publish);
@@ -197,7 +197,8 @@ export class Lane {
     this.taken = Math.max(this.taken, call.nextSequence - 1);
     if (method.name === "queue.purge-ok" || method.name === "queue.delete-ok") this.node.changes++;
     call.reply = method;
-    if (id === GET_OK) call.message = copyOf(bytes, start, end);
+    if (id === GET_OK)
+      call.message = end - start < LARGE_BYTES ? copyOf(bytes, start, end) : bytes.subarray(start, end);
     call.finish();
     this.owner?.wake();
   }

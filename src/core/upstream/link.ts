@@ -1,9 +1,11 @@
-import { PROTOCOL_HEADER } from "../../amqp/frames.ts";
-import { type Method, type MethodName, decodeMethod } from "../../amqp/methods.ts";
+import { FRAME_OVERHEAD, PROTOCOL_HEADER } from "../../amqp/frames.ts";
+import { type Method, type MethodName, decodeMethod, encodeMethod, idOf } from "../../amqp/methods.ts";
 import { CommandReader, type CommandSink } from "../../amqp/reader.ts";
-import { type CloseReason, NORMAL_CLOSE, Refusal } from "../../amqp/refusal.ts";
+import { type CloseReason, NORMAL_CLOSE, Refusal, reason } from "../../amqp/refusal.ts";
 import { translateMethod } from "../../translation/methods.ts";
 import type { Origin, Peer } from "../host.ts";
+import { isAtLeast } from "../../translation/dialect.ts";
+import { Intake } from "../budget.ts";
 import type { Broker } from "./brokers.ts";
 import { Lane, type LaneOwner } from "./lane.ts";
 import {
@@ -13,6 +15,7 @@ import {
   LINK_FRAME_MAX,
   LINK_HEARTBEAT_S,
   LOOK_MS,
+  SILENT_CLOSE_MS,
   SMALLEST_FRAME_MAX,
 } from "../limits.ts";
 import type { Node } from "./node.ts";
@@ -74,6 +77,7 @@ export class Link implements Peer, CommandSink {
   /** Undefined unless the node is a cluster. */
   readonly broker: Broker | undefined;
   readonly wire: Wire;
+  readonly intake: Intake;
   readonly reader: CommandReader = new CommandReader(this, LARGEST_FRAME_BYTES, Infinity);
   owner: LinkOwner;
   stage: Stage = "connecting";
@@ -96,6 +100,7 @@ export class Link implements Peer, CommandSink {
   private hasScouts = false;
   private side: Lane | undefined;
   private sideUsedAtMs = 0;
+  private loginBytes = 0;
   private deadlineMs: number;
   /** It counts among its node's logins under way. */
   private loggingIn: boolean;
@@ -112,7 +117,8 @@ export class Link implements Peer, CommandSink {
     node.links++;
     hub.stats.linksOpened++;
     const route = { broker: this.broker?.address, origin: owner.origin };
-    this.wire = new Wire(hub.host.connect(node.name, this, route), hub.outbox);
+    this.wire = new Wire(hub.host.connect(node.name, this, route), hub.outbox, hub.budget.inbound.backlog);
+    this.intake = new Intake(hub.budget, hub.budget.outbound, this.reader, this.wire);
     this.wire.raw(PROTOCOL_HEADER);
   }
 
@@ -180,6 +186,7 @@ export class Link implements Peer, CommandSink {
       const confirmedBefore = stats.confirmed;
       this.commands = 0;
       this.reader.push(chunk, 0, length);
+      this.intake.update();
       this.owner.linkRead();
       this.wire.rest(
         this.pacer.restAfter(this.hub, this.commands, stats.confirmed - confirmedBefore, length),
@@ -201,7 +208,9 @@ export class Link implements Peer, CommandSink {
     this.pacer.hurry(this.hub);
   }
 
-  drained(): void {}
+  drained(): void {
+    this.wire.recount();
+  }
 
   oversized(): void {}
 
@@ -259,8 +268,14 @@ export class Link implements Peer, CommandSink {
     const { login, session } = this.owner;
     if (this.stage === "greeted" && login) {
       this.loginAtMs = this.hub.host.clockMs();
-      this.wire.method(0, login.startOk());
+      const startOk = encodeMethod(0, login.startOk());
+      this.loginBytes = startOk.length - FRAME_OVERHEAD;
       this.stage = "authenticating";
+      // Later versions have a setting for it, so they are asked.
+      const { broker } = this.node.habits.dialect;
+      const isTooLarge = this.loginBytes > SMALLEST_FRAME_MAX && broker.version && !isAtLeast(broker, 3, 13);
+      if (isTooLarge) this.refuseLargeLogin();
+      else this.wire.raw(startOk);
     } else if (this.stage === "authenticated" && session) {
       // The client's own frame size, where the node allows it, lets bodies pass in their frames.
       const { channelMax, frameMax } = this.tune!;
@@ -285,7 +300,7 @@ export class Link implements Peer, CommandSink {
 
   /** A link whose login is under way may have sent the old secret, so it is built again. */
   updateSecret(method: Method<"connection.update-secret">): void {
-    if (this.stage !== "open") return this.closed("its secret changed");
+    if (this.stage !== "open") return this.drop("its secret changed");
     this.secretsPending++;
     this.wire.method(0, method);
   }
@@ -304,7 +319,7 @@ export class Link implements Peer, CommandSink {
 
   close(): void {
     if (this.stage === "closing") return;
-    if (this.stage !== "open") return this.closed("closed");
+    if (this.stage !== "open") return this.drop("closed");
     this.stage = "closing";
     this.deadlineMs = this.hub.nowMs + FAREWELL_MS;
     this.wire.setPaused(false);
@@ -313,22 +328,38 @@ export class Link implements Peer, CommandSink {
 
   tick(): void {
     if (this.side && this.hub.nowMs - this.sideUsedAtMs > 2 * LOOK_MS) this.closeSideLane();
-    if (this.hub.nowMs >= this.deadlineMs) this.closed("it did not answer in time");
+    if (this.hub.nowMs >= this.deadlineMs) this.drop("it did not answer in time");
     else if (!this.wire.tick(this.hub.nowMs)) this.closed("it missed its heartbeats");
   }
 
+  /** The socket has ended. RabbitMQ hangs up on a login that is too large, and says why only in its log. */
   closed(cause: string): void {
+    const isLarge = this.stage === "authenticating" && this.loginBytes > SMALLEST_FRAME_MAX;
+    // It waits three seconds first, which a broker that dies just then does not.
+    if (isLarge && this.hub.host.clockMs() - this.loginAtMs >= SILENT_CLOSE_MS) this.refuseLargeLogin();
+    else this.drop(cause);
+  }
+
+  drop(cause: string): void {
     if (this.stage !== "gone") this.lose(undefined, cause);
   }
 
-  private lose(reason: CloseReason | undefined, cause: string): void {
+  private refuseLargeLogin(): void {
+    const text =
+      `the credentials and client properties take ${this.loginBytes} bytes, more than node ${this.node.name} ` +
+      "reads at login (its initial_frame_max: 4096, or 8192 from RabbitMQ 4.1)";
+    this.lose(reason("FRAME_ERROR", text, idOf("connection.start-ok")), text);
+  }
+
+  private lose(closeReason: CloseReason | undefined, cause: string): void {
     this.wire.destroy();
     this.reader.stop();
+    this.intake.update();
     this.node.links--;
     this.broker?.links.delete(this);
     const owner = this.owner;
     try {
-      owner.linkLost(this, reason, cause);
+      owner.linkLost(this, closeReason, cause);
       this.stage = "gone";
       for (const lane of this.lanes.values()) lane.end(undefined);
       owner.wake();

@@ -1,3 +1,4 @@
+import type { Method } from "../../amqp/methods.ts";
 import { type CloseReason, reason } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
 import type { Origin } from "../host.ts";
@@ -11,11 +12,13 @@ import {
   DENIED_FEATURES,
   LINK_BREAKS,
   LINK_RETRY_MS,
+  LOCKOUT_MS,
   LOGIN_SYNC_MS,
   NEW_NODE_RETRY_MS,
 } from "../limits.ts";
 import { Link, type LinkHub, type LinkLogin, type LinkOwner, type Session } from "./link.ts";
 import type { LinkPool } from "./link-pool.ts";
+import { type LockedOutClient, Lockout } from "./lockout.ts";
 import type { Node, Nodes } from "./node.ts";
 
 export interface LinksHub extends LinkHub, Nodes {
@@ -24,7 +27,7 @@ export interface LinksHub extends LinkHub, Nodes {
   rotation: number;
 }
 
-export interface LinkedClient {
+export interface LinkedClient extends LockedOutClient {
   readonly login: LinkLogin | undefined;
   readonly session: Session | undefined;
   readonly origin: Origin;
@@ -32,9 +35,11 @@ export interface LinkedClient {
   readonly needsEveryLink: boolean;
   readonly channelCount: number;
   readonly owned: {
+    readonly hasExclusive: boolean;
     readonly diesWithLink: boolean;
     restore(link: Link): Task<CloseReason | undefined>;
   };
+  describe(): object;
   wake(): void;
   applyPressure(): void;
   dropCommands(): void;
@@ -61,8 +66,9 @@ class Attachment {
   broke = false;
   breaks = 0;
   brokeAtMs = 0;
-  /** The node refuses a login that the home accepted, until it is repaired. */
-  behind = false;
+  lockout: Lockout | undefined;
+  /** Logins in a row that the node began and did not answer. */
+  silentLogins = 0;
   /** How often the node closed a link over a declare that then had to be translated. */
   denials = 0;
   /** What a new node last did that would have closed the client. */
@@ -78,11 +84,18 @@ function isNodeFailure({ replyCode, replyText }: CloseReason, wasOpen: boolean):
   return replyCode === 541 && !wasOpen;
 }
 
+/** From RabbitMQ 4.2.6, a broker closes a connection whose OAuth 2 token has run out. */
+function hasExpired({ replyText }: CloseReason): boolean {
+  return /(credential|token)[^']* expired/i.test(replyText) && !/secret/i.test(replyText);
+}
+
 /** A client's links: opens them, rebuilds them, and decides whether a loss is the client's business. */
 export class Links implements LinkOwner {
   private readonly client: LinkedClient;
   private readonly hub: LinksHub;
   private readonly attachments = new Map<Node, Attachment>();
+  /** Nodes that have accepted its login at some time. */
+  private readonly acceptedBy = new Set<Node>();
   private released = false;
 
   constructor(hub: LinksHub, client: LinkedClient) {
@@ -145,7 +158,7 @@ export class Links implements LinkOwner {
   isComing(node: Node): boolean {
     const attachment = this.attachments.get(node);
     if (this.refusalBy(node) !== undefined) return false;
-    return node.mode !== "down" && !this.released && !attachment?.final && !attachment?.behind;
+    return node.mode !== "down" && !this.released && !attachment?.final && !attachment?.lockout;
   }
 
   /** Why a new node cannot serve this client. It stands until another attempt has had time to fail. */
@@ -164,6 +177,24 @@ export class Links implements LinkOwner {
 
   isRestored(node: Node): boolean {
     return this.attachments.get(node)?.restored === true;
+  }
+
+  lockoutOn(node: Node): Lockout | undefined {
+    return this.attachments.get(node)?.lockout;
+  }
+
+  /** Passes a new secret to every link, and tries it on the nodes that refused the old one. */
+  updateSecret(method: Method<"connection.update-secret">): void {
+    for (const link of this.all()) link.updateSecret(method);
+    for (const attachment of this.attachments.values()) if (attachment.lockout) attachment.retryAtMs = 0;
+  }
+
+  /** Whether the nodes have accepted all but the last few secrets. One under an alarm reads nothing. */
+  secretsAccepted(allBut: number): boolean {
+    return this.all().every(
+      ({ secretsPending, blocked, node }) =>
+        secretsPending <= allBut || (blocked !== undefined && node !== this.hub.home),
+    );
   }
 
   anyForPublishes(): Node | undefined {
@@ -216,7 +247,10 @@ export class Links implements LinkOwner {
   }
 
   private opened(attachment: Attachment, link: Link): void {
-    attachment.behind = false;
+    if (attachment.lockout) attachment.failingSinceMs = undefined;
+    attachment.lockout = undefined;
+    attachment.silentLogins = 0;
+    this.acceptedBy.add(link.node);
     if (attachment.broke && !link.node.isNew && this.client.owned.diesWithLink) {
       const lost = "which deleted this connection's exclusive and auto-delete queues there";
       this.client.dismiss(reason("CONNECTION_FORCED", `the link to node ${link.node.name} broke, ${lost}`));
@@ -288,7 +322,11 @@ export class Links implements LinkOwner {
     const hasOtherBroker = isFailure && node.brokers.isCluster && attachment.failingSinceMs === undefined;
     this.failing(attachment, toText(cause), hasOtherBroker || (wasOpen && !closeReason) ? 0 : LINK_RETRY_MS);
 
-    if (isFailure) {
+    // It greets and then falls silent each time, as when its authentication backend hangs.
+    const isSilent = !closeReason && link.stage === "authenticating" && ++attachment.silentLogins > 1;
+    if (isSilent && !node.isNew && client.openedAtMs < Infinity) {
+      this.lockOut(node, attachment, cause);
+    } else if (isFailure) {
       attachment.lastBroker = link.broker;
       if (wasOpen && node.brokers.isCluster) node.brokers.lostAtMs = hub.nowMs;
       hub.host.suspect(node.name);
@@ -306,20 +344,38 @@ export class Links implements LinkOwner {
       attachment.broke = true;
     } else if (node.isNew) {
       this.keepOut(node, closeReason);
+    } else if (wasOpen && hasExpired(closeReason) && link.secretsPending > 0) {
+      // The client renewed its token in time, and the node had not read that yet.
+      attachment.broke = true;
     } else if (wasOpen) {
-      link.poisoned = closeReason.replyCode !== 320;
+      link.poisoned = closeReason.replyCode !== 320 && !hasExpired(closeReason);
       if (link.poisoned) {
         // A new link would only be asked the same thing again.
         attachment.final = closeReason;
         client.dropCommands();
       }
       client.close(closeReason);
-    } else if (node !== hub.home && hub.nowMs - client.openedAtMs < LOGIN_SYNC_MS) {
-      attachment.behind = true;
-      hub.disagree(node, `it refused a login that the home accepted: ${attachment.problem}`);
-    } else {
+    } else if (node === hub.home && client.openedAtMs === Infinity) {
       this.giveUp(node, closeReason);
+    } else {
+      this.lockOut(node, attachment, closeReason.replyText);
     }
+  }
+
+  private lockOut(node: Node, attachment: Attachment, text: string): void {
+    const { hub, client } = this;
+    if (!attachment.lockout) {
+      const fields = { ...client.describe(), node: node.name, reason: toText(text) };
+      hub.host.log("warn", fields, "a node refuses a connected client's login");
+    }
+    // A user that the home has only just accepted may be on its way there.
+    const mayBeSynced =
+      hub.nowMs - client.openedAtMs < LOGIN_SYNC_MS &&
+      !this.acceptedBy.has(node) &&
+      !text.includes("connection limit");
+    attachment.lockout ??= new Lockout(hub, client, node, mayBeSynced ? LOGIN_SYNC_MS : LOCKOUT_MS);
+    attachment.lockout.text = text;
+    attachment.retryAtMs = hub.nowMs + attachment.lockout.retryInMs;
   }
 
   /** These nodes have failed, moved or left the fleet. */
@@ -329,7 +385,7 @@ export class Links implements LinkOwner {
       this.attachments.delete(node);
       node.awaitingLogin.delete(this);
     }
-    for (const link of links) link?.closed("node failed");
+    for (const link of links) link?.drop("node failed");
   }
 
   /** Moves on whatever was waiting for a reply or a turn. */
@@ -349,7 +405,10 @@ export class Links implements LinkOwner {
       // Closing a lane deletes the auto-delete queues that it consumes.
       if (node.brokers.isCluster && !client.owned.diesWithLink) attachment.link?.replaceStuckLanes();
       if (attachment.failingSinceMs === undefined || attachment.final || this.released) continue;
-      if (!node.isNew && hub.nowMs - attachment.failingSinceMs >= ATTACH_MS) {
+      if (attachment.lockout) {
+        attachment.final = attachment.lockout.verdict();
+        if (attachment.final) client.dismiss(attachment.final);
+      } else if (!node.isNew && hub.nowMs - attachment.failingSinceMs >= ATTACH_MS) {
         const text = `cannot attach to node ${node.name}: ${attachment.problem}`;
         this.giveUp(node, reason("CONNECTION_FORCED", text));
       } else if (attachment.link?.stage === "open" && hub.nowMs >= attachment.retryAtMs) {

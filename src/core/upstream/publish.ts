@@ -1,3 +1,5 @@
+import { keep } from "../../amqp/frames.ts";
+import type { Chunk } from "../budget.ts";
 import { COMMAND_OVERHEAD_BYTES } from "../limits.ts";
 import type { Node } from "./node.ts";
 
@@ -17,11 +19,28 @@ export class Publish {
   isRequest = false;
   /** Free to go anywhere, it waits for a link to this node. */
   awaited: Node | undefined;
+  private chunk: Chunk | undefined;
 
-  constructor(bytes: Buffer, start: number, end: number) {
+  constructor(bytes: Buffer, start: number, end: number, chunk: Chunk) {
+    this.chunk = chunk;
+    chunk.pin(end - start);
     this.bytes = bytes;
     this.start = start;
     this.end = end;
     this.costBytes = end - start + COMMAND_OVERHEAD_BYTES;
+  }
+
+  /** It is done with, or lies elsewhere now, and no longer keeps its read buffer alive. */
+  unpin(): void {
+    this.chunk?.unpin(this.costBytes - COMMAND_OVERHEAD_BYTES);
+    this.chunk = undefined;
+  }
+
+  /** Moves it to a buffer of its own. */
+  detach(): void {
+    this.unpin();
+    this.bytes = keep(this.bytes, this.start, this.end);
+    this.start = 0;
+    this.end = this.bytes.length;
   }
 }
