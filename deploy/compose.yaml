@@ -4,7 +4,7 @@
 name: warren
 
 x-node: &node
-  image: rabbitmq:${RABBITMQ_VERSION:-3.13}-management
+  image: rabbitmq:${RABBITMQ_VERSION:-4.2.5}-management
   restart: unless-stopped
   environment:
     RABBITMQ_DEFAULT_USER: warren
@@ -24,7 +24,7 @@ services:
     ports:
       - 127.0.0.1:5672:5672 # AMQP
       - 127.0.0.1:15680:15680 # the dashboard
-      - 127.0.0.1:15681:15681 # RabbitMQ's own UI, on whichever node is the home
+      - 127.0.0.1:15681:15681 # RabbitMQ's own UI, for the whole fleet
 
   # RabbitMQ files its data under its host name, so that must not change.
   rabbit-a:

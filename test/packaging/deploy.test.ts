@@ -1,10 +1,12 @@
-import { readFileSync, writeFileSync } from "node:fs";
+import { execFileSync } from "node:child_process";
+import { chownSync, readFileSync, statSync, symlinkSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { Ajv } from "ajv";
 import { describe, expect, test } from "vitest";
 import { parse, stringify } from "yaml";
 import { loadConfig } from "../../src/config/config.ts";
 import { configJsonSchema } from "../../src/config/json-schema.ts";
+import { RABBIT_4 } from "../../src/dev/rabbit4-install.ts";
 import { promtool } from "../admin/promtool.ts";
 import { tempDir } from "../support/index.ts";
 
@@ -37,7 +39,7 @@ describe("the JSON Schema", () => {
   });
 });
 
-test("the Compose file gives its config the hosts, login, variables and ports that it uses", async () => {
+test("the Compose file gives its config the hosts, login, variables and ports that it uses, and a tested RabbitMQ", async () => {
   const { warren, ...brokers } = parse(read("deploy/compose.yaml"), { merge: true }).services;
   const env = Object.fromEntries(Object.keys(warren.environment).map((name) => [name, `${name}@/#-value`]));
   const config = await loadConfig("deploy/warren.yaml", env);
@@ -53,6 +55,7 @@ test("the Compose file gives its config the hosts, login, variables and ports th
   expect(warren.ports.map((mapping: string) => Number(mapping.split(":").at(-1)))).toEqual(
     [config.listen, config.admin, config.managementListen].map((address) => address?.port),
   );
+  for (const { image } of Object.values<any>(brokers)) expect(image).toContain(`:-${RABBIT_4}}`);
   expect(parseInt(warren.stop_grace_period) * 1000).toBeGreaterThan(config.shutdownTimeoutMs);
 });
 
@@ -135,3 +138,22 @@ test("the Grafana dashboard's queries are valid, and count a queue once however 
   writeFileSync(file, stringify({ rule_files: [rulesFile], tests }));
   expect(await promtool("test", "rules", file)).toContain("SUCCESS");
 });
+
+test.each(["ExecStartPre", "ExecReload"])(
+  "the unit's first %s gives the service a key that root put in its folder, and follows no link",
+  (key) => {
+    const [state, elsewhere] = [tempDir(), join(tempDir(), "other")];
+    const me = process.getuid!();
+    // Only root can give a file away. Anyone else still sees which files the command reaches.
+    const service = me === 0 ? 61234 : me;
+    chownSync(state, service, -1);
+    for (const file of [join(state, "server.key"), elsewhere]) writeFileSync(file, "", { mode: 0o600 });
+    symlinkSync(elsewhere, join(state, "link"));
+
+    const [, line] = new RegExp(`^${key}=(.*)`, "m").exec(read("deploy/warren.service"))!;
+    expect(line, "it must run as root").toMatch(/^\+/);
+    const [program, ...args] = line.slice(1).replaceAll("/var/lib/warren", state).split(" ");
+    expect(String(execFileSync(program, ["--verbose", ...args]))).toContain("server.key");
+    expect([statSync(join(state, "server.key")).uid, statSync(elsewhere).uid]).toEqual([service, me]);
+  },
+);

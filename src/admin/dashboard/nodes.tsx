@@ -118,7 +118,7 @@ function Figure(props: { name: string; value: number | undefined; ageMs?: number
       <dt>{name}</dt>
       <dd>
         {value === undefined ? "–" : count(value)}
-        {ageMs !== undefined && <small class="old">seen {duration(ageMs)} ago</small>}
+        <small class="old">{ageMs !== undefined && `seen ${duration(ageMs)} ago`}</small>
       </dd>
     </div>
   );
