@@ -12,6 +12,7 @@ export function fleetRoutes(fleet: Fleet): Hono {
       ready: fleet.ready(),
       reason: fleet.reason(),
       nodes: countedNodes(fleet),
+      groups: fleet.groups(),
       drift: fleet.drift(),
       failures: fleet.failures(),
     });
@@ -30,8 +31,10 @@ export function fleetRoutes(fleet: Fleet): Hono {
       }
     });
   };
-  command("drain", (name, { req }) => fleet.drain(name, req.query("move") === "true"));
-  command("undrain", (name) => fleet.undrain(name));
+  command("drain", (name, { req }) =>
+    fleet.drain(name, { move: req.query("move") === "true", vhost: req.query("vhost"), to: req.query("to") }),
+  );
+  command("undrain", (name, { req }) => fleet.undrain(name, req.query("vhost")));
   command("promote", (name) => fleet.promote(name));
   command("discard-streams", (name, { req }) => fleet.discardStreams(name, req.query("yes") === "true"));
   command("adopt", (name, { req }) => fleet.adopt(name, req.query("yes") === "true"));

@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Command } from "commander";
 import type { NodeStatus } from "../fleet/fleet.ts";
+import type { DrainProgress } from "../fleet/drain-progress.ts";
 import { UserError } from "../support/errors.ts";
 import { printable } from "../support/text.ts";
 import { adminCommand, type AdminOptions, callAdmin, nodePath, show } from "./admin-client.ts";
@@ -9,45 +10,84 @@ import { example } from "./options.ts";
 const POLL_MS = 500;
 const QUEUES_SHOWN = 3;
 
+interface DrainOptions extends AdminOptions {
+  readonly move?: boolean;
+  readonly vhost?: string;
+  readonly to?: string;
+}
+
 export function addDrain(program: Command): void {
   adminCommand(program, "drain")
-    .summary("stop publishes to a node and wait until it is empty")
-    .description("Stop publishes to a node, and return when it is empty. Ctrl-C leaves it draining.")
+    .summary("hand a node's publishes over in order, and wait until it is empty")
+    .description(
+      "Hand a node's publishes over in order, and return when it is empty. Ctrl-C leaves it draining.",
+    )
     .argument("<node>")
-    .option("--move", "carry messages that no one consumes to the same queues on the home")
-    .addHelpText("after", example("warren drain a", "warren drain a --move"))
-    .action(async (name: string, options: AdminOptions & { move?: boolean }) => {
-      const path = nodePath(name, options.move ? "drain?move=true" : "drain");
-      let node: NodeStatus | undefined = await callAdmin<NodeStatus>(options, "POST", path);
-      for (let shown = ""; node.state !== "drained";) {
-        const line = progressOf(node, options.move === true);
-        // Standard output is kept for the result.
-        if (line !== shown) console.error(printable(line));
-        shown = line;
-        await sleep(POLL_MS);
-        node = (await callAdmin<NodeStatus[]>(options, "GET", "/api/nodes")).find(
-          (other) => other.name === name,
-        );
-        if (!node) throw new UserError(`node ${name} was removed from the config`);
-        if (!node.draining) throw new UserError(`node ${name} was undrained before it was empty`);
-      }
-      const moved = node.drain?.moved ? ` ${node.drain.moved} messages were moved to the home.` : "";
-      show(options, node, `Node ${name} is drained and can be switched off.${moved}`);
+    .option("--move", "carry messages that no one consumes to the same queues on the new node")
+    .option("--vhost <name>", "drain only this vhost")
+    .option("--to <node>", "the node that takes over")
+    .addHelpText(
+      "after",
+      example("warren drain a", "warren drain a --move", "warren drain old --vhost billing --to new --move"),
+    )
+    .action(async (name: string, options: DrainOptions) => {
+      const { vhost, to, move } = options;
+      const progress = (node: NodeStatus): DrainProgress | undefined =>
+        vhost === undefined
+          ? node.drain
+          : node.vhostDrains.find((each) => each.vhost === vhost && !each.returning);
+      const node = await runAndFollow(options, name, "drain", { vhost, to, move }, (now) => {
+        if (vhost === undefined ? !now.draining : !progress(now))
+          throw new UserError(`node ${name} was undrained before it was empty`);
+        if (vhost === undefined && now.home) return "still the home, until another node is up";
+        if (now.state === "down" || now.state === "syncing")
+          return `is ${now.state} (${now.reason}); waiting for it`;
+        return progress(now)?.drained ? undefined : describe(progress(now));
+      });
+      const moved = progress(node)?.moved ? ` ${progress(node)!.moved} messages were moved.` : "";
+      const done =
+        vhost === undefined
+          ? "is drained and can be switched off"
+          : `holds nothing more of vhost ${JSON.stringify(vhost)}`;
+      show(options, node, `Node ${name} ${done}.${moved}`);
     });
 }
 
-function progressOf({ name, state, reason, drain, home }: NodeStatus, moving: boolean): string {
-  if (home) return `${name}: still the home, until another node is up`;
-  if (state !== "draining") return `${name}: takes no publishes, but is ${state} (${reason}); waiting for it`;
-  if (!drain) return `${name}: takes no publishes; counting its messages`;
-  if (drain.problem) return `${name}: ${drain.problem}`;
-  if (drain.queues.length === 0) return `${name}: empty; making sure that it stays so`;
+/** Gives a command, and then prints each new line of progress until there is none. */
+export async function runAndFollow(
+  options: AdminOptions,
+  name: string,
+  verb: string,
+  settings: Record<string, string | boolean | undefined>,
+  progressOf: (node: NodeStatus) => string | undefined,
+): Promise<NodeStatus> {
+  const given = Object.entries(settings).flatMap<[string, string]>(([key, value]) =>
+    value === undefined ? [] : [[key, String(value)]],
+  );
+  const path = nodePath(name, given.length > 0 ? `${verb}?${String(new URLSearchParams(given))}` : verb);
+  let node: NodeStatus | undefined = await callAdmin<NodeStatus>(options, "POST", path);
+  for (let shown, line = progressOf(node); line !== undefined; line = progressOf(node)) {
+    // Standard output is kept for the result.
+    if (line !== shown) console.error(printable(`${name}: ${line}`));
+    shown = line;
+    await sleep(POLL_MS);
+    node = (await callAdmin<NodeStatus[]>(options, "GET", "/api/nodes")).find((other) => other.name === name);
+    if (!node) throw new UserError(`node ${name} was removed from the config`);
+  }
+  return node;
+}
+
+function describe(drain: DrainProgress | undefined): string {
+  if (!drain) return "counting its messages";
+  if (drain.problem) return drain.problem;
+  if (drain.queues.length === 0)
+    return drain.handedOver ? "empty; making sure that it stays so" : "handing its publishes over";
   const queues = drain.queues
     .slice(0, QUEUES_SHOWN)
-    .map(({ vhost, name: queue, ready, unacked, counted, note }) => {
+    .map(({ vhost, name, ready, unacked, counted, note, remedy }) => {
       const counts = counted ? `${ready} ready, ${unacked} unacked` : "not answering";
-      return `${JSON.stringify(queue)}${vhost === "/" ? "" : ` in ${JSON.stringify(vhost)}`} ${counts}${note ? ` (${note})` : ""}`;
+      const why = note ? ` (${note}${remedy ? `: ${remedy}` : ""})` : "";
+      return `${JSON.stringify(name)}${vhost === "/" ? "" : ` in ${JSON.stringify(vhost)}`} ${counts}${why}`;
     });
-  const end = moving ? `${drain.moved} moved` : "--move carries what no one consumes";
-  return `${name}: ${drain.messages} messages left: ${queues.join("; ")}; ${end}`;
+  return `${drain.messages} messages left${drain.moved > 0 ? `, ${drain.moved} moved` : ""}: ${queues.join("; ")}`;
 }

@@ -1,20 +1,28 @@
 import type { Command } from "commander";
-import type { NodeStatus } from "../fleet/fleet.ts";
-import { adminCommand, type AdminOptions, callAdmin, nodePath, show } from "./admin-client.ts";
+import { adminCommand, type AdminOptions, show } from "./admin-client.ts";
+import { runAndFollow } from "./drain.ts";
 import { example } from "./options.ts";
 
 export function addUndrain(program: Command): void {
   adminCommand(program, "undrain")
     .summary("let a drained node take publishes again")
-    .description("Let a drained node take publishes again.")
+    .description(
+      "Let a drained node take publishes again. A vhost moves back in order, the way that it left.",
+    )
     .argument("<node>")
-    .addHelpText("after", example("warren undrain a"))
-    .action(async (name: string, options: AdminOptions) => {
-      const node = await callAdmin<NodeStatus>(options, "POST", nodePath(name, "undrain"));
-      show(
-        options,
-        node,
-        `Node ${name} is undrained, and is ${node.state}${node.reason && `: ${node.reason}`}.`,
-      );
+    .option("--vhost <name>", "undo only the drain of this vhost")
+    .addHelpText("after", example("warren undrain a", "warren undrain old --vhost billing"))
+    .action(async (name: string, options: AdminOptions & { vhost?: string }) => {
+      const { vhost } = options;
+      const node = await runAndFollow(options, name, "undrain", { vhost }, ({ vhostDrains }) => {
+        const back = vhostDrains.find((each) => each.returning && (vhost ?? each.vhost) === each.vhost);
+        return (
+          back &&
+          `vhost ${JSON.stringify(back.vhost)} is moving back: ${back.problem ?? `${back.moved} messages moved`}`
+        );
+      });
+      const what =
+        vhost === undefined ? "is undrained" : `takes publishes of vhost ${JSON.stringify(vhost)} again`;
+      show(options, node, `Node ${name} ${what}, and is ${node.state}${node.reason && `: ${node.reason}`}.`);
     });
 }

@@ -135,6 +135,9 @@ export const configSchema = section({
     .array(spreadRule, 'a list of rules, such as [{ routingKey: "jobs.*", by: message }]')
     .default([])
     .describe("Which publishes are spread over the nodes. The first rule that matches wins."),
+  balance: choice(["off", "auto"])
+    .default("off")
+    .describe("With auto, busy groups of queues are shared among the nodes."),
   health: section({
     downAfter: duration.prefault("2s").describe("How long a node may be silent before it is down."),
     holdFor: duration.prefault("30s").describe("How long clients are kept while no node is left."),

@@ -65,6 +65,7 @@ export interface Topology {
     name: string;
     type?: string;
     auto_delete?: boolean;
+    exclusive?: boolean;
     arguments: Arguments;
   }[];
   readonly exchanges: readonly { vhost: string; name: string; arguments: Arguments }[];

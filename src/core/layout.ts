@@ -62,6 +62,9 @@ export interface Steering {
   watchPublishes(vhosts: readonly string[], nodes: readonly string[]): () => boolean;
   /** Gives the queues whose deliveries, as these nodes have sent them so far, are still on their way here. */
   watchDeliveries(vhosts: readonly string[], nodes: readonly string[]): () => QueueName[];
+  /** No consumer can be given a message from a node where its queue is shut. */
+  isShutTight(): boolean;
+  isConsumed(queue: QueueName): boolean;
   /** The unspread publishes since the last call. Counting begins with the first. */
   takeLoad(): RouteLoad[];
 }

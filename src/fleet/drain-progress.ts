@@ -1,12 +1,29 @@
 import type { QueueDepth } from "./rabbit/depths.ts";
 
+export interface WaitingQueue extends QueueDepth {
+  /** Why its messages are still there. */
+  readonly note?: string | undefined;
+  /** What an operator can do about it. */
+  readonly remedy?: string | undefined;
+}
+
 export interface DrainProgress {
-  /** The node is empty, and no proxy publishes to it. */
+  /** It is empty, and no proxy publishes to it. */
   readonly drained: boolean;
+  /** Its publishes go to other nodes. */
+  readonly handedOver: boolean;
   readonly messages: number;
-  /** Carried to the home by this proxy. */
+  /** Carried to other nodes. */
   readonly moved: number;
-  /** The fullest queues. A note says why one was not moved. */
-  readonly queues: readonly (QueueDepth & { readonly note?: string | undefined })[];
+  /** The fullest queues. */
+  readonly queues: readonly WaitingQueue[];
   readonly problem?: string;
+}
+
+export interface VhostDrain extends DrainProgress {
+  readonly vhost: string;
+  /** The node that took its publishes over, unless they were not here. */
+  readonly to: string | undefined;
+  /** It has been undrained, and its publishes are not back yet. `moved` then counts what has come back. */
+  readonly returning: boolean;
 }

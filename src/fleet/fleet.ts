@@ -16,7 +16,10 @@ import { exchangeAll, watch } from "./record/keeper.ts";
 import { type LoopFailure, Loops } from "./loops.ts";
 import type { Management } from "./rabbit/management.ts";
 import { Member, Contact } from "./record/member.ts";
-import { adopt, drain, promote, undrain, type Adoption } from "./operator.ts";
+import { adopt, promote, type Adoption } from "./operator.ts";
+import { drain, type DrainOptions, undrain, vhostDrainsOf } from "./drains.ts";
+import { Moves } from "./move/moves.ts";
+import type { BusyGroup } from "./move/report.ts";
 import { dialectOf } from "./definitions/dialects.ts";
 import { topologyOf } from "./definitions/reader.ts";
 import { checkEntry, checkGrowth, release } from "./reload.ts";
@@ -26,7 +29,7 @@ import { type Discard, Streams } from "./streams.ts";
 import type { Traffic } from "./traffic.ts";
 import { within } from "./wakeup.ts";
 
-export type { Adoption, FleetEvent, LoopFailure, NodeDrift, NodeStatus };
+export type { Adoption, BusyGroup, FleetEvent, LoopFailure, NodeDrift, NodeStatus };
 
 const CLOCK_MS = 200;
 const SYNC_EVERY_MS = 5000;
@@ -70,6 +73,7 @@ export class Fleet {
   readonly #journal: Journal;
   readonly #loops: Loops;
   readonly #roster: Roster;
+  readonly #moves: Moves;
   readonly #abort = new AbortController();
   readonly #brokerNews = new BrokerNews();
   readonly #reported = new WeakMap<Member, string>();
@@ -90,6 +94,7 @@ export class Fleet {
       this.#report(),
     );
     this.streams = new Streams(this.#roster);
+    this.#moves = new Moves(this.#roster);
   }
 
   get peers(): Peers {
@@ -105,11 +110,13 @@ export class Fleet {
     roster.members = this.#nodes.map((config) => this.#newMember(config));
     roster.decide();
     this.#loops.run({ name: "start", signal, wakeup: roster.startWakeup, turn: () => starter.turn() });
+    this.#moves.start(this.#loops, signal);
     this.#loops.run({ name: "clock", signal, turn: async () => this.#tick() });
   }
 
   async stop(): Promise<void> {
     this.#abort.abort();
+    await this.#moves.stopped();
     this.#roster.stopped = true;
     await this.peers.leave();
     await Promise.all(this.#roster.members.map((member) => this.#retire(member)));
@@ -192,7 +199,10 @@ export class Fleet {
   }
 
   nodes(): NodeStatus[] {
-    return this.#roster.members.map((member) => statusOf(this.#roster, member));
+    return this.#roster.members.map((member) => ({
+      ...statusOf(this.#roster, member),
+      vhostDrains: vhostDrainsOf(this.#roster, this.#moves, member),
+    }));
   }
 
   /** The latest, oldest first. */
@@ -234,13 +244,22 @@ export class Fleet {
     await this.#counting.done;
   }
 
-  /** Returns once publishes have stopped. `nodes` shows the progress. */
-  drain(name: string, move: boolean): Promise<void> {
-    return this.#inTurn(() => drain(this.#roster, this.#roster.member(name), move));
+  /** Returns once publishes have switched, unless messages are carried first. `nodes` shows the progress. */
+  drain(name: string, options: DrainOptions = {}): Promise<void> {
+    return this.#inTurn(() => drain(this.#roster, this.#moves, this.#roster.member(name), options));
   }
 
-  undrain(name: string): Promise<void> {
-    return this.#inTurn(() => undrain(this.#roster, this.#roster.member(name)));
+  undrain(name: string, vhost?: string): Promise<void> {
+    return this.#inTurn(() => undrain(this.#roster, this.#moves, this.#roster.member(name), vhost));
+  }
+
+  setBalance(balance: Config["balance"]): void {
+    this.#moves.balance = balance === "auto";
+  }
+
+  /** Under balancing, the busiest groups. */
+  groups(): readonly BusyGroup[] {
+    return this.#moves.report.groups;
   }
 
   promote(name: string): Promise<void> {
@@ -341,7 +360,7 @@ export class Fleet {
       this.streams.homeRead(topology, ageMs);
     });
     const joiner = new Joiner(roster, contact);
-    const drainer = new Drainer(roster, contact);
+    const drainer = new Drainer(roster, this.#moves, contact);
     const { name: node, signal } = contact;
     // The loops start once the contact is in its place.
     queueMicrotask(() => {

@@ -18,30 +18,6 @@ export interface Adoption {
   readonly removes: readonly string[];
 }
 
-export async function drain(roster: Roster, member: Member, move: boolean): Promise<void> {
-  const id = await recordedId(roster, member);
-  if (!roster.has(member, "draining")) {
-    const { home, source } = roster;
-    if (!home)
-      throw new UserError(`there is no home to take the publishes of node ${member.name}: ${roster.reason}`);
-    const next = source === member.contact ? await successor(roster, member) : undefined;
-    roster.change((record) => setMark(next ? moveHome(record, next.id!) : record, id, "draining", true));
-    roster.journal.note("info", member.name, `an operator drains node ${member.name}`);
-  }
-  member.moving ||= move;
-  member.unmovable.clear();
-  await save(roster);
-}
-
-export async function undrain(roster: Roster, member: Member): Promise<void> {
-  const id = await recordedId(roster, member);
-  member.moving = false;
-  if (!roster.has(member, "draining")) return;
-  roster.change((record) => setMark(record, id, "draining", false));
-  roster.journal.note("info", member.name, `an operator undrained node ${member.name}`);
-  await save(roster);
-}
-
 /** Makes the node the home as it is, whatever the rules say. */
 export async function promote(roster: Roster, member: Member): Promise<void> {
   const contact = await reach(roster, member);
@@ -80,7 +56,6 @@ export async function promote(roster: Roster, member: Member): Promise<void> {
       (written) => roster.change((record) => reconcile(record, written)),
     );
   }
-  member.moving = false;
   roster.journal.note("warn", member.name, `an operator made node ${member.name} the home`);
   await save(roster);
 }
@@ -107,13 +82,14 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
 }
 
 /** Syncs, and resolves to the node that can then take over from the home. */
-export async function successor(roster: Roster, member: Member): Promise<Contact> {
+export async function successor(roster: Roster, member: Member, chosen?: Member): Promise<Contact> {
   const next = (unsynced: readonly Member[]): Contact => {
     const contact = roster
       .successors()
+      .filter((other) => (chosen ?? other.member) === other.member)
       .find((other) => other.stage === "admitted" && !unsynced.includes(other.member));
-    if (!contact)
-      throw new UserError(`node ${member.name} is the home, and no other node is up to take over`);
+    const lack = chosen ? `node ${chosen.name} is not` : "no other node is";
+    if (!contact) throw new UserError(`node ${member.name} is the home, and ${lack} up to take over`);
     return contact;
   };
   next([]);
@@ -149,7 +125,7 @@ async function reach(roster: Roster, member: Member): Promise<Contact> {
   return contact;
 }
 
-async function recordedId(roster: Roster, member: Member): Promise<string> {
+export async function recordedId(roster: Roster, member: Member): Promise<string> {
   if (roster.lone) throw new UserError(`node ${member.name} is the only node: add another first`);
   await exchangeAll(roster, readable(roster));
   if (!roster.record) throw new UserError(`the fleet has not started: ${roster.reason}`);

@@ -3,7 +3,7 @@
 import { formatAddress } from "../support/address.ts";
 import { abridge } from "../support/text.ts";
 import { totalMessages } from "./rabbit/depths.ts";
-import type { DrainProgress } from "./drain-progress.ts";
+import type { DrainProgress, VhostDrain } from "./drain-progress.ts";
 import type { Member } from "./record/member.ts";
 import type { Roster } from "./record/roster.ts";
 
@@ -33,6 +33,7 @@ export interface NodeStatus {
   /** As last counted. */
   readonly messages: number | undefined;
   readonly drain: DrainProgress | undefined;
+  readonly vhostDrains: readonly VhostDrain[];
 }
 
 export interface NodeDrift {
@@ -45,7 +46,7 @@ export interface NodeDrift {
   readonly differences: readonly string[];
 }
 
-export function statusOf(roster: Roster, member: Member): NodeStatus {
+export function statusOf(roster: Roster, member: Member): Omit<NodeStatus, "vhostDrains"> {
   const { name, probe, contact, depths } = member;
   const draining = roster.has(member, "draining");
   return {
@@ -66,11 +67,11 @@ export function stateOf(roster: Roster, member: Member): { state: NodeState; rea
   const { contact, probe } = member;
   if (!contact) return { state: "down", reason: probe.reason };
   const mode = roster.mode(member);
-  if (mode === "draining") {
+  if (mode === "draining" || (mode !== "down" && contact !== roster.home && roster.has(member, "draining"))) {
     if (contact.progress?.drained) return { state: "drained", reason: "it is empty and can be switched off" };
     return {
       state: "draining",
-      reason: contact.progress?.problem ?? "it takes no publishes, and is being emptied",
+      reason: contact.progress?.problem ?? "it hands its publishes over, and is being emptied",
     };
   }
   if (mode === "down" || mode === "joining")

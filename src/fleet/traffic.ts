@@ -1,8 +1,10 @@
 import type { Dialect } from "../translation/dialect.ts";
 import type { FleetView, StreamsView, Topology } from "../core/fleet-view.ts";
+import type { Steering } from "../core/layout.ts";
 
 /** What the fleet needs from the side of the proxy that carries clients. */
 export interface Traffic {
+  readonly steering: Steering;
   /** Takes effect before it returns. Never call it from inside `suspect` or `repair`: use a microtask. */
   setFleet(view: FleetView): void;
   /** The home's topology, from a read that began `ageMs` ago. */

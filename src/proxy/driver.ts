@@ -3,6 +3,7 @@ import type { Config } from "../config/config.ts";
 import type { FleetView, Topology } from "../core/fleet-view.ts";
 import type { Host, Peer, Route, Settings, Transport } from "../core/host.ts";
 import { Hub } from "../core/hub.ts";
+import type { Steering } from "../core/layout.ts";
 import { TICK_MS } from "../core/limits.ts";
 import { Fleet } from "../fleet/fleet.ts";
 import { sleep } from "../fleet/host.ts";
@@ -34,6 +35,7 @@ export function settingsOf({ nodes, spread, loopbackUsers, health, limits }: Con
 /** Gives the core its clocks, sockets and randomness, and stands between it and the fleet. */
 export class Driver implements Host, Traffic {
   readonly hub: Hub;
+  readonly steering: Steering;
   readonly fleet: Fleet;
   readonly streams: Traffic["streams"];
   private readonly backlogs: Backlogs;
@@ -46,9 +48,11 @@ export class Driver implements Host, Traffic {
     this.logger = log;
     this.hub = new Hub(this, settingsOf(config));
     this.streams = streamTraffic(this.hub);
+    this.steering = this.hub.steering;
     this.fleet = new Fleet({ host: machine, nodes: config.nodes, health: config.health, log, traffic: this });
     joinElections(this.hub.elections, this.fleet.peers, machine.clock);
     this.backlogs = new Backlogs(this.fleet, machine.clock);
+    this.fleet.setBalance(config.balance);
   }
 
   async start(): Promise<void> {

@@ -63,6 +63,7 @@ export async function startProxy(
     ready: () => !hub.stopping && fleet.ready() && (plainAddress !== undefined || !tls.expired),
     async reload(next) {
       await tls.reload(next, () => fleet.reconfigure(tls.nodesOf(next), next.health));
+      fleet.setBalance(next.balance);
       hub.configure(settingsOf(next));
       gate.configure(next);
       config = next;

@@ -1,6 +1,7 @@
 import { type ChannelModel, type ConfirmChannel, connect } from "amqplib";
 import { parseConfig } from "../../src/config/config.ts";
 import type { FleetView } from "../../src/core/fleet-view.ts";
+import type { Steering } from "../../src/core/layout.ts";
 import { Fleet } from "../../src/fleet/fleet.ts";
 import { SYSTEM } from "../../src/fleet/rabbit/system.ts";
 import type { Traffic } from "../../src/fleet/traffic.ts";
@@ -12,6 +13,15 @@ import { Relay } from "./relay.ts";
 
 const log = createLog({ level: process.env.WARREN_TEST_LOG ? "info" : "silent" });
 const endings: (() => unknown)[] = [];
+
+const NO_CLIENTS: Steering = {
+  setLayout: () => {},
+  watchPublishes: () => () => true,
+  watchDeliveries: () => () => [],
+  isShutTight: () => true,
+  isConsumed: () => false,
+  takeLoad: () => [],
+};
 
 export function afterTest(task: () => unknown) {
   endings.push(task);
@@ -37,6 +47,7 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
     health,
     log,
     traffic: {
+      steering: NO_CLIENTS,
       setFleet: (view) => void views.push(view),
       setTopology: () => {},
       attached: async () => {},

@@ -273,7 +273,7 @@ describe("node states", () => {
     await fleet.allUp();
     const edit = await fleet.edit();
     toApi.refuse();
-    await expect(fleet.drain("a", false)).rejects.toThrow(/cannot be read.*warren promote/);
+    await expect(fleet.drain("a")).rejects.toThrow(/cannot be read.*warren promote/);
     await expect(fleet.reload([b])).rejects.toThrow(/cannot be counted/);
     await expect(edit.syncEdit()).rejects.toThrow(/on the home alone/);
     expect(fleet.node("b")).toMatchObject({ state: "up", stale: false });
@@ -405,7 +405,7 @@ describe("a reload", () => {
     toB.refuse();
     await fleet.state("b", "down");
     await expect(fleet.reload([toA.entry])).rejects.toThrow(/when last seen.*warren drain b/);
-    await fleet.drain("b", false);
+    await fleet.drain("b");
     await fleet.reload([toA.entry]);
     expect(fleet.nodes()).toMatchObject([{ name: "a", state: "up" }]);
   });
@@ -417,7 +417,7 @@ describe("a reload", () => {
     const fleet = await startFleet([toA.entry, toB.entry]);
     await fleet.state("a", "up");
     await expect(fleet.reload([toA.entry])).rejects.toThrow(/cannot be counted.*warren drain b/);
-    await fleet.drain("b", false);
+    await fleet.drain("b");
     await fleet.reload([toA.entry]);
   });
 

@@ -54,6 +54,24 @@ export class ClientSteering implements Steering {
         );
   }
 
+  isShutTight(): boolean {
+    const { clients, destinations } = this.hub;
+    return [...clients].every((client) =>
+      [...client.channels].every(({ consumers }) =>
+        [...consumers.byTag.values()].every(({ queue, places }) =>
+          [...places.values()].every(
+            ({ node, seat, holdsBack }) =>
+              !seat || holdsBack || !destinations.isShut(client.vhost, queue, node),
+          ),
+        ),
+      ),
+    );
+  }
+
+  isConsumed({ vhost, name }: QueueName): boolean {
+    return this.hub.queues.consumersOf(fromText(vhost), fromText(name)).length > 0;
+  }
+
   takeLoad(): RouteLoad[] {
     return this.hub.destinations.takeLoad();
   }

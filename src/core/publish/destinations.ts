@@ -1,6 +1,6 @@
 import { fromText, toText } from "../../amqp/text.ts";
 import type { Context } from "../context.ts";
-import { type Gate, type Layout, type Place, type QueueName, type RouteLoad, queueRoute } from "../layout.ts";
+import { type Gate, type Layout, type Place, type RouteLoad, queueRoute } from "../layout.ts";
 import { CACHE_ENTRIES, REPAIR_WAIT_MS } from "../limits.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
 import { hashOf, type Placement, scoreOf } from "./placement.ts";
@@ -141,13 +141,6 @@ export class Destinations {
   /** Whether the queue's messages on this node must wait for older ones on another. */
   isShut(vhost: string, queue: string, node: Node): boolean {
     return this.gateOf(vhost, queue)?.shut === node.id && this.firstNode(vhost, queue) !== undefined;
-  }
-
-  /** In text form. */
-  gatedQueues(): QueueName[] {
-    return this.table.layout.vhosts.flatMap(({ name: vhost, gates }) =>
-      gates.flatMap(({ queue }) => (queue === undefined ? [] : [{ vhost, name: queue }])),
-    );
   }
 
   count(vhost: string, route: string): void {

@@ -1,157 +1,421 @@
-/** Carries one queue's messages to the same queue on the home. Each is acked only after the home's confirm. */
+/** Carries queues' messages to the same queues on another node, in order. Each is acked only after that node's confirm. */
 
 import { reframe, replyToOffset, withMethod, withReplyTo } from "../../amqp/content.ts";
 import { frameEnd, PAYLOAD_OFFSET, readShort } from "../../amqp/frames.ts";
-import { EMPTY } from "../../amqp/methods.ts";
-import { fromText, shortStringAt } from "../../amqp/text.ts";
+import { EMPTY, encodeMethod, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
+import { NORMAL_CLOSE } from "../../amqp/refusal.ts";
+import { fromText, shortStringAt } from "../../amqp/text.ts";
 import { tagReplyAddress } from "../../core/publish/reply-address.ts";
-import { messageOf } from "../../support/errors.ts";
+import { messageOf, UserError } from "../../support/errors.ts";
+import { Fifo } from "../../support/fifo.ts";
 import { MiB } from "../../support/units.ts";
-import type { Endpoint } from "../host.ts";
-import { ByteChannel, ChannelClosed, type Command } from "../rabbit/byte-channel.ts";
+import { hashId } from "../record/member.ts";
+import { type ByteChannel, CHANNEL, ChannelClosed, type Command } from "../rabbit/byte-channel.ts";
 import { shellWord } from "../rabbit/connect.ts";
 import { MOVE_EXCHANGE_PREFIX } from "../own.ts";
-import type { QueueDepth } from "../rabbit/depths.ts";
+import type { Clock } from "./site.ts";
 
-const MAX_BATCH_MESSAGES = 256;
-const MAX_BATCH_BYTES = 4 * MiB;
+/** Shared among the queues. It bounds what a failure in mid-move can duplicate. */
+const PREFETCH = 2000;
+const LEAST_PREFETCH = 100;
+const UNCONFIRMED_BYTES = 4 * MiB;
+const GETS_AT_ONCE = 200;
+const COUNT_EVERY_MS = { near: 5, far: 50 };
+const SILENCE_MS = 30_000;
 const PROPERTY_FLAGS_OFFSET = PAYLOAD_OFFSET + 12;
 const USER_ID_FLAG = 0x0010;
 
-export interface Move {
-  readonly queue: QueueDepth;
-  readonly from: Endpoint;
-  readonly to: Endpoint;
-  /** The id under which clients know the node that is drained. */
-  readonly fromTag: string;
-  /** Each ends the move at once. */
-  readonly signals: readonly AbortSignal[];
-  /** Asked between batches. */
-  readonly wanted: () => boolean;
-  readonly moved: (count: number) => void;
+export interface Load {
+  readonly from: string;
+  readonly to: string;
+  readonly vhost: string;
+  readonly queues: readonly string[];
 }
 
-export interface Obstacle {
-  readonly note: string;
-  /** The home refused a message. Fetching it again and again would use up a quorum queue's delivery limit. */
-  readonly final: boolean;
+export interface Ends {
+  readonly from: ByteChannel;
+  readonly to: ByteChannel;
+  /** The login on the node that takes the messages. */
+  readonly username: string;
+  /** Whether the queue would be deleted with its last consumer. */
+  isAutoDelete(queue: string): boolean;
+  moved(count: number): void;
 }
 
-class Refused extends Error {}
+/** The new node will not take one queue's messages. */
+export class CarryRefused extends UserError {
+  readonly queue: string;
+  readonly remedy: string;
 
-/** Resolves to why the queue's messages stay, if they do. */
-export async function moveQueue(move: Move): Promise<Obstacle | undefined> {
-  const { queue, signals } = move;
-  if (queue.exclusive) return { note: "only its own client can consume it", final: false };
-  if (queue.type === "stream") return { note: "a stream cannot be moved", final: false };
-  const [from, to] = [
-    new ByteChannel(move.from, { purpose: "move" }),
-    new ByteChannel(move.to, { purpose: "move" }),
-  ];
-  const abort = (): void => [from, to].forEach((channel) => channel.destroy("a node went down"));
-  for (const signal of signals) signal.addEventListener("abort", abort);
-  try {
-    await from.open(queue.vhost);
-    const { method } = await from.call(passiveDeclare(fromText(queue.name)), "queue.declare-ok");
-    if (method.consumerCount > 0) return { note: "left to its consumers", final: false };
-    await to.open(queue.vhost);
-    await throughExchange(move, to, (exchange) => carry(move, from, to, exchange));
-    return undefined;
-  } catch (error) {
-    const grant = /user_id property/.test(messageOf(error))
-      ? `: run rabbitmqctl set_user_tags ${shellWord(move.to.node.username)} administrator impersonator on the home`
-      : "";
-    return { note: `not moved: ${messageOf(error)}${grant}`, final: error instanceof Refused };
-  } finally {
-    await Promise.all([from.close(), to.close()]);
-    for (const signal of signals) signal.removeEventListener("abort", abort);
+  constructor(queue: string, why: string, remedy: string) {
+    super(why);
+    this.queue = queue;
+    this.remedy = remedy;
   }
 }
 
-/** A fanout exchange with one binding keeps the routing key, and routes no second copy for a CC header. */
-async function throughExchange(
-  { queue, from }: Move,
-  to: ByteChannel,
-  work: (exchange: string) => Promise<void>,
-): Promise<void> {
-  const exchange = MOVE_EXCHANGE_PREFIX + from.host.randomId();
-  const common = { ticket: 0, exchange, nowait: false, arguments: EMPTY };
-  const remove = (): Promise<unknown> =>
-    to.call({ name: "exchange.delete", ...common, ifUnused: false }, "exchange.delete-ok");
-  await to.call(passiveDeclare(fromText(queue.name)), "queue.declare-ok").catch((error: unknown) => {
-    throw error instanceof ChannelClosed ? new Error(`the home has no such queue (${error.message})`) : error;
-  });
-  await to.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
-  const flags = { passive: false, durable: false, autoDelete: true, internal: false };
-  await to.call({ name: "exchange.declare", ...common, ...flags, type: "fanout" }, "exchange.declare-ok");
-  try {
-    await to.call(
-      { name: "queue.bind", ...common, queue: fromText(queue.name), routingKey: "" },
-      "queue.bind-ok",
-    );
-    await work(exchange);
-  } catch (error) {
-    const closed = error instanceof ChannelClosed || (error as Error).cause instanceof ChannelClosed;
-    await (closed ? to.openChannel().then(remove) : remove()).catch(() => {});
-    throw error;
-  }
-  await remove();
+interface Source {
+  readonly name: string;
+  readonly wire: string;
+  /** A fanout exchange with one binding keeps the routing key, and routes no second copy for a CC header. */
+  readonly exchange: string;
+  /** It is read with basic.get, because the end of a consumer would delete it with what is left in it. */
+  readonly polled: boolean;
+  refused: boolean;
 }
 
-/** basic.get, because the end of a consumer would delete an auto-delete queue with what is left in it. */
-async function carry(move: Move, from: ByteChannel, to: ByteChannel, exchange: string): Promise<void> {
-  /** The delivery tag of each publish that awaits its confirm. */
-  const unconfirmed = new Map<number, number>();
-  let published = 0;
-  let batchBytes = 0;
+interface Sent {
+  readonly source: Source;
+  readonly deliveryTag: number;
+  readonly sequence: number;
+  readonly sizeBytes: number;
+  outcome?: "confirmed" | "refused";
+}
 
-  const settle = async (): Promise<void> => {
-    let refusal: string | undefined;
-    while (unconfirmed.size > 0) {
-      const { method } = await to
-        .expect("basic.ack", "basic.nack", "basic.return")
-        .catch((cause: unknown) => {
-          throw cause instanceof ChannelClosed ? new Refused(cause.message, { cause }) : cause;
+export class Carrier {
+  readonly #load: Load;
+  readonly #ends: Ends;
+  readonly #clock: Clock;
+  readonly #sources: readonly Source[];
+  readonly #sent = new Fifo<Sent>();
+  readonly #unconfirmed = new Map<number, Sent>();
+  /** Who waits for each answer of the old node, in the order of asking. */
+  readonly #asked = new Fifo<{ source: Source; answered?: (messageCount: number) => void }>();
+  readonly #consumed = new Set<Source>();
+  readonly #starting = new Set<Source>();
+  readonly #cancelled = new Set<Source>();
+  readonly #waiters = new Set<() => void>();
+  #opened: Promise<void> | undefined;
+  #sequence = 0;
+  #sentBytes = 0;
+  #forwarded = 0;
+  #settled = 0;
+  #loopsEnded = 0;
+  #changedAtMs = 0;
+  /** The new node's channel is being opened again. */
+  #mending = false;
+  #refusal: CarryRefused | undefined;
+  #failure: UserError | undefined;
+
+  constructor(load: Load, ends: Ends, clock: Clock) {
+    this.#load = load;
+    this.#ends = ends;
+    this.#clock = clock;
+    // A move that is taken up again finds the exchange that was left, and removes it.
+    this.#sources = load.queues.map((name) => ({
+      name,
+      wire: fromText(name),
+      exchange: MOVE_EXCHANGE_PREFIX + hashId(`${load.from} ${name}`),
+      polled: ends.isAutoDelete(name),
+      refused: false,
+    }));
+  }
+
+  /**
+   * Resolves to true once the old node has had at most `most` messages ready, and the new one has confirmed all
+   * before those. Carrying goes on after that, until `close`.
+   */
+  async catchUp(most: number, isLate: () => boolean): Promise<boolean> {
+    await (this.#opened ??= this.#open());
+    for (;;) {
+      const counts = await this.#count(isLate);
+      if (!counts) return false;
+      const ready = counts.reduce((sum, count) => sum + count, 0);
+      if (ready <= most) break;
+      const polled = this.#sources.filter((source, index) => source.polled && counts[index]! > 0);
+      for (const source of polled)
+        this.#get(source, Math.min(counts[this.#sources.indexOf(source)]!, GETS_AT_ONCE));
+      if (polled.length === 0)
+        await this.#clock.sleep(ready > PREFETCH ? COUNT_EVERY_MS.far : COUNT_EVERY_MS.near);
+    }
+    // A queue's last deliveries can come behind the count that no longer includes them, but not behind the next.
+    if (!(await this.#count(isLate))) return false;
+    const forwarded = this.#forwarded;
+    const done = await this.#until(() => this.#settled >= forwarded || !!this.#refusal, isLate);
+    if (this.#refusal) throw this.#refusal;
+    return done;
+  }
+
+  /** Carries what has been fetched, so that nothing goes back to its queue out of order or twice. */
+  async close(): Promise<void> {
+    const { from, to } = this.#ends;
+    const deadlineMs = this.#clock.nowMs() + SILENCE_MS;
+    const isLate = (): boolean => this.#clock.nowMs() > deadlineMs;
+    try {
+      await this.#opened;
+      for (const source of this.#consumed) this.#cancel(source);
+      const isDone = (): boolean =>
+        this.#consumed.size + this.#asked.length + this.#sent.length === 0 && !this.#mending;
+      if (await this.#until(isDone, isLate)) {
+        for (const { exchange } of this.#sources)
+          to.send({ name: "exchange.delete", ticket: 0, exchange, ifUnused: false, nowait: true });
+        // A connection that closes does not wait for its channel.
+        for (const channel of [from, to]) channel.send({ name: "channel.close", ...NORMAL_CLOSE });
+        await this.#until(() => this.#loopsEnded === 2, isLate);
+      }
+    } catch (error) {
+      if (!(error instanceof UserError)) throw error;
+    } finally {
+      if (this.#loopsEnded === 2) await Promise.all([from.close(), to.close()]);
+      else for (const channel of [from, to]) channel.destroy("the move has ended");
+    }
+  }
+
+  async #open(): Promise<void> {
+    const { from, to } = this.#ends;
+    try {
+      await Promise.all([from.open(this.#load.vhost), to.open(this.#load.vhost)]);
+      for (const { name, wire } of this.#sources) {
+        await to.call(passiveDeclare(wire), "queue.declare-ok").catch((error: unknown) => {
+          if (!(error instanceof ChannelClosed)) throw error;
+          throw new CarryRefused(
+            name,
+            `the new node has no such queue (${error.message})`,
+            "declare it there, or purge it",
+          );
         });
-      // A return does not say which publish it is for, so none that is still open may be acked.
-      if (method.name === "basic.return") throw new Refused("the queue was deleted on the home");
-      for (const [sequence, deliveryTag] of unconfirmed) {
-        if (sequence !== method.deliveryTag && !(method.multiple && sequence < method.deliveryTag)) continue;
-        unconfirmed.delete(sequence);
-        if (method.name === "basic.nack") refusal = "the home's queue is full, or refuses publishes";
-        else {
-          from.send({ name: "basic.ack", deliveryTag, multiple: false });
-          move.moved(1);
+      }
+      for (const { wire, exchange } of this.#sources) {
+        const common = { ticket: 0, exchange, nowait: false, arguments: EMPTY };
+        const flags = { passive: false, durable: false, autoDelete: true, internal: false };
+        await to.call(
+          { name: "exchange.declare", ...common, ...flags, type: "fanout" },
+          "exchange.declare-ok",
+        );
+        await to.call({ name: "queue.bind", ...common, queue: wire, routingKey: "" }, "queue.bind-ok");
+      }
+      await to.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
+      const prefetchCount = Math.max(LEAST_PREFETCH, Math.floor(PREFETCH / this.#sources.length));
+      await from.call({ name: "basic.qos", prefetchSize: 0, prefetchCount, global: false }, "basic.qos-ok");
+    } catch (error) {
+      throw error instanceof UserError ? error : new UserError(`cannot carry messages: ${messageOf(error)}`);
+    }
+    this.#sources.forEach((source, index) => {
+      if (source.polled) return;
+      const flags = { noLocal: false, noAck: false, exclusive: false, nowait: false };
+      from.send({
+        name: "basic.consume",
+        ticket: 0,
+        queue: source.wire,
+        consumerTag: String(index),
+        ...flags,
+        arguments: EMPTY,
+      });
+      this.#starting.add(source);
+      this.#consumed.add(source);
+    });
+    for (const loop of [this.#fetch(), this.#confirm()]) {
+      void loop
+        .then(
+          () => this.#loopsEnded++,
+          (error: unknown) => (this.#failure ??= new UserError(`cannot carry messages: ${messageOf(error)}`)),
+        )
+        .then(() => this.#changed());
+    }
+    // RabbitMQ crashes the connection over a cancel that arrives before it has sent consume-ok.
+    this.#changed();
+    await this.#until(
+      () => this.#starting.size === 0,
+      () => false,
+    );
+  }
+
+  async #count(isLate: () => boolean): Promise<number[] | undefined> {
+    const counts: number[] = [];
+    for (const source of this.#sources) {
+      this.#asked.push({ source, answered: (count) => counts.push(count) });
+      this.#ends.from.send(passiveDeclare(source.wire));
+    }
+    const answered = await this.#until(
+      () => counts.length === this.#sources.length || !!this.#refusal,
+      isLate,
+    );
+    if (this.#refusal) throw this.#refusal;
+    return answered && !isLate() ? counts : undefined;
+  }
+
+  #get(source: Source, count: number): void {
+    for (let index = 0; index < count; index++) {
+      this.#asked.push({ source });
+      this.#ends.from.send({ name: "basic.get", ticket: 0, queue: source.wire, noAck: false });
+    }
+  }
+
+  #cancel(source: Source): void {
+    if (!this.#consumed.has(source) || this.#cancelled.has(source)) return;
+    this.#cancelled.add(source);
+    this.#ends.from.send({
+      name: "basic.cancel",
+      consumerTag: String(this.#sources.indexOf(source)),
+      nowait: false,
+    });
+  }
+
+  /** Reads the old node, and only as fast as the new one confirms. */
+  async #fetch(): Promise<void> {
+    const { from, to } = this.#ends;
+    for (;;) {
+      let output: Buffer[] = [];
+      const flush = (): void => {
+        if (output.length > 0) to.write(output.length === 1 ? output[0]! : Buffer.concat(output));
+        output = [];
+      };
+      for (const command of await from.batch()) {
+        const { method, bytes } = command;
+        if (method.name === "channel.close-ok") return;
+        if (method.name !== "basic.deliver" && method.name !== "basic.get-ok") {
+          this.#answered(method);
+          continue;
+        }
+        const source =
+          "consumerTag" in method ? this.#sources[Number(method.consumerTag)]! : this.#asked.peek()!.source;
+        // A publish that closes the channel takes the confirms of those before it along, which would duplicate them.
+        const alone = bytes.length > MiB || hasUserId(bytes);
+        const mayGo = (): boolean =>
+          !this.#mending && (alone ? this.#sent.length === 0 : this.#sentBytes < UNCONFIRMED_BYTES);
+        if (!mayGo()) {
+          flush();
+          await this.#until(mayGo);
+        }
+        if (!source.refused) {
+          output.push(
+            republished(command as Command<"basic.deliver">, source.exchange, this.#load.from, to.frameMax),
+          );
+          const sent = {
+            source,
+            deliveryTag: method.deliveryTag,
+            sequence: ++this.#sequence,
+            sizeBytes: bytes.length,
+          };
+          this.#sent.push(sent);
+          this.#unconfirmed.set(sent.sequence, sent);
+          this.#sentBytes += bytes.length;
+          this.#forwarded++;
+        }
+        if (method.name === "basic.get-ok") this.#asked.shift();
+        if (alone) {
+          flush();
+          await this.#until(() => this.#sent.length === 0);
         }
       }
+      flush();
+      this.#changed();
     }
-    batchBytes = 0;
-    if (refusal) throw new Refused(refusal);
-  };
-
-  const get = { name: "basic.get", ticket: 0, queue: fromText(move.queue.name), noAck: false } as const;
-  try {
-    while (move.wanted()) {
-      const got = await from.call(get, "basic.get-ok", "basic.get-empty");
-      if (got.method.name === "basic.get-empty") break;
-      // A publish that closes the channel takes the confirms of those before it along, which would duplicate them.
-      const alone = got.bytes.length > MiB || hasUserId(got.bytes);
-      if (alone) await settle();
-      to.write(republished(got as Command<"basic.get-ok">, exchange, move.fromTag, to.frameMax));
-      unconfirmed.set(++published, got.method.deliveryTag);
-      batchBytes += got.bytes.length;
-      if (alone || unconfirmed.size >= MAX_BATCH_MESSAGES || batchBytes >= MAX_BATCH_BYTES) await settle();
-    }
-  } catch (error) {
-    // Only a close of the home's channel may be taken for one further up.
-    throw error instanceof ChannelClosed ? new Error(error.message) : error;
   }
-  await settle();
+
+  #answered(method: Method): void {
+    if (method.name === "queue.declare-ok") this.#asked.shift()!.answered!(method.messageCount);
+    else if (method.name === "basic.get-empty") this.#asked.shift();
+    else if (method.name === "basic.consume-ok")
+      this.#starting.delete(this.#sources[Number(method.consumerTag)]!);
+    else if (method.name === "basic.cancel-ok")
+      this.#consumed.delete(this.#sources[Number(method.consumerTag)]!);
+  }
+
+  async #confirm(): Promise<void> {
+    const { to, username } = this.#ends;
+    for (;;) {
+      try {
+        for (const { method } of await to.batch()) {
+          if (method.name === "channel.close-ok") return;
+          // A return does not say which publish it is for, so none of its queue's that are still open may be acked.
+          if (method.name === "basic.return") {
+            const source = this.#sources.find(({ exchange }) => exchange === method.exchange)!;
+            for (const sent of this.#unconfirmed.values())
+              if (sent.source === source) sent.outcome = "refused";
+            this.#refuse(source, "the queue was deleted on the new node", "declare it again, or purge it");
+          } else if (method.name === "basic.ack" || method.name === "basic.nack") this.#confirmed(method);
+        }
+        this.#acknowledge();
+      } catch (error) {
+        const open = [...this.#unconfirmed.values()];
+        // Only a publish that went alone is known to be the one that was refused.
+        if (!(error instanceof ChannelClosed) || open.length !== 1) throw error;
+        const remedy = /user_id property/.test(error.message)
+          ? `run rabbitmqctl set_user_tags ${shellWord(username)} administrator impersonator on the new node`
+          : "let the new node take it, or consume it";
+        this.#refuse(open[0]!.source, error.message, remedy);
+        this.#mending = true;
+        this.#confirmed({
+          name: "basic.nack",
+          deliveryTag: open[0]!.sequence,
+          multiple: false,
+          requeue: false,
+        });
+        this.#acknowledge();
+        await to.openChannel();
+        await to.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
+        [this.#sequence, this.#mending] = [0, false];
+      }
+      this.#changed();
+    }
+  }
+
+  #confirmed({ name, deliveryTag, multiple }: Method<"basic.ack" | "basic.nack">): void {
+    for (const sequence of multiple ? this.#unconfirmed.keys() : [deliveryTag]) {
+      if (sequence > deliveryTag) break;
+      const sent = this.#unconfirmed.get(sequence)!;
+      this.#unconfirmed.delete(sequence);
+      sent.outcome ??= name === "basic.ack" ? "confirmed" : "refused";
+      if (name === "basic.nack")
+        this.#refuse(sent.source, "the new node's queue is full, or refuses publishes", "make room there");
+    }
+  }
+
+  #acknowledge(): void {
+    const tags: number[] = [];
+    for (
+      let sent = this.#sent.peek();
+      sent && !this.#unconfirmed.has(sent.sequence);
+      sent = this.#sent.peek()
+    ) {
+      this.#sent.shift();
+      this.#sentBytes -= sent.sizeBytes;
+      this.#settled++;
+      if (sent.outcome === "confirmed") tags.push(sent.deliveryTag);
+    }
+    if (tags.length === 0) return;
+    // After a refusal, one ack for many would also cover messages that were not carried.
+    const multiple = !this.#refusal;
+    const acks = (multiple ? tags.slice(-1) : tags).map((deliveryTag) =>
+      encodeMethod(CHANNEL, { name: "basic.ack", deliveryTag, multiple }),
+    );
+    this.#ends.from.write(Buffer.concat(acks));
+    this.#ends.moved(tags.length);
+  }
+
+  #refuse(source: Source, why: string, remedy: string): void {
+    this.#refusal ??= new CarryRefused(source.name, why, remedy);
+    source.refused = true;
+    if (!this.#starting.has(source)) this.#cancel(source);
+  }
+
+  #changed(): void {
+    this.#changedAtMs = this.#clock.nowMs();
+    for (const waiter of this.#waiters) waiter();
+  }
+
+  /** False if it is late first. */
+  async #until(test: () => boolean, isLate?: () => boolean): Promise<boolean> {
+    for (;;) {
+      if (this.#failure) throw this.#failure;
+      if (test()) return true;
+      if (isLate?.()) return false;
+      // What a node under an alarm has not read, it takes later. Giving up on it would carry that twice.
+      if (this.#ends.to.blocked) this.#changedAtMs = this.#clock.nowMs();
+      if (this.#clock.nowMs() - this.#changedAtMs > SILENCE_MS)
+        throw (this.#failure = new UserError(`cannot carry messages: no answer in ${SILENCE_MS / 1000} s`));
+      let wake!: () => void;
+      const changed = new Promise<void>((resolve) => this.#waiters.add((wake = resolve)));
+      await (isLate ? Promise.race([changed, this.#clock.sleep(COUNT_EVERY_MS.far)]) : changed);
+      this.#waiters.delete(wake);
+    }
+  }
 }
 
 function republished(
-  { method, bytes }: Command<"basic.get-ok">,
+  { method, bytes }: Command<"basic.deliver">,
   exchange: string,
   tag: string,
   frameMax: number,
@@ -165,10 +429,12 @@ function republished(
     mandatory: true,
     immediate: false,
   } as const;
-  const message = reframe(withMethod(bytes, publish), frameMax);
+  const renamed = withMethod(bytes, publish);
+  const message = renamed.length > frameMax ? reframe(renamed, frameMax) : renamed;
   const replyTo = replyToOffset(message, 0);
+  if (replyTo < 0) return message;
   // A direct reply-to address works only on the node that the request was first published to.
-  return replyTo < 0 ? message : withReplyTo(message, tagReplyAddress(shortStringAt(message, replyTo), tag));
+  return withReplyTo(message, tagReplyAddress(shortStringAt(message, replyTo), tag));
 }
 
 function hasUserId(message: Buffer): boolean {

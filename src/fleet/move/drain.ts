@@ -1,7 +1,7 @@
-/** The loop that counts a node's messages, and sees a drain through. */
+/** The loop that counts a node's messages, and says how far its drains have come. */
 
 import { UserError } from "../../support/errors.ts";
-import { queueKey } from "../definitions/definitions.ts";
+import type { DrainProgress, WaitingQueue } from "../drain-progress.ts";
 import { isoTime } from "../host.ts";
 import {
   mayHoldMessages,
@@ -12,8 +12,14 @@ import {
 } from "../rabbit/depths.ts";
 import { POLL_MS } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
-import { moveQueue } from "./carry.ts";
 import type { Roster } from "../record/roster.ts";
+import type { Groups } from "./groups.ts";
+import { gateOf } from "./layout.ts";
+import type { Moves } from "./moves.ts";
+import type { Note } from "./report.ts";
+import { keyOf } from "./site.ts";
+import { SHORT_TTL_MS } from "./transfer.ts";
+import type { Wanted } from "./wanted.ts";
 
 const DRAINING_EVERY_MS = 500;
 const IDLE_EVERY_MS = 10_000;
@@ -29,96 +35,151 @@ export async function countQueues(contact: Contact, exact = false): Promise<read
   return queues;
 }
 
+/** One drain, of a vhost or of the whole node. */
+interface Watch {
+  /** Since when every count has found it handed over and empty. */
+  emptySinceMs: number | undefined;
+}
+
 export class Drainer {
   readonly #roster: Roster;
+  readonly #moves: Moves;
   readonly #contact: Contact;
+  readonly #watches = new Map<string | undefined, Watch>();
   #countAt = 0;
-  #drain: { since: number; moved: number; wasEmpty: boolean } | undefined;
 
-  constructor(roster: Roster, contact: Contact) {
+  constructor(roster: Roster, moves: Moves, contact: Contact) {
     this.#roster = roster;
+    this.#moves = moves;
     this.#contact = contact;
   }
 
-  get #draining(): boolean {
+  get #node(): string {
+    return this.#roster.tagOf(this.#contact.member);
+  }
+
+  /** Undefined stands for the whole node. */
+  #drained(): (string | undefined)[] {
     const contact = this.#contact;
-    return (
-      !contact.signal.aborted && contact !== this.#roster.home && this.#roster.has(contact.member, "draining")
+    const whole = contact !== this.#roster.home && this.#roster.has(contact.member, "draining");
+    const vhosts = this.#moves.layout.drains.flatMap(({ node, vhost }) =>
+      node === this.#node && vhost !== undefined ? [vhost] : [],
     );
+    return whole ? [undefined, ...vhosts] : vhosts;
   }
 
   async turn(): Promise<number> {
-    const contact = this.#contact;
-    if (!this.#draining) contact.progress = this.#drain = undefined;
-    if (this.#roster.lone || !contact.id) return POLL_MS;
-    // Another proxy may have undrained it.
-    contact.member.moving &&= this.#roster.has(contact.member, "draining");
-    const began = this.#roster.clock.nowMs();
-    const busy = this.#draining && !contact.progress?.drained;
+    const { clock } = this.#roster;
+    const { drains: progress, id } = this.#contact;
+    const drained = this.#drained();
+    for (const vhost of progress.keys()) if (!drained.includes(vhost)) progress.delete(vhost);
+    for (const vhost of drained)
+      if (!progress.has(vhost)) this.#watches.set(vhost, { emptySinceMs: undefined });
+    if (this.#roster.lone || !id) return POLL_MS;
+    const began = clock.nowMs();
+    const busy = drained.some((vhost) => !progress.get(vhost)?.drained);
     if (!busy && began < this.#countAt) return POLL_MS;
     try {
-      if (this.#draining) await this.#advance();
-      else await countQueues(contact);
+      await this.#advance(drained);
     } catch (error) {
       if (!(error instanceof UserError)) throw error;
-      const last = contact.progress ?? { messages: 0, moved: 0, queues: [] };
-      if (this.#draining) contact.progress = { ...last, drained: false, problem: error.message };
+      for (const vhost of drained) {
+        const last = progress.get(vhost) ?? { handedOver: false, messages: 0, moved: 0, queues: [] };
+        progress.set(vhost, { ...last, drained: false, problem: error.message });
+      }
     }
-    const costMs = this.#roster.clock.nowMs() - began;
-    this.#countAt =
-      this.#roster.clock.nowMs() + Math.max(IDLE_EVERY_MS, IDLE_COST_SHARE * (busy ? 0 : costMs));
+    const costMs = clock.nowMs() - began;
+    this.#countAt = clock.nowMs() + Math.max(IDLE_EVERY_MS, IDLE_COST_SHARE * (busy ? 0 : costMs));
     this.#roster.decide();
     return Math.max(DRAINING_EVERY_MS, Math.min(costMs, IDLE_EVERY_MS));
   }
 
-  async #advance(): Promise<void> {
+  async #advance(drained: readonly (string | undefined)[]): Promise<void> {
     const contact = this.#contact;
-    const drain = (this.#drain ??= { since: this.#roster.clock.nowMs(), moved: 0, wasEmpty: false });
-    // Other proxies stop publishing when they next read the record, and the totals show that only later.
-    const trusted = this.#roster.clock.nowMs() - drain.since > 2 * POLL_MS + TOTALS_LAG_MS;
-    const unconfirmed = this.#roster.traffic.unconfirmed(contact.name);
-    const last = trusted && drain.wasEmpty;
-    const counted = await countQueues(contact, last && !contact.progress?.drained);
-    const holding = counted.filter(mayHoldMessages).sort((a, b) => b.ready + b.unacked - a.ready - a.unacked);
-    // One count is no snapshot: a message that is dead-lettered meanwhile can be in neither queue's figure.
-    drain.wasEmpty = holding.length === 0 && unconfirmed === 0;
-
-    const notes = new Map(
-      contact.progress?.queues.map((queue) => [queueKey(queue.vhost, queue.name), queue.note]),
+    const { site, report } = this.#moves;
+    const node = this.#node;
+    const isHandedOver = (vhost: string | undefined): boolean =>
+      site.wanted()?.sendsTo(vhost, node) === false;
+    const handedOver = drained.filter(isHandedOver);
+    const isSettled = (vhost: string | undefined): boolean =>
+      vhost === undefined
+        ? this.#roster.traffic.unconfirmed(contact.name) === 0
+        : this.#roster.traffic.steering.watchPublishes([vhost], [node])();
+    const settled = handedOver.filter(isSettled);
+    const beganMs = site.nowMs();
+    // One count is no snapshot: a message that is dead-lettered meanwhile can be in neither queue's figure. And
+    // the totals of a quorum queue show only later what it has.
+    const due = drained.filter((vhost) => {
+      const lags = contact.member.depths?.queues.some(
+        (queue) => queue.type !== "classic" && (vhost ?? queue.vhost) === queue.vhost,
+      );
+      return (
+        beganMs - (this.#watches.get(vhost)!.emptySinceMs ?? Infinity) > POLL_MS + (lags ? TOTALS_LAG_MS : 0)
+      );
+    });
+    const counted = await countQueues(
+      contact,
+      due.some((vhost) => !contact.drains.get(vhost)?.drained),
     );
-    const show = (): void => {
-      contact.progress = {
-        drained: last && drain.wasEmpty,
+
+    for (const vhost of drained) {
+      const isIn = (name: string): boolean => (vhost ?? name) === name;
+      const holding = counted.filter((queue) => isIn(queue.vhost) && mayHoldMessages(queue));
+      const moved = report.moved(node, vhost);
+      const queues = await this.#explain(holding.sort((a, b) => b.ready + b.unacked - a.ready - a.unacked));
+      const isGated = this.#moves.layout.vhosts.some(
+        ({ name, gates }) => isIn(name) && gates.some(({ first }) => first === node),
+      );
+      const isEmpty = holding.length === 0 && settled.includes(vhost) && isHandedOver(vhost) && !isGated;
+      const watch = this.#watches.get(vhost)!;
+      watch.emptySinceMs = isEmpty ? (watch.emptySinceMs ?? beganMs) : undefined;
+      const progress: DrainProgress = {
+        drained: isEmpty && due.includes(vhost),
+        handedOver: handedOver.includes(vhost),
         messages: totalMessages(holding),
-        moved: drain.moved,
-        queues: holding.slice(0, MAX_QUEUES_SHOWN).map((queue) => ({
-          ...queue,
-          note: queue.obstacle?.note ?? notes.get(queueKey(queue.vhost, queue.name)),
-        })),
+        moved,
+        queues,
+        ...(report.problem !== undefined && !isEmpty && { problem: report.problem }),
       };
-    };
-    show();
-    for (const queue of holding) {
-      const { home } = this.#roster;
-      const wanted = (): boolean => this.#draining && contact.member.moving && this.#roster.home === home;
-      const key = queueKey(queue.vhost, queue.name);
-      const { unmovable } = contact.member;
-      if (!home || home.alarm || !wanted() || queue.ready === 0 || unmovable.has(key)) continue;
-      const obstacle = await moveQueue({
-        queue,
-        from: contact.endpoint,
-        to: home.endpoint,
-        fromTag: this.#roster.tagOf(contact.member),
-        signals: [contact.signal, home.signal],
-        wanted,
-        moved: (count) => {
-          drain.moved += count;
-          show();
-        },
-      });
-      notes.set(key, obstacle?.note);
-      if (obstacle?.final) unmovable.add(key);
-      show();
+      if (vhost !== undefined && progress.drained && !contact.drains.get(vhost)?.drained)
+        site.note("info", node, `node ${contact.name} holds nothing more of vhost ${JSON.stringify(vhost)}`);
+      if (this.#drained().includes(vhost)) contact.drains.set(vhost, progress);
     }
+  }
+
+  /** The fullest, and first those that an operator must act on. */
+  async #explain(holding: readonly QueueDepth[]): Promise<WaitingQueue[]> {
+    const { site, report, sharing } = this.#moves;
+    const isStuck = (queue: QueueDepth): boolean => report.notes.get(keyOf(queue))?.remedy !== undefined;
+    const shown = [...holding.filter(isStuck), ...holding.filter((queue) => !isStuck(queue))].slice(
+      0,
+      MAX_QUEUES_SHOWN,
+    );
+    const wanted = site.wanted();
+    if (shown.length === 0 || !wanted) return shown;
+    const [consumed, groups] = await Promise.all([sharing.consumed(shown), site.groups(IDLE_EVERY_MS)]);
+    return shown.map((queue) => ({
+      ...queue,
+      ...(report.notes.get(keyOf(queue)) ?? this.#why(queue, consumed.has(keyOf(queue)), wanted, groups)),
+    }));
+  }
+
+  #why(queue: QueueDepth, isConsumed: boolean, wanted: Wanted, groups: Groups): Note {
+    const { vhost, name, ready, unacked } = queue;
+    if (queue.obstacle) return queue.obstacle;
+    if (!queue.counted) return { note: "it does not answer", remedy: "start the brokers that hold it" };
+    if (ready === 0)
+      return { note: "its consumers have not acked these yet", remedy: "wait, or restart them" };
+    if (isConsumed || unacked > 0) return { note: "left to its consumers", remedy: "wait, or add consumers" };
+    if (queue.exclusive) return { note: "only its own client can consume it", remedy: "close that client" };
+    if ((groups.get(vhost)?.queues.get(name)?.ttlMs ?? Infinity) <= SHORT_TTL_MS)
+      return { note: "its messages expire within a minute", remedy: "wait" };
+    if (!wanted.carriesFrom(vhost, this.#node))
+      return { note: "no one consumes it", remedy: "drain with --move, or purge it" };
+    const isSplit = gateOf(this.#moves.layout, vhost, name)?.first === this.#node;
+    return {
+      note: `it is carried ${isSplit ? "once the rest of its group has been consumed" : "in its turn"}`,
+      remedy: "wait",
+    };
   }
 }

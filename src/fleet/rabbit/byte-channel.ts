@@ -79,6 +79,8 @@ export class ByteChannel {
   #resume: (() => void) | undefined;
   #cancelHeartbeat: (() => void) | undefined;
   #timeoutMs: number;
+  /** Since the last `batch`, if there has been one. */
+  #unreadBytes = -Infinity;
 
   constructor(endpoint: Endpoint, options: ChannelOptions) {
     this.#endpoint = endpoint;
@@ -176,6 +178,19 @@ export class ByteChannel {
     }
   }
 
+  /** Every command that has come, however long the first takes. Between calls, the broker is read only a little. */
+  async batch(): Promise<Command[]> {
+    if (this.#unreadBytes > MiB && !this.#error) this.#transport.resume();
+    this.#unreadBytes = 0;
+    while (this.#commands.length === 0) await this.#more(Infinity);
+    // A close is thrown, once the commands before it have been taken.
+    if (this.#commands.peek()!.method.name === "channel.close") await this.expect();
+    const commands: Command[] = [];
+    while (this.#commands.length > 0 && this.#commands.peek()!.method.name !== "channel.close")
+      commands.push(this.#commands.shift()!);
+    return commands;
+  }
+
   /** Waits for the broker's answer, so that the acks sent before it have been taken. */
   async close(timeoutMs: number = GOODBYE_MS): Promise<void> {
     this.#timeoutMs = timeoutMs;
@@ -197,9 +212,9 @@ export class ByteChannel {
 
   readonly #abort = (): void => this.destroy("the node went down");
 
-  #more(): Promise<void> {
+  #more(timeoutMs = this.#timeoutMs): Promise<void> {
     if (this.#error) return Promise.reject(this.#error);
-    const timeoutMs = this.#timeoutMs;
+    if (this.#unreadBytes > MiB) this.#transport.resume();
     const expire = (): void => this.destroy(`no answer in ${timeoutMs / 1000} s`);
     const cancel = timeoutMs === Infinity ? undefined : this.#endpoint.host.clock.after(timeoutMs, expire);
     return new Promise((resolve) => {
@@ -217,6 +232,8 @@ export class ByteChannel {
     } catch (error) {
       this.destroy(`it does not speak AMQP 0-9-1: ${messageOf(error)}`);
     }
+    this.#unreadBytes += chunk.length;
+    if (this.#unreadBytes > MiB && this.#commands.length > 0 && !this.#resume) this.#transport.pause();
     // A broker's heartbeats must not keep a wait alive, and a large message in pieces must.
     if (this.#commands.length > 0 || this.#reader.storedBytes > 0) this.#resume?.();
   }

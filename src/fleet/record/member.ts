@@ -33,10 +33,6 @@ export class Member {
   isNew = false;
   /** It takes no publishes, because a reload is about to remove it. */
   leaving = false;
-  /** Its drain carries messages that no one consumes to the home. */
-  moving = false;
-  /** Queues whose messages the home refused. They are tried again when the operator asks again. */
-  readonly unmovable = new Set<string>();
 
   constructor(host: FleetHost, config: NodeConfig, downAfterMs: () => number, changed: () => void) {
     this.host = host;
@@ -95,7 +91,8 @@ export class Contact {
   wantedAt: number | undefined;
   /** Told whether the next comparison to begin left the node like the home. */
   waiters: ((synced: boolean) => void)[] = [];
-  progress: DrainProgress | undefined;
+  /** By vhost. Undefined stands for the whole node. */
+  readonly drains = new Map<string | undefined, DrainProgress>();
   /** Reads and writes of its record, which take turns. */
   exchanges: Promise<unknown> = Promise.resolve();
   nextExchange: Promise<boolean> | undefined;
@@ -133,6 +130,10 @@ export class Contact {
     if (stage !== this.#stage) this.reason = reason;
     this.#stage = stage;
     if (stage === "admitted") this.member.isNew = false;
+  }
+
+  get progress(): DrainProgress | undefined {
+    return this.drains.get(undefined);
   }
 
   get signal(): AbortSignal {

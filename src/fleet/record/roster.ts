@@ -39,6 +39,7 @@ export class Roster {
   home: Contact | undefined;
   /** Why there is no home. */
   reason = this.startReason;
+  isHandingOver = (_tag: string): boolean => false;
   /** Wakes the loop that starts the fleet. */
   readonly startWakeup: Wakeup;
 
@@ -168,10 +169,18 @@ export class Roster {
     });
   }
 
+  /** A drained node goes on serving until it has handed its publishes over. */
   mode(member: Member): NodeMode {
+    const fitness = this.fitness(member);
+    if (fitness === "down" || member.contact === this.home) return fitness;
+    const isDrained = this.has(member, "draining") && !this.isHandingOver(this.tagOf(member));
+    return member.leaving || isDrained ? "draining" : fitness;
+  }
+
+  /** Its mode, whatever an operator wants of it. */
+  fitness(member: Member): NodeMode {
     const { contact } = member;
     if (!contact || contact.stage === "detached") return "down";
-    if (contact !== this.home && (member.leaving || this.has(member, "draining"))) return "draining";
     if (contact.stage !== "admitted") return "joining";
     return contact.alarm ? "blocked" : "up";
   }

@@ -1,0 +1,152 @@
+/** `warren drain` and `warren undrain`. Each refusal is a UserError that says what to do instead. */
+
+import { UserError } from "../support/errors.ts";
+import type { VhostDrain } from "./drain-progress.ts";
+import type { Moves } from "./move/moves.ts";
+import { checkDrain, withDrain, withHomeNamed, withoutDrain } from "./move/orders.ts";
+import { keyOf } from "./move/site.ts";
+import { recordedId, successor } from "./operator.ts";
+import { save } from "./record/keeper.ts";
+import type { Member } from "./record/member.ts";
+import { moveHome, setMark } from "./record/record.ts";
+import type { Roster } from "./record/roster.ts";
+
+/** A drain answers once publishes have switched, unless that takes longer than this. */
+const SWITCH_MS = 10_000;
+const SWITCH_POLL_MS = 20;
+
+export interface DrainOptions {
+  readonly move?: boolean | undefined;
+  readonly vhost?: string | undefined;
+  readonly to?: string | undefined;
+}
+
+export async function drain(
+  roster: Roster,
+  moves: Moves,
+  member: Member,
+  options: DrainOptions,
+): Promise<void> {
+  const { vhost, move = false } = options;
+  const id = await recordedId(roster, member);
+  const { site } = moves;
+  const node = roster.tagOf(member);
+  const target = options.to === undefined ? undefined : roster.member(options.to);
+  const wanted = site.wanted();
+  const isNew =
+    vhost === undefined
+      ? !roster.has(member, "draining")
+      : !moves.layout.drains.some((each) => each.node === node && each.vhost === vhost);
+  if (!wanted && (isNew || target))
+    throw new UserError(`there is no home to take the publishes of node ${member.name}: ${roster.reason}`);
+  if (vhost !== undefined) await checkVhost(moves, vhost);
+  let order = { node, vhost, move, to: target && roster.tagOf(target) };
+  if (wanted && (isNew || target))
+    checkDrain(
+      moves.layout,
+      wanted,
+      roster.members.map((each) => roster.tagOf(each)),
+      order,
+    );
+  // The choice is kept, so that the vhost does not move again when another node joins or the home moves.
+  if (wanted && vhost !== undefined && !target && wanted.destination(vhost) === node)
+    order = { ...order, to: wanted.with(withDrain(moves.layout, order)).destination(vhost) };
+  const next =
+    isNew && vhost === undefined && roster.source === member.contact
+      ? await successor(roster, member, target)
+      : undefined;
+
+  await moves.command(
+    (layout) => withDrain(next ? withHomeNamed(layout, node) : layout, order),
+    async () => {
+      if (isNew) moves.report.clearMoved(node, vhost);
+      if (isNew) member.contact?.drains.delete(vhost);
+      if (vhost === undefined)
+        roster.change((record) => setMark(next ? moveHome(record, next.id!) : record, id, "draining", true));
+      const what = `${vhost === undefined ? "" : `vhost ${JSON.stringify(vhost)} of `}node ${member.name}`;
+      if (isNew) roster.journal.note("info", member.name, `an operator drains ${what}`);
+      await save(roster);
+    },
+  );
+  const deadlineMs = site.nowMs() + SWITCH_MS;
+  while (
+    !move &&
+    member.contact &&
+    site.wanted()?.sendsTo(vhost, node) !== false &&
+    site.nowMs() < deadlineMs
+  )
+    await site.sleep(SWITCH_POLL_MS);
+  // The other proxies follow the switch a moment after this one.
+  if (!move)
+    await moves.sharing
+      .term()
+      ?.settle()
+      .catch(() => {});
+}
+
+export async function undrain(
+  roster: Roster,
+  moves: Moves,
+  member: Member,
+  vhost: string | undefined,
+): Promise<void> {
+  const id = await recordedId(roster, member);
+  const node = roster.tagOf(member);
+  const isDrained = roster.has(member, "draining");
+  if (vhost !== undefined && isDrained)
+    throw new UserError(`all of node ${member.name} is drained: run \`warren undrain ${member.name}\``);
+  const ending = moves.layout.drains.filter(
+    (each) => each.node === node && (vhost ?? each.vhost) === each.vhost,
+  );
+  if (ending.length === 0 && !isDrained) return vhost === undefined ? undefined : checkVhost(moves, vhost);
+  await moves.command(
+    (layout) => withoutDrain(layout, node, vhost),
+    async () => {
+      for (const { to, vhost: name } of ending)
+        if (to && name !== undefined) moves.report.clearMoved(to, name);
+      if (vhost === undefined) roster.change((record) => setMark(record, id, "draining", false));
+      const what = `${vhost === undefined ? "" : `vhost ${JSON.stringify(vhost)} of `}node ${member.name}`;
+      roster.journal.note("info", member.name, `an operator undrained ${what}`);
+      await save(roster);
+    },
+  );
+}
+
+export function vhostDrainsOf(roster: Roster, { layout, report, site }: Moves, member: Member): VhostDrain[] {
+  const node = roster.tagOf(member);
+  const unknown = { drained: false, handedOver: false, messages: 0, moved: 0, queues: [] };
+  const drains = layout.drains.flatMap(({ node: from, vhost, to }) =>
+    from === node && vhost !== undefined
+      ? [
+          {
+            ...(member.contact?.drains.get(vhost) ?? unknown),
+            vhost,
+            to: to && site.nameOf(to),
+            returning: false,
+          },
+        ]
+      : [],
+  );
+  const returns = layout.returns
+    .filter((back) => back.node === node)
+    .map(({ vhost, to }) => {
+      const stuck = [...report.notes].find(
+        ([key, { remedy }]) => remedy && key.startsWith(keyOf({ vhost, name: "" })),
+      )?.[1];
+      const problem = report.problem ?? (stuck && `${stuck.note}: ${stuck.remedy}`);
+      const moved = to ? report.moved(to, vhost) : 0;
+      return {
+        ...unknown,
+        moved,
+        ...(problem && { problem }),
+        vhost,
+        to: to && site.nameOf(to),
+        returning: true,
+      };
+    });
+  return [...drains, ...returns];
+}
+
+async function checkVhost({ site }: Moves, vhost: string): Promise<void> {
+  if (!(await site.groups(0)).has(vhost)) throw new UserError(`no vhost is named ${JSON.stringify(vhost)}`);
+}

@@ -1,0 +1,201 @@
+/** The two ways in which publishes change nodes without overtaking what went before. */
+
+import type { Gate, Place, QueueName } from "../../core/layout.ts";
+import { UserError } from "../../support/errors.ts";
+import type { Carrier } from "./carry.ts";
+import type { Group } from "./groups.ts";
+import { editPlaces, isPartlyListed, type Scope, withGates, withoutGates } from "./layout.ts";
+import type { Edit, Term } from "./sharing.ts";
+import { hasBacklog, keyOf, type Site } from "./site.ts";
+
+const SHUT_MS = 10_000;
+/** Publishes pause for this long at most. Only a tail that keeps missing it gets longer. */
+const PAUSE_MS = 700;
+const TRIES_AT_ONE_PAUSE = 8;
+const LONGEST_PAUSE_MS = 6000;
+const AFTER_PAUSE_MS = 500;
+/** What may be left of a backlog when publishes pause for its tail. */
+const TAIL_MESSAGES = 100;
+const LOOK_AGAIN_MS = 20;
+
+export interface Handover {
+  readonly from: string;
+  readonly to: string;
+  readonly scopes: readonly Scope[];
+  /** The queues that are read from `from` until it has handed out what it has. No name means the rest of a vhost. */
+  readonly queues: readonly { readonly vhost: string; readonly name?: string }[];
+  /** Those whose messages go ahead of the switch, all of one vhost. */
+  readonly carried: readonly QueueName[];
+  readonly change: (place: Place, vhost: string) => Place;
+}
+
+export class Handovers {
+  /** Gates that must stay, since more is still to come on their first node. */
+  readonly busy = new Set<Gate>();
+  readonly #site: Site;
+
+  constructor(site: Site) {
+    this.#site = site;
+  }
+
+  /** Ends at the switch. The gates that it leaves open by themselves, and so they do if it fails at any point. */
+  async handOver(term: Term, handover: Handover): Promise<void> {
+    const { from, to, scopes, queues, carried, change } = handover;
+    const switched: Edit = (layout) => editPlaces(layout, scopes, change);
+    try {
+      if (carried.length === 0) {
+        await this.#shut(term, queues, from, to);
+        await term.commit(switched);
+        return;
+      }
+      // The new node gets the older messages, so a consumer that arrives meanwhile must read that one.
+      const gates = await this.#shut(term, carried, to, from);
+      const carrier = this.#site.carrier({
+        from,
+        to,
+        vhost: carried[0]!.vhost,
+        queues: carried.map(({ name }) => name),
+      });
+      try {
+        await carrier.catchUp(TAIL_MESSAGES, () => term.isOver());
+        await this.#shut(term, queues, from, to);
+        await this.#carryTail(term, handover, carrier, (layout) => withoutGates(switched(layout), gates));
+      } finally {
+        await carrier.close();
+      }
+    } finally {
+      this.busy.clear();
+    }
+  }
+
+  async #shut(term: Term, queues: Handover["queues"], first: string, shut: string): Promise<Set<Gate>> {
+    if (queues.length === 0) return new Set();
+    const site = this.#site;
+    const byVhost = new Map<string, Gate[]>();
+    for (const { vhost, name: queue } of queues)
+      (byVhost.get(vhost) ?? byVhost.set(vhost, []).get(vhost)!).push({ queue, first, shut });
+    const gates = new Set([...byVhost.values()].flat());
+    for (const gate of gates) this.busy.add(gate);
+    const wait = { for: "shut" as const, vhosts: [], nodes: [], withinMs: SHUT_MS / 10 };
+    const deadlineMs = site.nowMs() + SHUT_MS;
+    const edit: Edit = (layout) =>
+      [...byVhost].reduce((sum, [vhost, some]) => withGates(sum, vhost, some), layout);
+    let { settled } = await term.commit(edit, wait);
+    while (!settled && site.nowMs() < deadlineMs) {
+      await site.sleep(LOOK_AGAIN_MS);
+      ({ settled } = await term.settle(wait));
+    }
+    if (!settled)
+      site.note(
+        "warn",
+        shut,
+        `order may be lost: a proxy did not stop its consumers on node ${site.nameOf(shut)}`,
+      );
+    return gates;
+  }
+
+  async #carryTail(
+    term: Term,
+    { from, to, carried }: Handover,
+    carrier: Carrier,
+    switched: Edit,
+  ): Promise<void> {
+    const site = this.#site;
+    for (let tries = 0; ; tries++) {
+      if (!site.wanted()?.facts(to)?.ready)
+        throw new UserError(`node ${site.nameOf(to)} cannot take publishes now`);
+      const pauseMs = Math.min(PAUSE_MS * 2 ** Math.floor(tries / TRIES_AT_ONE_PAUSE), LONGEST_PAUSE_MS);
+      const deadlineMs = site.nowMs() + pauseMs;
+      const isLate = (): boolean => term.isOver() || site.nowMs() > deadlineMs;
+      const done = await term.holding(switched, pauseMs, async () => {
+        const { settled } = await term.settle({
+          for: "publishes",
+          vhosts: [carried[0]!.vhost],
+          nodes: [from],
+          withinMs: pauseMs,
+        });
+        if (!settled || !(await carrier.catchUp(0, isLate))) return false;
+        await term.commit(switched);
+        return true;
+      });
+      if (done) return;
+      await site.sleep(AFTER_PAUSE_MS);
+      await carrier.catchUp(TAIL_MESSAGES, () => term.isOver());
+    }
+  }
+
+  /**
+   * Switches those of one vhost's groups that have nothing left on the nodes `from`, and resolves to them. No queue
+   * is shut, and none is ever on two nodes. With `rest`, what is in no listed group goes along, and a group that
+   * is not switched is listed.
+   */
+  async switchIfEmpty(
+    term: Term,
+    groups: readonly Group[],
+    from: readonly string[],
+    change: (place: Place) => Place,
+    rest?: Scope,
+  ): Promise<Group[]> {
+    const site = this.#site;
+    const { vhost } = rest ?? groups[0]!;
+    const keys = (group: Group): string[] => group.queues.map(({ name }) => keyOf({ vhost, name }));
+    const asked = new Set(groups.flatMap(keys));
+    const known = new Set((await site.groups(Infinity)).get(vhost)?.groups.flatMap(keys));
+    /** A queue that is newer than the groups may be in any of them. */
+    const backlogs = async (): Promise<Set<string>> => {
+      const wanted = (queue: QueueName): boolean =>
+        queue.vhost === vhost && (asked.has(keyOf(queue)) || !known.has(keyOf(queue)));
+      const counts = await Promise.all(from.map((node) => site.count(node, wanted)));
+      return new Set(
+        counts.flatMap((count) => [...count].flatMap(([key, depth]) => (hasBacklog(depth) ? [key] : []))),
+      );
+    };
+    const without = (some: readonly Group[], queues: ReadonlySet<string>): Group[] =>
+      some.filter((group) => !keys(group).some((key) => queues.has(key)));
+    const hasStranger = (queues: ReadonlySet<string>): boolean => [...queues].some((key) => !known.has(key));
+    const switched =
+      (some: readonly Group[]): Edit =>
+      (layout) => {
+        if (!rest) return editPlaces(layout, some, change);
+        const going = new Set(some);
+        const pinned = editPlaces(
+          layout,
+          groups.filter((group) => !going.has(group)),
+          (place) => place,
+        );
+        return editPlaces(pinned, [rest, ...some.filter((group) => isPartlyListed(layout, group))], change);
+      };
+
+    const beganMs = site.nowMs();
+    const before = await backlogs();
+    const pauseMs = Math.min(PAUSE_MS / 2 + 3 * (site.nowMs() - beganMs), LONGEST_PAUSE_MS);
+    // Where consumers keep up, a queue is seen empty now and then. Only one that holds more is not worth a pause.
+    const again = before.size > 0 ? await backlogs() : before;
+    const hopeful = without(groups, new Set([...before].filter((key) => again.has(key))));
+    if (hopeful.length === 0 && !rest) return [];
+
+    const deadlineMs = site.nowMs() + pauseMs;
+    return term.holding(switched(hopeful), pauseMs, async () => {
+      const wait = { vhosts: [vhost], nodes: [...from], withinMs: pauseMs };
+      if (!(await term.settle({ ...wait, for: "publishes" })).settled) return [];
+      let waiting = await backlogs();
+      while (
+        (hasStranger(waiting) || without(hopeful, waiting).length < hopeful.length) &&
+        site.nowMs() < deadlineMs
+      ) {
+        await site.sleep(LOOK_AGAIN_MS);
+        const still = await backlogs();
+        waiting = new Set([...waiting].filter((key) => still.has(key)));
+      }
+      const { heard, queues: behind } = await term.settle({
+        ...wait,
+        for: "deliveries",
+        withinMs: PAUSE_MS / 4,
+      });
+      if (!heard || hasStranger(waiting) || site.nowMs() > deadlineMs + PAUSE_MS) return [];
+      const empty = without(without(hopeful, waiting), behind);
+      if (empty.length > 0 || rest) await term.commit(switched(empty));
+      return empty;
+    });
+  }
+}

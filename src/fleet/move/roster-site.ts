@@ -1,0 +1,171 @@
+import type { Topology } from "../../core/fleet-view.ts";
+import type { QueueName } from "../../core/layout.ts";
+import { UserError } from "../../support/errors.ts";
+import { topologyOf } from "../definitions/reader.ts";
+import { sleep } from "../host.ts";
+import type { FleetEvent } from "../journal.ts";
+import { ByteChannel } from "../rabbit/byte-channel.ts";
+import { countOverAmqp, type QueueDepth, readDepths } from "../rabbit/depths.ts";
+import type { Contact, Member } from "../record/member.ts";
+import type { Roster } from "../record/roster.ts";
+import { Carrier, type Load } from "./carry.ts";
+import { findGroups, type GroupQueue, type Groups } from "./groups.ts";
+import type { SharedLayout } from "./layout.ts";
+import type { Report } from "./report.ts";
+import { keyOf, type Site } from "./site.ts";
+import { Wanted } from "./wanted.ts";
+
+/** Longer than a repair holds publishes back, and than the nodes of a starting proxy take to come up. */
+const LOST_MS = 5000;
+/** Under balancing, a temporary queue joins groups only once it has been there this long. */
+const PASSING_MS = 30_000;
+/** A proxy that freezes in mid-move gives back what it had fetched after two or three of these. */
+const HEARTBEAT_S = 10;
+const NO_GROUPS = { groups: [], byRoute: new Map(), queues: new Map() };
+
+export interface SiteOwner {
+  layout(): SharedLayout;
+  isBalancing(): boolean;
+  readonly report: Report;
+}
+
+/** The real fleet, as moving sees it. */
+export class RosterSite implements Site {
+  readonly #roster: Roster;
+  readonly #owner: SiteOwner;
+  readonly #seen = new WeakMap<Member, { fitAtMs: number; presentAtMs: number }>();
+  #temporarySince = new Map<string, number>();
+  #found: { topology: Topology; groups: Groups; untilMs: number } | undefined;
+
+  constructor(roster: Roster, owner: SiteOwner) {
+    this.#roster = roster;
+    this.#owner = owner;
+  }
+
+  nowMs(): number {
+    return this.#roster.clock.nowMs();
+  }
+
+  sleep(ms: number): Promise<void> {
+    return sleep(this.#roster.clock, ms);
+  }
+
+  /** Called often, so that it is known for how long a node has been away. */
+  observe(member: Member): { fitAtMs: number; presentAtMs: number } {
+    const [nowMs, fitness] = [this.nowMs(), this.#roster.fitness(member)];
+    const seen = this.#seen.get(member) ?? { fitAtMs: nowMs, presentAtMs: nowMs };
+    if (fitness === "up" || fitness === "blocked" || !this.#roster.home) seen.fitAtMs = nowMs;
+    if (fitness !== "down" || !this.#roster.home) seen.presentAtMs = nowMs;
+    this.#seen.set(member, seen);
+    return seen;
+  }
+
+  wanted(): Wanted | undefined {
+    const roster = this.#roster;
+    if (!roster.home || roster.home !== roster.source) return undefined;
+    const nodes = roster.members.map((member) => ({
+      id: roster.tagOf(member),
+      name: member.name,
+      drained: roster.has(member, "draining"),
+      ready: roster.fitness(member) === "up" && !member.leaving,
+      lost: this.nowMs() - this.observe(member).fitAtMs > LOST_MS,
+    }));
+    return new Wanted(this.#owner.layout(), nodes, roster.tagOf(roster.home.member));
+  }
+
+  isAbsent(node: string): boolean {
+    const member = this.member(node);
+    return !member || this.nowMs() - this.observe(member).presentAtMs > LOST_MS;
+  }
+
+  member(node: string): Member | undefined {
+    return this.#roster.members.find((member) => this.#roster.tagOf(member) === node);
+  }
+
+  nameOf(node: string): string {
+    return this.member(node)?.name ?? node;
+  }
+
+  async groups(ageMs: number): Promise<Groups> {
+    const { source, reason } = this.#roster;
+    if (ageMs === Infinity && this.#found) return this.#found.groups;
+    if (!source) throw new UserError(`there is no home: ${reason}`);
+    const snapshot = await source.reader.snapshot(this.nowMs() - ageMs);
+    const topology = topologyOf(snapshot);
+    const nowMs = this.nowMs();
+    if (this.#found?.topology !== topology || nowMs >= this.#found.untilMs) {
+      const since = new Map<string, number>();
+      let untilMs = Infinity;
+      const joins = (row: Topology["queues"][number], { autoDelete, expires }: GroupQueue): boolean => {
+        if (!this.#owner.isBalancing() || !(autoDelete || expires || row.exclusive)) return true;
+        const sinceMs = this.#temporarySince.get(keyOf(row)) ?? nowMs;
+        since.set(keyOf(row), sinceMs);
+        if (nowMs - sinceMs < PASSING_MS) untilMs = nowMs + PASSING_MS;
+        return nowMs - sinceMs >= PASSING_MS;
+      };
+      const found = await findGroups(topology, joins, () => this.sleep(0));
+      const groups = new Map(
+        Array.from(snapshot.vhosts.values(), ({ row: { name } }) => [name, found.get(name) ?? NO_GROUPS]),
+      );
+      [this.#found, this.#temporarySince] = [{ topology, groups, untilMs }, since];
+    }
+    return this.#found.groups;
+  }
+
+  async count(node: string, asked: (queue: QueueName) => boolean): Promise<Map<string, QueueDepth>> {
+    const { management, endpoint } = this.#contact(node);
+    const depths = new Map(
+      (await readDepths(management)).filter(asked).map((depth) => [keyOf(depth), depth]),
+    );
+    // A quorum queue's totals are seconds old. Asking renews `x-expires`, so a backlog that could expire is not asked about.
+    const lagging = [...depths.values()].filter(
+      (depth) =>
+        depth.type === "quorum" && depth.counted && !(depth.ready > 0 && this.#queue(depth)?.expires),
+    );
+    for (const each of new Set(lagging.map((depth) => depth.vhost))) {
+      const some = lagging.filter((depth) => depth.vhost === each);
+      const counts = await countOverAmqp(
+        endpoint,
+        each,
+        some.map(({ name }) => name),
+      );
+      for (const depth of some)
+        depths.set(keyOf(depth), { ...depth, ready: counts.get(depth.name)?.ready ?? 0 });
+    }
+    return depths;
+  }
+
+  async unconsumed(node: string, vhost: string, queues: readonly string[]): Promise<string[]> {
+    if (queues.length === 0) return [];
+    const counts = await countOverAmqp(this.#contact(node).endpoint, vhost, queues);
+    return queues.filter((name) => counts.get(name)?.consumers === 0);
+  }
+
+  carrier(load: Load): Carrier {
+    const [from, to] = [this.#contact(load.from), this.#contact(load.to)];
+    const channelTo = ({ endpoint, signal }: Contact): ByteChannel =>
+      new ByteChannel(endpoint, { purpose: "move", signal, heartbeatS: HEARTBEAT_S });
+    const ends = {
+      from: channelTo(from),
+      to: channelTo(to),
+      username: to.member.config.username,
+      isAutoDelete: (name: string) => this.#queue({ vhost: load.vhost, name })?.autoDelete ?? true,
+      moved: (count: number) => this.#owner.report.addMoved(load.from, load.vhost, count),
+    };
+    return new Carrier(load, ends, this);
+  }
+
+  note(level: FleetEvent["level"], node: string | undefined, message: string, details?: string[]): void {
+    this.#roster.journal.note(level, node && this.nameOf(node), message, details);
+  }
+
+  #queue({ vhost, name }: QueueName): GroupQueue | undefined {
+    return this.#found?.groups.get(vhost)?.queues.get(name);
+  }
+
+  #contact(node: string): Contact {
+    const contact = this.member(node)?.contact;
+    if (!contact) throw new UserError(`node ${this.nameOf(node)} is down`);
+    return contact;
+  }
+}

@@ -1,0 +1,111 @@
+/** Under `--move`, carries what is left on a node after its publishes have gone elsewhere. */
+
+import { type QueueName, queueRoute } from "../../core/layout.ts";
+import type { Group, Groups } from "./groups.ts";
+import { gateOf, placeOf } from "./layout.ts";
+import type { Term } from "./sharing.ts";
+import { describeQueue, keyOf, type Site } from "./site.ts";
+import { isCarriable, type Transfers } from "./transfer.ts";
+import type { Wanted } from "./wanted.ts";
+
+/** A consumer that is only restarting is back within this. */
+const UNCONSUMED_MS = 1000;
+const QUEUES_AT_ONCE = 32;
+
+export class Sweeper {
+  readonly #site: Site;
+  readonly #transfers: Transfers;
+  readonly #unconsumedSince = new Map<string, Map<string, number>>();
+
+  constructor(site: Site, transfers: Transfers) {
+    this.#site = site;
+    this.#transfers = transfers;
+  }
+
+  /** Resolves to whether the node holds anything that it may have to carry. */
+  async sweep(term: Term, wanted: Wanted, groups: Groups, node: string): Promise<boolean> {
+    const site = this.#site;
+    const groupOf = ({ vhost, name }: QueueName): Group | undefined =>
+      groups.get(vhost)?.byRoute.get(queueRoute(name));
+    const isLeft = (queue: QueueName): boolean => {
+      const { vhost, name } = queue;
+      if (!wanted.isDrained(vhost, node) || !wanted.carriesFrom(vhost, node) || gateOf(term.layout(), vhost))
+        return false;
+      const place = placeOf(term.layout(), vhost, queueRoute(name));
+      return (
+        wanted.step(vhost, place, place.node)?.kind !== "hand over" && (place.node ?? wanted.home) !== node
+      );
+    };
+    const left = [...(await site.count(node, isLeft)).values()].filter(
+      (depth) =>
+        depth.ready + depth.unacked > 0 &&
+        isCarriable(depth, groups.get(depth.vhost)?.queues.get(depth.name)) &&
+        !this.#transfers.refused.has(keyOf(depth)),
+    );
+    const before = this.#unconsumedSince.get(node);
+    const since = new Map<string, number>();
+    this.#unconsumedSince.set(node, since);
+    for (const vhost of new Set(left.map((depth) => depth.vhost))) {
+      const names = left.flatMap((depth) => (depth.vhost === vhost && depth.ready > 0 ? [depth.name] : []));
+      const unconsumed = (await site.unconsumed(node, vhost, names)).map((name) => ({ vhost, name }));
+      for (const key of unconsumed.map(keyOf)) since.set(key, before?.get(key) ?? site.nowMs());
+      const due = unconsumed.filter((queue) => site.nowMs() - since.get(keyOf(queue))! >= UNCONSUMED_MS);
+      const isGated = ({ name }: { name: string }): boolean =>
+        gateOf(term.layout(), vhost, name)?.first === node;
+      // A node that cannot take publishes again cannot put a queue in order either.
+      const mayReturn = wanted.facts(node)?.lost === false;
+      await this.#carry(
+        term,
+        wanted,
+        node,
+        due.filter((queue) => !(mayReturn && isGated(queue) && groupOf(queue))),
+      );
+      if (!mayReturn) continue;
+
+      // The new node has newer messages of these, and nothing can be put ahead of them. So the group comes back,
+      // with those behind the older ones, and then leaves again with all of them.
+      const dueNames = new Set(due.map(({ name }) => name));
+      const split = [...new Set(due.filter(isGated).flatMap((queue) => groupOf(queue) ?? []))].filter(
+        ({ queues }) => queues.every((queue) => !isGated(queue) || dueNames.has(queue.name)),
+      );
+      const shutOf = ({ queues }: Group): string =>
+        gateOf(term.layout(), vhost, queues.find(isGated)!.name)!.shut;
+      if (split.length === 0) continue;
+      const from = shutOf(split[0]!);
+      const returning = split.filter((group) => shutOf(group) === from);
+      await this.#transfers.run(term, wanted, {
+        from,
+        to: node,
+        groups: returning,
+        vhosts: [],
+        carries: () => "gated",
+      });
+      break;
+    }
+    return left.length > 0;
+  }
+
+  /** For messages that have no order with those on the new node: spread, or dead-lettered since the switch. */
+  async #carry(term: Term, wanted: Wanted, from: string, all: readonly QueueName[]): Promise<void> {
+    if (all.length === 0) return;
+    const site = this.#site;
+    const { vhost } = all[0]!;
+    const destination = ({ name }: QueueName): string =>
+      placeOf(term.layout(), vhost, queueRoute(name)).node ?? wanted.home;
+    const to = destination(all[0]!);
+    const queues = all.filter((queue) => destination(queue) === to).slice(0, QUEUES_AT_ONCE);
+    if (!wanted.facts(to)?.ready) return;
+    const gated = queues.filter(({ name }) => gateOf(term.layout(), vhost, name)?.first === from);
+    if (gated.length > 0)
+      site.note(
+        "warn",
+        from,
+        `order was lost: node ${wanted.name(from)} cannot take back newer messages`,
+        gated.map(describeQueue),
+      );
+    await this.#transfers.carrying(from, to, queues, async () => {
+      const carrier = site.carrier({ from, to, vhost, queues: queues.map(({ name }) => name) });
+      await carrier.catchUp(0, () => term.isOver()).finally(() => carrier.close());
+    });
+  }
+}

@@ -1,0 +1,211 @@
+/** Sorts groups that are to change nodes by what their queues hold, and hands them over. */
+
+import type { Place, QueueName } from "../../core/layout.ts";
+import { UserError } from "../../support/errors.ts";
+import type { QueueDepth } from "../rabbit/depths.ts";
+import { CarryRefused } from "./carry.ts";
+import type { Group, GroupQueue } from "./groups.ts";
+import type { Handover, Handovers } from "./handover.ts";
+import { editPlaces, gateOf, isPartlyListed } from "./layout.ts";
+import type { Note, Report } from "./report.ts";
+import type { Term } from "./sharing.ts";
+import { describeQueue, hasBacklog, keyOf, type Site } from "./site.ts";
+import type { Wanted } from "./wanted.ts";
+
+/** Carrying would start a message's time again, so a queue that empties itself within this is left to. */
+export const SHORT_TTL_MS = 60_000;
+/** Groups are carried together until they have this many queues to carry. */
+const QUEUES_AT_ONCE = 32;
+
+export interface Transfer {
+  readonly from: string;
+  readonly to: string;
+  readonly groups: readonly Group[];
+  /** Vhosts whose unlisted routes go too. `groups` has all of their groups that do. */
+  readonly vhosts: readonly string[];
+  /** `gated`: only where the new node already holds older messages of the queue. */
+  readonly carries: (vhost: string) => "all" | "gated" | "none";
+}
+
+/** Whether its messages can be carried, if no one consumes them. */
+export function isCarriable(depth: QueueDepth, queue: GroupQueue | undefined): boolean {
+  return !depth.exclusive && depth.type !== "stream" && (queue?.ttlMs ?? Infinity) > SHORT_TTL_MS;
+}
+
+export class Transfers {
+  /** Queues whose messages a node refused. Fetching them again and again would use up a delivery limit. */
+  readonly refused = new Map<string, Note>();
+  readonly #site: Site;
+  readonly #handovers: Handovers;
+  readonly #report: Report;
+
+  constructor(site: Site, handovers: Handovers, report: Report) {
+    this.#site = site;
+    this.#handovers = handovers;
+    this.#report = report;
+  }
+
+  /** Hands over what can go now, with at most one batch to carry. Resolves to the groups that went, and whether more can. */
+  async run(term: Term, wanted: Wanted, transfer: Transfer): Promise<{ gone: Group[]; more: boolean }> {
+    const { from, to, vhosts, carries } = transfer;
+    if (!wanted.facts(to)?.ready) throw new UserError(`node ${wanted.name(to)} cannot take publishes now`);
+    const { plain, carried, waiting } = await this.#sort(term, wanted, transfer);
+    const change = (place: Place, vhost: string): Place =>
+      // Carried messages are on the new node whatever their keys, so the keys must follow them.
+      wanted.handedOver(place, from, to, wanted.isDrained(vhost, from) || carries(vhost) !== "none");
+
+    const wholes = new Set(vhosts);
+    const staying = [...carried.keys(), ...waiting].filter(({ vhost }) => wholes.has(vhost));
+    if (staying.length > 0) await term.commit((layout) => editPlaces(layout, staying, (place) => place));
+    if (plain.length + vhosts.length > 0) {
+      const layout = term.layout();
+      const listed = new Set(
+        plain.filter((group) => !wholes.has(group.vhost) || isPartlyListed(layout, group)),
+      );
+      // A vhost's gate leaves out a queue that has one of its own, which may be about to open.
+      const queues = plain.flatMap((group) =>
+        queuesOf(group).filter(({ vhost, name }) => listed.has(group) || gateOf(layout, vhost, name)),
+      );
+      const rests = vhosts.map((vhost) => ({ vhost }));
+      await this.#handovers.handOver(term, {
+        from,
+        to,
+        change,
+        scopes: [...rests, ...listed],
+        queues: [...rests, ...queues],
+        carried: [],
+      });
+    }
+
+    const batch: Group[] = [];
+    const names: QueueName[] = [];
+    for (const [group, some] of carried) {
+      if (batch.length > 0 && (names.length >= QUEUES_AT_ONCE || group.vhost !== batch[0]!.vhost)) break;
+      batch.push(group);
+      names.push(...some);
+    }
+    const keys = new Set(names.map(keyOf));
+    const queues = batch.flatMap(queuesOf).filter((queue) => !keys.has(keyOf(queue)));
+    const went =
+      batch.length > 0 &&
+      (await this.#carry(term, wanted, { from, to, change, scopes: batch, queues, carried: names }));
+    return { gone: went ? [...plain, ...batch] : plain, more: carried.size > 0 };
+  }
+
+  async #carry(term: Term, wanted: Wanted, handover: Handover): Promise<boolean> {
+    const { from, to, carried } = handover;
+    const [source, target] = [wanted.name(from), wanted.name(to)];
+    this.#site.note(
+      "info",
+      from,
+      `carrying messages from node ${source} to node ${target}`,
+      carried.map(describeQueue),
+    );
+    return this.carrying(from, to, carried, () => this.#handovers.handOver(term, handover));
+  }
+
+  /** Shows that the queues are being carried, and remembers a refusal. Resolves to whether there was none. */
+  async carrying(
+    from: string,
+    to: string,
+    queues: readonly QueueName[],
+    work: () => Promise<void>,
+  ): Promise<boolean> {
+    const { notes } = this.#report;
+    for (const queue of queues)
+      notes.set(keyOf(queue), { note: `being carried to node ${this.#site.nameOf(to)}` });
+    try {
+      await work();
+      return true;
+    } catch (error) {
+      if (!(error instanceof CarryRefused)) throw error;
+      const queue = { vhost: queues[0]!.vhost, name: error.queue };
+      const note = `not moved: ${error.message}`;
+      this.refused.set(keyOf(queue), { note, remedy: `${error.remedy}, then run the command again` });
+      this.#site.note("warn", from, `${describeQueue(queue)} was ${note}`);
+      return false;
+    } finally {
+      for (const queue of queues) notes.delete(keyOf(queue));
+      for (const [key, note] of this.refused) notes.set(key, note);
+    }
+  }
+
+  async #sort(
+    term: Term,
+    wanted: Wanted,
+    { from, to, groups, carries }: Transfer,
+  ): Promise<{ plain: Group[]; carried: Map<Group, QueueName[]>; waiting: Group[] }> {
+    const layout = term.layout();
+    const otherGate = ({ vhost, name }: QueueName): string | undefined => {
+      const gate = gateOf(layout, vhost, name);
+      return gate && !(gate.first === from && gate.shut === to) ? gate.first : undefined;
+    };
+    const asked = new Set(
+      groups
+        .flatMap(queuesOf)
+        .flatMap((queue) => (carries(queue.vhost) === "all" || otherGate(queue) ? [keyOf(queue)] : [])),
+    );
+    const depths =
+      asked.size > 0
+        ? await this.#site.count(from, (queue) => asked.has(keyOf(queue)))
+        : new Map<string, QueueDepth>();
+    const backlogs = new Map<string, string[]>();
+    for (const { vhost, queues } of groups) {
+      for (const queue of carries(vhost) === "all" ? queues : []) {
+        const depth = depths.get(keyOf({ vhost, name: queue.name }));
+        if (depth && depth.ready > 0 && isCarriable(depth, queue))
+          (backlogs.get(vhost) ?? backlogs.set(vhost, []).get(vhost)!).push(queue.name);
+      }
+    }
+    const unconsumed = new Set<string>();
+    for (const [vhost, names] of backlogs)
+      for (const name of await this.#site.unconsumed(from, vhost, names))
+        unconsumed.add(keyOf({ vhost, name }));
+
+    const sorted = { plain: [] as Group[], carried: new Map<Group, QueueName[]>(), waiting: [] as Group[] };
+    for (const group of groups) {
+      const carried: QueueName[] = [];
+      let obstacle: Note | undefined;
+      for (const queue of queuesOf(group)) {
+        const [key, older] = [keyOf(queue), otherGate(queue)];
+        const depth = depths.get(key);
+        const canFollow =
+          older === to &&
+          depth &&
+          !depth.exclusive &&
+          (carries(queue.vhost) !== "none" || !hasBacklog(depth));
+        if (older !== undefined && !canFollow) {
+          obstacle = {
+            note: `${describeQueue(queue)} has older messages on node ${wanted.name(older)}, so its group cannot change nodes yet`,
+            remedy: older === to ? "consume them, or drain with --move" : "consume or purge them",
+          };
+        } else if (canFollow || unconsumed.has(key)) {
+          obstacle = this.refused.get(key) ?? obstacle;
+          carried.push(queue);
+        }
+      }
+      if (obstacle) {
+        sorted.waiting.push(group);
+        for (const key of queuesOf(group).map(keyOf)) {
+          const waits =
+            this.refused.get(key) ?? (obstacle.note.startsWith("not moved") ? WAITS_FOR_GROUP : obstacle);
+          this.#report.notes.set(key, waits);
+        }
+      } else {
+        for (const queue of queuesOf(group)) this.#report.notes.delete(keyOf(queue));
+        if (carried.length > 0) sorted.carried.set(group, carried);
+        else sorted.plain.push(group);
+      }
+    }
+    return sorted;
+  }
+}
+
+const WAITS_FOR_GROUP: Note = {
+  note: "it still takes publishes, since another queue of its group was not moved",
+  remedy: "mend that queue",
+};
+
+function queuesOf({ vhost, queues }: Group): QueueName[] {
+  return queues.flatMap(({ name, stream }) => (stream ? [] : [{ vhost, name }]));
+}

@@ -1,0 +1,260 @@
+import { afterEach, beforeAll, expect, test } from "vitest";
+import {
+  freshVhost,
+  type Rabbit,
+  runCli,
+  startNodes,
+  startWarren,
+  until,
+  type Warren,
+} from "../support/index.ts";
+import { endTest, fill, open } from "./harness.ts";
+import { IN_ORDER, Sequence } from "./sequence.ts";
+
+let a: Rabbit, b: Rabbit, c: Rabbit;
+let first: Warren, second: Warren;
+/** A loaded machine must not make a node seem silent. */
+const health = { downAfter: "20s" };
+
+beforeAll(async () => {
+  [a, b, c] = await startNodes(3);
+  first = await startWarren({ nodes: [a, b], health });
+  second = await startWarren({ nodes: [a, b], health });
+});
+
+afterEach(async () => {
+  await endTest();
+  const alarming = /broken invariant|order (was|may be) lost|loop.* failed/;
+  expect(
+    [first, second].flatMap(({ logs }) => logs.splice(0).filter(({ msg }) => alarming.test(msg))),
+  ).toEqual([]);
+});
+
+const cli = (warren: Warren, ...args: string[]) =>
+  runCli([...args, "--admin", `127.0.0.1:${warren.adminPort}`]);
+const command = (warren: Warren, path: string) =>
+  fetch(`${warren.adminUrl}/api/nodes/${path}`, { method: "POST" });
+async function publishesTo(node: string) {
+  const metrics = await (await first.get("/metrics")).text();
+  return Number(new RegExp(`^warren_node_publishes_total\\{node="${node}"\\} (\\d+)`, "m").exec(metrics)![1]);
+}
+const done = { code: 0 };
+
+/** A vhost of its own, with publishers on the first proxy and consumers on the second. */
+async function newVhost(nodes = [a, b]) {
+  const vhost = await freshVhost(nodes);
+  const [into, from] = [first, second].map(({ url }) => `${url}/${vhost}`);
+  const ready = async (node: Rabbit, queue: string) => {
+    const { connection, channel } = await open(`${node.url}/${vhost}`);
+    return (await channel.checkQueue(queue).finally(() => connection.close())).messageCount;
+  };
+  const drainOf = async (warren: Warren, node: string) =>
+    (await warren.nodes())
+      .find(({ name }) => name === node)!
+      .vhostDrains.find((each) => each.vhost === vhost);
+  return { vhost, into, from, ready, drainOf, setup: (await open(from)).channel };
+}
+
+async function bodiesOf(channel: Awaited<ReturnType<typeof open>>["channel"], queue: string) {
+  const bodies: number[] = [];
+  for (let message; (message = await channel.get(queue, { noAck: true }));)
+    bodies.push(Number(String(message.content)));
+  return bodies;
+}
+
+const range = (from: number, to: number) => Array.from({ length: to - from }, (_, index) => from + index);
+
+test("a vhost leaves and comes back in order behind slow consumers of every kind of queue, and other vhosts stay", async () => {
+  const [{ vhost, into, from, setup, ready }, other] = [await newVhost(), await newVhost()];
+  await other.setup.assertQueue("stays");
+  const kinds = {
+    classic: {},
+    quorum: { arguments: { "x-queue-type": "quorum", "x-delivery-limit": 1 } },
+    "auto-delete": { autoDelete: true },
+    exclusive: { exclusive: true },
+    "one-active": { arguments: { "x-single-active-consumer": true } },
+    keyed: {},
+  };
+  const sequences: Sequence[] = [];
+  for (const [queue, options] of Object.entries(kinds)) {
+    const { channel } = await open(from);
+    await channel.assertQueue(queue, options);
+    await setup.assertExchange(queue, "fanout");
+    await channel.bindQueue(queue, queue, "");
+    const sequence = await Sequence.open(into, {
+      exchange: queue,
+      routingKey: "",
+      keys: queue === "keyed" ? 7 : 0,
+    });
+    sequence.workMs = 10;
+    await sequence.send(300);
+    await sequence.flow(20).consume(from, queue, { on: channel });
+    sequences.push(sequence);
+  }
+  expect(await cli(first, "drain", "a", "--vhost", vhost)).toMatchObject({
+    ...done,
+    stdout: expect.stringContaining("holds nothing more"),
+  });
+  await fill(other.setup, "stays", 3);
+  expect(await other.ready(a, "stays")).toBe(3);
+
+  for (const sequence of sequences) await sequence.send(200);
+  expect(await ready(a, "classic")).toBe(0);
+  expect(await cli(second, "undrain", "a", "--vhost", vhost)).toMatchObject(done);
+  await sequences[0].send(200);
+  expect(await ready(a, "classic")).toBeGreaterThan(0);
+  for (const sequence of sequences) await sequence.more();
+  for (const sequence of sequences) sequence.workMs = 0;
+  for (const sequence of sequences) expect(await sequence.finish()).toEqual(IN_ORDER);
+});
+
+test("--move carries a backlog ahead of newer messages, there and back, and a length limit keeps the newest", async () => {
+  const { vhost, into, from, setup, ready } = await newVhost();
+  await setup.assertQueue("idle");
+  await setup.assertQueue("idle-quorum", { arguments: { "x-queue-type": "quorum" } });
+  await setup.assertQueue("ten", { maxLength: 10 });
+  await setup.assertQueue("ranked", { maxPriority: 5 });
+  const [idle, quorum, ten] = await Promise.all(
+    ["idle", "idle-quorum", "ten"].map((routingKey) => Sequence.open(into, { routingKey })),
+  );
+  await Promise.all([idle.send(5000), quorum.send(1000), ten.send(30)]);
+  for (const [number, priority] of [
+    [2, 1],
+    [0, 5],
+    [3, 1],
+    [1, 5],
+  ])
+    setup.sendToQueue("ranked", Buffer.from(String(number)), { priority });
+  await setup.waitForConfirms();
+  for (const sequence of [idle, quorum, ten]) sequence.flow();
+
+  expect(await cli(second, "drain", "a", "--vhost", vhost, "--to", "b", "--move")).toMatchObject(done);
+  ten.stop();
+  await ten.send(0);
+  expect(await ready(b, "ten")).toBe(10);
+  expect(await ready(b, "idle")).toBeGreaterThan(5000);
+  expect(await cli(first, "undrain", "a", "--vhost", vhost)).toMatchObject(done);
+  expect([await ready(b, "idle"), await ready(b, "idle-quorum")]).toEqual([0, 0]);
+
+  expect(await bodiesOf(setup, "ten")).toEqual(range(ten.sent - 10, ten.sent));
+  expect(await bodiesOf(setup, "ranked")).toEqual(range(0, 4));
+  await Promise.all([
+    idle.consume(from, "idle", { prefetch: 500 }),
+    quorum.consume(from, "idle-quorum", { prefetch: 500 }),
+  ]);
+  expect([await idle.finish(), await quorum.finish()]).toEqual([IN_ORDER, IN_ORDER]);
+});
+
+test("a drain says what it waits for, is read oldest first, and keeps order when --move is added later", async () => {
+  const { vhost, into, from, setup, ready, drainOf } = await newVhost();
+  for (const queue of ["idle", "polled"]) await setup.assertQueue(queue);
+  const [idle, polled] = await Promise.all(
+    ["idle", "polled"].map((routingKey) => Sequence.open(into, { routingKey })),
+  );
+  await Promise.all([idle.send(500), polled.send(5)]);
+  expect((await command(first, `a/drain?vhost=${vhost}`)).status).toBe(200);
+  await Promise.all([idle.send(100), polled.send(5)]);
+  expect([await ready(a, "idle"), await ready(b, "idle")]).toEqual([500, 100]);
+  await expect
+    .poll(async () => (await drainOf(second, "a"))?.queues[0])
+    .toMatchObject({
+      name: "idle",
+      ready: 500,
+      note: "no one consumes it",
+      remedy: expect.stringContaining("--move"),
+    });
+
+  const got: number[] = [];
+  await until(async () => got.push(...(await bodiesOf(setup, "polled"))) === 10);
+  expect(got).toEqual(range(0, 10));
+
+  idle.flow();
+  expect(await cli(second, "drain", "a", "--vhost", vhost, "--move")).toMatchObject(done);
+  await idle.consume(from, "idle", { prefetch: 500 });
+  expect(await idle.finish()).toEqual(IN_ORDER);
+  const events = (await (await second.get("/api/events")).json()).map(({ message }) => message);
+  for (const event of [
+    /an operator drains vhost/,
+    /carrying messages from node a to node b/,
+    /handed 1 group over/,
+    /holds nothing more/,
+  ])
+    expect(events).toContainEqual(expect.stringMatching(event));
+});
+
+test("a consumer that arrives while its backlog is being carried gets it in order", async () => {
+  const { vhost, into, from, setup, drainOf } = await newVhost();
+  await setup.assertQueue("idle");
+  const idle = await (await Sequence.open(into, { routingKey: "idle" })).send(20_000);
+  idle.flow();
+  const draining = cli(first, "drain", "a", "--vhost", vhost, "--move");
+  await until(async () => (await drainOf(first, "a"))?.moved > 0, { intervalMs: 5 });
+  await idle.consume(from, "idle", { prefetch: 500 });
+  expect(await draining).toMatchObject(done);
+  expect(await idle.finish()).toEqual(IN_ORDER);
+});
+
+test("a drain that cannot be is refused with the reason", async () => {
+  const { vhost } = await newVhost();
+  const refusal = async (path: string) => (await (await command(first, path)).json()).error;
+  expect(await refusal("a/drain?vhost=nowhere")).toMatch(/no vhost is named "nowhere"/);
+  expect(await refusal("a/undrain?vhost=nowhere")).toMatch(/no vhost is named "nowhere"/);
+  expect(await refusal(`a/drain?vhost=${vhost}&to=a`)).toMatch(/cannot take over from itself/);
+  expect(await refusal(`a/drain?vhost=${vhost}&to=z`)).toMatch(/no node is named "z"/);
+  expect(await refusal(`b/drain?vhost=${vhost}`)).toBeUndefined();
+  expect(await refusal(`a/drain?vhost=${vhost}`)).toMatch(/no other node/);
+  expect(await refusal("a/drain")).toMatch(/warren undrain b --vhost/);
+  expect(await refusal("b/undrain")).toBeUndefined();
+});
+
+test("a new node gets a group's keys once its backlog is gone, and each key stays in order", async () => {
+  const { into, from, setup, ready } = await newVhost();
+  for (const queue of ["busy", "quiet"]) await setup.assertQueue(queue);
+  const busy = await (await Sequence.open(into, { routingKey: "busy", keys: 30 })).send(900);
+  busy.workMs = 20;
+  await busy.flow(20).consume(from, "busy");
+  for (const proxy of [first, second]) proxy.reload({ nodes: [a, b, c], health });
+  await Promise.all([first, second].map((proxy) => proxy.untilState("c", "up")));
+  const quiet = await Sequence.open(into, { routingKey: "quiet", keys: 30 });
+  const reachesNewNode = async (sequence: Sequence, queue: string) =>
+    (await sequence.send(30)) && (await ready(c, queue)) > 0;
+  const stop = await quiet.consume(from, "quiet");
+  const published = () => publishesTo("c");
+  await until(async () => (await quiet.send(30)) && (await published()) > 0, { intervalMs: 300 });
+  await stop();
+  expect(await reachesNewNode(quiet, "quiet")).toBe(true);
+  await quiet.consume(from, "quiet");
+  expect(await quiet.finish()).toEqual(IN_ORDER);
+
+  const before = await published();
+  busy.workMs = 0;
+  await until(async () => (await published()) > before + 10);
+  expect(await busy.finish()).toEqual(IN_ORDER);
+});
+
+test("the home is drained to a chosen node and undrained in order, under a slow consumer and keys", async () => {
+  const { into, from, setup, ready } = await newVhost([a, b, c]);
+  const sequences: Sequence[] = [];
+  for (const [queue, keys] of [
+    ["plain", 0],
+    ["keyed", 30],
+  ] as const) {
+    await setup.assertQueue(queue);
+    const sequence = await (await Sequence.open(into, { routingKey: queue, keys })).send(900);
+    sequence.workMs = 4;
+    await sequence.flow(20).consume(from, queue);
+    sequences.push(sequence);
+  }
+  expect(await cli(second, "drain", "a", "--to", "c", "--move")).toMatchObject({
+    ...done,
+    stdout: expect.stringContaining("can be switched off"),
+  });
+  expect((await first.nodes()).find(({ home }) => home)!.name).toBe("c");
+  for (const sequence of sequences) await sequence.send(300);
+  expect([await ready(a, "plain"), await ready(a, "keyed")]).toEqual([0, 0]);
+  const published = () => publishesTo("a");
+  const before = await published();
+  expect(await cli(first, "undrain", "a")).toMatchObject(done);
+  await until(async () => (await published()) > before + 10);
+  for (const sequence of sequences) expect(await sequence.finish()).toEqual(IN_ORDER);
+});
