@@ -157,3 +157,13 @@ test.each(["ExecStartPre", "ExecReload"])(
     expect([statSync(join(state, "server.key")).uid, statSync(elsewhere).uid]).toEqual([service, me]);
   },
 );
+
+test("the README's three configs are valid", async () => {
+  const configs = [...read("README.md").matchAll(/```yaml\n(.*?)```/gs)].map(([, text]) => text);
+  expect(configs).toHaveLength(3);
+  for (const text of configs) {
+    const file = join(tempDir(), "warren.yaml");
+    writeFileSync(file, text);
+    expect((await loadConfig(file, { PASSWORD: "p@ss" })).nodes[0].password).toBe("p@ss");
+  }
+});
