@@ -98,6 +98,37 @@ describe("RabbitMQ 4.3, with no management API to ask", () => {
     },
   );
 
+  test("would make a global prefetch per consumer, so Warren keeps it and can raise it", () => {
+    const stage = new Stage({ a: "up" });
+    const client = stage.connect();
+    const link = stage.link("a");
+    stage.hub.nodes[0].habits.greeted(encodeTable([["version", stringField("4.3.5")]]));
+    // Like 4.3, the node gives each new consumer as many messages as the last basic.qos said, global or not.
+    let [prefetch, deliveryTag] = [0, 0];
+    link.intercept = (method, channel) => {
+      if (method.name === "basic.qos") prefetch = method.prefetchCount;
+      if (method.name !== "basic.consume") return false;
+      const { consumerTag } = method;
+      link.send(channel, { name: "basic.consume-ok", consumerTag });
+      for (let count = 0; count < prefetch; count++)
+        link.send(channel, { name: "basic.deliver", consumerTag, deliveryTag: ++deliveryTag }, 1);
+      return true;
+    };
+    const qos = (prefetchCount: number) => {
+      client.send(1, { name: "basic.qos", prefetchSize: 0, prefetchCount, global: true });
+      live(stage, 3);
+    };
+    qos(2);
+    for (const queue of ["q", "r"]) {
+      client.send(1, { name: "queue.declare", queue, durable: true });
+      client.send(1, { ...CONSUME, queue, consumerTag: queue });
+    }
+    live(stage, 3);
+    expect(client.count("basic.deliver")).toBe(2);
+    qos(7);
+    expect(client.count("basic.deliver")).toBe(7);
+  });
+
   test("closes the client, with its own reason, if no form is permitted", () => {
     const stage = new Stage({ a: "up" });
     stage.intercept = function (this: Actor, method) {

@@ -16,7 +16,7 @@ import {
   until,
   type Warren,
 } from "../support/index.ts";
-import { addMirroredVhost, startNewNode, typesOn } from "./brokers.ts";
+import { addMirroredVhost, hideDenials, startNewNode, typesOn } from "./brokers.ts";
 import { Flows } from "./flows.ts";
 
 const QUEUES = {
@@ -144,8 +144,10 @@ describe("before the node has joined", () => {
   });
 
   test("what it refuses is its own drift, with its reason, and closes no client", async () => {
-    warren.reload({ nodes: [old, fresh] });
-    await until(async () => /x-consistent-hash/.test((await warren.nodes())[1].reason));
+    warren.reload({ nodes: [old, { ...nodeEntry(fresh), management: await hideDenials(fresh) }] });
+    await until(async () =>
+      /invalid exchange type 'x-consistent-hash'/.test((await warren.nodes())[1].reason),
+    );
     await visit((channel) => channel.assertExchange("more-shards", "x-consistent-hash"));
     await live.assertExchange("shards", "x-consistent-hash");
     await expectLiveClientsServed();
@@ -224,6 +226,22 @@ describe("once the old node is gone, behind a new proxy", () => {
   });
 
   test("if-empty and if-unused work on a translated queue", () => expectConditionalDeletes("briefer"));
+
+  test("an exclusive consumer still has a translated queue to itself", async () => {
+    const consume = (exclusive: boolean) =>
+      visit((channel) => channel.consume("locked", () => {}, { exclusive }));
+    await visit(async (holder) => {
+      await until(() => visit(async (channel) => (await channel.checkQueue("locked")).consumerCount === 0));
+      await holder.consume("locked", () => {}, { exclusive: true });
+      for (const exclusive of [true, false])
+        await expect(consume(exclusive)).rejects.toThrow(/403.*exclusive use/);
+    });
+    const direct = await connect(`${fresh.url}/shop`);
+    await (await direct.createChannel()).consume("locked", () => {});
+    await expect(consume(true)).rejects.toThrow(/403.*exclusive use/);
+    await direct.close();
+    await until(() => consume(true));
+  });
 
   test("Celery gets past more ETA tasks than its prefetch, on a quorum queue", async () => {
     const celery = new Flows();

@@ -9,6 +9,7 @@ import { blaming } from "./blame.ts";
 import type { Channel } from "./channel.ts";
 import { Consumer } from "../consume/consumer.ts";
 import { REPLY_QUEUE } from "../publish/reply-address.ts";
+import { checkOwnUse, checkUse } from "./exclusive-use.ts";
 import { queueNamed } from "./topology-methods.ts";
 
 export function* setQos(channel: Channel, method: Method<"basic.qos">): Task<Method> {
@@ -38,9 +39,12 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
   // With every lane there first, the others get it as the client hears of it. A copy of an auto-delete queue
   // would otherwise be deleted under it by an earlier consumer's cancel, or outlive its own.
   while (hub.nodes.filter((node) => !channel.laneOn(node) && client.links.isComing(node)).length > 0) yield;
-  const consumer = new Consumer(channel, { ...method, queue, consumerTag, nowait: false });
+  const resolved = { ...method, queue, consumerTag, nowait: false };
+  yield* checkUse(channel, resolved);
+  const consumer = new Consumer(channel, resolved);
   consumers.begin(consumer);
   yield* takeFirstSeat(channel, consumer);
+  checkOwnUse(channel, resolved);
   // That node's deliveries come right behind its answer, so the client cannot wait for the others.
   if (!method.nowait) channel.reply({ name: "basic.consume-ok", consumerTag });
   consumers.add(consumer);
