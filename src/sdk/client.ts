@@ -72,7 +72,7 @@ class WarrenClient implements api.Client {
     const { dedup, endpoints, tls, waitForBrokerMs, connectTimeoutMs } = this.#settings;
     for (const files of [tls, dedup?.tls])
       await files?.open(waitForBrokerMs, this.#reportTls, this.#closing.signal);
-    const { origin } = await this.#sending.open(waitForBrokerMs);
+    await this.#sending.open(waitForBrokerMs);
     if (!dedup) return;
     let store: Store | undefined;
     if (dedup.redis) {
@@ -81,7 +81,7 @@ class WarrenClient implements api.Client {
       await redis.open(connectTimeoutMs);
       store = redis;
     }
-    this.#dedup = new Dedup(dedup, { origin, vhost: endpoints[0]!.vhost }, store);
+    this.#dedup = new Dedup(dedup, { origin: () => this.#sending.origin, vhost: endpoints[0]!.vhost }, store);
   }
 
   sendMessage(queue: string, body: unknown, options: api.SendOptions = {}): Promise<api.Sent> {

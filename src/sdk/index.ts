@@ -1,3 +1,5 @@
+/// <reference lib="es2022" preserve="true" />
+
 export { connect } from "./client.ts";
 export {
   DeadLetterError,
@@ -10,5 +12,5 @@ export {
   SendError,
   WarrenError,
 } from "./base/errors.ts";
-export { testMessage } from "./consume/message.ts";
+export { testMessage } from "./test-message.ts";
 export type * from "./base/types.ts";

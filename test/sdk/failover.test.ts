@@ -1,7 +1,9 @@
+import { join } from "node:path";
 import { beforeAll, expect, test } from "vitest";
+import { Child } from "../../src/dev/child.ts";
 import type { Message } from "../../src/sdk/index.ts";
-import { type Rabbit, startNodes, startWarren, until, type Warren } from "../support/index.ts";
-import { freshName, inspector, open, range } from "./support.ts";
+import { onCleanup, type Rabbit, startNodes, startWarren, until, type Warren } from "../support/index.ts";
+import { freshName, inspector, open, range, ROOT } from "./support.ts";
 
 let nodes: Rabbit[];
 let warren: Warren;
@@ -76,6 +78,47 @@ test("20,000 messages while a node and then the proxy are killed: every send res
   expect(range(total).filter((n) => runs[n] !== 1)).toEqual([]);
   expect(statuses.filter(({ type }) => type === "disconnected")).toHaveLength(2);
   console.log(`duplicates suppressed: ${count("duplicate")}`);
+});
+
+test("the order service of the examples loses no order when a node dies", async () => {
+  const total = 150;
+  const start = (...args: string[]) => {
+    const child = new Child([process.execPath, ...args], {
+      cwd: join(ROOT, "examples/orders"),
+      env: { ...process.env, WARREN_URL: warren.url },
+    });
+    onCleanup(() => child.kill());
+    return child;
+  };
+  const service = start("service.js");
+  await until(() => service.output.includes("ready"));
+  const shop = start("shop.js", String(total));
+  await until(() => shop.output.includes("placed 30"), { intervalMs: 5 });
+  await nodes[1].kill();
+  const placedAtDeath = shop.output.match(/placed/g)!.length;
+  await until(() => !shop.running);
+  await nodes[1].start();
+  await warren.untilState("b", "up");
+  expect([(await shop.endWithin(1000)).code, placedAtDeath < total]).toEqual([0, true]);
+
+  const receipts = () => [...service.output.matchAll(/receipt (\d+): (.*)/g)];
+  await until(() => receipts().length >= total - 1);
+  expect(
+    receipts()
+      .map(([, id]) => Number(id))
+      .sort((a, b) => a - b),
+  ).toEqual(
+    range(total)
+      .map((n) => n + 1)
+      .filter((id) => id !== 13),
+  );
+  // Events that the dead node held come late, so only orders placed after its death are sure of their order.
+  const later = receipts().filter(([, id]) => Number(id) > placedAtDeath + 1);
+  expect(later.filter(([, , events]) => events !== "created, paid, shipped")).toEqual([]);
+  const { mq } = await open({ url: warren.url });
+  await expect
+    .poll(async () => (await mq.deadLetters("ledger")).find(({ routingKey }) => routingKey === "order.paid"))
+    .toMatchObject({ messageId: "order-13", reason: "fraud", exchange: "shop", routingKey: "order.paid" });
 });
 
 test("when a proxy stops, its clients go on through the next one", async () => {

@@ -1,14 +1,17 @@
+import { EventEmitter } from "node:events";
 import { createServer } from "node:net";
 import { inspect } from "node:util";
 import fc from "fast-check";
 import { expect, test } from "vitest";
 import { parseEndpoints } from "../../src/sdk/connection/endpoint.ts";
 import { head, tail } from "../../src/sdk/base/headers.ts";
-import { connect, WarrenError } from "../../src/sdk/index.ts";
+import { encodeBody } from "../../src/sdk/base/body.ts";
+import { Topology } from "../../src/sdk/connection/topology.ts";
+import { connect, testMessage, WarrenError } from "../../src/sdk/index.ts";
 import { MAX_DELAY_MS, NAME_BYTES } from "../../src/sdk/base/limits.ts";
 import { RecentIds } from "../../src/sdk/dedup/recent-ids.ts";
 import { queueRoute, rungOf } from "../../src/sdk/base/routes.ts";
-import { consumerSettings } from "../../src/sdk/consume/settings.ts";
+import { consumerSettings, heartbeatFor } from "../../src/sdk/consume/settings.ts";
 import { listen } from "../../src/support/listen.ts";
 import { until } from "../support/index.ts";
 import { errorOf, range } from "./support.ts";
@@ -125,4 +128,68 @@ test("a peer that accepts and never speaks meets connectTimeout", async () => {
   ]);
   await until(() => isClosed);
   server.close();
+});
+
+test.each([
+  [{ error: new Error("x") }, /JSON has no Error/],
+  [new TypeError("x"), /JSON has no Error/],
+  [{ at: new Date(NaN) }, /invalid Date/],
+  [[new URLSearchParams("a=1")], /JSON has no URLSearchParams/],
+  [{ cache: new WeakMap() }, /JSON has no WeakMap/],
+  [{ file: new Blob(["x"]) }, /JSON has no Blob/],
+  [{ pattern: /x/ }, /JSON has no RegExp/],
+  [{ keys: new Map().keys() }, /JSON has no Map Iterator/],
+  [[() => 1], /JSON has no function/],
+])("a body that JSON would silently empty is refused: %o", (body, message) => {
+  expect(() => encodeBody(body)).toThrow(message);
+});
+
+test("dates, class instances and objects with no prototype are sent", () => {
+  const body = [
+    new Date(0),
+    new (class Order {
+      id = 7;
+    })(),
+    Object.create(null),
+    { absent: undefined },
+  ];
+  expect(String(encodeBody(body).content)).toBe('["1970-01-01T00:00:00.000Z",{"id":7},{},{}]');
+});
+
+test("a message for a unit test is like one from a broker", () => {
+  expect(
+    testMessage({ id: 7 }, { topic: "order.paid", key: "k", attempt: 3, headers: { tenant: "a" } }),
+  ).toMatchObject({
+    body: { id: 7 },
+    raw: Buffer.from('{"id":7}'),
+    exchange: "warren.topics",
+    routingKey: "order.paid",
+    attempt: 3,
+    properties: { contentType: "application/json", headers: { tenant: "a", "x-warren-key": "k" } },
+    signal: { aborted: false },
+  });
+});
+
+test("a consumer's heartbeat outlasts its timeout, or there is none", () => {
+  expect([30_000, 90_000, 90_001].map(heartbeatFor)).toEqual([24, 60, 0]);
+});
+
+test("a broker that refuses a look at a queue is not taken to have it", async () => {
+  // As RabbitMQ does from 4.2.7, for a login with no permission on the queue.
+  const checkQueue = () => Promise.reject(Object.assign(new Error("ACCESS_REFUSED"), { code: 403 }));
+  const channel = Object.assign(new EventEmitter(), { checkQueue });
+  const session = {
+    alive: true,
+    ended: new Promise(() => {}),
+    channel: async () => channel,
+    call: (reply) => reply,
+  };
+  const ensure = (delayMs: number) =>
+    new Topology(session as never, undefined).ensure(queueRoute("q", delayMs).needs, 0, 0);
+  // A prompt message is returned if the queue is missing. A delayed one would be confirmed, and never arrive.
+  await ensure(0);
+  await expect(ensure(1000)).rejects.toMatchObject({
+    code: "REFUSED",
+    message: expect.stringContaining('the queue "q"'),
+  });
 });

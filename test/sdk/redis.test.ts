@@ -15,6 +15,7 @@ import {
   freshName,
   gate,
   open,
+  pika,
   range,
   redisServer,
   script,
@@ -29,12 +30,16 @@ let server: RedisServer;
 let group: SentinelGroup;
 let tlsPorts: { amqp: number; redis: number };
 
-beforeAll(async () => {
+async function selfSign(names: string, cert: string, key: string) {
   const openssl = await obtainProgram("openssl", ["openssl"]);
-  const request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1";
+  const request = `req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=${names}`;
   await run([openssl.path, ...request.split(" "), "-keyout", key, "-out", cert], {
     env: { ...process.env, ...openssl.env },
   });
+}
+
+beforeAll(async () => {
+  await selfSign("IP:127.0.0.1", cert, key);
   tlsPorts = { amqp: await reservePort(), redis: await reservePort() };
   [node, server, group] = await Promise.all([
     startNode("a", {
@@ -86,6 +91,53 @@ describe("one Redis", () => {
       await mq.sendMessage(queue, 1, { messageId });
       expect((await until(() => outcomes[0])).type).toBe("handled");
     }
+  });
+
+  test("another producer's messages under one id all run, once between two consumers", async () => {
+    const queue = freshName();
+    const seen: string[] = [];
+    const clients = await Promise.all(range(2).map(() => open({ url, dedup: { redis: server.url } })));
+    for (const { mq } of clients) await mq.consumeMessage(queue, ({ raw }) => seen.push(String(raw)));
+    const steps = ["created", "paid", "shipped"].map((body) => ({
+      to: queue,
+      body,
+      properties: { message_id: "7" },
+    }));
+    await pika(url, [...steps, ...steps]);
+    await until(() => clients[0].count("duplicate") + clients[1].count("duplicate") === 3);
+    expect(seen.sort()).toEqual(["created", "paid", "shipped"]);
+  });
+
+  test("two brokers that share it do not skip each other's messages, unless given one prefix", async () => {
+    const queue = freshName();
+    const types: string[] = [];
+    for (const cluster of ["staging", "production"]) {
+      await node.api("PUT", "/cluster-name", { name: cluster });
+      for (const prefix of [undefined, "shared"]) {
+        const { mq, outcomes } = await open({ url, dedup: { redis: server.url, prefix } });
+        await mq.consumeMessage(queue, () => {});
+        await mq.sendMessage(queue, 1, { messageId: "7" });
+        types.push((await until(() => outcomes[0])).type);
+        await mq.close();
+      }
+    }
+    expect(types).toEqual(["handled", "handled", "handled", "duplicate"]);
+  });
+
+  test("a handler that keeps the event loop past its lease is settled once", async () => {
+    const queue = freshName();
+    const child = script(`
+      import { connect } from "warrenmq";
+      const mq = await connect(${JSON.stringify({ url, dedup: { redis: server.url, lease: "2s" } })});
+      mq.on("outcome", ({ type }) => (console.log(type), mq.close()));
+      await mq.sendMessage("${queue}", 1);
+      await mq.consumeMessage("${queue}", async () => {
+        Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 2200);
+        await new Promise((resolve) => setTimeout(resolve, 50));
+      });
+    `);
+    await child.endWithin(60_000);
+    expect(child.output).toBe("handled\n");
   });
 
   test("a live consumer keeps its lease; once it is killed, another takes over when the lease ends", async () => {
@@ -154,6 +206,7 @@ describe("one Redis", () => {
     await waits.mq.consumeMessage(waits.queue, ({ body }) => seen.push(body), { prefetch: 5 });
     await goesOn.mq.consumeMessage(goesOn.queue, () => {});
     await midway.mq.consumeMessage(midway.queue, () => server.kill());
+    let late: Awaited<ReturnType<typeof open>>;
     try {
       await midway.mq.sendMessage(midway.queue, 1);
       await waits.untilStatus("redis-unavailable");
@@ -162,9 +215,16 @@ describe("one Redis", () => {
       await midway.untilStatus("repeat-possible");
       await until(() => goesOn.count("handled") === 1 && midway.count("handled") === 1);
       expect(seen).toEqual([]);
+      late = await open({ url, dedup: { redis: server.url, whenUnavailable: "handle" } });
+      await goesOn.mq.close();
+      await late.mq.consumeMessage(goesOn.queue, () => {});
+      await late.mq.sendMessage(goesOn.queue, 2);
+      await until(() => late.count("handled") === 1);
+      expect(late.mq.connected).toBe(false);
     } finally {
       await server.start();
     }
+    await until(() => late.mq.connected);
     await expect.poll(() => seen).toEqual(range(5));
   });
 
@@ -233,6 +293,29 @@ describe("behind Sentinel", () => {
       await (await connect({ url: "${url}", dedup: { redis } })).close();
     `);
     expect([(await child.endWithin(60_000)).code, child.output]).toEqual([0, "UNKNOWN_MASTER\n"]);
+  });
+
+  test("a master announced by its IP may have a certificate that names a host, and a wrong one is explained", async () => {
+    const [ca, key] = ["cert.pem", "key.pem"].map((name) => join(tempDir(), name));
+    await selfSign("DNS:localhost,DNS:redis.test", ca, key);
+    const [masterPort, sentinelPort] = [await reservePort(), await reservePort()];
+    const secure = (port: number) =>
+      `tls-port ${port}\ntls-cert-file ${ca}\ntls-key-file ${key}\ntls-ca-cert-file ${ca}\ntls-auth-clients no\ntls-replication yes`;
+    await redisServer({ extraConfig: secure(masterPort) });
+    const monitor = `sentinel monitor main 127.0.0.1 ${masterPort} 1`;
+    await redisServer({ sentinel: true, extraConfig: `${secure(sentinelPort)}\n${monitor}` });
+    const attempt = (host: string, trusted: string, tlsNames?: string[]) => {
+      const redis = { sentinels: [`${host}:${sentinelPort}`], name: "main", tls: true, tlsNames };
+      return open({ url, dedup: { redis, tls: { ca: trusted }, redisTimeout: "20s" } });
+    };
+    expect((await attempt("localhost", ca)).mq.connected).toBe(true);
+    expect((await attempt("127.0.0.1", ca, ["redis.test"])).mq.connected).toBe(true);
+    expect((await errorOf(attempt("localhost", ca, ["other.test"]))).message).toMatch(
+      /the certificate of 127.0.0.1 names DNS:localhost, DNS:redis.test: list its name in tlsNames/,
+    );
+    expect((await errorOf(attempt("localhost", cert))).message).toMatch(
+      /localhost:\d+: self-signed certificate/,
+    );
   });
 
   test("R2: the master is killed, frozen and failed over by hand; nothing is skipped and nobody is stuck", async () => {

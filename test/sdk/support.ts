@@ -1,6 +1,9 @@
+import { execFile } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import { connect as dial, createServer, type Socket } from "node:net";
+import { join } from "node:path";
 import { fileURLToPath } from "node:url";
+import { promisify } from "node:util";
 import amqp, { type ConfirmChannel } from "amqplib";
 import { Child } from "../../src/dev/child.ts";
 import { type RedisOptions, startRedis } from "../../src/dev/redis.ts";
@@ -8,6 +11,7 @@ import { startSentinelGroup } from "../../src/dev/redis-sentinel.ts";
 import { connect, type ConnectOptions, type Outcome, type Status } from "../../src/sdk/index.ts";
 import { listen } from "../../src/support/listen.ts";
 import { onCleanup, type Rabbit, tempDir, until } from "../support/index.ts";
+import { obtainPika } from "../support/pika.ts";
 
 export const ROOT = fileURLToPath(new URL("../..", import.meta.url));
 
@@ -122,4 +126,19 @@ export function script(source: string, env: Record<string, string> = {}) {
   });
   onCleanup(() => child.kill());
   return child;
+}
+
+/** Runs the steps of producer.py on one connection. A step's `body` is text or bytes. */
+export async function pika(url: string, steps: Record<string, any>[]): Promise<any[]> {
+  const { python, env } = await obtainPika();
+  const running = promisify(execFile)(python, [join(ROOT, "test/sdk/producer.py"), url], {
+    env,
+    timeout: 60_000,
+  });
+  const hex = (step: Record<string, any>) => ({
+    ...step,
+    body: Buffer.from(step.body ?? "").toString("hex"),
+  });
+  running.child.stdin!.end(JSON.stringify(steps.map(hex)));
+  return JSON.parse((await running).stdout);
 }

@@ -46,6 +46,12 @@ export function startSend(
   return started;
 }
 
+export function traceHeaders(current: Trace | undefined): Record<string, string> {
+  const headers = {};
+  if (current) propagation.inject(current, headers);
+  return headers;
+}
+
 export function startRun(
   parent: Trace,
   queue: string,

@@ -9,6 +9,8 @@ import { backoffMs, onAbort, pause } from "../base/waits.ts";
 export class Connector {
   /** Why there is no session. */
   problem: WarrenError | undefined;
+  /** That of the latest session. */
+  origin = "";
   readonly #role: Role;
   readonly #endpoints: readonly Endpoint[];
   readonly #settings: SessionSettings;
@@ -46,7 +48,7 @@ export class Connector {
   }
 
   /** The first connection. It gives up where later ones do not, so that a mistake shows at once. */
-  async open(waitMs: number): Promise<Session> {
+  async open(waitMs: number): Promise<void> {
     const deadlineMs = performance.now() + waitMs;
     for (let round = 0; ; round++) {
       const errors = await this.#tryEach();
@@ -57,9 +59,7 @@ export class Connector {
       if (leftMs <= 0) throw combine(errors);
       await pause(Math.min(backoffMs(round), leftMs), this.#closing.signal);
     }
-    const session = this.#session;
     this.#loop = this.#keepOpen();
-    return session;
   }
 
   /** The session, once there is one, or nothing if the signal aborts first. */
@@ -127,6 +127,7 @@ export class Connector {
     };
     this.#session = session;
     this.problem = undefined;
+    this.origin = session.origin;
     session.model.on("blocked", (reason: string) => this.#report({ type: "blocked", role, reason }));
     session.model.on("unblocked", () => announce({ type: "unblocked", role }));
     session.model.on("update-secret-ok", () => this.#report({ type: "password-renewed", role }));

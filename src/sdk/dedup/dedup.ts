@@ -46,15 +46,16 @@ export interface Claimant {
 
 /** Whose messages these are. */
 export interface Place {
-  /** The fleet or the cluster. */
-  readonly origin: string;
+  /** The fleet or the cluster that the client was last connected to. */
+  readonly origin: () => string;
   readonly vhost: string;
 }
 
 export class Dedup {
   readonly #settings: DedupSettings;
   readonly #shared: Shared | undefined;
-  readonly #keyPrefix: string;
+  readonly #origin: () => string;
+  readonly #vhost: string;
   readonly #formerKeyPrefix: string;
   readonly #done: RecentIds;
   readonly #held = new Set<string>();
@@ -66,8 +67,9 @@ export class Dedup {
     const { prefix, hasOwnPrefix } = settings;
     this.#settings = settings;
     this.#shared = store && { settings, store, closing: this.#closing.signal };
-    this.#keyPrefix = `${prefix}:v2:${hasOwnPrefix ? "" : encodeURIComponent(origin)}:${encodeURIComponent(vhost)}:`;
-    this.#formerKeyPrefix = `${prefix}:v1:${encodeURIComponent(vhost)}:`;
+    this.#origin = () => (hasOwnPrefix ? "" : encodeURIComponent(origin()));
+    this.#vhost = encodeURIComponent(vhost);
+    this.#formerKeyPrefix = `${prefix}:v1:${this.#vhost}:`;
     this.#done = new RecentIds(settings.maxIds, settings.retentionMs);
   }
 
@@ -94,7 +96,7 @@ export class Dedup {
     const formerScope =
       topic === undefined ? scope : `${scope}/${encodeURIComponent(head(topic, SHORT_STRING_BYTES))}`;
     return this.#claimShared(this.#shared, {
-      key: `${this.#keyPrefix}${scope}:${messageId}:${fingerprint}`,
+      key: `${this.#settings.prefix}:v2:${this.#origin()}:${this.#vhost}:${scope}:${messageId}:${fingerprint}`,
       formerKey: `${this.#formerKeyPrefix}${formerScope}:${messageId}`,
       token: (claimant.token ??= `${this.#name}.${this.#tokens++}`),
       local,

@@ -6,7 +6,7 @@ import type { Encoded } from "../base/body.ts";
 import { type Changes, head, HEADER, OF_THE_BROKER } from "../base/headers.ts";
 import { DEATH_BYTES, SHORT_STRING_BYTES } from "../base/limits.ts";
 import { replyRoute, type Route } from "../base/routes.ts";
-import type { Trace } from "../base/tracing.ts";
+import { type Trace, traceHeaders } from "../base/tracing.ts";
 import type { Properties } from "../base/types.ts";
 import {
   joinHeaders,
@@ -97,9 +97,13 @@ function fit(headers: readonly WrittenHeader[], roomBytes: number): readonly Wri
 export function replyOf(request: Original, replyTo: string, body: Encoded, reason?: string): Outgoing {
   const route = replyRoute(head(replyTo, SHORT_STRING_BYTES));
   const messageId = randomUUID();
+  const headers = {
+    ...traceHeaders(request.trace),
+    ...(reason !== undefined && { [HEADER.replyFailed]: reason }),
+  };
   const written = joinProperties({
     contentType: shortString(body.contentType),
-    headers: joinHeaders(reason === undefined ? [] : [writeHeader(HEADER.replyFailed, reason)]),
+    headers: joinHeaders(Object.entries(headers).map(([name, value]) => writeHeader(name, value))),
     deliveryMode: "\x02",
     correlationId: splitProperties(writtenOf(request.delivered)).correlationId,
     messageId: shortString(messageId),
