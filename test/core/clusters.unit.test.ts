@@ -32,6 +32,18 @@ test("only the links of a failed broker move", () => {
   expect(stage.links).toHaveLength(6 + 2);
 });
 
+test.each([
+  ["an exclusive", { exclusive: true }, 1],
+  ["a non-durable", { durable: false }, 1],
+  ["a durable", { durable: true }, 0],
+])(
+  "the consumer of %s queue is closed with its broker only if that may take the queue",
+  (_, flags, closes) => {
+    const { client } = moved([{ name: "queue.declare", queue: "jobs", ...flags }, CONSUME]);
+    expect(client.count("connection.close")).toBe(closes);
+  },
+);
+
 test("a publish that waits for a silent leader is tried again on a new lane, alone, and order holds", () => {
   const { stage, client } = moved();
   for (let count = 0; count < 3; count++) client.send(1, publish("jobs"), 1);

@@ -46,6 +46,11 @@ export class OwnedTopology {
     return this.hasExclusive || this.consumedShared().some(({ method }) => method.autoDelete);
   }
 
+  /** Whether the failure of one broker of a cluster may take one of its queues. */
+  get diesWithBroker(): boolean {
+    return this.hasExclusive || this.consumedShared().length > 0;
+  }
+
   private consumedShared(): Declared<Method<"queue.declare">>[] {
     return [...this.shared.values()].filter(({ method }) => this.client.consumes(method.queue));
   }

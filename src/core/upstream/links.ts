@@ -37,6 +37,7 @@ export interface LinkedClient extends LockedOutClient {
   readonly owned: {
     readonly hasExclusive: boolean;
     readonly diesWithLink: boolean;
+    readonly diesWithBroker: boolean;
     restore(link: Link): Task<CloseReason | undefined>;
   };
   describe(): object;
@@ -251,8 +252,13 @@ export class Links implements LinkOwner {
     attachment.lockout = undefined;
     attachment.silentLogins = 0;
     this.acceptedBy.add(link.node);
-    if (attachment.broke && !link.node.isNew && this.client.owned.diesWithLink) {
-      const lost = "which deleted this connection's exclusive and auto-delete queues there";
+    const { owned } = this.client;
+    const { isNew, brokers } = link.node;
+    if (attachment.broke && !isNew && (brokers.isCluster ? owned.diesWithBroker : owned.diesWithLink)) {
+      const kinds = brokers.isCluster
+        ? "exclusive, auto-delete and non-durable"
+        : "exclusive and auto-delete";
+      const lost = `which deleted this connection's ${kinds} queues there`;
       this.client.dismiss(reason("CONNECTION_FORCED", `the link to node ${link.node.name} broke, ${lost}`));
     }
     attachment.broke = false;
