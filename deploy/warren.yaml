@@ -17,5 +17,8 @@ nodes:
     url: amqp://warren:${RABBITMQ_PASSWORD}@rabbit-c:5672
     management: http://rabbit-c:15672
 
+# Gives unrelated queues different nodes. Without it, the home takes every publish that is not spread.
+balance: auto
+
 spread:
   # - { exchange: "", routingKey: "jobs.*", by: message }

@@ -1,6 +1,6 @@
 /** All that the dashboard shows at a glance, in one answer. */
 
-import type { FleetEvent, LoopFailure, NodeDrift } from "../fleet/fleet.ts";
+import type { Fleet, FleetEvent, LoopFailure, NodeDrift } from "../fleet/fleet.ts";
 import type { RunningProxy } from "../proxy/proxy.ts";
 import { VERSION } from "../support/version.ts";
 import { type CertificateRow, certificateRows } from "./certificates.ts";
@@ -23,6 +23,8 @@ export interface Overview {
   readonly reason: string;
   readonly nodes: readonly CountedNode[];
   readonly proxies: readonly ProxyRow[];
+  /** Empty without balancing. */
+  readonly groups: ReturnType<Fleet["groups"]>;
   readonly drift: readonly NodeDrift[];
   readonly failures: readonly LoopFailure[];
   /** Newest first. */
@@ -45,6 +47,7 @@ export async function overviewOf(proxy: RunningProxy, proxies: Proxies, demo: bo
     reason: reasonOf(proxy),
     nodes: countedNodes(fleet),
     proxies: rows,
+    groups: fleet.groups(),
     drift: fleet.drift(),
     failures: fleet.failures().filter(({ failing }) => failing),
     events: withoutSteps(fleet.events()).slice(-MAX_EVENTS).reverse(),

@@ -1,4 +1,5 @@
 import { type Command, Option } from "commander";
+import { drainsOf } from "../admin/drain-facts.ts";
 import type { Listing } from "../admin/listing.ts";
 import { type CountedNode, drainMark, staleAgeMs } from "../admin/node-facts.ts";
 import type { Overview } from "../admin/overview.ts";
@@ -49,11 +50,12 @@ export function addStatus(program: Command): void {
 }
 
 async function showFleet(options: AdminOptions): Promise<void> {
-  const [{ ready, reason, nodes, drift, failures }, { proxies = [] }, certificates] = await Promise.all([
-    callAdmin<FleetStatus>(options, "GET", "/api/fleet"),
-    callAdmin<Partial<Overview>>(options, "GET", "/api/overview"),
-    callAdmin<CertificateStatus[]>(options, "GET", "/api/certificates"),
-  ]);
+  const [{ ready, reason, nodes, drift, failures }, { proxies = [], groups = [] }, certificates] =
+    await Promise.all([
+      callAdmin<FleetStatus>(options, "GET", "/api/fleet"),
+      callAdmin<Partial<Overview>>(options, "GET", "/api/overview"),
+      callAdmin<CertificateStatus[]>(options, "GET", "/api/certificates"),
+    ]);
   show(
     options,
     nodes,
@@ -63,6 +65,7 @@ async function showFleet(options: AdminOptions): Promise<void> {
       ["PROXY", "STATE", "VERSION", "CLIENTS", "PUBLISHES/S", "DELIVERIES/S", "NOTE"],
       ...proxies.map((row) => proxyRow(row, proxies)),
     ]),
+    ...groupLines(groups),
     ...nodes.flatMap(brokerLines),
     ...nodes.flatMap(drainLines),
     ...certificates.flatMap(certificateLines),
@@ -111,11 +114,28 @@ function brokerLines({ name, state, brokers }: CountedNode): string[] {
   return out.map(({ address, reason = "" }) => `Broker ${address} of node ${name} is out: ${reason}`);
 }
 
-function drainLines({ name, drain }: CountedNode): string[] {
-  return (drain?.queues ?? []).map(({ vhost, name: queue, ready, unacked, note }) => {
-    const what = `${JSON.stringify(queue)} in ${JSON.stringify(vhost)}, ${ready} ready and ${unacked} unacked`;
-    return `The drain of node ${name} waits for ${what}${note ? `: ${note}` : ""}`;
-  });
+function groupLines(groups: Overview["groups"]): string[] {
+  const rows = groups.map((group) => [
+    group.name,
+    group.vhost,
+    group.node,
+    String(Math.round(group.perSecond)),
+    group.note ?? "",
+  ]);
+  return rows.length === 0
+    ? []
+    : ["", ...table([["GROUP", "VHOST", "NODE", "PUBLISHES/S", "NOTE"], ...rows])];
+}
+
+function drainLines(node: CountedNode): string[] {
+  return drainsOf(node).flatMap(({ title, messages, moved, problem, queues }) => [
+    "",
+    `The ${title} has moved ${moved} messages, and ${messages} are left${problem ? `: ${problem}` : ""}`,
+    ...queues.map(({ vhost, name, ready, unacked, note, remedy }) => {
+      const what = `${JSON.stringify(name)} in ${JSON.stringify(vhost)}, ${ready} ready and ${unacked} unacked`;
+      return `  ${[what, note, remedy].filter(Boolean).join(": ")}`;
+    }),
+  ]);
 }
 
 function table(rows: readonly string[][]): string[] {

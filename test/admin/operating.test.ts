@@ -186,7 +186,23 @@ test("an action that fails while the proxy is away stops saying so on its return
   await card(page, "b").getByRole("alert").waitFor({ state: "detached" });
 });
 
-test("a double click drains once, and the page lists each queue that the drain waits for", async () => {
+test("a vhost's migration says what it waits for", async () => {
+  const post = (verb: string) =>
+    fetch(`${warren.adminUrl}/api/nodes/b/${verb}?vhost=${LONG}`, {
+      method: "POST",
+      headers: { authorization: `Bearer ${adminToken}` },
+    });
+  expect((await post("drain")).status).toBe(200);
+  const migration = page.getByRole("region", { name: `Migration of vhost "${LONG}" from node b` });
+  await expect.poll(() => cell(rowOf(migration, "far"), "Why it waits")).toBe("No one consumes it");
+  expect(await migration.getByRole("rowheader").count()).toBe(1);
+  expect(await summary()).toMatch(/^In maintenance.*migration of vhost/);
+  await photograph(page, "migration");
+  expect((await post("undrain")).status).toBe(200);
+  await expect.poll(summary).toMatch(/^Healthy/);
+});
+
+test("a double click drains once, and the page says for each queue why it waits and what to do", async () => {
   await fill(b, "/", "backlog", 15_500);
   const holder = await open(warren.url, "holder");
   await holder.consume("held", () => {});
@@ -207,6 +223,13 @@ test("a double click drains once, and the page lists each queue that the drain w
   expect(await drain.getByRole("rowheader").count()).toBe(5);
   expect(await rowOf(drain, "far").innerText()).toContain(LONG);
   expect(await cell(rowOf(drain, "held"), "Unacked")).toBe("5");
+  const advice = async (queue: string) =>
+    `${await cell(rowOf(drain, queue), "Why it waits")}: ${await cell(rowOf(drain, queue), "What to do")}`;
+  await expect.poll(() => advice("backlog")).toMatch(/^No one consumes it: .*--move/);
+  await expect.poll(() => advice("held")).toMatch(/not acked.*: Wait, or restart them/);
+  expect(await status()).toMatch(
+    /^ {2}"backlog" in "\/", 15500 ready and 0 unacked: no one consumes it: .*--move/m,
+  );
   expect(await summary()).toMatch(/^In maintenance/);
   await photograph(page, "drain");
 });
@@ -219,4 +242,16 @@ test("a node that dies in mid-drain is not called drained", async () => {
   expect(await status()).toMatch(/^b +down \(drain unfinished\) .* 15583 \(\d+ s ago\)/m);
   await expect.poll(() => cell(rowOf(panel("Queues"), "backlog"), "Unavailable")).toBe("15,500");
   await photograph(page, "dead-node");
+});
+
+test("once the node is back, moving its messages makes the count fall, and is an event", async () => {
+  await b.start();
+  const holder = await open(b.url, "holder");
+  await holder.consume("held", () => {});
+  await untilShown(page, "b", "draining");
+  await press(page, "Move messages node b");
+  await panel("Drain of node b").getByText("5 messages left · 15,578 moved").waitFor();
+  await panel("Events").getByText("Carrying messages from node b to node a").first().waitFor();
+  holder.ackAll();
+  await untilShown(page, "b", "drained");
 });

@@ -10,6 +10,7 @@ import { DemoPanel } from "./demo.tsx";
 import { Drains } from "./drains.tsx";
 import { Events } from "./events.tsx";
 import { sentence } from "./format.ts";
+import { Groups } from "./groups.tsx";
 import { Clients, Queues } from "./listings.tsx";
 import { Nodes } from "./nodes.tsx";
 import { Button } from "./parts.tsx";
@@ -66,6 +67,7 @@ function Panels(props: { overview: Overview; isStale: boolean; theme: string; re
       <Nodes overview={overview} demo={demo.data} refresh={refresh} />
       <Drains nodes={overview.nodes} />
       <Charts overview={overview} theme={theme} />
+      {overview.groups.length > 0 && <Groups groups={overview.groups} />}
       <Queues overview={overview} />
       <Clients overview={overview} />
       <div class="columns">

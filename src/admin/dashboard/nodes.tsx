@@ -94,6 +94,14 @@ function NodeCard({
               </p>
             ),
         )}
+      {node.vhostDrains.map(
+        ({ vhost, to, drained }) =>
+          drained && (
+            <p class="muted">
+              Vhost <bdi>{vhost}</bdi> has moved {to ? `to node ${to}` : "away"}.
+            </p>
+          ),
+      )}
       {mark === "drain unfinished" && (
         <p class="reason">It went down before it was empty. Start it again, and the drain goes on.</p>
       )}

@@ -2,6 +2,7 @@
 
 import type { VNode } from "preact";
 import { useEffect } from "preact/hooks";
+import { drainsOf } from "../drain-facts.ts";
 import { drainMark } from "../node-facts.ts";
 import { proxyTrouble } from "../proxy-facts.ts";
 import type { Overview } from "../overview.ts";
@@ -66,7 +67,12 @@ function headlineOf(overview: Overview | undefined, error: ApiError | undefined)
     ...failures.map(({ message }) => message),
     ...certificates.flatMap((row) => certificateWarning(row, timeMs) ?? []),
   ];
-  const notes = [...away.map(({ name, state }) => `node ${name} is ${state}`), ...new Set(faults)];
+  const migrations = nodes.flatMap(drainsOf).filter(({ vhost }) => vhost !== undefined);
+  const notes = [
+    ...away.map(({ name, state }) => `node ${name} is ${state}`),
+    ...migrations.map(({ title }) => `the ${title} is under way`),
+    ...new Set(faults),
+  ];
   if (notes.length === 0) {
     const detail =
       ["The node is up.", "Both nodes are up."][nodes.length - 1] ?? `All ${nodes.length} nodes are up.`;
