@@ -11,8 +11,11 @@ export interface NamedDrain extends DrainProgress {
   readonly returning: boolean;
 }
 
+/** During an upgrade, the command may ask a proxy that knows no drains of vhosts. */
+type DrainedNode = Pick<NodeStatus, "name" | "drain"> & Partial<Pick<NodeStatus, "vhostDrains">>;
+
 /** Those that are under way. A node that is down says nothing of its own drain's progress. */
-export function drainsOf({ name, drain, vhostDrains = [] }: NodeStatus): NamedDrain[] {
+export function drainsOf({ name, drain, vhostDrains = [] }: DrainedNode): NamedDrain[] {
   const whole = drain
     ? [{ ...drain, title: `drain of node ${name}`, vhost: undefined, returning: false }]
     : [];
