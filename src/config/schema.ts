@@ -150,7 +150,7 @@ export const configSchema = section({
     .describe("Users who may connect only from the proxy's own machine. By default guest."),
   limits: section({
     clientBytes: size.prefault("8M").describe("What is held for one client before it is slowed."),
-    processBytes: size.prefault("512M").describe("What is held for all clients before they are slowed."),
+    processBytes: size.prefault("512M").describe("The most memory for messages, over all clients."),
     messageBytes: size.prefault("128M").describe("The largest message body."),
     connections: count.prefault(10_000).describe("The most clients at one time."),
     connectionsPerSecond: count.optional().describe("The most new clients in a second."),

@@ -145,6 +145,10 @@ export class Consumers {
       else seat.leave();
     } else if (!this.plan.wantsSeat(place)) {
       place.failure = undefined;
+    } else if (!failure && !consumer.isProven) {
+      // Its turn may have come because the queue was deleted.
+      place.failure = { sinceMs: nowMs, retryAtMs: nowMs, text: "it did not answer", queueSeen: false };
+      this.fit(place, lane);
     } else if (failure && !failure.queueSeen) {
       this.incomplete = true;
       if (nowMs >= failure.retryAtMs) this.lookForQueue(lane, consumer, failure);

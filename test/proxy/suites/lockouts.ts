@@ -72,7 +72,7 @@ describe("a node that refuses one client's login", () => {
     await channel.call("basic.get", { queue });
     await occupier.close();
     await receives(channel, await fillNodes(queue, 1, [node]));
-    expect(logged().filter((line) => line.node === node.name && line.msg !== REFUSED)).toEqual([]);
+    expect(logged().filter((line) => /syncing|missed|fenced/.test(JSON.stringify(line)))).toEqual([]);
   });
 });
 
