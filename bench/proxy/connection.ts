@@ -45,8 +45,6 @@ export class Connection {
   onRead = () => {};
   private readonly socket: Socket;
   private readonly waiting: { resolve(method: Method): void; reject(error: Error): void }[] = [];
-  private acks = Buffer.allocUnsafe(256);
-  private acksLength = 0;
   private closing = false;
   private heartbeat: NodeJS.Timeout | undefined;
 
@@ -56,8 +54,6 @@ export class Connection {
     this.socket = (ca ? connectTls({ ...address, ca }) : connect(address)).setNoDelay();
     this.socket.on("data", (chunk: Buffer) => {
       reader.push(chunk);
-      if (this.acksLength > 0) this.socket.write(Buffer.from(this.acks.subarray(0, this.acksLength)));
-      this.acksLength = 0;
       this.onRead();
     });
     this.socket.on("error", (error) => this.fail(error));
@@ -84,14 +80,12 @@ export class Connection {
     else if (!method.name.endsWith("blocked")) this.waiting.shift()!.resolve(method);
   }
 
-  /** One frame for each message, as client libraries send them. */
+  /** One write for each message, as client libraries do. */
   private ack(channel: number, tag: number) {
-    if (this.acksLength + ACK_FRAME.length > this.acks.length)
-      this.acks = Buffer.concat([this.acks, this.acks]);
-    this.acks.set(ACK_FRAME, this.acksLength);
-    this.acks.writeUInt16BE(channel, this.acksLength + 1);
-    this.acks.writeUInt32BE(tag, this.acksLength + 15);
-    this.acksLength += ACK_FRAME.length;
+    const frame = Buffer.from(ACK_FRAME);
+    frame.writeUInt16BE(channel, 1);
+    frame.writeUInt32BE(tag, 15);
+    this.socket.write(frame);
   }
 
   write(bytes: Buffer) {

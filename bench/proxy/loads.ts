@@ -91,10 +91,10 @@ export class Stream {
         unconfirmed - inFlight,
         (2 * unconfirmed + prefetch) * pairs - (this.sent - this.delivered),
       );
-      if (!this.running || room < unconfirmed / 10) return;
-      publisher.write(
-        Buffer.concat(Array.from({ length: room }, () => this.frames[this.sent++ % this.frames.length])),
-      );
+      if (!this.running || room <= 0) return;
+      // Each by itself, as client libraries write them.
+      for (let count = 0; count < room; count++)
+        publisher.write(this.frames[this.sent++ % this.frames.length]);
       inFlight += room;
     };
     publisher.onConfirm = (channel, tag, multiple) => {

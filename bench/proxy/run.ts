@@ -1,10 +1,11 @@
-/** npm run bench -- [--only side-by-side,get,scale-out,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
+/** npm run bench -- [--only ordinary,side-by-side,get,scale-out,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
 
 import { writeFileSync } from "node:fs";
 import { arch, availableParallelism, totalmem } from "node:os";
 import { parseArgs } from "node:util";
 import { cleanup } from "../../test/support/index.ts";
 import { againstQuorum, manyClients, scaleOut, tenfold } from "./fleet.ts";
+import { ordinaryLoads } from "./ordinary.ts";
 import { polling } from "./polling.ts";
 import { drawChart } from "./report.ts";
 import { sideBySide } from "./side-by-side.ts";
@@ -20,6 +21,7 @@ const { values } = parseArgs({
 });
 const [rounds, durationMs] = [Number(values.rounds), Number(values.seconds) * 1000];
 const parts = {
+  ordinary: () => ordinaryLoads(rounds, durationMs),
   "side-by-side": async () => writeFileSync(values.chart, drawChart(await sideBySide(rounds, durationMs))),
   get: () => polling(rounds, durationMs),
   "scale-out": () => scaleOut(rounds, durationMs),

@@ -94,7 +94,9 @@ export class ModelClient {
         if (method.replyText.includes("shutting down")) this.checkShutdown();
         else {
           this.world.check(
-            (this.lostLinks && this.askedForExclusive) || this.state === "opening",
+            (this.lostLinks && this.askedForExclusive) ||
+              this.state === "opening" ||
+              /^CONNECTION_FORCED.*refuses this login/.test(method.replyText),
             `${this.name} was closed: ${method.replyText}`,
           );
           for (const channel of this.channels.values()) channel.forgive();

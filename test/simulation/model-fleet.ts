@@ -136,6 +136,7 @@ export class ModelFleet {
       [3, ["frozen", () => (node.frozen = true)]],
       [1.5, ["under an alarm", () => this.raiseAlarm(node)]],
       [2, ["cut off from one link", () => this.cutLink(node)]],
+      [1.5, ["refusing new logins", () => ((node.refusesLogins = true), this.cutLink(node))]],
       [1, ["timing a consumer out", () => this.timeOut(node)]],
     ]);
     world.note(`FAULT: node ${node.name} is ${name}`);
@@ -173,7 +174,7 @@ export class ModelFleet {
     if (failed && mode !== "down") this.watch();
     if (!node.running || node.frozen || node.alarm) this.world.note(`node ${node.name} heals`);
     node.running = true;
-    node.frozen = false;
+    node.frozen = node.refusesLogins = false;
     node.clearAlarm();
   }
 }

@@ -14,6 +14,7 @@ export class ModelNode extends Topology {
   running = true;
   frozen = false;
   alarm = false;
+  refusesLogins = false;
   ordinal = 0;
   /** Settled, and not yet so on the disk. */
   lazy: { queue: Queue; message: Message }[] = [];
@@ -142,7 +143,10 @@ export class Connection {
     const method = decodeMethod(bytes, start);
     const content = contentOf(bytes, start, end);
     world.note(`node ${name} ←`, number, method, content && idIn(content.body));
-    if (method.name === "connection.start-ok") {
+    if (method.name === "connection.start-ok" && this.node.refusesLogins) {
+      this.send(0, { name: "connection.close", ...reason("ACCESS_REFUSED", "Login was refused") });
+      this.closed();
+    } else if (method.name === "connection.start-ok") {
       this.send(0, { name: "connection.tune", channelMax: 8, frameMax, heartbeat: 60 });
     } else if (method.name === "connection.tune-ok") {
       this.reader.frameMax = this.frameMax = method.frameMax;

@@ -13,7 +13,6 @@ async function startCapped(capMiB: number) {
   const finish = async () => {
     clearInterval(sampler);
     await proxy.stop();
-    console.log("PEAK", capMiB, peakBytes / MiB);
     expect(peakBytes).toBeLessThan(capMiB * MiB + MARGIN_BYTES);
     expect(proxy.logs.filter(({ level }) => level === "error")).toEqual([]);
   };
