@@ -3,6 +3,7 @@
 import { z } from "zod";
 import type { Dialer } from "../certs/dialer.ts";
 import { formatAddress } from "../support/address.ts";
+import { isGlob } from "../support/glob.ts";
 import { LOG_LEVELS } from "../support/log.ts";
 import { nodeTls, tls } from "./tls.ts";
 import {
@@ -96,7 +97,10 @@ const nodes = z
     { when: ({ issues }) => issues.length === 0 },
   );
 
-const glob = z.string('a shell glob in quotes, such as "jobs.*"').optional();
+const glob = z
+  .string('a shell glob in quotes, such as "jobs.*"')
+  .refine(isGlob, "a shell glob whose ranges run upward, such as [a-z]")
+  .optional();
 const spreadRule = section({
   vhost: glob,
   exchange: glob,
@@ -140,9 +144,16 @@ export const configSchema = section({
     .describe("With auto, busy groups of queues are shared among the nodes."),
   health: section({
     downAfter: duration.prefault("2s").describe("How long a node may be silent before it is down."),
+    slowAfter: duration
+      .prefault("200ms")
+      .describe("How much later than the home a node may answer before it is fenced and not waited for."),
     holdFor: duration.prefault("30s").describe("How long clients are kept while no node is left."),
   })
-    .transform(({ downAfter, holdFor }) => ({ downAfterMs: downAfter, holdForMs: holdFor }))
+    .transform(({ downAfter, slowAfter, holdFor }) => ({
+      downAfterMs: downAfter,
+      slowAfterMs: slowAfter,
+      holdForMs: holdFor,
+    }))
     .prefault({}),
   loopbackUsers: z
     .array(z.string("a user name"), USERS)

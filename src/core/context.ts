@@ -1,4 +1,5 @@
 import type { Budget } from "./budget.ts";
+import type { Fences } from "./fences.ts";
 import type { Host, Settings } from "./host.ts";
 import type { Stats } from "./stats.ts";
 
@@ -8,6 +9,7 @@ export interface Context {
   readonly settings: Settings;
   readonly budget: Budget;
   readonly stats: Stats;
+  readonly fences: Fences;
   /** The sum of all ticks. */
   readonly nowMs: number;
   readonly stopping: boolean;

@@ -20,6 +20,10 @@ export interface NodeView {
   readonly generation: number;
   /** It has never joined, and so holds nothing that a client needs. */
   readonly isNew?: boolean | undefined;
+  /** It answers far later than the home, so no client waits for it. */
+  readonly isSlow?: boolean | undefined;
+  /** It holds no messages and gets none, so no client waits for it. */
+  readonly isDrained?: boolean | undefined;
   /** Absent for a single broker. */
   readonly cluster?: ClusterView | undefined;
 }
@@ -47,6 +51,12 @@ export type StreamsView = readonly {
   readonly node: string;
   readonly synced: boolean;
 }[];
+
+/** A queue, or every queue of a vhost. Names are in wire form. */
+export interface Withheld {
+  readonly vhost: string;
+  readonly queue: string | undefined;
+}
 
 type Arguments = Readonly<Record<string, unknown>>;
 

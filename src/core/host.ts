@@ -1,5 +1,6 @@
 /** All that the core needs from outside. The proxy gives it sockets and clocks; the simulator, models. */
 
+import type { Method } from "../amqp/methods.ts";
 import type { SpreadRule } from "./fleet-view.ts";
 
 /** A byte stream as the core writes to it. No method calls back into the core before it returns. */
@@ -46,6 +47,18 @@ export interface Route {
   readonly origin: Origin | undefined;
 }
 
+/** A client's change of topology, or purge, that the home has accepted. */
+export interface AcceptedChange {
+  readonly vhost: string;
+  /** With its names resolved. */
+  readonly method: Method;
+  /** `exclusive` if it concerns an exclusive queue, and `temporary` if something else that does not last. */
+  readonly life: "lasting" | "temporary" | "exclusive";
+  readonly home: string;
+  /** The nodes that took it, the home among them. */
+  readonly takers: readonly string[];
+}
+
 export interface Host {
   connect(node: string, peer: Peer, route: Route): Transport;
   /** Real elapsed time. Deadlines run on `Hub.nowMs`, which skips time in which the process was stalled. */
@@ -64,6 +77,11 @@ export interface Host {
   shareStream(vhost: string, method: Buffer, done: () => void): void;
   /** Whether the node's copy of a queue lately had messages ready, by a count that needs no client's link. */
   hasReady?(node: string, vhost: string, queue: string): boolean;
+  /**
+   * True if the client may be answered at once. Otherwise `done` is called once the nodes that lack the change are
+   * fenced, with false if it must be made again.
+   */
+  changed(change: AcceptedChange, done: (stands: boolean) => void): boolean;
   log(level: "debug" | "info" | "warn" | "error", fields: object, message: string): void;
 }
 

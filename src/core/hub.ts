@@ -5,13 +5,14 @@ import type { Dialect } from "../translation/dialect.ts";
 import { isAtLeast } from "../translation/dialect.ts";
 import { Budget } from "./budget.ts";
 import { Shedder } from "./client/shedding.ts";
+import { Fences } from "./fences.ts";
 import { Catalog, type Declaration } from "./publish/catalog.ts";
 import { Destinations } from "./publish/destinations.ts";
 import { ClientSteering } from "./client/steering.ts";
 import { Tallies } from "./channel/tallies.ts";
 import { Client } from "./client/client.ts";
 import type { ClientHub } from "./client/needs.ts";
-import type { FleetView, StreamsView, Topology } from "./fleet-view.ts";
+import type { FleetView, StreamsView, Topology, Withheld } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
 import type { Steering } from "./layout.ts";
 import { SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
@@ -29,6 +30,7 @@ import { Outbox } from "./wire.ts";
 export class Hub implements ClientHub {
   readonly host: Host;
   readonly outbox: Outbox;
+  readonly fences: Fences;
   readonly clients = new Set<Client>();
   readonly pool: LinkPool = new LinkPool(this);
   readonly catalog: Catalog = new Catalog(this);
@@ -53,7 +55,7 @@ export class Hub implements ClientHub {
   /** The sum of all ticks. */
   nowMs = 0;
   stopping = false;
-  /** While there is no home: the nodes that have kept running since there last was one. */
+  /** While there is no home: the nodes that were up when there last was one, and have kept running. */
   private survivors = new Set<Node>();
   private readonly shedder: Shedder = new Shedder(this);
   private saturatedUntilMs = 0;
@@ -62,6 +64,7 @@ export class Hub implements ClientHub {
 
   constructor(host: Host, settings: Settings) {
     this.host = host;
+    this.fences = new Fences(host);
     this.outbox = new Outbox(host);
     this.settings = settings;
     this.rules = settings.spread.map(compileRule);
@@ -95,7 +98,20 @@ export class Hub implements ClientHub {
   }
 
   isShut(vhost: string, queue: string, node: Node): boolean {
-    return this.destinations.isShut(vhost, queue, node);
+    return this.fences.withholds(node.name, vhost, queue) || this.destinations.isShut(vhost, queue, node);
+  }
+
+  setLease(untilMs: number): void {
+    if (this.fences.setLease(untilMs)) for (const client of this.clients) client.links.wake();
+  }
+
+  withhold(node: string, queues: readonly Withheld[]): void {
+    this.fences.withhold(node, queues);
+    if (this.nodes.find(({ name }) => name === node)?.mode === "down") return;
+    for (const client of this.clients) {
+      for (const { consumers } of client.channels) consumers.fleetChanged([]);
+      client.links.wake();
+    }
   }
 
   get outageMs(): number {
@@ -109,12 +125,23 @@ export class Hub implements ClientHub {
   setFleet(view: FleetView): void {
     const known = new Map(this.nodes.map((node) => [node.name, node]));
     const failed: Node[] = [];
-    this.nodes = view.nodes.map(({ name, id, mode, generation, isNew }) => {
-      const node = known.get(name) ?? new Node(name);
-      known.delete(name);
-      if (node.mode !== "down" && (mode === "down" || generation !== node.generation)) failed.push(node);
-      return Object.assign(node, { id, seed: hashOf(id), mode, generation, isNew: isNew === true });
-    });
+    const served = this.nodes.filter((node) => node.takesPublishes);
+    this.nodes = view.nodes.map(
+      ({ name, id, mode, generation, isNew, isSlow = false, isDrained = false }) => {
+        const node = known.get(name) ?? new Node(name);
+        known.delete(name);
+        if (node.mode !== "down" && (mode === "down" || generation !== node.generation)) failed.push(node);
+        return Object.assign(node, {
+          id,
+          seed: hashOf(id),
+          mode,
+          generation,
+          isNew: isNew === true,
+          isSlow,
+          isDrained,
+        });
+      },
+    );
     for (const removed of known.values()) failed.push(Object.assign(removed, { mode: "down" }));
     const failedBrokers = this.nodes.flatMap((node, index) =>
       node.brokers.update(view.nodes[index]!.cluster, this.nowMs),
@@ -123,7 +150,7 @@ export class Hub implements ClientHub {
     const previous = this.home;
     this.home = this.nodes.find((node) => node.name === view.home);
     this.outage = { sinceMs: previous ? this.nowMs : this.outage.sinceMs, text: view.reason };
-    if (previous) this.survivors = new Set(this.nodes);
+    if (previous) this.survivors = new Set(served);
     for (const node of this.survivors)
       if (node.mode === "down" || failed.includes(node)) this.survivors.delete(node);
     const forgotTransient = !previous && this.home && !this.survivors.has(this.home);

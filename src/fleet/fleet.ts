@@ -1,18 +1,21 @@
 import { isDeepStrictEqual } from "node:util";
 import type { Config, NodeAddress, NodeConfig } from "../config/config.ts";
+import type { AcceptedChange } from "../core/host.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
 import type { Clock, FleetHost } from "./host.ts";
 import type { Peers } from "./peers/peers.ts";
 import type { Depths } from "./rabbit/depths.ts";
 import { countQueues, Drainer } from "./move/drain.ts";
-import { syncEdit } from "./sync/flush.ts";
+import { Changes } from "./sync/changes.ts";
+import { beginEdit, type Edit, type Request } from "./sync/edit.ts";
+import { Replayer } from "./sync/replay.ts";
 import { Starter } from "./record/founding.ts";
 import { answerRefusals } from "./sync/newcomer.ts";
 import { Joiner } from "./sync/join.ts";
 import { BrokerNews } from "./rabbit/broker-news.ts";
 import { Journal, type FleetEvent } from "./journal.ts";
-import { exchangeAll, watch } from "./record/keeper.ts";
+import { watch } from "./record/keeper.ts";
 import { type LoopFailure, Loops } from "./loops.ts";
 import type { Management } from "./rabbit/management.ts";
 import { Member, Contact } from "./record/member.ts";
@@ -36,6 +39,8 @@ const SYNC_EVERY_MS = 5000;
 /** Reading definitions may take up only one part in this many of a broker's time. */
 const SYNC_COST_SHARE = 25;
 const LONGEST_SYNC_GAP_MS = 60_000;
+/** The proxy that compares for all may be cut off from a node's API, so the others look now and then. */
+const ROUNDS_PER_OWN_SYNC = 6;
 const DEPTHS_FRESH_MS = 2000;
 /** After this, a node that is slow to count its queues keeps its last count. */
 const COUNT_WAIT_MS = 1000;
@@ -58,13 +63,6 @@ export interface NodeApi {
   readonly depths: Depths | undefined;
 }
 
-/** An edit of the home's definitions that is under way. */
-export interface Edit {
-  readonly management: Management;
-  /** Resolves once every node that is up has the edit. */
-  syncEdit(): Promise<void>;
-}
-
 /** Decides which nodes serve and which is the home, keeps them alike, and tells the core. */
 export class Fleet {
   readonly streams: Streams;
@@ -74,6 +72,7 @@ export class Fleet {
   readonly #loops: Loops;
   readonly #roster: Roster;
   readonly #moves: Moves;
+  readonly #changes: Changes;
   readonly #abort = new AbortController();
   readonly #brokerNews = new BrokerNews();
   readonly #reported = new WeakMap<Member, string>();
@@ -82,6 +81,7 @@ export class Fleet {
   #counting: { at: number; done: Promise<unknown> } | undefined;
   #syncedAt: number;
   #tickedAt: number;
+  #rounds = 1;
   #viewOwed = false;
 
   constructor({ host, nodes, health, log, traffic }: FleetOptions) {
@@ -93,6 +93,7 @@ export class Fleet {
     this.#roster = new Roster(host, health, nodes.length === 1, this.#journal, this.#loops, traffic, () =>
       this.#report(),
     );
+    this.#changes = new Changes(this.#roster);
     this.streams = new Streams(this.#roster);
     this.#moves = new Moves(this.#roster);
   }
@@ -118,6 +119,7 @@ export class Fleet {
     this.#abort.abort();
     await this.#moves.stopped();
     this.#roster.stopped = true;
+    await this.#roster.fencing.leave();
     await this.peers.leave();
     await Promise.all(this.#roster.members.map((member) => this.#retire(member)));
   }
@@ -283,7 +285,10 @@ export class Fleet {
         node: member.name,
         home: member.contact !== undefined && member.contact === roster.source,
         management: member.contact?.management,
-        current: member.contact !== undefined && member.contact.stage !== "detached",
+        current:
+          member.contact !== undefined &&
+          member.contact.stage !== "detached" &&
+          !roster.fencesOf(member.contact.id ?? "").destroyed.live.size,
         depths: member.depths,
       }));
   }
@@ -294,15 +299,13 @@ export class Fleet {
   }
 
   /** The home's management API, for a write. */
-  async edit(): Promise<Edit> {
-    const roster = this.#roster;
-    // A write to a node that another proxy has just moved the home from would be undone.
-    if (!roster.lone) await exchangeAll(roster, [this.#source()]);
-    const home = this.#source();
-    return {
-      management: home.management,
-      syncEdit: async () => (roster.lone ? undefined : syncEdit(roster, home)),
-    };
+  edit(request: Request): Promise<Edit> {
+    return beginEdit(this.#roster, this.#changes, () => this.#source(), request);
+  }
+
+  /** As `Host.changed`. */
+  changed(change: AcceptedChange): Promise<boolean> | undefined {
+    return this.#roster.lone ? undefined : this.#changes.accepted(change);
   }
 
   #source(): Contact {
@@ -353,6 +356,7 @@ export class Fleet {
   #newContact(member: Member): Contact {
     const roster = this.#roster;
     const contact: Contact = new Contact(member, roster.peers, (snapshot, ageMs) => {
+      roster.read(contact, snapshot);
       roster.traffic.setDialect(member.name, dialectOf(snapshot));
       if (roster.source !== contact) return;
       const topology = topologyOf(snapshot);
@@ -361,6 +365,7 @@ export class Fleet {
     });
     const joiner = new Joiner(roster, contact);
     const drainer = new Drainer(roster, this.#moves, contact);
+    const replayer = new Replayer(roster, contact);
     const { name: node, signal } = contact;
     // The loops start once the contact is in its place.
     queueMicrotask(() => {
@@ -372,6 +377,13 @@ export class Fleet {
         turn: () => watch(roster, contact),
       });
       this.#loops.run({ name: "peers", node, signal, turn: () => contact.mailbox.turn(signal) });
+      this.#loops.run({
+        name: "replay",
+        node,
+        signal,
+        wakeup: contact.replayWakeup,
+        turn: () => replayer.turn(),
+      });
       this.#loops.run({ name: "sync", node, signal, wakeup: contact.syncWakeup, turn: () => joiner.turn() });
       this.#loops.run({
         name: "drain",
@@ -387,16 +399,25 @@ export class Fleet {
   #tick(): number {
     const roster = this.#roster;
     const now = this.#clock.nowMs();
-    this.peers.tick(Math.min(now - this.#tickedAt, 2 * CLOCK_MS));
+    roster.tick(Math.min(now - this.#tickedAt, 2 * CLOCK_MS));
     this.#tickedAt = now;
     const costMs = roster.source?.reader.costMs ?? 0;
     const gapMs = Math.min(Math.max(SYNC_EVERY_MS, SYNC_COST_SHARE * costMs), LONGEST_SYNC_GAP_MS);
     if (!roster.lone && now - this.#syncedAt >= gapMs) {
       this.#syncedAt = now;
       // They all ask at one time, and so share one read of the home.
-      for (const contact of roster.contacts()) contact.wantSync(now);
+      // One proxy compares for all, and a difference that it finds fences the node for all. Each reads the home.
+      const isFirst = this.peers.present().every((peer) => peer > this.peers.self);
+      for (const contact of roster.contacts())
+        if (
+          isFirst ||
+          this.#rounds % ROUNDS_PER_OWN_SYNC === 0 ||
+          contact === roster.source ||
+          contact.stage !== "admitted"
+        )
+          contact.wantSync(now);
+      this.#rounds++;
     }
-    roster.decide();
     return CLOCK_MS;
   }
 

@@ -2,7 +2,9 @@
 
 import { UserError } from "../support/errors.ts";
 import { describe } from "./definitions/definitions.ts";
+import { sleep } from "./host.ts";
 import { found, resume, witnesses } from "./record/founding.ts";
+import { acceptDisk } from "./record/versions.ts";
 import { flush } from "./sync/flush.ts";
 import { claim, enlist, exchange, exchangeAll, identify, save } from "./record/keeper.ts";
 import type { Contact, Member } from "./record/member.ts";
@@ -10,6 +12,10 @@ import { plan } from "./definitions/plan.ts";
 import { fleetsOf } from "./record/quorum.ts";
 import { enrol, has, moveHome, reconcile, setMark, type FleetRecord } from "./record/record.ts";
 import type { Roster } from "./record/roster.ts";
+import { isUndecided } from "./sync/join.ts";
+
+const CATCH_UP_MS = 10_000;
+const CATCH_UP_POLL_MS = 50;
 
 export interface Adoption {
   readonly node: string;
@@ -29,7 +35,8 @@ export async function promote(roster: Roster, member: Member): Promise<void> {
     );
     if (fleet) {
       identify(roster, contact, fleet.record);
-      resume(roster, makeHome(fleet.record, contact.id!));
+      resume(roster, fleet.record);
+      await install(roster, contact);
     } else await found(roster, contact, []);
   } else if (contact.id) {
     // A node that serves becomes the home with all that the present one has.
@@ -39,7 +46,7 @@ export async function promote(roster: Roster, member: Member): Promise<void> {
       if (unsynced.includes(member) && !homeTrouble)
         throw new UserError(`node ${member.name} could not be synced: ${contact.reason}`);
     }
-    roster.change((record) => makeHome(record, contact.id!));
+    await install(roster, contact);
   } else {
     // Its contents have nothing to do with the others', so each keeps its own until it is adopted.
     const id = roster.host.randomId();
@@ -65,7 +72,10 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
   const contact = await reach(roster, member);
   const { source } = roster;
   if (!source) throw new UserError(`there is no home to copy from: ${roster.reason}`);
-  if (roster.lone || (contact.id && !roster.has(member, "diverged"))) {
+  if (
+    roster.lone ||
+    (contact.id && !isUndecided(roster, contact) && !roster.fencesOf(contact.id).lostPurges)
+  ) {
     throw new UserError(`node ${member.name} already belongs to the fleet`);
   }
   const [home, node] = await Promise.all([source.reader.snapshot(), contact.reader.snapshot()]);
@@ -73,8 +83,12 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
     .filter(({ action }) => action === "remove" || action === "replace" || action === "copy")
     .flatMap((step) => (step.node ? [describe(step.node)] : []));
   if (confirmed) {
-    if (contact.id) roster.change((record) => setMark(record, contact.id!, "diverged", false));
-    else await enlist(roster, contact, roster.host.randomId());
+    if (contact.id) {
+      roster.deposed.remove(contact.id);
+      roster.fencesOf(contact.id).overflow.remove("destroyed");
+      roster.change((record) => setMark(record, contact.id!, "diverged", false));
+      contact.wantSync();
+    } else await enlist(roster, contact, roster.host.randomId());
     roster.journal.note("warn", member.name, `an operator adopted node ${member.name}`);
     await save(roster);
   }
@@ -102,6 +116,25 @@ export async function successor(roster: Roster, member: Member, chosen?: Member)
     );
   }
   return next(unsynced);
+}
+
+/** It first catches up on what it is known to have missed, as far as it can. */
+async function install(roster: Roster, contact: Contact): Promise<void> {
+  const id = contact.id!;
+  const fences = roster.fencesOf(id);
+  await exchangeAll(roster, readable(roster));
+  const deadlineMs = roster.clock.nowMs() + CATCH_UP_MS;
+  while (fences.owedCount > 0 && !contact.signal.aborted && roster.clock.nowMs() < deadlineMs)
+    await sleep(roster.clock, CATCH_UP_POLL_MS);
+  await acceptDisk(roster, contact);
+  if (fences.isFenced) roster.keep(setMark(roster.record!, id, "stale", true));
+  for (const { table, key } of fences.owed()) table.remove(key);
+  for (const node of roster.deposed.live.keys()) roster.deposed.remove(node);
+  fences.overflow.remove("destroyed");
+  fences.lift();
+  roster.keep(makeHome(roster.record!, id));
+  roster.election.accept();
+  roster.decide();
 }
 
 /** A stale home has another history than the rest, so they must be synced from it before they serve. */

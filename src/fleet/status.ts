@@ -4,7 +4,7 @@ import { formatAddress } from "../support/address.ts";
 import { abridge } from "../support/text.ts";
 import { totalMessages } from "./rabbit/depths.ts";
 import type { DrainProgress, VhostDrain } from "./drain-progress.ts";
-import type { Member } from "./record/member.ts";
+import type { Contact, Member } from "./record/member.ts";
 import type { Roster } from "./record/roster.ts";
 
 const MAX_DRIFT_SHOWN = 100;
@@ -56,7 +56,7 @@ export function statusOf(roster: Roster, member: Member): Omit<NodeStatus, "vhos
     address: formatAddress(probe.address),
     brokers: probe.brokers(),
     version: probe.version,
-    stale: roster.has(member, "stale"),
+    stale: roster.has(member, "stale") || roster.fencesOf(roster.idOf(member) ?? "").isFenced,
     draining,
     messages: depths && totalMessages(depths.queues),
     drain: draining ? contact?.progress : undefined,
@@ -75,9 +75,20 @@ export function stateOf(roster: Roster, member: Member): { state: NodeState; rea
     };
   }
   if (mode === "down" || mode === "joining")
-    return { state: "syncing", reason: contact.trouble ?? contact.reason };
+    return {
+      state: "syncing",
+      reason: contact.trouble ?? whySlow(contact) ?? (roster.source ? contact.reason : roster.reason),
+    };
   if (!roster.home) return { state: "syncing", reason: roster.reason };
   return { state: mode, reason: contact.alarm ?? contact.trouble ?? contact.syncTrouble ?? "" };
+}
+
+function whySlow({ isSlow, member }: Contact): string | undefined {
+  // Rounded, so that each probe is not a new event.
+  const lateMs = Math.max(100, Math.round(Math.min(...member.probe.roundTripsMs) / 100) * 100);
+  return isSlow
+    ? `it is slow, and answers about ${lateMs} ms late: nobody waits for it, and its messages flow`
+    : undefined;
 }
 
 export function driftOf(roster: Roster, { name, contact, probe }: Member): NodeDrift {

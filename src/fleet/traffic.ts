@@ -1,5 +1,5 @@
 import type { Dialect } from "../translation/dialect.ts";
-import type { FleetView, StreamsView, Topology } from "../core/fleet-view.ts";
+import type { FleetView, StreamsView, Topology, Withheld } from "../core/fleet-view.ts";
 import type { Steering } from "../core/layout.ts";
 
 /** What the fleet needs from the side of the proxy that carries clients. */
@@ -24,6 +24,16 @@ export interface Traffic {
     /** Another proxy's client has made this declare, given as a frame. */
     declared(vhost: string, method: Buffer): void;
   };
+  /** Until when, by the clock, clients' commands may be carried out. */
+  setLease(untilMs: number): void;
+  /** No client gets the messages of these queues from the node, which is yet to be purged of them. */
+  withhold(node: string, queues: readonly Withheld[]): void;
+  /** Whether a consumer may all the same still be handed one. */
+  handsOutWithheld(node: string): boolean;
+  /** Whether a purge or a removal has been sent to the node, and was not waited for or answered. */
+  owesRemoval(node: string): boolean;
+  /** Every node has been purged of the queue, so what is parked from it goes too. Names are in wire form. */
+  purged(vhost: string, queue: string): void;
   /** Publishes sent to the node that it has not confirmed yet. */
   unconfirmed(node: string): number;
 }

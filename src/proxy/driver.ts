@@ -1,7 +1,8 @@
 import { toText } from "../amqp/text.ts";
 import type { Config } from "../config/config.ts";
-import type { FleetView, Topology } from "../core/fleet-view.ts";
-import type { Host, Peer, Route, Settings, Transport } from "../core/host.ts";
+import { handsOutWithheld } from "../core/client/withheld.ts";
+import type { FleetView, Topology, Withheld } from "../core/fleet-view.ts";
+import type { AcceptedChange, Host, Peer, Route, Settings, Transport } from "../core/host.ts";
 import { Hub } from "../core/hub.ts";
 import type { Steering } from "../core/layout.ts";
 import { TICK_MS } from "../core/limits.ts";
@@ -122,6 +123,12 @@ export class Driver implements Host, Traffic {
     return this.backlogs.hasReady(node, vhost, queue);
   }
 
+  changed(change: AcceptedChange, done: (stands: boolean) => void): boolean {
+    const fenced = this.fleet.changed(change);
+    void fenced?.then(done);
+    return fenced === undefined;
+  }
+
   log(level: "debug" | "info" | "warn" | "error", fields: object, message: string): void {
     this.logger[level](fields, message);
   }
@@ -144,6 +151,27 @@ export class Driver implements Host, Traffic {
 
   async attached(node: string): Promise<void> {
     while (!this.hub.isAttached(node)) await sleep(this.machine.clock, POLL_MS);
+  }
+
+  setLease(untilMs: number): void {
+    this.hub.setLease(untilMs);
+  }
+
+  withhold(node: string, queues: readonly Withheld[]): void {
+    this.hub.withhold(node, queues);
+  }
+
+  handsOutWithheld(name: string): boolean {
+    const { nodes, clients, fences } = this.hub;
+    return nodes.some((node) => node.name === name && handsOutWithheld(clients, fences, node));
+  }
+
+  owesRemoval(name: string): boolean {
+    return this.hub.nodes.some((node) => node.name === name && node.lateRemovals > 0);
+  }
+
+  purged(vhost: string, queue: string): void {
+    this.hub.queues.purgeParked(vhost, queue);
   }
 
   unconfirmed(node: string): number {

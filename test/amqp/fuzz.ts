@@ -102,6 +102,7 @@ export function fuzz(firstSeed: number, runs: number) {
       scheduleFlush() {},
       suspect() {},
       repair() {},
+      changed: () => true,
       log: (level, fields: { err?: unknown }) => (failure ??= level === "error" ? fields.err : undefined),
     },
     {

@@ -40,7 +40,7 @@ test("one node is a whole config", () => {
       },
     ],
     spread: [],
-    health: { downAfterMs: 2000, holdForMs: 30_000 },
+    health: { downAfterMs: 2000, slowAfterMs: 200, holdForMs: 30_000 },
     loopbackUsers: ["guest"],
     limits: { clientBytes: 8 * MiB, processBytes: 512 * MiB, messageBytes: 128 * MiB, connections: 10_000 },
     workers: 1,
@@ -62,7 +62,7 @@ test("addresses, durations and sizes are read in their usual spellings", () => {
   ).toMatchObject({
     listen: { host: "::1", port: 0 },
     admin: { host: "127.0.0.1", port: 9000 },
-    health: { downAfterMs: 1500, holdForMs: 120_000 },
+    health: { downAfterMs: 1500, slowAfterMs: 200, holdForMs: 120_000 },
     limits: { clientBytes: 65_536, processBytes: 1024 * MiB, messageBytes: 4096 },
     proxyProtocol: { from: ["10.0.0.0/8", "::1"] },
   });

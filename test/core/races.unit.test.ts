@@ -123,22 +123,21 @@ function withBlockedFollower() {
   return { stage, client };
 }
 
-test("a follower under an alarm holds up neither a cancel nor a declare, and is repaired", () => {
+test("a follower under an alarm holds up neither a cancel nor a declare, and is reported to have missed it", () => {
   const { stage, client } = withBlockedFollower();
   client.send(1, { name: "basic.cancel", consumerTag: "in" });
   client.send(1, { name: "queue.declare", queue: "new" });
   expect(client.got.slice(-2)).toMatchObject([{ name: "basic.cancel-ok" }, { name: "queue.declare-ok" }]);
-  expect(stage.repairs).toEqual(["b"]);
+  expect(stage.takers.at(-1)).toEqual(["a"]);
   expect(client.count("connection.blocked")).toBe(0);
 });
 
-test("a purge is not answered while a follower under an alarm has yet to run it", () => {
+test("a purge is never sent on a link that an alarm blocks, where it would land late", () => {
   const { stage, client } = withBlockedFollower();
+  const sent = stage.link("b").count("queue.purge");
   client.send(1, { name: "queue.purge", queue: "in" });
-  stage.pass(20_000);
-  expect(client.got.at(-1)!.name).toBe("connection.blocked");
-  stage.link("b").send(1, { name: "queue.purge-ok", messageCount: 3 });
-  expect(client.got.at(-1)).toMatchObject({ name: "queue.purge-ok", messageCount: 3 });
+  expect(client.got.at(-1)!.name).toBe("queue.purge-ok");
+  expect([stage.takers.at(-1), stage.link("b").count("queue.purge")]).toEqual([["a"], sent]);
 });
 
 test("clients that publish and leave under an alarm cannot outgrow the process's limit", () => {

@@ -99,6 +99,8 @@ export class Stage {
   readonly hub: Hub;
   readonly links: Actor[] = [];
   readonly repairs: string[] = [];
+  /** Of each change that the core has reported. */
+  readonly takers: (readonly string[])[] = [];
   /** For links that open from now on. */
   intercept: Actor["intercept"] = () => false;
   private readonly pending: (() => void)[] = [];
@@ -120,6 +122,7 @@ export class Stage {
         scheduleFlush: () => this.pending.push(() => this.hub.outbox.flush()),
         suspect() {},
         repair: (node) => this.repairs.push(node),
+        changed: ({ takers }) => this.takers.push(takers) > 0,
         log() {},
       },
       {

@@ -107,10 +107,13 @@ export class Proxy {
     const { process } = this;
     if (!this.running) return 0;
     const written = (async () => {
-      const edit = await this.fleet.edit(method, path.split("/").slice(1));
+      const edit = await this.fleet.edit({
+        method,
+        segments: path.split("/").slice(1).map(decodeURIComponent),
+      });
       const text = await edit.management.call(method as "PUT", path, { body, timeoutMs: 10_000 });
       if (text === undefined) return 404;
-      await edit.syncEdit(true);
+      await edit.finish(true);
       return 204;
     })().catch((error) => {
       this.timeline.check(error.name === "UserError", error.stack);

@@ -40,7 +40,7 @@ export function nodeConfigs(nodes: (Rabbit | object)[]) {
 export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Traffic> = {}) {
   const views: FleetView[] = [];
   // A loaded machine must not make a node seem silent.
-  const health = { downAfterMs: 10_000, holdForMs: 30_000 };
+  const health = { downAfterMs: 10_000, slowAfterMs: 10_000, holdForMs: 30_000 };
   const fleet = new Fleet({
     host: SYSTEM,
     nodes: nodeConfigs(nodes),
@@ -53,6 +53,11 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
       attached: async () => {},
       setDialect() {},
       refusalBy: () => undefined,
+      setLease: () => {},
+      withhold: () => {},
+      handsOutWithheld: () => false,
+      owesRemoval: () => false,
+      purged: () => {},
       unconfirmed: () => 0,
       streams: { set() {}, defaultNode: () => undefined, declared() {} },
       ...traffic,
@@ -76,7 +81,7 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
     allUp: () => when(() => fleet.nodes().every(({ state }) => state === "up")),
     reload: (list: (Rabbit | object)[]) => fleet.reconfigure(nodeConfigs(list), health),
     /** Resolves once every node has been compared with the home as it is now. */
-    synced: async () => (await fleet.edit()).syncEdit(),
+    synced: async () => (await fleet.edit({ method: "PUT", segments: [] })).finish(true),
   });
 }
 

@@ -9,7 +9,7 @@ import {
   type Snapshot,
   toItem,
 } from "../../src/fleet/definitions/definitions.ts";
-import { itemOf, plan, type Step, unrelated } from "../../src/fleet/definitions/plan.ts";
+import { isLasting, itemOf, plan, type Step, unrelated } from "../../src/fleet/definitions/plan.ts";
 
 fc.configureGlobal({ seed: 4, numRuns: 500 });
 
@@ -89,11 +89,12 @@ test("no plan deletes a vhost, makes an exclusive queue or changes the proxy's l
   );
 });
 
-test("a diverged node only gains topology", () => {
+test("a diverged node only gains topology, and loses none that lasts", () => {
   fc.assert(
     fc.property(anyNode, anyNode, (home, node) => {
       for (const step of writes(plan(home, node, { ...rules, diverged: true }))) {
-        expect([step.action, step.node]).toEqual(["copy", undefined]);
+        const isSpare = step.node !== undefined && !isLasting(step.node, node);
+        expect([step.action, step.node]).toEqual(isSpare ? ["remove", step.node] : ["copy", undefined]);
         expect(["exchanges", "queues", "bindings"]).toContain(step.kind);
       }
     }),

@@ -2,26 +2,12 @@ import { connect, createServer, type Socket } from "node:net";
 import { listen } from "../../src/support/listen.ts";
 import { ADMIN, onCleanup, type Rabbit, reservePort } from "../support/index.ts";
 
-type Mode = "open" | "cut" | "refused";
-
-/** Stands between a proxy and a node, so that the node can be away without the seconds that a boot takes. */
-export class Relay {
-  #mode: Mode = "open";
+/** The way to one port. */
+class Way {
+  #mode: "open" | "cut" | "refused" = "open";
+  #lateMs = 0;
   readonly #sockets = new Set<Socket>();
   readonly #held: (() => void)[] = [];
-  entry!: { name: string; url: string; management: string };
-
-  static async to(node: Rabbit) {
-    const relay = new Relay();
-    const amqp = await relay.#serve(node.port);
-    const management = await relay.#serve(Number(new URL(node.managementUrl).port));
-    relay.entry = {
-      name: node.name,
-      url: `amqp://${ADMIN.username}:${ADMIN.password}@127.0.0.1:${amqp}`,
-      management: `http://127.0.0.1:${management}`,
-    };
-    return relay;
-  }
 
   /** Nothing passes and nothing is said, as on a cut cable. What was sent arrives after `heal`. */
   cut() {
@@ -34,6 +20,11 @@ export class Relay {
     this.breakSockets();
   }
 
+  /** Makes every answer late. */
+  delay(lateMs: number) {
+    this.#lateMs = lateMs;
+  }
+
   breakSockets() {
     for (const socket of this.#sockets) socket.destroy();
   }
@@ -43,17 +34,12 @@ export class Relay {
     for (const action of this.#held.splice(0)) action();
   }
 
-  #whenOpen(action: () => void) {
-    if (this.#mode === "cut") this.#held.push(action);
-    else action();
-  }
-
-  async #serve(target: number) {
+  async serve(target: number) {
     const server = createServer({ noDelay: true, allowHalfOpen: true }, (near) => {
       if (this.#mode === "refused") return near.on("error", () => {}).resetAndDestroy();
       const far = connect({ host: "127.0.0.1", port: target, noDelay: true, allowHalfOpen: true });
-      this.#pass(near, far);
-      this.#pass(far, near);
+      this.#pass(near, far, false);
+      this.#pass(far, near, true);
     });
     const { port } = await listen(server, { host: "127.0.0.1", port: await reservePort() });
     onCleanup(() => {
@@ -63,17 +49,65 @@ export class Relay {
     return port;
   }
 
-  #pass(from: Socket, to: Socket) {
+  #whenOpen(action: () => void) {
+    if (this.#mode === "cut") this.#held.push(action);
+    else action();
+  }
+
+  #pass(from: Socket, to: Socket, isAnswer: boolean) {
+    const forward = (action: () => void) =>
+      isAnswer && this.#lateMs > 0
+        ? setTimeout(() => this.#whenOpen(action), this.#lateMs)
+        : this.#whenOpen(action);
     this.#sockets.add(from);
     from.on("data", (chunk) => {
       from.pause();
-      this.#whenOpen(() => to.write(chunk, () => from.resume()));
+      forward(() => to.write(chunk, () => from.resume()));
     });
-    from.on("end", () => this.#whenOpen(() => to.end()));
+    from.on("end", () => forward(() => to.end()));
     from.on("error", () => {});
     from.on("close", () => {
       this.#sockets.delete(from);
-      this.#whenOpen(() => to.end(() => to.destroy()));
+      forward(() => to.end(() => to.destroy()));
     });
+  }
+}
+
+/** Stands between a proxy and a node, so that the node can be away without the seconds that a boot takes. */
+export class Relay {
+  readonly amqp = new Way();
+  readonly api = new Way();
+  entry!: { name: string; url: string; management: string };
+
+  static async to(node: Rabbit) {
+    const relay = new Relay();
+    const amqp = await relay.amqp.serve(node.port);
+    const management = await relay.api.serve(Number(new URL(node.managementUrl).port));
+    relay.entry = {
+      name: node.name,
+      url: `amqp://${ADMIN.username}:${ADMIN.password}@127.0.0.1:${amqp}`,
+      management: `http://127.0.0.1:${management}`,
+    };
+    return relay;
+  }
+
+  cut() {
+    for (const way of [this.amqp, this.api]) way.cut();
+  }
+
+  refuse() {
+    for (const way of [this.amqp, this.api]) way.refuse();
+  }
+
+  delay(lateMs: number) {
+    for (const way of [this.amqp, this.api]) way.delay(lateMs);
+  }
+
+  breakSockets() {
+    for (const way of [this.amqp, this.api]) way.breakSockets();
+  }
+
+  heal() {
+    for (const way of [this.amqp, this.api]) way.heal();
   }
 }

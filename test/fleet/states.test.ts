@@ -241,19 +241,21 @@ describe("node states", () => {
     expect(since).toEqual([{ ...was, nodes: [moved, was.nodes[1]] }]);
   });
 
-  test("a proxy that is overruled about the home stops serving, and does not move it again", async () => {
+  test("a node that one proxy cannot reach is fenced for all, and a proxy that is left with none stops serving", async () => {
     const [toA, toB] = [await Relay.to(a), await Relay.to(b)];
-    const first = await startFleet([toA.entry, b, c]);
+    const first = await startFleet([toA.entry, b]);
     await first.allUp();
-    const second = await startFleet([a, toB.entry, c]);
-    await second.allUp();
+    const second = await startFleet([a, b]);
+    const third = await startFleet([a, toB.entry]);
+    await Promise.all([second.allUp(), third.allUp()]);
     toA.refuse();
-    await second.when(() => second.home() === "b" && second.node("a").state === "up");
+    await second.says("a", /another proxy has fenced it: that proxy cannot reach it/);
+    await third.when(() => third.home() === "b");
     toB.refuse();
-    await first.when(() => /another proxy keeps the home/.test(first.reason()));
-    expect([first.ready(), second.home()]).toEqual([false, "a"]);
+    await third.when(() => /node a is stale/.test(third.reason()));
+    expect([first.home(), second.home(), third.ready()]).toEqual(["b", "b", false]);
     toA.heal();
-    await first.when(() => first.home() === "a");
+    await third.when(() => third.home() === "a");
   });
 
   test("nodes that fall silent together do not hand the home along", async () => {
@@ -271,11 +273,11 @@ describe("node states", () => {
     const [toA, toApi] = [await Relay.to(a), await Relay.to(a)];
     const fleet = await startFleet([{ ...toA.entry, management: toApi.entry.management }, b]);
     await fleet.allUp();
-    const edit = await fleet.edit();
+    const edit = await fleet.edit({ method: "PUT", segments: [] });
     toApi.refuse();
     await expect(fleet.drain("a")).rejects.toThrow(/cannot be read.*warren promote/);
     await expect(fleet.reload([b])).rejects.toThrow(/cannot be counted/);
-    await expect(edit.syncEdit()).rejects.toThrow(/on the home alone/);
+    await expect(edit.finish(true)).rejects.toThrow(/on the home alone/);
     expect(fleet.node("b")).toMatchObject({ state: "up", stale: false });
     toA.refuse();
     await fleet.when(() => fleet.home() === "b");

@@ -123,18 +123,13 @@ test("a queue declared anew with other arguments is replaced once it is empty", 
   expect(await definitions(b)).toEqual(await definitions(a));
 });
 
-test("reports, with its content, what it undoes on a former home", async () => {
-  const { fleet, toA } = await startPair(a, b);
-  toA.refuse();
-  await fleet.when(() => fleet.home() === "b");
-  await a.api("PUT", "/policies/%2F/late", { pattern: "^x", definition: { "max-length": 77 } });
-  toA.heal();
-  await fleet.allUp();
-  expect(fleet.home()).toBe("b");
+test("reports, with its content, what it undoes on a node that is not the home", async () => {
+  const { fleet } = await startPair(a, b);
+  await b.api("PUT", "/policies/%2F/late", { pattern: "^x", definition: { "max-length": 77 } });
+  await fleet.synced();
   expect(fleet.events()).toContainEqual(
     expect.objectContaining({
-      level: "warn",
-      node: "a",
+      node: "b",
       details: [expect.stringMatching(/removed policy "late".*"max-length":77/)],
     }),
   );

@@ -67,6 +67,12 @@ export class ModelProxy implements Host {
     this.fleet.repair(name, why);
   }
 
+  changed({ takers }: { takers: readonly string[] }) {
+    for (const node of this.hub.nodes)
+      if (!takers.includes(node.name)) this.hub.disagree(node, "it missed a change");
+    return true;
+  }
+
   log(level: string, fields: { err?: Error }, message: string) {
     this.world.note(`log: ${message} ${JSON.stringify(fields)}`);
     if (level === "error") this.world.violation ??= `${message}: ${fields.err?.stack}`;

@@ -77,7 +77,7 @@ async function serve(
     if (isClose(method, target))
       return closeConnections({ caller, call: { method, url }, home, others }, target.segments.length === 4);
   }
-  return forward(fleet, caller, call, !READS.has(method) && !isLogin, response);
+  return forward(fleet, caller, call, READS.has(method) || isLogin ? undefined : target, response);
 }
 
 function isClose(method: string, target: Target): boolean {
@@ -88,14 +88,20 @@ async function forward(
   fleet: Fleet,
   caller: Caller,
   call: Call,
-  isWrite: boolean,
+  written: Target | undefined,
   response: ServerResponse,
 ): Promise<void> {
-  const edit = isWrite ? await fleet.edit() : undefined;
+  const edit =
+    written &&
+    (await fleet.edit({
+      method: call.method,
+      segments: written.segments.slice(1),
+      ifEmpty: written.query.get("if-empty") === "true",
+    }));
   const answer = await caller.stream(edit?.management ?? fleet.management(), call);
   answer.body.on("error", () => {});
   try {
-    if (!UNCHANGED.has(answer.statusCode)) await edit?.syncEdit();
+    if (!UNCHANGED.has(answer.statusCode)) await edit?.finish(answer.statusCode < 300);
     response.setTimeout(IDLE_TIMEOUT_MS, () => response.destroy());
     await pipeline(answer.body, response.writeHead(answer.statusCode, endToEnd(answer.headers)));
   } finally {

@@ -53,45 +53,38 @@ export function* askNode(channel: Channel, node: Node, request: Request): Task<C
 }
 
 /**
- * Asks every node that is not down, but for the one that answered first, and returns their answers.
- * One that refuses, or cannot be reached while it is up, is sent for repair.
+ * Asks every node that is not down, but for the one that answered first, and returns their answers. It waits for none
+ * that is slow or drained, or whose link is not read because of an alarm.
  */
-export function* askOthers(channel: Channel, asked: Node, method: Method): Task<Call[]> {
+export function* askOthers(channel: Channel, asked: Node, method: Method, isExclusive = false): Task<Call[]> {
   const { hub, client } = channel;
   if (hub.nodes.length === 1 && hub.nodes[0] === asked) return [];
   const calls = new Map<Node, Call>();
+  const isQuestion = "passive" in method && method.passive;
+  const isRemoval = /delete|unbind|purge/.test(method.name);
+  // A removal that ran late could undo what was made since. The fleet replays it in its place, where it can.
+  const mayRunLate = !isQuestion && (!isRemoval || isExclusive);
+  const isLate = (node: Node): boolean => !node.isAwaited || client.links.usable(node)?.blocked !== undefined;
   let deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
-  for (;;) {
+  for (; hub.nowMs < deadlineMs; yield) {
     // An answer that lies unread because the client is behind is not the node's fault.
     if (client.linksPaused) deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
-    const awaited: Node[] = [];
-    const skipped: Node[] = [];
+    let waits = false;
     for (const node of hub.nodes) {
       if (node === asked || node.mode === "down") continue;
       let call = calls.get(node);
-      if (!call || call.lost) call = channel.laneOn(node)?.call(method);
+      const sends = !isLate(node) || (mayRunLate && client.links.usable(node) !== undefined);
+      if ((!call || call.lost) && sends) call = channel.laneOn(node)?.call(method);
       if (call) calls.set(node, call);
-      if (call?.done) continue;
-      // A count changes nothing, so a node that refuses this client's login has missed nothing.
-      if (!call && "passive" in method && method.passive && client.links.lockoutOn(node)) continue;
-      // A link under an alarm is not read. A removal that ran late could undo what was made since, so it is
-      // awaited. An addition is left to repair, and a count is done without.
-      if (call?.lane.link.blocked === undefined) awaited.push(node);
-      else if (/delete|unbind|purge/.test(method.name)) {
-        call.lane.link.awaited();
-        awaited.push(node);
-        deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
-      } else if (!("passive" in method && method.passive)) skipped.push(node);
+      waits ||= !call?.done && !isLate(node) && client.links.isComing(node);
     }
-    if (hub.nowMs >= deadlineMs || !awaited.some((node) => client.links.isComing(node))) {
-      for (const node of [...awaited, ...skipped])
-        hub.disagree(node, "it missed a method that the home accepted");
-      break;
-    }
-    yield;
+    if (!waits) break;
   }
-  for (const [node, { refusal }] of calls) {
-    if (refusal && node === hub.home) throw new Refusal(refusal);
+  for (const [node, call] of calls) {
+    if (call.refusal && node === hub.home) throw new Refusal(call.refusal);
+    if (call.done || !isRemoval) continue;
+    node.lateRemovals++;
+    call.onDone = (): number => node.lateRemovals--;
   }
   return [...calls.values()].filter((call) => call.reply);
 }

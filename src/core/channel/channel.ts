@@ -119,7 +119,13 @@ export class Channel implements LaneOwner {
   }
 
   private get isIdle(): boolean {
-    return this.stage === "open" && !this.task && this.commands.length === 0 && !this.publisher.isWaiting;
+    return (
+      this.stage === "open" &&
+      !this.task &&
+      this.commands.length === 0 &&
+      !this.publisher.isWaiting &&
+      this.hub.fences.isLeased
+    );
   }
 
   private publish(bytes: Buffer, start: number, end: number): void {
@@ -173,6 +179,10 @@ export class Channel implements LaneOwner {
   }
 
   private run(): void {
+    // Winding down needs no lease, and an abandoned channel has nothing else left.
+    const hasWork =
+      this.stage === "open" || this.task || this.commands.length > 0 || this.publisher.isWaiting;
+    if (hasWork && !this.hub.fences.isLeased) return;
     if (this.consumers.incomplete) this.consumers.reconcile();
     this.publisher.sendWaiting();
     this.order.release();
@@ -260,7 +270,7 @@ export class Channel implements LaneOwner {
       consumers.endAll();
     }
     this.closingLanes = this.closingLanes.filter(
-      (lane) => lane.state !== "gone" && lane.link.blocked === undefined,
+      (lane) => lane.state !== "gone" && lane.link.blocked === undefined && lane.node.isAwaited,
     );
     if (publisher.pending > 0 || (this.closingLanes.length > 0 && this.hub.nowMs < this.answerByMs)) return;
     this.stage = "gone";

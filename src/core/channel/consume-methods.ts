@@ -3,6 +3,7 @@
 import { type Method, idOf } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { Refusal, refuse } from "../../amqp/refusal.ts";
+import type { Node } from "../upstream/node.ts";
 import { askHome } from "./ask.ts";
 import type { Task } from "../upstream/call.ts";
 import { blaming } from "./blame.ts";
@@ -38,7 +39,9 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
   }
   // With every lane there first, the others get it as the client hears of it. A copy of an auto-delete queue
   // would otherwise be deleted under it by an earlier consumer's cancel, or outlive its own.
-  while (hub.nodes.filter((node) => !channel.laneOn(node) && client.links.isComing(node)).length > 0) yield;
+  const isComing = (node: Node): boolean =>
+    node.isAwaited && !channel.laneOn(node) && client.links.isComing(node);
+  while (hub.nodes.filter(isComing).length > 0) yield;
   const resolved = { ...method, queue, consumerTag, nowait: false };
   yield* checkUse(channel, resolved);
   const consumer = new Consumer(channel, resolved);

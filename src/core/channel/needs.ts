@@ -4,6 +4,7 @@ import type { Method } from "../../amqp/methods.ts";
 import type { CloseReason } from "../../amqp/refusal.ts";
 import type { Consumer } from "../consume/consumer.ts";
 import type { ConsumeHub, ConsumingClient } from "../consume/needs.ts";
+import type { AcceptedChange } from "../host.ts";
 import type { PublishHub, PublishingClient } from "../publish/publisher.ts";
 import type { Channel } from "./channel.ts";
 import type { Tallies } from "./tallies.ts";
@@ -18,7 +19,11 @@ export interface ChannelClient extends PublishingClient, ConsumingClient {
   readonly isYoung: boolean;
   readonly refusesPublishes: boolean;
   readonly linksPaused: boolean;
-  readonly owned: { diesWith(consumers: Iterable<Consumer>): boolean };
+  readonly owned: {
+    diesWith(consumers: Iterable<Consumer>): boolean;
+    isExclusive(queue: string): boolean;
+    lifeOf(method: Method): AcceptedChange["life"];
+  };
   hold(sizeBytes: number): void;
   /** The home has accepted a change of topology. */
   accepted(method: Method): void;

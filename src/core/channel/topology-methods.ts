@@ -36,13 +36,57 @@ export function totalMessages(calls: readonly Call[]): number {
   return calls.reduce((sum, call) => sum + messageCount(call), 0);
 }
 
-/** Applies a change everywhere. It is recorded in between, so that a link built meanwhile gets it too. */
-function* change(channel: Channel, method: Method, onOthers: Method = method): Task<Call[]> {
-  const home = yield* askHome(channel, method);
-  channel.client.accepted(method);
-  const others = yield* askOthers(channel, home.lane.node, onOthers);
-  yield* channel.hub.streams.share(channel.client.vhost, method, () => channel.client.links.wake());
-  return [home, ...others];
+/**
+ * Applies a change everywhere, and ends once the nodes that did not take it are fenced. It is recorded in between,
+ * so that a link built meanwhile gets it too. `applied` runs when the nodes have answered.
+ */
+function* change(
+  channel: Channel,
+  method: Method,
+  onOthers: Method = method,
+  applied?: () => void,
+): Task<Call[]> {
+  const { hub, client } = channel;
+  const wake = (): void => client.links.wake();
+  const life = client.owned.lifeOf(method);
+  let first: Call[] | undefined;
+  let stands: boolean | undefined;
+  do {
+    const home = yield* askHome(channel, method);
+    client.accepted(method);
+    const calls = [home, ...(yield* askOthers(channel, home.lane.node, onOthers, life === "exclusive"))];
+    first ??= calls;
+    applied?.();
+    if ("passive" in method && method.passive) break;
+    const takers = calls.map(({ lane }) => lane.node.name);
+    stands = undefined;
+    const done = (result: boolean): void => {
+      stands = result;
+      wake();
+    };
+    if (
+      hub.host.changed(
+        { vhost: client.vhost, method: onOthers, life, home: home.lane.node.name, takers },
+        done,
+      )
+    )
+      break;
+    while (stands === undefined) yield;
+  } while (!stands);
+  yield* hub.streams.share(client.vhost, method, wake);
+  return first;
+}
+
+/** Parked messages go last: their credit would otherwise draw new ones out ahead of the purge. */
+function* remove(
+  channel: Channel,
+  method: Method & { queue: string },
+  onOthers: Method = method,
+): Task<number> {
+  let parked = 0;
+  const purgeParked = (): void =>
+    void (parked += channel.hub.queues.purgeParked(channel.client.vhost, method.queue));
+  return totalMessages(yield* change(channel, method, onOthers, purgeParked)) + parked;
 }
 
 /** A passive declare that may fail harmlessly. A round trip on the channel's own lane keeps it in order. */
@@ -120,20 +164,16 @@ function* declareReplyQueue(channel: Channel, method: Method<"queue.declare">): 
 
 export function* purgeQueue(channel: Channel, method: Method<"queue.purge">): Task<Method> {
   const queue = queueNamed(channel, method);
-  const purged = totalMessages(yield* change(channel, { ...method, queue, nowait: false }));
-  // Parked messages go last: their credit would otherwise draw new ones out ahead of the purge.
   return {
     name: "queue.purge-ok",
-    messageCount: purged + channel.hub.queues.purgeParked(channel.client.vhost, queue),
+    messageCount: yield* remove(channel, { ...method, queue, nowait: false }),
   };
 }
 
 export function* deleteQueue(channel: Channel, method: Method<"queue.delete">): Task<Method> {
-  const { hub, client } = channel;
   const resolved = { ...method, queue: clean(queueNamed(channel, method)), nowait: false };
   if (method.ifEmpty || method.ifUnused) yield* checkDeletable(channel, resolved);
-  const calls = yield* change(channel, resolved, { ...resolved, ifUnused: false });
-  const messageCount = totalMessages(calls) + hub.queues.purgeParked(client.vhost, resolved.queue);
+  const messageCount = yield* remove(channel, resolved, { ...resolved, ifUnused: false });
   return { name: "queue.delete-ok", messageCount };
 }
 
@@ -149,13 +189,20 @@ function* checkDeletable(channel: Channel, method: Method<"queue.delete">): Task
   // Until it is confirmed, a publish may not have reached its queue.
   while (publisher.pending > 0) yield;
   const calls: Call[] = [];
+  let away: Node | undefined;
   for (const node of hub.nodes) {
+    if (node.isDrained) continue;
     const call = yield* inspect(channel, node, method.queue);
+    if (!call?.reply && !call?.refusal && !node.isNew) away ??= node;
     if (call?.reply) calls.push(call);
     else if (!call?.refusal && node.mode !== "down" && !node.isNew && isUnguarded(node)) {
       const text = `queue '${method.queue}' in vhost '${client.vhost}' cannot be checked on node ${node.name}`;
       refuse("PRECONDITION_FAILED", text, idOf(method.name));
     }
+  }
+  if (away && method.ifEmpty && calls.length > 0 && !client.owned.isExclusive(method.queue)) {
+    const text = `queue '${method.queue}' in vhost '${client.vhost}' may not be empty: node ${away.name} is away, and may hold its messages`;
+    refuse("PRECONDITION_FAILED", text, idOf(method.name));
   }
   const others = calls.filter(({ lane: { node } }) => node !== hub.home || isUnguarded(node));
   const inUse = (some: Call[]): boolean => method.ifUnused && some.some((call) => consumerCount(call) > 0);

@@ -439,9 +439,10 @@ export class Client implements Peer, CommandSink {
   private depart(): void {
     if (this.channels.size > 0) return;
     this.links.release(this.reusableLinks && !this.owned.everExclusive);
-    if (this.links.all().length > 0) return;
+    const links = this.links.all();
+    if (links.some(({ node }) => node.isAwaited)) return;
     if (this.socket === "close-received") this.answerClose();
     else if (this.socket === "close-heard") this.hangUp();
-    else if (this.socket === "closed") this.hub.clients.delete(this);
+    else if (this.socket === "closed" && links.length === 0) this.hub.clients.delete(this);
   }
 }

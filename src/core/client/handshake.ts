@@ -91,6 +91,8 @@ export class Handshake {
       if (command) this.take(decodeMethod(command.bytes, 0), command.channel);
       return command !== undefined;
     }
+    // The home that this proxy knows of may have missed the removal of this user.
+    if (!hub.fences.isLeased) return false;
     const { home } = hub;
     if (!home) {
       if (hub.outageMs < NO_HOME_REFUSAL_MS) return false;

@@ -1,7 +1,9 @@
 import type { Method } from "../../amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
 import type { CloseReason } from "../../amqp/refusal.ts";
+import { findField } from "../../amqp/tables.ts";
 import { askAside } from "../channel/ask.ts";
+import type { AcceptedChange } from "../host.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Client } from "./client.ts";
 import type { Consumer } from "../consume/consumer.ts";
@@ -33,6 +35,8 @@ export class OwnedTopology {
   private readonly shared = new Map<string, Declared<Method<"queue.declare">>>();
   private readonly exchanges = new Map<string, Declared<Method<"exchange.declare">>>();
 
+  private exclusiveChanges = 0;
+
   constructor(client: Client) {
     this.client = client;
   }
@@ -61,6 +65,8 @@ export class OwnedTopology {
 
   /** Notes a change that the home has accepted from this client. */
   accepted(method: Method): void {
+    if (this.lifeOf(method) === "exclusive" && !("passive" in method && method.passive))
+      this.exclusiveChanges++;
     switch (method.name) {
       case "queue.declare":
         if (method.passive || (method.durable && !method.exclusive && !method.autoDelete)) return;
@@ -106,6 +112,23 @@ export class OwnedTopology {
     }
   }
 
+  /** How long what a change concerns will last, as far as this client's own declares tell. Ask before `accepted`. */
+  lifeOf(method: Method): AcceptedChange["life"] {
+    if (method.name === "queue.declare" && method.exclusive) return "exclusive";
+    if ("durable" in method)
+      return method.durable && !method.autoDelete && !findField(method.arguments, "x-expires")
+        ? "lasting"
+        : "temporary";
+    if ("queue" in method && this.exclusive.has(method.queue)) return "exclusive";
+    const ends = [
+      "queue" in method && this.shared.has(method.queue),
+      ...["exchange", "source", "destination"].map((end) =>
+        this.exchanges.has((method as Record<string, unknown>)[end] as string),
+      ),
+    ];
+    return ends.includes(true) ? "temporary" : "lasting";
+  }
+
   isExclusive(queue: string): boolean {
     return this.exclusive.has(queue);
   }
@@ -119,6 +142,14 @@ export class OwnedTopology {
     if (!this.queue(queue)?.method.autoDelete || this.client.consumes(queue)) return;
     this.exclusive.delete(queue);
     this.shared.delete(queue);
+  }
+
+  /** A client does not wait for a slow node, so it may declare more meanwhile. */
+  private *toRestore(onHome: boolean): Generator<Declared<Method<"queue.declare">>> {
+    for (let done = -1; done !== this.exclusiveChanges;) {
+      done = this.exclusiveChanges;
+      yield* [...this.exclusive.values(), ...(onHome ? this.consumedShared() : [])];
+    }
   }
 
   /**
@@ -143,10 +174,7 @@ export class OwnedTopology {
     const send = (method: Method): Task<Call | undefined> => askAside(link, method, wake);
     const restoredExchanges = new Set<string>();
 
-    for (const queue of [
-      ...this.exclusive.values(),
-      ...(link.node === hub.home ? this.consumedShared() : []),
-    ]) {
+    for (const queue of this.toRestore(link.node === hub.home)) {
       const name = queue.method.queue;
       // It may have expired, or an operator may have deleted it.
       if (yield* isGoneFromHome(passiveDeclare(name))) this.exclusive.delete(name);

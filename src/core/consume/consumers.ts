@@ -254,7 +254,8 @@ export class Consumers {
   mayStillDeliver(consumer: Consumer): boolean {
     for (const { lane } of consumer.seats) {
       const { link } = lane;
-      if (link.blocked !== undefined && !consumer.noAck && link.node !== this.channel.hub.home) continue;
+      const isLate = link.blocked !== undefined || !link.node.isAwaited;
+      if (isLate && !consumer.noAck && link.node !== this.channel.hub.home) continue;
       link.awaited();
       return true;
     }

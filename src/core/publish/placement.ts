@@ -2,6 +2,7 @@ import { findHeader, priorityOf } from "../../amqp/content.ts";
 import { ARGUMENTS_OFFSET } from "../../amqp/frames.ts";
 import { stringOf } from "../../amqp/tables.ts";
 import { holdsAt, shortStringAt, toText } from "../../amqp/text.ts";
+import { globToRegExp } from "../../support/glob.ts";
 import type { Catalog } from "./catalog.ts";
 import type { SpreadRule } from "../fleet-view.ts";
 import { exchangeRoute, queueRoute } from "../layout.ts";
@@ -16,16 +17,6 @@ export type Placement = "destination" | "any" | number;
 export interface Rule {
   matches(vhost: string, exchange: string, routingKey: string): boolean;
   readonly by: SpreadRule["by"];
-}
-
-function globToRegExp(glob = "*"): RegExp {
-  const source = glob.replace(/\*+|\?|\[!?[^\]\\]+\]|\\?[^]/gu, (part) => {
-    if (part.startsWith("*")) return ".*";
-    if (part === "?") return ".";
-    if (part.length > 2 && part.startsWith("[")) return part.replace(/^\[!/, "[^");
-    return part.replace(/^\\(?=[^])/, "").replace(/[$()*+./?[\\\]^{|}]/, "\\$&");
-  });
-  return new RegExp(`^${source}$`, "su");
 }
 
 export function compileRule(rule: SpreadRule): Rule {

@@ -11,6 +11,10 @@ export class Node {
   mode: NodeMode = "down";
   /** It has never joined. Whatever it refuses keeps it out, and costs no client its connection. */
   isNew = false;
+  isSlow = false;
+  isDrained = false;
+  /** Purges and removals that were sent to it, and that no client waits for. */
+  lateRemovals = 0;
   readonly habits: Habits = new Habits();
   /** The fleet's generation of it. */
   generation = -1;
@@ -32,6 +36,11 @@ export class Node {
 
   get lacksGlobalQos(): boolean {
     return this.habits.lacksGlobalQos;
+  }
+
+  /** Whether an answer to a client waits for it. */
+  get isAwaited(): boolean {
+    return !this.isSlow && !this.isDrained;
   }
 
   get takesPublishes(): boolean {

@@ -181,6 +181,8 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
       row.destination,
       row.routing_key,
       row.arguments,
+      // Only this shows the types of the arguments.
+      Object.keys(row.arguments).length > 0 && row.properties_key,
     ],
     content: () => null,
     path: (row) => bindingsPath(row) + path`/${row.properties_key}`,

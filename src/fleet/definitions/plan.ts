@@ -93,7 +93,8 @@ function actionFor(difference: Difference, home: Snapshot, node: Snapshot, rules
     if (onHome && isOwned(onHome.row)) action = "remove";
     if (!onHome && onNode && isOwned(onNode.row)) return undefined;
   }
-  return rules.diverged && !(missing && isTopology(kind)) ? "hold" : action;
+  const isFree = isTopology(kind) && (missing || (!difference.home && !isLasting(difference.node!, node)));
+  return rules.diverged && !isFree ? "hold" : action;
 }
 
 /**
@@ -118,6 +119,23 @@ export function unrelated(
 
 export function isTopology(kind: Kind): boolean {
   return kind === "exchanges" || kind === "queues" || kind === "bindings";
+}
+
+/** False for what a restart, a client's leaving or time alone can remove. */
+export function isLasting({ kind, row }: Item, snapshot: Snapshot): boolean {
+  if (kind === "bindings") {
+    const ends = [
+      snapshot.exchanges.get(queueKey(row.vhost, row.source)),
+      snapshot[row.destination_type === "queue" ? "queues" : "exchanges"].get(
+        queueKey(row.vhost, row.destination),
+      ),
+    ];
+    return ends.every((end) => !end || isLasting(end, snapshot));
+  }
+  if (!isTopology(kind)) return true;
+  return (
+    row["durable"] === true && !row["auto_delete"] && !row["exclusive"] && !("x-expires" in row.arguments)
+  );
 }
 
 /** Decides whether a client's link is let in. */

@@ -13,7 +13,7 @@ import {
   type Row,
   type Snapshot,
 } from "./definitions.ts";
-import { ManagementError, type Management } from "../rabbit/management.ts";
+import { isAddressable, ManagementError, type Management } from "../rabbit/management.ts";
 
 /** How many rows are worked on before traffic gets the event loop back. */
 const SLICE_ROWS = 500;
@@ -101,7 +101,8 @@ export class Reader {
 }
 
 export function rereadPath({ kind, row }: Item): string {
-  return SHAPES[kind].reread?.(row) ?? SHAPES[kind].list;
+  const single = SHAPES[kind].reread?.(row);
+  return single !== undefined && isAddressable(single) ? single : SHAPES[kind].list;
 }
 
 const topologies = new WeakMap<Snapshot, Topology>();

@@ -43,6 +43,7 @@ export class Store {
   readonly #parts = new Map<string, Part | undefined>();
   #held = new Map<string, Row>();
   #fleet = "";
+  #sharedVersion = -1;
 
   constructor(host: FleetHost, management: () => Management) {
     this.#host = host;
@@ -52,6 +53,15 @@ export class Store {
   /** As the node had it when last read or written. */
   entry(table: string, key: string): Entry | undefined {
     return this.#held.get(`${table} ${key}`)?.[2];
+  }
+
+  /** Whether it is known to have the shared values as they are now. */
+  isAt(shared: Shared): boolean {
+    return this.#sharedVersion === shared.version;
+  }
+
+  reached(sharedVersion: number): void {
+    this.#sharedVersion = sharedVersion;
   }
 
   lacks([table, key, entry]: Row): boolean {
@@ -84,6 +94,7 @@ export class Store {
     }
     if (read.length + gone.length === 0 && fleet === this.#fleet) return [];
     this.#fleet = fleet;
+    if (gone.length > 0 || read.length === 0) this.#sharedVersion = -1;
     this.#held = merged([...this.#parts.values()].filter((each) => each?.fleet === fleet) as Part[]);
     return this.#held.values();
   }

@@ -22,6 +22,11 @@ export function path(parts: TemplateStringsArray, ...values: readonly string[]):
   return String.raw({ raw: parts }, ...values.map(encodeURIComponent));
 }
 
+/** RabbitMQ resolves a segment of one or two dots, escaped or not, so its API cannot reach what has such a name. */
+export function isAddressable(apiPath: string): boolean {
+  return !/\/\.\.?(\/|\?|$)/.test(apiPath);
+}
+
 export interface CallOptions {
   readonly body?: unknown;
   readonly timeoutMs?: number;
@@ -76,6 +81,8 @@ export class Management {
     apiPath: string,
     options: CallOptions = {},
   ): Promise<string | undefined> {
+    if (!isAddressable(apiPath))
+      throw new ManagementError("RabbitMQ's API cannot reach a name of one or two dots", 400);
     const { status, text } = await this.#send(method, apiPath, options);
     if (status === 404) return undefined;
     if (status < 300) return text;

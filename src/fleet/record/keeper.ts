@@ -20,6 +20,7 @@ import {
   type StoredRecord,
 } from "./record.ts";
 import type { Roster } from "./roster.ts";
+import { checkVersions, renewVersion, versionsOf } from "./versions.ts";
 
 const RECORD_PATH = `/global-parameters/${RECORD_NAME}`;
 const QUICK = { timeoutMs: 5000 };
@@ -28,11 +29,63 @@ export const POLL_MS = 500;
 /** A link that publishes hears of an alarm at once, so this only spares the other clients finding out. */
 const ALARMS_EVERY_MS = 2000;
 
+/** What each reading was parsed from, and which record it was found equal to, so that most polls cost nothing. */
+const texts = new WeakMap<Found, string | undefined>();
+const agreed = new WeakMap<Found, FleetRecord>();
+
 /** A turn of the loop that watches a node. */
 export async function watch(roster: Roster, contact: Contact): Promise<number> {
   if (roster.lone) return POLL_MS;
-  if (await exchange(roster, contact)) await checkAlarms(roster, contact);
-  return contact.trouble ? 2 * POLL_MS : POLL_MS;
+  const began = roster.clock.nowMs();
+  if (await exchange(roster, contact)) {
+    await checkAlarms(roster, contact);
+    if (contact.id && contact.informed) await tidy(roster, contact);
+  }
+  return contact.trouble ? POLL_MS : Math.max(1, began + POLL_MS - roster.clock.nowMs());
+}
+
+/** What can wait. It is tried again at the next turn. */
+async function tidy(roster: Roster, contact: Contact): Promise<void> {
+  try {
+    await renewVersion(roster, contact);
+    await contact.store.compact(roster.shared);
+  } catch (error) {
+    if (!(error instanceof ManagementError)) throw error;
+  }
+}
+
+/** Resolves once the node has the shared values as they are now. */
+export function storeShared(roster: Roster, contact: Contact): Promise<void> {
+  // One that has not begun yet serves every caller.
+  contact.nextStore ??= contact.stores.then(async () => {
+    contact.nextStore = undefined;
+    const { record, shared } = roster;
+    if (!record || !contact.id || !contact.informed || contact.store.isAt(shared)) return;
+    const { version } = shared;
+    const own = roster.fencesOf(contact.id).versions.name;
+    // A version that came from elsewhere would hide an old disk.
+    const rows = [...shared.rows()].filter(
+      (row) => contact.store.lacks(row) && (row[0] !== own || row[2].removedAt),
+    );
+    await contact.store.write(record.fleet, rows);
+    contact.store.reached(version);
+  });
+  contact.stores = contact.nextStore.catch(() => {});
+  return contact.nextStore;
+}
+
+export async function readShared(
+  roster: Roster,
+  contact: Contact,
+  fleet: string = roster.record!.fleet,
+): Promise<void> {
+  roster.shared.merge(await contact.store.read(fleet));
+}
+
+/** Takes in a record that a peer has sent. */
+export function hearRecord(roster: Roster, theirs: FleetRecord): void {
+  // With the record of a node comes the chance to defend the home.
+  if (!roster.blind) roster.keep(reconcile(roster.record!, theirs));
 }
 
 /** Learns what other proxies have written to these nodes, and leaves this proxy's record on them. */
@@ -58,24 +111,30 @@ async function exchangeOnce(roster: Roster, contact: Contact): Promise<boolean> 
   try {
     await inTurn(contact, async () => {
       contact.nextExchange = undefined;
+      const [moment, registration] = [roster.lease.now(), roster.registry.own];
       const found = await read(contact);
-      if (found.kind === "record") {
+      if (found.kind === "record" && (!contact.id || agreed.get(found) !== roster.record)) {
         await defendHome(roster, found.record);
         if (contact.signal.aborted) throw new ManagementError(`node ${contact.name} went down`);
         absorb(roster, contact, found);
       }
       if (found.kind === "newer" || (found.kind === "unreadable" && !contact.id))
         throw unusable(contact, found);
-      if (!roster.record || !contact.id) return;
-      const { shared, record } = roster;
-      shared.merge(await contact.store.read(record.fleet));
-      await write(contact, roster.record, contact.id);
-      await contact.store.write(
-        record.fleet,
-        [...shared.rows()].filter((row) => contact.store.lacks(row)),
-      );
-      await contact.store.compact(shared);
+      const { id } = contact;
+      if (!roster.record || !id) return;
+      const isRegistered = registration !== undefined && !contact.store.lacks(registration);
+      const [versions, { version }] = [versionsOf(roster, id), roster.shared];
+      await readShared(roster, contact);
+      checkVersions(roster, contact, versions);
+      if (!contact.informed) roster.met(contact);
+      // Others may have stopped waiting for this proxy, which must then register again first.
+      if (roster.shared.version !== version) roster.decide();
+      if (isRegistered && roster.registry.own?.[2] === registration[2]) roster.lease.asked(contact, moment);
+      else contact.watchWakeup.wake();
+      roster.decide();
+      await Promise.all([write(contact, roster.record, id), storeShared(roster, contact)]);
     });
+    if (contact.trouble === undefined && contact.id) return true;
     contact.trouble = undefined;
   } catch (error) {
     if (!(error instanceof ManagementError)) throw error;
@@ -128,9 +187,10 @@ export async function diskId(contact: Contact): Promise<string> {
 }
 
 /** Why a node that carries a record is not taken as one of this fleet. Undefined if it can be enrolled. */
-export function whyStranger(roster: Roster, { found, name }: Contact): string | undefined {
+export function whyStranger(roster: Roster, { found, name, id }: Contact): string | undefined {
+  if (id !== undefined) return undefined;
   if (found?.kind !== "record" || !roster.record || areTwins(found.record, roster.record)) return undefined;
-  const other = roster.contacts().find(({ id }) => id === found.node);
+  const other = roster.contacts().find((each) => each.id === found.node);
   if (other)
     return `it has the id of node ${other.name}: it is that node, or a copy that needs \`warren adopt ${name}\``;
   if (found.record.fleet === roster.record.fleet) return "reading its record";
@@ -185,18 +245,23 @@ function absorb(roster: Roster, contact: Contact, found: StoredRecord): void {
 
 async function read(contact: Contact): Promise<Found> {
   const brokers = await brokersOf(contact);
-  const parameter = await contact.management.get<{ value: unknown }>(RECORD_PATH, QUICK);
+  const { management } = contact;
+  const text = await management.call("GET", RECORD_PATH, QUICK);
   if (contact.signal.aborted) throw new ManagementError(`node ${contact.name} went down`);
+  if (contact.found && text !== undefined && text === texts.get(contact.found)) return contact.found;
   if (!contact.found) contact.wantSync();
-  contact.found = parseRecord(parameter?.value, brokers);
+  contact.found = parseRecord(text && management.parse<{ value: unknown }>(text).value, brokers);
+  texts.set(contact.found, text);
   return contact.found;
 }
 
 async function write(contact: Contact, record: FleetRecord, id: string): Promise<void> {
+  const { found } = contact;
+  if (found?.kind === "record" && found.node === id && agreed.get(found) === record) return;
   const brokers = await brokersOf(contact);
   const value = storedValue(record, id, brokers);
   const wanted = parseRecord(value, brokers);
-  if (JSON.stringify(wanted) === JSON.stringify(contact.found)) return;
+  if (found && JSON.stringify(wanted) === JSON.stringify(found)) return void agreed.set(found, record);
   await contact.management.call("PUT", RECORD_PATH, { ...QUICK, body: { name: RECORD_NAME, value } });
   contact.found = wanted;
 }

@@ -23,6 +23,8 @@ export class Member {
   config: NodeConfig;
   readonly host: FleetHost;
   readonly probe: Probe;
+  /** The id that keys hash on, unless the record has another. A fleet of one has only this. */
+  readonly defaultTag: string;
   /** Undefined while the node is down. */
   contact: Contact | undefined;
   /** Its id in the record when it was last seen. */
@@ -31,22 +33,20 @@ export class Member {
   depths: Depths | undefined;
   /** It was added while this proxy ran, or seen before it first joined, and has not been admitted here since. */
   isNew = false;
+  /** Its definitions when they were last known to be the fleet's, and the home's epoch then. */
+  base: { readonly definitions: Snapshot; readonly epoch: number } | undefined;
   /** It takes no publishes, because a reload is about to remove it. */
   leaving = false;
 
   constructor(host: FleetHost, config: NodeConfig, downAfterMs: () => number, changed: () => void) {
     this.host = host;
     this.config = config;
+    this.defaultTag = hashId(config.name);
     this.probe = new Probe(host, config, downAfterMs, changed);
   }
 
   get name(): string {
     return this.config.name;
-  }
-
-  /** The id that keys hash on, unless the record has another. A fleet of one has only this. */
-  get defaultTag(): string {
-    return hashId(this.name);
   }
 }
 
@@ -64,6 +64,7 @@ export class Contact {
   readonly watchWakeup: Wakeup;
   readonly syncWakeup: Wakeup;
   readonly drainWakeup: Wakeup;
+  readonly replayWakeup: Wakeup;
   management: Management;
 
   /** Its id in this fleet's record. Undefined until it has shown that it belongs, or has been enrolled. */
@@ -81,8 +82,21 @@ export class Contact {
   reason = "reading its record";
   /** Its first attempt to join has ended, well or not. */
   tried = false;
-  /** This proxy's clients were served without links to it, and it has not been found like the home since. */
-  behind = false;
+  /** Its shared values have been read, so its fences are known. */
+  informed = false;
+  /** Its disk is older than it has been. */
+  restored = false;
+  /** `Roster.changeCount` when it was last given a version. */
+  versionedAt = -1;
+  /** The revision of its fences that this proxy has acted on. */
+  revision = 0;
+  /** What it had missed before this contact has been replayed, so that its messages may flow. */
+  replayed = false;
+  replayTrouble: string | undefined;
+  /** It answers far later than the home. */
+  isSlow = false;
+  /** A client's purge or removal was sent to it, and may yet land. */
+  owesRemoval = false;
   /** Rises with each disagreement that a client meets. A comparison that began earlier proves nothing. */
   repairs = 0;
   drift: readonly Drift[] = [];
@@ -96,6 +110,9 @@ export class Contact {
   /** Reads and writes of its record, which take turns. */
   exchanges: Promise<unknown> = Promise.resolve();
   nextExchange: Promise<boolean> | undefined;
+  /** The same for writes of the shared values. */
+  stores: Promise<unknown> = Promise.resolve();
+  nextStore: Promise<void> | undefined;
 
   #stage: Stage = "detached";
   readonly #abort = new AbortController();
@@ -108,6 +125,7 @@ export class Contact {
     this.watchWakeup = new Wakeup(clock);
     this.syncWakeup = new Wakeup(clock);
     this.drainWakeup = new Wakeup(clock);
+    this.replayWakeup = new Wakeup(clock);
     this.life = member.probe.life;
     this.management = new Management(this.host, member.config, member.probe.index);
     this.#connectedFor = { generation: member.probe.generation, config: member.config };

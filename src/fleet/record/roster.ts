@@ -1,23 +1,32 @@
-/** The fleet as this proxy knows it, and the one place that chooses the home and tells the core. */
+/** The fleet as this proxy knows it, and the one place that acts on that and tells the core. */
 
+import { toText } from "../../amqp/text.ts";
 import type { Config } from "../../config/config.ts";
 import type { FleetView, NodeMode } from "../../core/fleet-view.ts";
 import { UserError } from "../../support/errors.ts";
 import type { Clock, FleetHost } from "../host.ts";
 import { Peers } from "../peers/peers.ts";
-import { Shared } from "../peers/shared.ts";
+import { Registry } from "../peers/registry.ts";
+import { Shared, type Table } from "../peers/shared.ts";
+import { mayHoldMessages, type QueueDepth } from "../rabbit/depths.ts";
 import { Wakeup } from "../wakeup.ts";
 import type { Snapshot } from "../definitions/definitions.ts";
 import type { Journal } from "../journal.ts";
 import type { Loops } from "../loops.ts";
+import { Election } from "./election.ts";
+import { expires, Fences } from "./fences.ts";
+import { Fencing } from "./fencing.ts";
+import { storeShared } from "./keeper.ts";
+import { Lease } from "./lease.ts";
 import { hashId, type Member, type Contact } from "./member.ts";
-import { entryOf, has, moveHome, setMark, type FleetRecord, type MarkName } from "./record.ts";
+import { queuesIn } from "./missed.ts";
+import { entryOf, has, setMark, type FleetRecord, type MarkName } from "./record.ts";
 import type { Traffic } from "../traffic.ts";
 
-/** A home that another proxy chose gets this long to answer this one, which may be about to redial. */
-const NEW_HOME_GRACE_MS = 1000;
 /** Key order needs a stable set of nodes, so a starting proxy gives them this long to come up together. */
 const OPENING_MS = 2000;
+/** For how long a removal from the shared values is kept after every node has it. */
+const REMEMBER_MS = 10 * 60_000;
 
 export class Roster {
   members: Member[] = [];
@@ -37,6 +46,10 @@ export class Roster {
   source: Contact | undefined;
   /** Where the core sends publishes. It is the source, once clients are attached to that. */
   home: Contact | undefined;
+  /** As last read from any home. */
+  homeDefinitions: Snapshot | undefined;
+  /** Rises when the definitions may have changed. */
+  changeCount = 0;
   /** Why there is no home. */
   reason = this.startReason;
   isHandingOver = (_tag: string): boolean => false;
@@ -47,16 +60,20 @@ export class Roster {
   readonly clock: Clock;
   readonly peers: Peers;
   readonly shared: Shared;
+  readonly registry: Registry;
+  readonly lease: Lease;
+  readonly election: Election;
+  readonly fencing: Fencing;
+  /** Former homes that may hold direct edits. `by` names the only proxy that can tell which. */
+  readonly deposed: Table<{ readonly epoch: number; readonly by?: string }>;
   readonly journal: Journal;
   readonly #loops: Loops;
   readonly traffic: Traffic;
   readonly #published: () => void;
-  /** Ids that were marked stale for their present absence. Marking again would fight a proxy that sees them. */
-  readonly #markedAbsent = new Set<string>();
-  /** Ids that this proxy moved the home away from and has not reached since. */
-  readonly #deposed = new Set<string>();
-  /** The recorded home, and from when this proxy may move it for being out of reach. */
-  #term: { epoch: number; node: string; movableAt: number } | undefined;
+  readonly #fences = new Map<string, Fences>();
+  /** What the core was last told to withhold, by node. */
+  readonly #withheld = new Map<string, string>();
+  #forgotAt: number;
   #openedAt: number | undefined;
   #open = false;
   #lastView = "";
@@ -78,11 +95,23 @@ export class Roster {
     this.peers = new Peers(host.randomId(), host.clock, (topic, err) =>
       journal.log.error({ topic, err }, "cannot answer a peer"),
     );
-    this.shared = new Shared(host.clock, () => false);
+    this.shared = new Shared(host.clock, expires);
     this.shared.onChange(() => {
-      for (const contact of this.contacts()) contact.watchWakeup.wake();
       this.decide();
+      for (const contact of this.contacts()) {
+        // A failure shows at the next exchange.
+        if (!contact.trouble) storeShared(this, contact).catch(() => {});
+        const isFree =
+          contact.id && !this.fencing.whyHeld(contact.id) && this.fencesOf(contact.id).owedCount === 0;
+        if (contact.stage !== "admitted" && isFree) contact.syncWakeup.wake();
+      }
     });
+    this.deposed = this.shared.table("deposed");
+    this.registry = new Registry(this.shared, this.peers);
+    this.lease = new Lease(host.clock);
+    this.election = new Election(this);
+    this.fencing = new Fencing(this);
+    this.#forgotAt = host.clock.nowMs();
     this.journal = journal;
     this.#loops = loops;
     this.traffic = traffic;
@@ -97,7 +126,7 @@ export class Roster {
   }
 
   contacts(): Contact[] {
-    return this.members.flatMap(({ contact }) => contact ?? []);
+    return this.members.map(({ contact }) => contact).filter((contact) => contact !== undefined);
   }
 
   /** The id of a node that may be down, and may have been since before this proxy started. */
@@ -116,7 +145,7 @@ export class Roster {
 
   /** Applies a change to the record, acts on it, and has it written to the nodes soon. */
   change(edit: (record: FleetRecord) => FleetRecord): void {
-    if (this.record) this.#keep(edit(this.record));
+    if (this.record) this.keep(edit(this.record));
     this.decide();
   }
 
@@ -127,8 +156,8 @@ export class Roster {
 
   /** Takes up a record at the start. Its home was chosen here, or has had its chance to answer. */
   begin(record: FleetRecord): void {
-    this.#keep(record);
-    this.#term = { ...record.home, movableAt: 0 };
+    this.keep(record);
+    this.election.accept();
     this.decide();
   }
 
@@ -138,17 +167,65 @@ export class Roster {
     for (const contact of this.contacts()) contact.watchWakeup.wake();
   }
 
-  /** The nodes that could be the home, best first: those that are up, by name. */
   successors(): Contact[] {
-    const rank = ({ stage, alarm }: Contact): number =>
-      stage === "admitted" ? (alarm ? 1 : 0) : stage === "detached" ? 3 : 2;
-    return this.contacts()
-      .filter(
-        (contact) => contact !== this.source && contact.id !== undefined && contact.member.probe.responsive,
-      )
-      .filter(({ behind }) => !behind)
-      .filter(({ member }) => !member.leaving && !this.has(member, "stale") && !this.has(member, "draining"))
-      .sort((a, b) => rank(a) - rank(b) || (a.name < b.name ? -1 : 1));
+    return this.election.successors();
+  }
+
+  fencesOf(id: string): Fences {
+    if (!this.#fences.has(id)) this.#fences.set(id, new Fences(this.shared, id));
+    return this.#fences.get(id)!;
+  }
+
+  /** An operator has drained it, and it was last seen to hold nothing. */
+  isDrained(member: Member): boolean {
+    const { contact, depths } = member;
+    if (!this.has(member, "draining")) return false;
+    return contact ? contact.progress?.drained === true : !depths?.queues.some(mayHoldMessages);
+  }
+
+  /** The node's shared values have been read for the first time. */
+  met(contact: Contact): void {
+    contact.informed = true;
+    contact.replayWakeup.wake();
+    this.lease.met();
+    for (const each of this.contacts()) each.watchWakeup.wake();
+  }
+
+  /** A node's definitions have been read. */
+  read(contact: Contact, definitions: Snapshot): void {
+    if (contact === this.source) {
+      if (definitions !== this.homeDefinitions) this.changeCount++;
+      this.homeDefinitions = definitions;
+    }
+    if (this.record && contact.id && contact.stage === "admitted" && !this.deposed.live.has(contact.id))
+      contact.member.base = { definitions, epoch: this.record.home.epoch };
+  }
+
+  /** `elapsedMs` leaves out stalls. */
+  tick(elapsedMs: number): void {
+    this.peers.tick(elapsedMs);
+    this.lease.tick(elapsedMs);
+    this.registry.tick(elapsedMs);
+    const now = this.clock.nowMs();
+    const isWhole = (): boolean =>
+      this.fencing
+        .targets()
+        .every((id) => this.contacts().some((each) => each.id === id && each.store.isAt(this.shared)));
+    if (this.record && now - this.#forgotAt > REMEMBER_MS && isWhole()) {
+      this.#forgotAt = now;
+      const targets = this.fencing.targets();
+      for (const { id } of this.record.nodes) if (!targets.includes(id)) this.#forget(id);
+      this.shared.forgetBefore(this.clock.wallMs() - REMEMBER_MS);
+    }
+    this.decide();
+  }
+
+  /** It was wiped, or removed from every config. */
+  #forget(id: string): void {
+    const { fences, missed, destroyed, overflow, versions } = this.fencesOf(id);
+    for (const table of [fences, missed, destroyed, overflow, versions])
+      for (const key of table.live.keys()) table.remove(key);
+    this.deposed.remove(id);
   }
 
   /** Cheap and without I/O, so that it can follow every change at once. `always` sends even an unchanged view. */
@@ -158,13 +235,21 @@ export class Roster {
     this.#loops.guard("election", () => {
       const { source } = this;
       if (this.lone) this.source = this.members[0]?.contact;
-      else if (this.record) this.#elect();
-      else {
+      else if (this.record) {
+        this.fencing.prepare();
+        if (this.lease.isReady(this.contacts())) this.election.run();
+        else if (this.source?.signal.aborted) this.source = undefined;
+      } else {
         this.source = this.incumbent?.signal.aborted ? undefined : this.incumbent;
         this.startWakeup.wake();
       }
       if (this.source !== source) for (const contact of this.contacts()) contact.wantSync();
+      if (this.record) this.#obey();
       this.#serve();
+      if (this.record) {
+        this.fencing.update();
+        this.#obey();
+      }
       this.#publish();
     });
   }
@@ -196,10 +281,10 @@ export class Roster {
       : hashId(`${member.name} ${member.lastId}`);
   }
 
-  #keep(record: FleetRecord): void {
-    const changed = JSON.stringify(record) !== JSON.stringify(this.record);
+  /** As `change`, for a caller that is about to decide. */
+  keep(record: FleetRecord): void {
+    if (record === this.record || JSON.stringify(record) === JSON.stringify(this.record)) return;
     this.record = record;
-    if (!changed) return;
     for (const contact of this.contacts()) {
       contact.watchWakeup.wake();
       contact.drainWakeup.wake();
@@ -207,50 +292,19 @@ export class Roster {
     }
   }
 
-  #elect(): void {
-    let record = this.record!;
-    const now = this.clock.nowMs();
-    const present = new Map(
-      this.contacts().flatMap((contact) => (contact.id ? [[contact.id, contact]] : [])),
-    );
-    for (const id of present.keys()) {
-      this.#markedAbsent.delete(id);
-      this.#deposed.delete(id);
-    }
-    // A node without links misses clients' declares. It is marked once, as another proxy may find it synced.
-    for (const [id, contact] of this.home ? present : []) {
-      if (contact.stage !== "detached" || contact.behind || id === record.home.node) continue;
-      contact.behind = true;
-      record = setMark(record, id, "stale", true);
-    }
-    if (present.size === this.members.length) this.blind = undefined;
-    const { node, epoch } = record.home;
-    if (this.#term?.epoch !== epoch || this.#term.node !== node) {
-      this.#term = { epoch, node, movableAt: this.#deposed.has(node) ? Infinity : now + NEW_HOME_GRACE_MS };
-    }
-    const recorded = present.get(node);
-    if (recorded) this.#term.movableAt = 0;
-    this.source = has(record, node, "stale") ? undefined : recorded;
-
-    // A home that is marked draining serves until another is up, which only two drains at once can cause.
-    const [next] = this.successors();
-    const handOver = this.source && has(record, node, "draining") && next?.stage === "admitted";
-    if (next && (handOver || (!this.source && now >= this.#term.movableAt))) {
-      if (!recorded) this.#deposed.add(node);
-      record = moveHome(record, next.id!);
-      this.#term = { ...record.home, movableAt: 0 };
-      this.source = next;
-    }
-
-    for (const { id } of this.source ? record.nodes : []) {
-      if (present.has(id) || this.#markedAbsent.has(id)) continue;
-      this.#markedAbsent.add(id);
-      record = setMark(record, id, "stale", true);
-    }
-    this.#keep(record);
-    for (const [id, contact] of present) {
-      if (contact.stage !== "admitted" || !has(record, id, "stale")) continue;
-      contact.advance("demote", "another proxy found it behind the home");
+  /** Acts on what the election and the fences say of each node. */
+  #obey(): void {
+    for (const contact of this.contacts()) {
+      if (!contact.id) continue;
+      const fences = this.fencesOf(contact.id);
+      const isNews = contact.revision !== fences.revision;
+      contact.revision = fences.revision;
+      if (isNews && fences.owedCount > 0) contact.replayWakeup.wake();
+      if (fences.lostPurges) contact.advance("detach");
+      if (contact === this.source || contact.stage !== "admitted") continue;
+      // A fence that came and went unseen also says that it missed something.
+      if (!isNews && !fences.isFenced && !has(this.record!, contact.id, "stale")) continue;
+      contact.advance("demote", this.fencing.whyHeld(contact.id) ?? "it may have missed a change");
       contact.wantSync();
     }
   }
@@ -280,21 +334,7 @@ export class Roster {
     });
     if (this.lone || this.contacts().length === 0) return down.join("; ");
     if (!this.record) return [this.startReason, ...down].join("; ");
-    const promote = "`warren promote NODE` serves from NODE as it is";
-    if (this.#term?.movableAt === Infinity) {
-      return [`another proxy keeps the home on a node that this one cannot reach`, promote, ...down].join(
-        "; ",
-      );
-    }
-    const unfit = this.contacts().flatMap(({ name, member, id, trouble, behind }) => {
-      if (trouble) return [];
-      if (id === undefined) return [`node ${name} is new to the fleet`];
-      if (behind || this.has(member, "stale")) return [`node ${name} is stale`];
-      return this.has(member, "draining")
-        ? [`node ${name} is drained, until \`warren undrain ${name}\``]
-        : [];
-    });
-    return [...unfit, promote, ...down].join("; ");
+    return [...this.election.explain(), ...down].join("; ");
   }
 
   #publish(): void {
@@ -306,13 +346,34 @@ export class Roster {
         id: this.tagOf(member),
         mode: this.mode(member),
         isNew: member.isNew,
+        isSlow: member.contact?.isSlow,
+        isDrained: this.isDrained(member),
         generation: member.probe.life,
         cluster: member.probe.cluster,
       })),
     };
+    for (const member of this.members) this.#withhold(member);
     const text = JSON.stringify(view);
     if (text !== this.#lastView) this.traffic.setFleet(view);
     this.#lastView = text;
+    this.traffic.setLease(this.record ? this.lease.untilMs(this.contacts()) : Infinity);
     this.#published();
+  }
+
+  /** Tells the core which of the node's queues are yet to be purged, and takes them out of its last count. */
+  #withhold(member: Member): void {
+    const id = this.idOf(member);
+    const destroyed = id === undefined ? undefined : this.fencesOf(id).destroyed;
+    const state = destroyed?.live.size ? `${id} ${destroyed.writes} ${destroyed.live.size}` : "";
+    if (state === (this.#withheld.get(member.name) ?? "")) return;
+    this.#withheld.set(member.name, state);
+    const queues = [...(destroyed?.live.keys() ?? [])].map(queuesIn);
+    this.traffic.withhold(member.name, queues);
+    const names = new Set(
+      queues.map(({ vhost, queue }) => JSON.stringify([toText(vhost), queue && toText(queue)])),
+    );
+    const stays = ({ vhost, name }: QueueDepth): boolean =>
+      !names.has(JSON.stringify([vhost, name])) && !names.has(JSON.stringify([vhost, undefined]));
+    member.depths &&= { ...member.depths, queues: member.depths.queues.filter(stays) };
   }
 }

@@ -3,43 +3,58 @@
 import { UserError } from "../../support/errors.ts";
 import { abridge } from "../../support/text.ts";
 import { isoTime } from "../host.ts";
-import { Wakeup, within } from "../wakeup.ts";
+import { MAX_MISSED } from "../record/fences.ts";
+import { acceptDisk } from "../record/versions.ts";
+import type { Stage } from "../stages.ts";
+import { within } from "../wakeup.ts";
 import { type Drift, labelOf } from "../definitions/definitions.ts";
 import { strangeTo } from "../record/founding.ts";
 import { diskId, enlist, exchangeAll, whyStranger } from "../record/keeper.ts";
+import { attach } from "./attach.ts";
+import { carryForward } from "./carry-forward.ts";
 import { readDialect, refusalsBy } from "./newcomer.ts";
 import type { Contact } from "../record/member.ts";
 import { isTopology, itemOf, type Step } from "../definitions/plan.ts";
 import { NOTHING } from "../definitions/reader.ts";
 import { entryOf, hasJoined, setMark } from "../record/record.ts";
 import type { Roster } from "../record/roster.ts";
+import { Rings } from "./rings.ts";
+import { standIn } from "./stand-in.ts";
 import { type Outcome, Sync } from "./sync.ts";
 
 const IDLE_MS = 60_000;
 const FIRST_RETRY_MS = 100;
 const LONGEST_RETRY_MS = 3000;
-/** Time for other proxies to attach their clients. Until they have, those clients' declares miss the node. */
-const OTHER_PROXIES_MS = 1000;
+/** A proxy that can tell what was edited on a former home gets this long to carry that forward. */
+const CARRY_FORWARD_MS = 3000;
 /** A node that is up stays so this long while it cannot be compared. */
 const PATIENCE_MS = 10_000;
 
 /** The home moved or a node went away, so the work in hand is void. */
 class Superseded extends Error {}
 
+/** A write is due that changes routing, so the node must first be fenced for every proxy. */
+class FenceNeeded extends Error {}
+
+/** Nothing is removed from it, and no login changed, until it is found alike or an operator chooses. */
+export function isUndecided(roster: Roster, { member, id }: Contact): boolean {
+  return roster.has(member, "diverged") || roster.deposed.live.has(id ?? "");
+}
+
 export class Joiner {
   readonly #roster: Roster;
   readonly #contact: Contact;
   readonly #sync: Sync;
+  readonly #rings: Rings;
   #retryMs = FIRST_RETRY_MS;
   #doubtfulSince: number | undefined;
-  /** Whether other proxies may have seen it down, and so have clients to attach. */
-  readonly #returning: boolean;
+  #uncarriedSince: number | undefined;
 
   constructor(roster: Roster, contact: Contact) {
     this.#roster = roster;
     this.#contact = contact;
     this.#sync = new Sync(contact);
-    this.#returning = roster.home !== undefined;
+    this.#rings = new Rings(roster, contact);
   }
 
   async turn(): Promise<number> {
@@ -64,7 +79,8 @@ export class Joiner {
     }
     if (roster.source && (contact.found || contact.trouble)) contact.tried = true;
     roster.decide();
-    if (contact.stage === "admitted" && this.#doubtfulSince === undefined) {
+    const isHeld = contact.stage === "attached" && contact.id && roster.fencing.whyHeld(contact.id);
+    if (isHeld || (contact.stage === "admitted" && this.#doubtfulSince === undefined)) {
       this.#retryMs = FIRST_RETRY_MS;
       return IDLE_MS;
     }
@@ -79,17 +95,17 @@ export class Joiner {
     const { source } = roster;
     if (!source) {
       contact.reason = whyStranger(roster, contact) ?? "there is no home to compare it with";
+      await standIn(roster, contact);
       return false;
     }
     if (source === contact) {
       this.#doubtfulSince = undefined;
       contact.drift = [];
-      contact.behind = false;
       const { blind } = roster;
       // Read before any client is served. A home that cannot be read must serve all the same.
       if (blind && !roster.home) blind.definitions ??= await contact.reader.snapshot().catch(() => NOTHING);
       if (roster.lone || contact.reader.last === NOTHING) await readDialect(contact);
-      if (contact.stage !== "admitted") await this.#attach();
+      if (contact.stage !== "admitted") await attach(roster, contact);
       // The core places publishes by the home's topology.
       else if (!roster.lone) await contact.reader.snapshot(notBefore);
       return true;
@@ -97,19 +113,42 @@ export class Joiner {
     if (contact.trouble) throw new UserError(contact.trouble);
     if (!roster.record || !contact.found || (!contact.id && !(await this.#enrol(source)))) return false;
 
+    const id = contact.id!;
+    if (roster.fencesOf(id).lostPurges) {
+      contact.reason =
+        `it missed over ${MAX_MISSED} purges and deletes, and may hold their messages: ` +
+        `\`warren adopt ${contact.name}\` lets it join with them`;
+      return false;
+    }
+    if (!contact.replayed) {
+      contact.reason = contact.replayTrouble ?? "catching up on what it missed";
+      return false;
+    }
+    if (!(await this.#mayCompare(source))) return false;
+
     if (contact.stage === "detached") {
       contact.reason = "copying the home's definitions";
-      contact.member.isNew ||= !hasJoined(roster.record, contact.id!);
+      contact.member.isNew ||= !hasJoined(roster.record, id);
       const { drift } = await this.#converge(source, notBefore);
       const refusals = drift.filter(({ effect, access }) => effect === "differs" && access);
       if (refusals.length > 0) return this.#differs(refusals);
-      await this.#attach();
-      if (this.#returning && roster.has(contact.member, "stale")) {
-        await new Wakeup(this.#roster.clock).wait(OTHER_PROXIES_MS, contact.signal);
-      }
-      return this.#verify(source, this.#roster.clock.nowMs());
+      await attach(roster, contact);
     }
-    return this.#verify(source, notBefore);
+    return this.#verify(
+      source,
+      contact.stage === "admitted" ? notBefore : roster.clock.nowMs(),
+      contact.stage,
+    );
+  }
+
+  /** Comparing would undo the edits that were made directly on a former home, so they go to the new one first. */
+  async #mayCompare(source: Contact): Promise<boolean> {
+    const roster = this.#roster;
+    if (await carryForward(roster, this.#contact, source, () => this.#check(source)))
+      this.#uncarriedSince = undefined;
+    else this.#uncarriedSince ??= roster.clock.nowMs();
+    const waitedMs = roster.clock.nowMs() - (this.#uncarriedSince ?? -Infinity);
+    return waitedMs >= CARRY_FORWARD_MS || roster.peers.present().length === 0;
   }
 
   async #enrol(source: Contact): Promise<boolean> {
@@ -139,46 +178,60 @@ export class Joiner {
     return true;
   }
 
-  async #attach(): Promise<void> {
-    const roster = this.#roster;
-    const contact = this.#contact;
-    contact.advance("attach", "attaching clients");
-    roster.decide();
-    await within(this.#roster.clock, roster.traffic.attached(contact.name), IDLE_MS, contact.signal);
-    contact.advance("attached");
-    contact.reason = "checking that it routes as the home does";
-    roster.decide();
-  }
-
-  async #verify(source: Contact, notBefore: number): Promise<boolean> {
+  async #verify(source: Contact, notBefore: number, stage: Stage, mayRepeat = true): Promise<boolean> {
     const roster = this.#roster;
     const contact = this.#contact;
     const id = contact.id!;
+    const fences = roster.fencesOf(id);
     const staleCount = (): number | undefined => entryOf(roster.record!, id)?.stale.count;
-    const began = { repairs: contact.repairs, staleCount: staleCount(), stage: contact.stage };
+    const whyFenced = (): string | undefined =>
+      roster.fencing.whyHeld(id) ??
+      (fences.owedCount > 0 ? (contact.replayTrouble ?? "catching up on what it missed") : undefined);
+    const began = {
+      repairs: contact.repairs,
+      staleCount: staleCount(),
+      revision: fences.revision,
+      why: whyFenced(),
+    };
+    const isOutdated = (): boolean =>
+      began.why !== undefined || staleCount() !== began.staleCount || fences.revision !== began.revision;
     const { settled, drift } = await this.#converge(source, notBefore);
     const having = (effect: Drift["effect"]): Drift[] => drift.filter((one) => one.effect === effect);
     if (having("differs").length > 0) return this.#differs(having("differs"));
 
     this.#doubtfulSince = undefined;
-    const [awaited] = having("awaited");
+    const rings = settled && having("awaited").length === 0 ? await this.#rings.align(source) : [];
+    contact.drift = [...drift, ...rings];
+    const [awaited] = [...having("awaited"), ...rings];
     if (contact.stage === "admitted") {
       if (awaited) this.#demote(awaited.what);
       return true;
     }
     // A client's queue that the core could not restore before the sync can be restored now.
-    await within(this.#roster.clock, roster.traffic.attached(contact.name), IDLE_MS, contact.signal);
+    if (!whyFenced())
+      await within(roster.clock, roster.traffic.attached(contact.name), IDLE_MS, contact.signal);
     const refusals = await refusalsBy(roster, contact);
     this.#check(source);
     contact.drift = [...contact.drift, ...refusals];
     if (refusals.length > 0) return this.#differs(refusals);
     // An empty queue that is about to go does not keep out a node that was serving with it.
-    const [settling] = began.stage === "admitted" ? [] : having("settling");
+    const [settling] = stage === "admitted" ? [] : having("settling");
     if (settling) contact.reason = settling.what;
-    if (!settled || settling || staleCount() !== began.staleCount) return settled && !settling;
+    if (!settled || settling) return false;
+
+    // A peer that does not send it changes says so now.
+    if (!isOutdated() && (fences.isFenced || roster.has(contact.member, "stale")))
+      await roster.fencing.settle();
+    if (!isOutdated()) await acceptDisk(roster, contact);
+    this.#check(source);
+    const why = whyFenced();
+    if (why) contact.reason = why;
+    if (why || isOutdated())
+      return !why && mayRepeat ? this.#verify(source, roster.clock.nowMs(), stage, false) : true;
 
     // The queues it may still lack end with the home, so it can already take over if the home fails.
-    contact.behind = false;
+    fences.lift();
+    roster.deposed.remove(id);
     roster.change((record) => setMark(setMark(record, id, "stale", false), id, "diverged", false));
     if (awaited) contact.reason = awaited.what;
     else if (contact.repairs === began.repairs) contact.advance("admit");
@@ -186,12 +239,30 @@ export class Joiner {
   }
 
   async #converge(source: Contact, notBefore: number): Promise<Outcome> {
+    const { fencing, clock } = this.#roster;
+    const id = this.#contact.id!;
+    const fenced = (why: string, from: number): Promise<Outcome> =>
+      fencing.whileFenced([id], why, (obeyed) => obeyed.then(() => this.#compare(source, from, true)));
+    if (fencing.isObeyed(id)) return fenced(fencing.whyHeld(id)!, notBefore);
+    try {
+      return await this.#compare(source, notBefore, false);
+    } catch (error) {
+      if (!(error instanceof FenceNeeded)) throw error;
+      return fenced(error.message, clock.nowMs());
+    }
+  }
+
+  async #compare(source: Contact, notBefore: number, isFenced: boolean): Promise<Outcome> {
     const roster = this.#roster;
     const contact = this.#contact;
-    const diverged = roster.has(contact.member, "diverged");
+    const diverged = isUndecided(roster, contact);
+    const fence = (step: Step): void => {
+      if (!isFenced) throw new FenceNeeded(`${labelOf(itemOf(step))} differs from the home's`);
+    };
     const check = (): void => {
       this.#check(source);
-      if (roster.has(contact.member, "diverged") !== diverged) throw new Superseded();
+      if (isUndecided(roster, contact) !== diverged) throw new Superseded();
+      roster.fencing.checkLease();
     };
     try {
       const outcome = await this.#sync.converge({
@@ -209,9 +280,9 @@ export class Joiner {
           const misrouting = steps.find(
             ({ kind, action }) => isTopology(kind) && !(kind === "queues" && action === "remove"),
           );
-          if (misrouting) this.#pause(misrouting);
+          if (misrouting) fence(misrouting);
         },
-        beforeDeletingQueue: (step) => this.#pause(step),
+        beforeDeletingQueue: fence,
         report: (copied, undone) => {
           const wasHome =
             roster.record!.home.trail.at(-1)?.node === contact.id && contact.stage === "detached";
@@ -243,7 +314,11 @@ export class Joiner {
     const choice =
       `it served apart from the home, so nothing is removed from it (${what}): ` +
       `\`warren promote NODE\` chooses whose definitions stand`;
-    this.#demote(this.#roster.has(member, "diverged") ? choice : what);
+    const unknown =
+      `it was the home, and there is no telling which side changed since (${what}): \`warren adopt ${member.name}\` ` +
+      `makes it like the home, and \`warren promote ${member.name}\` makes the others like it`;
+    const isDiverged = this.#roster.has(member, "diverged");
+    this.#demote(isDiverged ? choice : isUndecided(this.#roster, this.#contact) ? unknown : what);
     this.#roster.markStale(member);
     return false;
   }
@@ -264,11 +339,6 @@ export class Joiner {
   #outOfPatience(): boolean {
     this.#doubtfulSince ??= this.#roster.clock.nowMs();
     return this.#roster.clock.nowMs() - this.#doubtfulSince > PATIENCE_MS;
-  }
-
-  /** Stops publishes while the step is taken. The comparison that follows admits them again. */
-  #pause(step: Step): void {
-    if (this.#contact.stage === "admitted") this.#demote(`${labelOf(itemOf(step))} differs from the home's`);
   }
 
   #demote(reason: string): void {

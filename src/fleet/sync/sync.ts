@@ -1,6 +1,9 @@
 /** One-way sync from the home to one node: compare, recheck, write, and compare again. */
 
-import { type Clock, type Endpoint, sleep } from "../host.ts";
+import { bindingOf, exchangeDelete, queueDelete } from "../definitions/methods.ts";
+import { type Clock, sleep } from "../host.ts";
+import { ChannelClosed } from "../rabbit/byte-channel.ts";
+import { type Lockable, withLock } from "./lock.ts";
 import { recheck } from "./recheck.ts";
 import { deniedIn } from "../../translation/dialect.ts";
 import { translateItem } from "../definitions/dialects.ts";
@@ -24,9 +27,10 @@ import {
   TOTALS_LAG_MS,
   type QueueDepth,
 } from "../rabbit/depths.ts";
-import { ManagementError, path, type Management } from "../rabbit/management.ts";
-import { isAccess, itemOf, matters, plan, type Step, whyKept } from "../definitions/plan.ts";
+import { isAddressable, ManagementError, path } from "../rabbit/management.ts";
+import { isAccess, isTopology, itemOf, matters, plan, type Step, whyKept } from "../definitions/plan.ts";
 import { rereadPath, type Reader } from "../definitions/reader.ts";
+import { bindTyped, hasTypes } from "./typed-bindings.ts";
 
 const MAX_PASSES = 5;
 /** A difference that outlives this many writes is one that the node will not take. */
@@ -42,10 +46,8 @@ export interface Outcome {
   readonly drift: readonly Drift[];
 }
 
-export interface Target {
+export interface Target extends Lockable {
   readonly reader: Reader;
-  readonly management: Management;
-  readonly endpoint: Endpoint;
 }
 
 export interface Job {
@@ -53,6 +55,8 @@ export interface Job {
   readonly diverged: boolean;
   /** The first pass may use a read of the home that began at this time or later. */
   readonly notBefore: number;
+  /** Leaves every other difference alone. */
+  readonly only?: (step: Step) => boolean;
   /** Throws if the home has moved or either node has gone. */
   readonly check: () => void;
   /** Called with the rechecked steps before any is taken. */
@@ -95,7 +99,9 @@ export class Sync {
     const [home, node] = await Promise.all([job.home.snapshot(notBefore), reader.snapshot()]);
     // The core has just taken in the home's topology, so traffic gets a turn before more work.
     await sleep(this.#clock, 0);
-    const planned = plan(home, node, { login: endpoint.node.username, diverged: job.diverged });
+    const planned = plan(home, node, { login: endpoint.node.username, diverged: job.diverged }).filter(
+      job.only ?? (() => true),
+    );
     const resting = new Set(planned.filter((step) => step.action === "keep" || this.#isResting(step)));
     const steps = await recheck(
       planned.filter((step) => !resting.has(step)),
@@ -167,6 +173,27 @@ export class Sync {
 
   /** Resolves to the steps that the node did not refuse. */
   async #copy(steps: readonly Step[]): Promise<readonly Step[]> {
+    // Even a string may have had another type, which shows once an import has not helped.
+    const isTyped = (step: Step): boolean =>
+      hasTypes(step.home!) ||
+      (step.kind === "bindings" &&
+        Object.keys(step.home!.row.arguments).length > 0 &&
+        this.#recall(step).attempts > 0);
+    const [typed, plain] = [steps.filter(isTyped), steps.filter((step) => !isTyped(step))];
+    const taken = plain.length > 0 ? [...(await this.#import(plain))] : [];
+    for (const vhost of new Set(typed.map(({ home }) => home!.row.vhost))) {
+      await withLock(this.#target, vhost, async (channel) => {
+        for (const step of typed.filter(({ home }) => home!.row.vhost === vhost)) {
+          const refusal = await bindTyped(channel, this.#target.reader, step.home!);
+          this.#attempted(step, refusal ?? "the node ignores its binding");
+          if (!refusal) taken.push(step);
+        }
+      });
+    }
+    return taken;
+  }
+
+  async #import(steps: readonly Step[]): Promise<readonly Step[]> {
     const body = { [steps[0]!.kind]: steps.map(({ home }) => importable(home!)) };
     try {
       await this.#target.management.call("POST", "/definitions", { body });
@@ -178,7 +205,7 @@ export class Sync {
       if (!isRefusal(error)) throw error;
       // An import stops at its first error, and one bad thing must not keep out the rest.
       const taken: Step[] = [];
-      if (steps.length > 1) for (const step of steps) taken.push(...(await this.#copy([step])));
+      if (steps.length > 1) for (const step of steps) taken.push(...(await this.#import([step])));
       // The broker's reason quotes what it refused, which for these may be a secret.
       else if (/users|parameters/.test(steps[0]!.kind)) {
         this.#attempted(steps[0]!, `the node refuses it with ${error.status}; its log says why`);
@@ -229,7 +256,10 @@ export class Sync {
         return false;
       }
       job.check();
-      await management.call("DELETE", SHAPES[item.kind].path(item.row) + conditions);
+      const apiPath = SHAPES[item.kind].path(item.row);
+      if (isAddressable(apiPath) || !isTopology(item.kind))
+        await management.call("DELETE", apiPath + conditions);
+      else await this.#removeOverAmqp(item, conditions);
       this.#attempted(step, "the node ignores its removal");
       return true;
     } catch (error) {
@@ -242,6 +272,19 @@ export class Sync {
         );
       return false;
     }
+  }
+
+  async #removeOverAmqp({ kind, row }: Item, conditions: string): Promise<void> {
+    const method =
+      kind === "queues"
+        ? queueDelete(row.name, conditions.includes("empty"), conditions.includes("unused"))
+        : kind === "exchanges"
+          ? exchangeDelete(row.name)
+          : bindingOf(row, "unbind");
+    const answer = await withLock(this.#target, row.vhost, (channel) =>
+      channel.attempt(method, `${method.name}-ok`),
+    );
+    if (answer instanceof ChannelClosed) throw new ManagementError(answer.message, 400);
   }
 
   /** The query that deletes the queue safely, or undefined if it must stay for now. */

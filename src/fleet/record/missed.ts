@@ -1,0 +1,124 @@
+/** What a node missed: how a change is written down, which repeats merge, and in what order they are replayed. Pure. */
+
+import { createHash } from "node:crypto";
+import { decodeMethod, encodeMethod, type Method } from "../../amqp/methods.ts";
+import type { Item, Kind } from "../definitions/definitions.ts";
+import type { Entry } from "../peers/shared.ts";
+
+export type TopologyMethod = Method<
+  | "queue.declare"
+  | "queue.bind"
+  | "queue.unbind"
+  | "queue.purge"
+  | "queue.delete"
+  | "exchange.declare"
+  | "exchange.bind"
+  | "exchange.unbind"
+  | "exchange.delete"
+>;
+
+/** Vhosts and names are in wire form. */
+export type Change =
+  /** `frame` is the method's own bytes, in base64. */
+  | { readonly kind: "method"; readonly vhost: string; readonly frame: string }
+  | { readonly kind: "deleted vhost"; readonly vhost: string }
+  | DefinitionChange;
+
+/**
+ * Any other definition. It may hold a secret, so only a digest of its content is written down, and a replay copies it
+ * from a node that has it. With no digest, it was removed.
+ */
+export interface DefinitionChange {
+  readonly kind: "definition";
+  readonly of: Kind;
+  readonly key: string;
+  readonly digest: string | undefined;
+  /** What it may replace, so that it cannot undo another history's removal. `ABSENT` is one such. */
+  readonly over: readonly string[];
+}
+
+export interface Missed {
+  readonly change: Change;
+  /** The proxy that made it, and the nodes that this heard at the time. */
+  readonly by: string;
+  readonly heard: readonly string[];
+}
+
+export const ABSENT = "";
+
+export function digestOf(item: Item | undefined): string {
+  return item ? hash(item.content) : ABSENT;
+}
+
+function hash(content: string | Buffer): string {
+  return createHash("sha256").update(content).digest("base64url").slice(0, 16);
+}
+
+export function methodChange(vhost: string, method: TopologyMethod): Change {
+  return { kind: "method", vhost, frame: encodeMethod(0, method).toString("base64") };
+}
+
+export function methodOf({ frame }: { readonly frame: string }): TopologyMethod {
+  return decodeMethod(Buffer.from(frame, "base64"), 0) as TopologyMethod;
+}
+
+/** A change takes the place of an earlier one with its key. A declare, a purge and a delete each have their own. */
+export function keyOf(change: Change): string {
+  if (change.kind === "definition") return JSON.stringify(["definition", change.of, change.key]);
+  if (change.kind === "deleted vhost") return JSON.stringify(["vhost.delete", change.vhost]);
+  const method = methodOf(change);
+  if (!("routingKey" in method))
+    return JSON.stringify([method.name, change.vhost, "queue" in method ? method.queue : method.exchange]);
+  const [source, kind, destination] = endsOf(method);
+  const rest = [method.routingKey, hash(method.arguments)];
+  return JSON.stringify(["binding", change.vhost, source, kind, destination, ...rest]);
+}
+
+function endsOf(
+  binding: Method<"queue.bind" | "queue.unbind" | "exchange.bind" | "exchange.unbind">,
+): [source: string, kind: string, destination: string] {
+  return "source" in binding
+    ? [binding.source, "exchange", binding.destination]
+    : [binding.exchange, "queue", binding.queue];
+}
+
+/** The queues and exchanges that a key names, each as `[kind, vhost, name]`. */
+export function objectsIn(key: string): [kind: string, vhost: string, name: string][] {
+  const [what = "", vhost = "", name = "", kind = "", destination = ""] = JSON.parse(key) as string[];
+  if (what === "binding")
+    return [
+      ["exchange", vhost, name],
+      [kind, vhost, destination],
+    ];
+  return /^(queue|exchange)\./.test(what) ? [[what.split(".")[0]!, vhost, name]] : [];
+}
+
+/** The keys of the deletes that would take with them what this key makes. */
+export function deletesOf(key: string): string[] {
+  if (destroys(key) || key.startsWith('["exchange.delete"')) return [];
+  return objectsIn(key).flatMap(([kind, vhost, name]) => [
+    JSON.stringify([`${kind}.delete`, vhost, name]),
+    JSON.stringify(["vhost.delete", vhost]),
+  ]);
+}
+
+/** Whether its replay destroys messages. */
+export function destroys(key: string): boolean {
+  return /^\["(queue\.purge|queue\.delete|vhost\.delete)"/.test(key);
+}
+
+/** What a change that destroys messages names: one queue, or all of a vhost. */
+export function queuesIn(key: string): { vhost: string; queue: string | undefined } {
+  const [, vhost = "", queue] = JSON.parse(key) as string[];
+  return { vhost, queue };
+}
+
+/** Removals, then declares, then bindings, each in the order made. So a repeat need not keep its first place. */
+export function inReplayOrder<Owed extends { key: string; entry: Entry }>(owed: readonly Owed[]): Owed[] {
+  const rank = (key: string): number =>
+    deletesOf(key).length === 0 ? 0 : key.startsWith('["binding"') ? 2 : 1;
+  return owed
+    .map((each) => ({ each, rank: rank(each.key) }))
+    .sort((a, b) => a.rank - b.rank || a.each.entry.stamp - b.each.entry.stamp)
+    .map(({ each }) => each);
+}

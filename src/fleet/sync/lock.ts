@@ -1,0 +1,56 @@
+/** One proxy at a time works on a vhost of a node, and what it sends cannot land after its turn has ended. */
+
+import { passiveDeclare } from "../../amqp/passive.ts";
+import type { Endpoint } from "../host.ts";
+import { LOCK_QUEUE } from "../own.ts";
+import { CLASSIC } from "../peers/mailbox.ts";
+import { AmqpError, type ByteChannel, LoginRefused, withChannel } from "../rabbit/byte-channel.ts";
+import { type Management, path } from "../rabbit/management.ts";
+
+const HEARTBEAT_S = 3;
+const TIMEOUT_MS = 15_000;
+
+export interface Lockable {
+  readonly endpoint: Endpoint;
+  readonly management: Management;
+  readonly signal: AbortSignal;
+}
+
+export class LockTaken extends AmqpError {}
+
+export class NoSuchVhost extends AmqpError {}
+
+/** The lock is an exclusive queue, so it ends with the connection that the work is done on. */
+export async function withLock<T>(
+  node: Lockable,
+  vhost: string,
+  work: (channel: ByteChannel) => Promise<T>,
+): Promise<T> {
+  const options = {
+    vhost,
+    purpose: "sync",
+    heartbeatS: HEARTBEAT_S,
+    timeoutMs: TIMEOUT_MS,
+    signal: node.signal,
+  };
+  const locked = (): Promise<T> =>
+    withChannel(node.endpoint, options, async (channel) => {
+      const declare = { ...passiveDeclare(LOCK_QUEUE), passive: false, exclusive: true, arguments: CLASSIC };
+      await channel.call(declare, "queue.declare-ok").catch((error: AmqpError) => {
+        throw error.replyCode === 405 ? new LockTaken("another proxy is working on it") : error;
+      });
+      return work(channel);
+    });
+  try {
+    return await locked();
+  } catch (error) {
+    if (!(error instanceof LoginRefused) || error.replyCode !== 530) throw error;
+    const { management, endpoint } = node;
+    const permission = path`/permissions/${vhost}/${endpoint.node.username}`;
+    if (!(await management.get(path`/vhosts/${vhost}`))) throw new NoSuchVhost(error.message);
+    if (await management.get(permission)) throw error;
+    // A vhost that someone else made gives this login no permission, and the node must not stay out for that.
+    await management.call("PUT", permission, { body: { configure: ".*", write: ".*", read: ".*" } });
+    return locked();
+  }
+}
