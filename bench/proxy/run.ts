@@ -1,9 +1,10 @@
-/** npm run bench -- [--only ordinary,side-by-side,get,scale-out,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
+/** npm run bench -- [--only ordinary,side-by-side,get,scale-out,balance,settling,grouping,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
 
 import { writeFileSync } from "node:fs";
 import { arch, availableParallelism, totalmem } from "node:os";
 import { parseArgs } from "node:util";
 import { cleanup } from "../../test/support/index.ts";
+import { balancedScaleOut, grouping, settling } from "./balance.ts";
 import { againstQuorum, manyClients, scaleOut, tenfold } from "./fleet.ts";
 import { ordinaryLoads } from "./ordinary.ts";
 import { polling } from "./polling.ts";
@@ -25,6 +26,9 @@ const parts = {
   "side-by-side": async () => writeFileSync(values.chart, drawChart(await sideBySide(rounds, durationMs))),
   get: () => polling(rounds, durationMs),
   "scale-out": () => scaleOut(rounds, durationMs),
+  balance: () => balancedScaleOut(rounds, durationMs),
+  settling,
+  grouping,
   workers: () => twoWorkers(rounds, durationMs),
   quorum: () => againstQuorum(rounds, durationMs),
   clients: manyClients,

@@ -64,6 +64,8 @@ export interface Steering {
   watchDeliveries(vhosts: readonly string[], nodes: readonly string[]): () => QueueName[];
   /** No consumer can be given a message from a node where its queue is shut. */
   isShutTight(): boolean;
+  /** Except these, which consume an auto-delete queue without acks: they can neither leave nor be made to wait. */
+  hasLooseConsumers(): boolean;
   isConsumed(queue: QueueName): boolean;
   /** The unspread publishes since the last call. Counting begins with the first. */
   takeLoad(): RouteLoad[];

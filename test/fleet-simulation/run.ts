@@ -1,22 +1,25 @@
-/** npm run simulate:fleet -- [--seeds 20000] [--from 0], or --seed N for one failure's whole transcript. */
+/** npm run simulate:fleet -- [--handovers] [--seeds 20000] [--from 0], or --seed N for one failure's whole transcript. */
 
 import { parseArgs } from "node:util";
+import { simulateHandovers } from "./handovers.ts";
 import { simulate } from "./simulation.ts";
 
 const { values } = parseArgs({
   options: {
     seeds: { type: "string", default: "20000" },
     from: { type: "string", default: "0" },
+    handovers: { type: "boolean" },
     seed: { type: "string" },
   },
 });
+const run = values.handovers ? simulateHandovers : simulate;
 const first = Number(values.seed ?? values.from);
 const count = values.seed ? 1 : Number(values.seeds);
 const totals: Record<string, number> = {};
 let failed = 0;
 for (let seed = first; seed < first + count; seed++) {
   try {
-    for (const [key, value] of Object.entries(await simulate(seed, values.seed ? Infinity : 0)))
+    for (const [key, value] of Object.entries(await run(seed, values.seed ? Infinity : 0)))
       totals[key] = (totals[key] ?? 0) + value;
   } catch (error) {
     console.error((error as Error).message);

@@ -72,6 +72,7 @@ test("a vhost leaves and comes back in order behind slow consumers of every kind
     quorum: { arguments: { "x-queue-type": "quorum", "x-delivery-limit": 1 } },
     "auto-delete": { autoDelete: true },
     exclusive: { exclusive: true },
+    "no-ack": { autoDelete: true },
     "one-active": { arguments: { "x-single-active-consumer": true } },
     keyed: {},
   };
@@ -88,7 +89,7 @@ test("a vhost leaves and comes back in order behind slow consumers of every kind
     });
     sequence.workMs = 10;
     await sequence.send(300);
-    await sequence.flow(20).consume(from, queue, { on: channel });
+    await sequence.flow(20).consume(from, queue, { on: channel, noAck: queue === "no-ack" });
     sequences.push(sequence);
   }
   expect(await cli(first, "drain", "a", "--vhost", vhost)).toMatchObject({

@@ -19,6 +19,7 @@ const NO_CLIENTS: Steering = {
   watchPublishes: () => () => true,
   watchDeliveries: () => () => [],
   isShutTight: () => true,
+  hasLooseConsumers: () => false,
   isConsumed: () => false,
   takeLoad: () => [],
 };

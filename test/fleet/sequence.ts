@@ -83,7 +83,7 @@ export class Sequence {
   async consume(
     url: string,
     queue: string,
-    { prefetch = 10, on = undefined as ConfirmChannel | undefined } = {},
+    { prefetch = 10, noAck = false, on = undefined as ConfirmChannel | undefined } = {},
   ) {
     const channel = on ?? (await open(url)).channel;
     this.#watch(channel);
@@ -93,11 +93,13 @@ export class Sequence {
       this.received.push(Number(String(message.content)));
       work = work
         .then(() => this.workMs > 0 && new Promise((resolve) => setTimeout(resolve, this.workMs)))
-        .then(() => channel.ack(message))
+        .then(() => noAck || channel.ack(message))
         .catch(() => {});
     };
-    const { consumerTag } = await channel.consume(queue, (message) =>
-      message ? take(message) : this.errors.push("cancelled"),
+    const { consumerTag } = await channel.consume(
+      queue,
+      (message) => (message ? take(message) : this.errors.push("cancelled")),
+      { noAck },
     );
     return async () => {
       await channel.cancel(consumerTag);

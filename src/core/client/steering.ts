@@ -1,5 +1,6 @@
 import { fromText, toText } from "../../amqp/text.ts";
 import type { Channel } from "../channel/channel.ts";
+import type { Place } from "../consume/consumer.ts";
 import type { Layout, QueueName, RouteLoad, Steering } from "../layout.ts";
 import type { Call } from "../upstream/call.ts";
 import type { Lane } from "../upstream/lane.ts";
@@ -55,16 +56,24 @@ export class ClientSteering implements Steering {
   }
 
   isShutTight(): boolean {
+    return this.leaking().every(({ consumer }) => consumer.noAck && consumer.isPinned);
+  }
+
+  hasLooseConsumers(): boolean {
+    return this.leaking().some(({ consumer }) => !consumer.takesReplies);
+  }
+
+  /** The places where a consumer can be given a message though its queue is shut there. */
+  private leaking(): Place[] {
     const { clients, destinations } = this.hub;
-    return [...clients].every((client) =>
-      [...client.channels].every(({ consumers }) =>
-        [...consumers.byTag.values()].every(({ queue, places }) =>
-          [...places.values()].every(
-            ({ node, seat, holdsBack }) =>
-              !seat || holdsBack || !destinations.isShut(client.vhost, queue, node),
-          ),
+    return [...clients].flatMap((client) =>
+      [...client.channels]
+        .flatMap(({ consumers }) => [...consumers.byTag.values()])
+        .flatMap(({ places }) => [...places.values()])
+        .filter(
+          ({ consumer, node, seat, holdsBack }) =>
+            seat && !holdsBack && destinations.isShut(client.vhost, consumer.queue, node),
         ),
-      ),
     );
   }
 

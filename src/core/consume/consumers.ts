@@ -129,7 +129,9 @@ export class Consumers {
     const needsRenewal = !failure && this.plan.needsRenewal(place);
     place.isRenewing ||= needsRenewal;
     place.holdsBack =
-      (consumer.isPinned || place.isRenewing) && !consumer.noAck && !consumer.mayUse(lane.node);
+      (consumer.isPinned || place.isRenewing || place.holdsBack) &&
+      !consumer.noAck &&
+      !consumer.mayUse(lane.node);
     if (needsRenewal && !(this.plan.wantsSeat(place) && this.plan.shareFor(place) !== undefined)) {
       this.incomplete = consumer.hasLeftSeat = true;
       this.seat(place, lane, 1);

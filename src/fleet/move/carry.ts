@@ -22,6 +22,8 @@ const LEAST_PREFETCH = 100;
 const UNCONFIRMED_BYTES = 4 * MiB;
 const GETS_AT_ONCE = 200;
 const COUNT_EVERY_MS = { near: 5, far: 50 };
+/** Spent in full only if a client consumes the queue too. */
+const ACKS_MS = 2000;
 const SILENCE_MS = 30_000;
 const PROPERTY_FLAGS_OFFSET = PAYLOAD_OFFSET + 12;
 const USER_ID_FLAG = 0x0010;
@@ -81,7 +83,7 @@ export class Carrier {
   readonly #sent = new Fifo<Sent>();
   readonly #unconfirmed = new Map<number, Sent>();
   /** Who waits for each answer of the old node, in the order of asking. */
-  readonly #asked = new Fifo<{ source: Source; answered?: (messageCount: number) => void }>();
+  readonly #asked = new Fifo<{ source: Source; answered?: (counts: Method<"queue.declare-ok">) => void }>();
   readonly #consumed = new Set<Source>();
   readonly #starting = new Set<Source>();
   readonly #cancelled = new Set<Source>();
@@ -148,6 +150,7 @@ export class Carrier {
       const isDone = (): boolean =>
         this.#consumed.size + this.#asked.length + this.#sent.length === 0 && !this.#mending;
       if (await this.#until(isDone, isLate)) {
+        await this.#letAcksLand();
         for (const { exchange } of this.#sources)
           to.send({ name: "exchange.delete", ticket: 0, exchange, ifUnused: false, nowait: true });
         // A connection that closes does not wait for its channel.
@@ -159,6 +162,24 @@ export class Carrier {
     } finally {
       if (this.#loopsEnded === 2) await Promise.all([from.close(), to.close()]);
       else for (const channel of [from, to]) channel.destroy("the move has ended");
+    }
+  }
+
+  /**
+   * A channel that closes drops the acks that a busy quorum queue has not taken yet. Such a queue counts a
+   * cancelled consumer until it has them all.
+   */
+  async #letAcksLand(): Promise<void> {
+    const deadlineMs = this.#clock.nowMs() + ACKS_MS;
+    const isLate = (): boolean => this.#clock.nowMs() > deadlineMs;
+    for (const source of this.#sources.filter(({ refused }) => !refused)) {
+      for (let consumers: number | undefined; consumers !== 0 && !isLate();) {
+        if (consumers) await this.#clock.sleep(COUNT_EVERY_MS.far);
+        consumers = undefined;
+        this.#asked.push({ source, answered: ({ consumerCount }) => (consumers = consumerCount) });
+        this.#ends.from.send(passiveDeclare(source.wire));
+        await this.#until(() => consumers !== undefined, isLate);
+      }
     }
   }
 
@@ -224,7 +245,7 @@ export class Carrier {
   async #count(isLate: () => boolean): Promise<number[] | undefined> {
     const counts: number[] = [];
     for (const source of this.#sources) {
-      this.#asked.push({ source, answered: (count) => counts.push(count) });
+      this.#asked.push({ source, answered: ({ messageCount }) => counts.push(messageCount) });
       this.#ends.from.send(passiveDeclare(source.wire));
     }
     const answered = await this.#until(
@@ -305,7 +326,7 @@ export class Carrier {
   }
 
   #answered(method: Method): void {
-    if (method.name === "queue.declare-ok") this.#asked.shift()!.answered!(method.messageCount);
+    if (method.name === "queue.declare-ok") this.#asked.shift()!.answered!(method);
     else if (method.name === "basic.get-empty") this.#asked.shift();
     else if (method.name === "basic.consume-ok")
       this.#starting.delete(this.#sources[Number(method.consumerTag)]!);

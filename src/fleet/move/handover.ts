@@ -44,12 +44,12 @@ export class Handovers {
     const switched: Edit = (layout) => editPlaces(layout, scopes, change);
     try {
       if (carried.length === 0) {
-        await this.#shut(term, queues, from, to);
-        await term.commit(switched);
+        const { loose } = await this.#shut(term, queues, from, to);
+        await (loose ? this.#switchAfterPause(term, handover, switched) : term.commit(switched));
         return;
       }
       // The new node gets the older messages, so a consumer that arrives meanwhile must read that one.
-      const gates = await this.#shut(term, carried, to, from);
+      const { gates } = await this.#shut(term, carried, to, from);
       const carrier = this.#site.carrier({
         from,
         to,
@@ -58,8 +58,10 @@ export class Handovers {
       });
       try {
         await carrier.catchUp(TAIL_MESSAGES, () => term.isOver());
-        await this.#shut(term, queues, from, to);
-        await this.#carryTail(term, handover, carrier, (layout) => withoutGates(switched(layout), gates));
+        const { loose } = await this.#shut(term, queues, from, to);
+        await this.#carryTail(term, handover, carrier, loose, (layout) =>
+          withoutGates(switched(layout), gates),
+        );
       } finally {
         await carrier.close();
       }
@@ -68,8 +70,13 @@ export class Handovers {
     }
   }
 
-  async #shut(term: Term, queues: Handover["queues"], first: string, shut: string): Promise<Set<Gate>> {
-    if (queues.length === 0) return new Set();
+  async #shut(
+    term: Term,
+    queues: Handover["queues"],
+    first: string,
+    shut: string,
+  ): Promise<{ gates: Set<Gate>; loose: boolean }> {
+    if (queues.length === 0) return { gates: new Set(), loose: false };
     const site = this.#site;
     const byVhost = new Map<string, Gate[]>();
     for (const { vhost, name: queue } of queues)
@@ -80,10 +87,10 @@ export class Handovers {
     const deadlineMs = site.nowMs() + SHUT_MS;
     const edit: Edit = (layout) =>
       [...byVhost].reduce((sum, [vhost, some]) => withGates(sum, vhost, some), layout);
-    let { settled } = await term.commit(edit, wait);
+    let { settled, loose } = await term.commit(edit, wait);
     while (!settled && site.nowMs() < deadlineMs) {
       await site.sleep(LOOK_AGAIN_MS);
-      ({ settled } = await term.settle(wait));
+      ({ settled, loose } = await term.settle(wait));
     }
     if (!settled)
       site.note(
@@ -91,13 +98,28 @@ export class Handovers {
         shut,
         `order may be lost: a proxy did not stop its consumers on node ${site.nameOf(shut)}`,
       );
-    return gates;
+    return { gates, loose };
+  }
+
+  /** A consumer that takes whatever comes has no backlog, so it is enough that the last messages arrive first. */
+  #switchAfterPause(term: Term, { from, scopes }: Handover, switched: Edit): Promise<unknown> {
+    const wait = {
+      vhosts: [...new Set(scopes.map(({ vhost }) => vhost))],
+      nodes: [from],
+      withinMs: PAUSE_MS / 2,
+    };
+    return term.holding(switched, PAUSE_MS, async () => {
+      await term.settle({ ...wait, for: "publishes" });
+      await term.settle({ ...wait, for: "deliveries", withinMs: PAUSE_MS / 4 });
+      await term.commit(switched);
+    });
   }
 
   async #carryTail(
     term: Term,
     { from, to, carried }: Handover,
     carrier: Carrier,
+    loose: boolean,
     switched: Edit,
   ): Promise<void> {
     const site = this.#site;
@@ -108,13 +130,10 @@ export class Handovers {
       const deadlineMs = site.nowMs() + pauseMs;
       const isLate = (): boolean => term.isOver() || site.nowMs() > deadlineMs;
       const done = await term.holding(switched, pauseMs, async () => {
-        const { settled } = await term.settle({
-          for: "publishes",
-          vhosts: [carried[0]!.vhost],
-          nodes: [from],
-          withinMs: pauseMs,
-        });
+        const wait = { vhosts: [carried[0]!.vhost], nodes: [from], withinMs: pauseMs };
+        const { settled } = await term.settle({ ...wait, for: "publishes" });
         if (!settled || !(await carrier.catchUp(0, isLate))) return false;
+        if (loose) await term.settle({ ...wait, for: "deliveries", withinMs: PAUSE_MS / 8 });
         await term.commit(switched);
         return true;
       });

@@ -120,7 +120,9 @@ export class RosterSite implements Site {
     // A quorum queue's totals are seconds old. Asking renews `x-expires`, so a backlog that could expire is not asked about.
     const lagging = [...depths.values()].filter(
       (depth) =>
-        depth.type === "quorum" && depth.counted && !(depth.ready > 0 && this.#queue(depth)?.expires),
+        depth.type === "quorum" &&
+        (depth.counted || !depth.obstacle) &&
+        !(depth.ready > 0 && this.#queue(depth)?.expires),
     );
     for (const each of new Set(lagging.map((depth) => depth.vhost))) {
       const some = lagging.filter((depth) => depth.vhost === each);
@@ -130,7 +132,7 @@ export class RosterSite implements Site {
         some.map(({ name }) => name),
       );
       for (const depth of some)
-        depths.set(keyOf(depth), { ...depth, ready: counts.get(depth.name)?.ready ?? 0 });
+        depths.set(keyOf(depth), { ...depth, counted: true, ready: counts.get(depth.name)?.ready ?? 0 });
     }
     return depths;
   }

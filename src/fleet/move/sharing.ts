@@ -35,6 +35,7 @@ const question = z.object({
 });
 const answer = z.object({
   settled: z.boolean(),
+  loose: z.boolean(),
   /** Those that the question was about: still on their way, or consumed. */
   queues: z.array(queueName),
   home: z.string().optional(),
@@ -48,6 +49,8 @@ type Answer = z.infer<typeof answer>;
 export interface Settling {
   /** Every proxy has said that it is settled. */
   readonly settled: boolean;
+  /** Some proxy has a consumer that shutting does not stop. */
+  readonly loose: boolean;
   /** Every proxy has answered. */
   readonly heard: boolean;
   readonly queues: ReadonlySet<string>;
@@ -176,6 +179,7 @@ export class Sharing {
     const { answers, heard } = await this.#askAll(asked, withinMs);
     return {
       heard,
+      loose: answers.some(({ loose }) => loose),
       settled: heard && answers.every(({ settled }) => settled),
       queues: new Set(answers.flatMap(({ queues }) => queues.map(keyOf))),
       homes: answers.map(({ home }) => home),
@@ -228,7 +232,8 @@ export class Sharing {
           : steering.watchPublishes(awaited.vhosts, awaited.nodes);
       settled &&= await this.#until(test, awaited.withinMs);
     }
-    return { settled, queues, home: this.#owner.home(), layout: giveWay ? this.layout : undefined };
+    const loose = awaited?.for === "shut" && steering.hasLooseConsumers();
+    return { settled, loose, queues, home: this.#owner.home(), layout: giveWay ? this.layout : undefined };
   }
 
   async #until(test: () => boolean, withinMs: number): Promise<boolean> {

@@ -1,6 +1,6 @@
 /** Sorts groups that are to change nodes by what their queues hold, and hands them over. */
 
-import type { Place, QueueName } from "../../core/layout.ts";
+import type { Gate, Place, QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
 import { CarryRefused } from "./carry.ts";
@@ -27,9 +27,24 @@ export interface Transfer {
   readonly carries: (vhost: string) => "all" | "gated" | "none";
 }
 
+interface Blocked {
+  readonly group: Group;
+  readonly queue: string;
+  readonly gate: Gate;
+}
+
+interface Sorted {
+  readonly plain: Group[];
+  readonly carried: Map<Group, QueueName[]>;
+  readonly waiting: Group[];
+  readonly blocked: Blocked[];
+}
+
 /** Whether its messages can be carried, if no one consumes them. */
 export function isCarriable(depth: QueueDepth, queue: GroupQueue | undefined): boolean {
-  return !depth.exclusive && depth.type !== "stream" && (queue?.ttlMs ?? Infinity) > SHORT_TTL_MS;
+  return (
+    !depth.exclusive && /^(classic|quorum)$/.test(depth.type) && (queue?.ttlMs ?? Infinity) > SHORT_TTL_MS
+  );
 }
 
 export class Transfers {
@@ -49,7 +64,7 @@ export class Transfers {
   async run(term: Term, wanted: Wanted, transfer: Transfer): Promise<{ gone: Group[]; more: boolean }> {
     const { from, to, vhosts, carries } = transfer;
     if (!wanted.facts(to)?.ready) throw new UserError(`node ${wanted.name(to)} cannot take publishes now`);
-    const { plain, carried, waiting } = await this.#sort(term, wanted, transfer);
+    const { plain, carried, waiting, blocked } = await this.#sort(term, wanted, transfer);
     const change = (place: Place, vhost: string): Place =>
       // Carried messages are on the new node whatever their keys, so the keys must follow them.
       wanted.handedOver(place, from, to, wanted.isDrained(vhost, from) || carries(vhost) !== "none");
@@ -89,7 +104,10 @@ export class Transfers {
     const went =
       batch.length > 0 &&
       (await this.#carry(term, wanted, { from, to, change, scopes: batch, queues, carried: names }));
-    return { gone: went ? [...plain, ...batch] : plain, more: carried.size > 0 };
+    return {
+      gone: went ? [...plain, ...batch] : plain,
+      more: carried.size > 0 || (await this.#unblock(term, wanted, blocked)),
+    };
   }
 
   async #carry(term: Term, wanted: Wanted, handover: Handover): Promise<boolean> {
@@ -130,20 +148,34 @@ export class Transfers {
     }
   }
 
-  async #sort(
-    term: Term,
-    wanted: Wanted,
-    { from, to, groups, carries }: Transfer,
-  ): Promise<{ plain: Group[]; carried: Map<Group, QueueName[]>; waiting: Group[] }> {
+  /**
+   * A queue that lies on two nodes blocks its group for as long as no one consumes it. Carrying its newer messages
+   * behind the older ones, and the group with them, frees it.
+   */
+  async #unblock(term: Term, wanted: Wanted, blocked: readonly Blocked[]): Promise<boolean> {
+    for (const { group, queue, gate } of blocked) {
+      if (!wanted.facts(gate.first)?.ready || wanted.facts(gate.shut)?.lost !== false) continue;
+      if ((await this.#site.unconsumed(gate.first, group.vhost, [queue])).length === 0) continue;
+      const back = {
+        from: gate.shut,
+        to: gate.first,
+        groups: [group],
+        vhosts: [],
+        carries: () => "gated" as const,
+      };
+      if ((await this.run(term, wanted, back)).gone.length > 0) return true;
+    }
+    return false;
+  }
+
+  async #sort(term: Term, wanted: Wanted, { from, to, groups, carries }: Transfer): Promise<Sorted> {
     const layout = term.layout();
-    const otherGate = ({ vhost, name }: QueueName): string | undefined => {
-      const gate = gateOf(layout, vhost, name);
-      return gate && !(gate.first === from && gate.shut === to) ? gate.first : undefined;
-    };
     const asked = new Set(
       groups
         .flatMap(queuesOf)
-        .flatMap((queue) => (carries(queue.vhost) === "all" || otherGate(queue) ? [keyOf(queue)] : [])),
+        .flatMap((queue) =>
+          carries(queue.vhost) === "all" || gateOf(layout, queue.vhost, queue.name) ? [keyOf(queue)] : [],
+        ),
     );
     const depths =
       asked.size > 0
@@ -153,7 +185,8 @@ export class Transfers {
     for (const { vhost, queues } of groups) {
       for (const queue of carries(vhost) === "all" ? queues : []) {
         const depth = depths.get(keyOf({ vhost, name: queue.name }));
-        if (depth && depth.ready > 0 && isCarriable(depth, queue))
+        // Behind a gate the new node may have newer messages, which these must not be put after.
+        if (depth && depth.ready > 0 && isCarriable(depth, queue) && !gateOf(layout, vhost, queue.name))
           (backlogs.get(vhost) ?? backlogs.set(vhost, []).get(vhost)!).push(queue.name);
       }
     }
@@ -162,40 +195,41 @@ export class Transfers {
       for (const name of await this.#site.unconsumed(from, vhost, names))
         unconsumed.add(keyOf({ vhost, name }));
 
-    const sorted = { plain: [] as Group[], carried: new Map<Group, QueueName[]>(), waiting: [] as Group[] };
+    const sorted: Sorted = { plain: [], carried: new Map(), waiting: [], blocked: [] };
     for (const group of groups) {
+      const { vhost } = group;
       const carried: QueueName[] = [];
       let obstacle: Note | undefined;
-      for (const queue of queuesOf(group)) {
-        const [key, older] = [keyOf(queue), otherGate(queue)];
+      for (const { name, stream, autoDelete } of group.queues) {
+        const [key, gate] = [keyOf({ vhost, name }), gateOf(layout, vhost, name)];
         const depth = depths.get(key);
-        const canFollow =
-          older === to &&
-          depth &&
-          !depth.exclusive &&
-          (carries(queue.vhost) !== "none" || !hasBacklog(depth));
-        if (older !== undefined && !canFollow) {
+        if (stream || (gate?.first === from && gate.shut === to)) continue;
+        // The consumers of an auto-delete queue stay where it is shut, and hold its next messages.
+        const isHeld = depth?.exclusive || (autoDelete && depth?.unacked !== 0);
+        const isBehind = gate?.first === to && gate.shut === from;
+        if (
+          unconsumed.has(key) ||
+          (isBehind && depth && !isHeld && (carries(vhost) !== "none" || (!autoDelete && !hasBacklog(depth))))
+        ) {
+          if (this.refused.has(key)) obstacle = WAITS_FOR_GROUP;
+          carried.push({ vhost, name });
+        } else if (gate) {
           obstacle = {
-            note: `${describeQueue(queue)} has older messages on node ${wanted.name(older)}, so its group cannot change nodes yet`,
-            remedy: older === to ? "consume them, or drain with --move" : "consume or purge them",
+            note: `${describeQueue({ vhost, name })} has older messages on node ${wanted.name(gate.first)}, so its group cannot change nodes yet`,
+            remedy:
+              carries(vhost) === "none" ? "consume them, or drain with --move" : "consume or purge them",
           };
-        } else if (canFollow || unconsumed.has(key)) {
-          obstacle = this.refused.get(key) ?? obstacle;
-          carried.push(queue);
+          if (carries(vhost) === "all" && !depth?.exclusive)
+            sorted.blocked.push({ group, queue: name, gate });
         }
       }
-      if (obstacle) {
-        sorted.waiting.push(group);
-        for (const key of queuesOf(group).map(keyOf)) {
-          const waits =
-            this.refused.get(key) ?? (obstacle.note.startsWith("not moved") ? WAITS_FOR_GROUP : obstacle);
-          this.#report.notes.set(key, waits);
-        }
-      } else {
-        for (const queue of queuesOf(group)) this.#report.notes.delete(keyOf(queue));
-        if (carried.length > 0) sorted.carried.set(group, carried);
-        else sorted.plain.push(group);
+      for (const key of queuesOf(group).map(keyOf)) {
+        if (obstacle) this.#report.notes.set(key, this.refused.get(key) ?? obstacle);
+        else this.#report.notes.delete(key);
       }
+      if (obstacle) sorted.waiting.push(group);
+      else if (carried.length > 0) sorted.carried.set(group, carried);
+      else sorted.plain.push(group);
     }
     return sorted;
   }

@@ -91,9 +91,13 @@ export class Wanted {
   step(vhost: string | undefined, place: Place, destination = this.destination(vhost)): Step | undefined {
     if (destination === undefined) return undefined;
     const now = place.node ?? this.home;
-    if (now !== destination) return { kind: "hand over", from: now, to: destination };
-    const leaving = place.keys?.find(([, id]) => this.isDrained(vhost, id))?.[1];
-    if (leaving !== undefined) return { kind: "hand over", from: leaving, to: destination };
+    const leaving = [now, ...(place.keys ?? []).map(([, id]) => id)].filter((id) =>
+      this.isDrained(vhost, id),
+    );
+    // A node whose messages are carried goes first, since that leaves no gate to hold up the others.
+    const from =
+      leaving.find((id) => vhost !== undefined && this.carriesFrom(vhost, id)) ?? leaving[0] ?? now;
+    if (from !== destination) return { kind: "hand over", from, to: destination };
     const keys = this.#sharedKeys(vhost, place);
     return samePlace(place, { ...place, keys }) ? undefined : { kind: "share keys", keys };
   }
