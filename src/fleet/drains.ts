@@ -65,6 +65,7 @@ export async function drain(
         roster.change((record) => setMark(next ? moveHome(record, next.id!) : record, id, "draining", true));
       const what = `${vhost === undefined ? "" : `vhost ${JSON.stringify(vhost)} of `}node ${member.name}`;
       if (isNew) roster.journal.note("info", member.name, `an operator drains ${what}`);
+      if (move) roster.journal.note("info", member.name, `an operator moves the messages of ${what}`);
       await save(roster);
     },
   );

@@ -258,3 +258,23 @@ test("with a node down, rabbitmqadmin, RabbitMQ's UI and the metrics show the to
   await page.locator("a[href='#/queues']").first().click();
   await page.getByRole("row").filter({ hasText: "jobs" }).getByText("2,882").first().waitFor();
 }, 900_000);
+
+test("a purge leaves nothing, also once the dead node is back, and needs the caller's own permission", async () => {
+  const readyOn = async (node: Rabbit, vhost: string, queue: string) => {
+    const connection = await connect(`${node.url}/${vhost}`);
+    const { messageCount } = await (await connection.createChannel()).checkQueue(queue);
+    await connection.close();
+    return messageCount;
+  };
+  for (const path of ["/queues/bank/secret/contents", "/queues/bank/secret", "/vhosts/bank"])
+    expect((await api("DELETE", path, undefined, "clerk:secret")).status, path).toBeGreaterThan(400);
+  await rabbitmqadmin(port, "-V", "shop", "purge", "queue", "name=jobs");
+  await expect
+    .poll(() => read("/queues/shop/jobs"), { interval: 500 })
+    .toMatchObject({ messages: 0, messages_unavailable: 0 });
+
+  await c.start();
+  await warren.untilState("c", "up");
+  expect(await Promise.all([a, b, c].map((node) => readyOn(node, "shop", "jobs")))).toEqual([0, 0, 0]);
+  expect([await readyOn(c, "shop", "report"), await readyOn(b, "bank", "secret")]).toEqual([300, 7]);
+});

@@ -251,7 +251,7 @@ test("once the node is back, moving its messages makes the count fall, and is an
   await untilShown(page, "b", "draining");
   await press(page, "Move messages node b");
   await panel("Drain of node b").getByText("5 messages left · 15,578 moved").waitFor();
-  await panel("Events").getByText("Carrying messages from node b to node a").first().waitFor();
+  await panel("Events").getByText("An operator moves the messages of node b").first().waitFor();
   holder.ackAll();
   await untilShown(page, "b", "drained");
 });

@@ -13,6 +13,7 @@ import { isSummed, SummedRead } from "./reads.ts";
 import { isAt, type Target, targetOf } from "./target.ts";
 
 const MAX_CONNECTIONS = 1000;
+const MAX_SUMMED_READS = 256;
 /** For the bodies that are read here: a login, and the options of a get. */
 const MAX_FORM_BYTES = 64 * 1024;
 
@@ -25,9 +26,10 @@ export function createManagementListener(
   loopbackUsers: () => readonly string[],
   certificate?: ServerCertificate,
 ): Server {
+  const limited = limitReads();
   const server = createHttpServer((request, response) => {
     const barred = isLoopback(request.socket.remoteAddress ?? "") ? [] : loopbackUsers();
-    void serve(fleet, barred, request, response)
+    void serve(fleet, barred, limited, request, response)
       .catch((error: unknown) => refusal(503, "service_unavailable", `Warren: ${messageOf(error)}`))
       .then((answer) => {
         if (!answer) return;
@@ -45,6 +47,7 @@ export function createManagementListener(
 async function serve(
   fleet: Fleet,
   barred: readonly string[],
+  limited: ReturnType<typeof limitReads>,
   request: IncomingMessage,
   response: ServerResponse,
 ): Promise<Answer | void> {
@@ -72,12 +75,24 @@ async function serve(
   const others = fleet.apis().filter(({ home }) => !home);
   if (others.length > 0) {
     const home = fleet.management();
-    if (method === "GET" && isSummed(target)) return new SummedRead(target, caller, home, others).answer();
+    if (method === "GET" && isSummed(target))
+      return limited(() => new SummedRead(target, caller, home, others).answer());
     if (isGet) return getMessages({ caller, call, home, others }, target, form!);
     if (isClose(method, target))
       return closeConnections({ caller, call: { method, url }, home, others }, target.segments.length === 4);
   }
   return forward(fleet, caller, call, READS.has(method) || isLogin ? undefined : target, response);
+}
+
+/** Each holds every node's answer in memory. */
+function limitReads(): (read: () => Promise<Answer>) => Promise<Answer> {
+  let running = 0;
+  return async (read) => {
+    if (running >= MAX_SUMMED_READS)
+      throw new Error(`${MAX_SUMMED_READS} reads of counts are already under way`);
+    running++;
+    return read().finally(() => running--);
+  };
 }
 
 function isClose(method: string, target: Target): boolean {
