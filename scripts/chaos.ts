@@ -1,13 +1,14 @@
-/** Drops three nodes in rotation under two proxies, and accounts for every message. */
+/** Drops three nodes in rotation under two proxies while topology and users change, and accounts for every message. */
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { parseArgs } from "node:util";
 import { MiB } from "../src/support/units.ts";
 import { Ledger } from "../test/fleet/ledger.ts";
-import { Relay } from "../test/fleet/relay.ts";
-import { cleanup, startNodes, startWarren, until, type Warren } from "../test/support/index.ts";
+import { allUp, startBehindRelays } from "../test/fleet/relayed.ts";
+import { cleanup, startNodes, until, type Warren } from "../test/support/index.ts";
+import { Changes } from "./chaos-changes.ts";
 
-const KINDS = ["kill", "freeze", "cut"] as const;
+const KINDS = ["kill", "freeze", "cut", "cut of one proxy"] as const;
 /** A shorter run is over before the heap has reached its working size. */
 const FAULTS_TO_JUDGE_MEMORY = 60;
 const MEMORY_GROWTH_LIMIT = 1.2;
@@ -49,7 +50,6 @@ async function startTraffic(ledger: Ledger, proxies: Warren[]) {
       headers: (id) => ({ "x-warren-key": `k${id % 50}` }),
     });
   }
-  return setup;
 }
 
 /** Short-lived queues, which sync must neither restore nor wait for. */
@@ -68,55 +68,46 @@ async function churn(ledger: Ledger, url: string, signal: AbortSignal) {
 
 async function run() {
   const nodes = await startNodes(3);
-  const relays = await Promise.all(nodes.map((node) => Relay.to(node)));
-  const config = {
-    nodes: relays.map(({ entry }) => entry),
-    spread: [{ routingKey: "spread*", by: "message" }],
-  };
-  const proxies = await Promise.all([startWarren(config), startWarren(config)]);
-  const everywhere = (name: string, state: string) =>
-    Promise.all(proxies.map((proxy) => proxy.untilState(name, state)));
+  const config = { health: {}, spread: [{ routingKey: "spread*", by: "message" }] };
+  const proxies = [await startBehindRelays(nodes, config), await startBehindRelays(nodes, config)];
   const ledger = new Ledger();
-  const setup = await startTraffic(ledger, proxies);
+  await startTraffic(ledger, proxies);
+  const sides = await Promise.all(
+    proxies.map(async (proxy) => ({ proxy, channel: await ledger.channel(proxy.url) })),
+  );
+  const changes = new Changes(nodes);
   const churning = new AbortController();
   const churned = churn(ledger, proxies[1].url, churning.signal).catch((error) =>
     ledger.errors.push(error.message),
   );
-  const gapsMs = { kill: 0, freeze: 0, cut: 0 };
+  const gapsMs = Object.fromEntries(KINDS.map((kind) => [kind, 0]));
   const memory: number[][] = [[], []];
   let [done, ofHome] = [0, 0];
 
   try {
     for (; done < faults; done++) {
-      // The kinds shift by one each round, so that every node meets every kind.
-      const [node, relay, kind] = [
-        nodes[done % 3],
-        relays[done % 3],
-        KINDS[(done + Math.floor(done / 3)) % 3],
-      ];
+      // Three nodes and four kinds, so that every node meets every kind.
+      const [node, kind] = [nodes[done % nodes.length], KINDS[done % KINDS.length]];
+      const [changer, other] = Math.floor(done / KINDS.length) % 2 === 0 ? sides : sides.toReversed();
+      const cutOff = kind === "cut" ? sides : kind === "cut of one proxy" ? [changer] : [];
       const wasHome = (await agreedHome(proxies)) === node.name;
+      const round = await changes.prepare(done, changer, other);
       await ledger.flowing();
       ledger.longestGapMs = 0;
       if (kind === "kill") await node.kill();
       else if (kind === "freeze") node.freeze();
-      else relay.cut();
-      await everywhere(node.name, "down");
+      for (const { proxy } of cutOff) proxy.to[node.name].cut();
+      // The changes begin before any proxy has noticed.
+      await round.make();
+      await changer.proxy.untilState(node.name, "down");
       const home = await agreedHome(proxies);
-      // The node must learn of this binding before it takes publishes, or they come back unroutable.
-      await setup.bindQueue("spread", "orders", `round.${done}`);
-      await setup.unbindQueue("spread", "orders", `round.${done - 1}`);
       await ledger.flowing();
 
       if (kind === "kill") await node.start();
       else if (kind === "freeze") node.thaw();
-      else relay.heal();
-      await everywhere(node.name, "up");
-      const keys = (await node.api<any[]>("GET", "/queues/%2F/spread/bindings")).map(
-        (binding) => binding.routing_key,
-      );
-      if (keys.filter((key) => key.startsWith("round.")).join() !== `round.${done}`) {
-        throw new Error(`node ${node.name} is up with the bindings ${keys.join(", ")}`);
-      }
+      for (const { proxy } of cutOff) proxy.to[node.name].heal();
+      await allUp(...proxies);
+      await round.check();
       await ledger.flowing();
 
       ofHome += Number(wasHome);
@@ -146,6 +137,10 @@ async function run() {
   console.log(`faults         ${done} (${ofHome} of the home)`);
   console.log(`confirmed      ${ledger.confirmed}`);
   console.log(`lost           ${lost}`);
+  console.log(`misrouted      ${changes.misrouted}`);
+  console.log(
+    `brought back   ${changes.broughtBack} (messages and users; ${changes.unpromised} removals got 503)`,
+  );
   console.log(`duplicated     ${duplicated}`);
   console.log(`client errors  ${errors.length}`);
   console.log(`longest gap    ${KINDS.map((kind) => `${kind} ${gapsMs[kind].toFixed(0)} ms`).join(", ")}`);
@@ -155,7 +150,9 @@ async function run() {
     );
   }
   for (const error of errors.slice(0, 10)) console.error(error);
-  return done === faults && lost === 0 && errors.length === 0 && !grew;
+  return (
+    done === faults && lost + changes.misrouted + changes.broughtBack === 0 && errors.length === 0 && !grew
+  );
 }
 
 const passed = await run().finally(cleanup);

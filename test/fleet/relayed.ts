@@ -28,6 +28,8 @@ export async function startBehindRelays(nodes: Rabbit[], config: object = {}) {
   return Object.assign(await startProxy(file), { to, api, file });
 }
 
+export type RelayedProxy = Awaited<ReturnType<typeof startBehindRelays>>;
+
 export async function allUp(...proxies: Warren[]) {
   const states = async () => (await Promise.all(proxies.map((proxy) => proxy.nodes()))).flat();
   await until(async () => (await states()).every(({ state }) => state === "up")).catch(async (cause) => {

@@ -19,8 +19,7 @@ export function checkVersions(roster: Roster, contact: Contact, known: readonly 
     const { fences } = roster.fencesOf(contact.id!);
     if (!fences.get(roster.peers.self)?.held)
       fences.set(roster.peers.self, { held: false, why: "it was restored" });
-    // What it differs in is no edit that was made on it.
-    roster.deposed.remove(contact.id!);
+    contact.member.base = undefined;
     roster.journal.note(
       "warn",
       contact.name,

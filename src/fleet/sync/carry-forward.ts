@@ -21,6 +21,11 @@ export async function carryForward(
 ): Promise<boolean> {
   const deposed = roster.deposed.live.get(contact.id!);
   if (!deposed) return true;
+  // What an old disk differs in is no edit.
+  if (contact.restored) {
+    roster.deposed.remove(contact.id!);
+    return true;
+  }
   const { base } = contact.member;
   const { epoch, by = roster.peers.self } = deposed.value!;
   const fences = roster.fencesOf(contact.id!);

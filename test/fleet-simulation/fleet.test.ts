@@ -1,0 +1,14 @@
+import { expect, test } from "vitest";
+import { simulate } from "./simulation.ts";
+
+test(
+  "200 seeds of lost, slow and cut-off nodes and stalled proxies keep every promise",
+  { timeout: 600_000 },
+  async () => {
+    const runs: Record<string, number>[] = [];
+    for (let seed = 0; seed < 200; seed++) runs.push(await simulate(seed));
+    // The runs must have reached what the checks are about.
+    for (const counter of ["routed", "purged", "revoked"])
+      expect(runs.filter((run) => run[counter] > 0).length, counter).toBeGreaterThan(100);
+  },
+);
