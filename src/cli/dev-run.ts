@@ -81,6 +81,7 @@ function devConfig(
     admin: formatAddress(admin),
     ...(!isLoopback(admin.host) && { adminToken: randomBytes(16).toString("hex") }),
     nodes: cluster ? [entryOf(CLUSTER, nodes)] : nodes.map((node) => entryOf(node.name, [node])),
+    balance: "auto",
     // Both passwords are public, and --listen may be any address.
     loopbackUsers: ["guest", ADMIN.username],
     ...(tls && { tls: tls.config }),

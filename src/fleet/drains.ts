@@ -64,7 +64,7 @@ export async function drain(
       if (vhost === undefined)
         roster.change((record) => setMark(next ? moveHome(record, next.id!) : record, id, "draining", true));
       const what = `${vhost === undefined ? "" : `vhost ${JSON.stringify(vhost)} of `}node ${member.name}`;
-      if (isNew) roster.journal.note("info", member.name, `an operator drains ${what}`);
+      if (isNew) site.note("info", node, `an operator drains ${what}`);
       if (move) roster.journal.note("info", member.name, `an operator moves the messages of ${what}`);
       await save(roster);
     },
@@ -107,7 +107,7 @@ export async function undrain(
         if (to && name !== undefined) moves.report.clearMoved(to, name);
       if (vhost === undefined) roster.change((record) => setMark(record, id, "draining", false));
       const what = `${vhost === undefined ? "" : `vhost ${JSON.stringify(vhost)} of `}node ${member.name}`;
-      roster.journal.note("info", member.name, `an operator undrained ${what}`);
+      moves.site.note("info", node, `an operator undrained ${what}`);
       await save(roster);
     },
   );

@@ -146,7 +146,7 @@ class Story {
     await this.expect(() => !proxies.some(isShut), "every queue opens");
     this.phase = "over";
 
-    const events = proxies.flatMap((proxy) => proxy.fleet.events().map(({ message }) => message));
+    const events = fleet.events().map(({ message }) => message);
     const count = (pattern: RegExp) => events.filter((message) => pattern.test(message)).length;
     timeline.check(
       this.faulty || count(/order (was|may be) lost/) === 0,

@@ -17,8 +17,7 @@ afterEach(endTest);
 
 const busyGroups = async (proxy: Warren): Promise<{ name: string; node: string }[]> =>
   (await (await proxy.get("/api/fleet")).json()).groups;
-const logged = (pattern: RegExp) =>
-  proxies.flatMap(({ logs }) => logs.filter(({ msg }) => pattern.test(msg)));
+const logged = (pattern: RegExp) => proxies[0].logs.filter(({ msg }) => pattern.test(msg));
 
 test("unrelated queues are shared among the nodes in order, and groups that a binding joins come together", async () => {
   const [first, second] = proxies;

@@ -142,7 +142,11 @@ export class Drainer {
         ...(report.problem !== undefined && !isEmpty && { problem: report.problem }),
       };
       if (vhost !== undefined && progress.drained && !contact.drains.get(vhost)?.drained)
-        site.note("info", node, `node ${contact.name} holds nothing more of vhost ${JSON.stringify(vhost)}`);
+        this.#roster.journal.note(
+          "info",
+          contact.name,
+          `node ${contact.name} holds nothing more of vhost ${JSON.stringify(vhost)}`,
+        );
       if (this.#drained().includes(vhost)) contact.drains.set(vhost, progress);
     }
   }

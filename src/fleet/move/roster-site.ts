@@ -1,6 +1,8 @@
+import { z } from "zod";
 import type { Topology } from "../../core/fleet-view.ts";
 import type { QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
+import { abridge } from "../../support/text.ts";
 import { topologyOf } from "../definitions/reader.ts";
 import { sleep } from "../host.ts";
 import type { FleetEvent } from "../journal.ts";
@@ -21,6 +23,14 @@ const LOST_MS = 5000;
 const PASSING_MS = 30_000;
 /** A proxy that freezes in mid-move gives back what it had fetched after two or three of these. */
 const HEARTBEAT_S = 10;
+const EVENTS = "moves.event";
+const DETAILS_TOLD = 49;
+const event = z.object({
+  level: z.enum(["info", "warn", "error"]),
+  name: z.string().optional(),
+  message: z.string(),
+  details: z.array(z.string()),
+});
 const NO_GROUPS = { groups: [], byRoute: new Map(), queues: new Map() };
 
 export interface SiteOwner {
@@ -40,6 +50,11 @@ export class RosterSite implements Site {
   constructor(roster: Roster, owner: SiteOwner) {
     this.#roster = roster;
     this.#owner = owner;
+    // Only the mover sees a move happen, and people may be watching any proxy.
+    roster.peers.answer(EVENTS, (body) => {
+      const told = event.safeParse(body).data;
+      if (told) roster.journal.note(told.level, told.name, told.message, told.details);
+    });
   }
 
   nowMs(): number {
@@ -158,7 +173,14 @@ export class RosterSite implements Site {
   }
 
   note(level: FleetEvent["level"], node: string | undefined, message: string, details?: string[]): void {
-    this.#roster.journal.note(level, node && this.nameOf(node), message, details);
+    const name = node && this.nameOf(node);
+    this.#roster.journal.note(level, name, message, details);
+    this.#roster.peers.announce(EVENTS, {
+      level,
+      name,
+      message,
+      details: abridge(details ?? [], DETAILS_TOLD),
+    });
   }
 
   #queue({ vhost, name }: QueueName): GroupQueue | undefined {

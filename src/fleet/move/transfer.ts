@@ -103,23 +103,17 @@ export class Transfers {
     const queues = batch.flatMap(queuesOf).filter((queue) => !keys.has(keyOf(queue)));
     const went =
       batch.length > 0 &&
-      (await this.#carry(term, wanted, { from, to, change, scopes: batch, queues, carried: names }));
+      (await this.#carry(term, { from, to, change, scopes: batch, queues, carried: names }));
     return {
       gone: went ? [...plain, ...batch] : plain,
       more: carried.size > 0 || (await this.#unblock(term, wanted, blocked)),
     };
   }
 
-  async #carry(term: Term, wanted: Wanted, handover: Handover): Promise<boolean> {
-    const { from, to, carried } = handover;
-    const [source, target] = [wanted.name(from), wanted.name(to)];
-    this.#site.note(
-      "info",
-      from,
-      `carrying messages from node ${source} to node ${target}`,
-      carried.map(describeQueue),
+  #carry(term: Term, handover: Handover): Promise<boolean> {
+    return this.carrying(handover.from, handover.to, handover.carried, () =>
+      this.#handovers.handOver(term, handover),
     );
-    return this.carrying(from, to, carried, () => this.#handovers.handOver(term, handover));
   }
 
   /** Shows that the queues are being carried, and remembers a refusal. Resolves to whether there was none. */
@@ -130,8 +124,14 @@ export class Transfers {
     work: () => Promise<void>,
   ): Promise<boolean> {
     const { notes } = this.#report;
-    for (const queue of queues)
-      notes.set(keyOf(queue), { note: `being carried to node ${this.#site.nameOf(to)}` });
+    const [source, target] = [from, to].map((node) => this.#site.nameOf(node));
+    this.#site.note(
+      "info",
+      from,
+      `carrying messages from node ${source} to node ${target}`,
+      queues.map(describeQueue),
+    );
+    for (const queue of queues) notes.set(keyOf(queue), { note: `being carried to node ${target}` });
     try {
       await work();
       return true;
