@@ -1,9 +1,12 @@
 /** Tries one node as the proxy would use it. */
 
 import { once } from "node:events";
+import { passiveDeclare } from "../amqp/passive.ts";
+import { findField } from "../amqp/tables.ts";
 import type { NodeAddress, NodeConfig } from "../config/config.ts";
-import { RECORD_NAME } from "../fleet/own.ts";
-import { connectSocket, grantAdvice, loginAdvice, shellWord, withAmqp } from "../fleet/rabbit/connect.ts";
+import { PEER_QUEUE_PREFIX, RECORD_NAME } from "../fleet/own.ts";
+import { type ByteChannel, ChannelClosed, LoginRefused, withChannel } from "../fleet/rabbit/byte-channel.ts";
+import { connectSocket, grantAdvice, shellWord } from "../fleet/rabbit/connect.ts";
 import { queueKey, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { Management, ManagementError } from "../fleet/rabbit/management.ts";
 import { Reader } from "../fleet/definitions/reader.ts";
@@ -48,7 +51,7 @@ export interface CheckedNode {
 
 interface Greeting {
   readonly version: string;
-  readonly cluster_name?: string;
+  readonly cluster_name: string | undefined;
 }
 
 interface BrokerOverview {
@@ -120,16 +123,21 @@ async function checkLogin(
 ): Promise<Greeting | undefined> {
   const where = formatAddress(address);
   try {
-    const greeting: Greeting = await withAmqp(
-      { node, address, purpose: "check" },
-      TIMEOUT_MS,
-      ({ connection }) => Promise.resolve(connection.serverProperties),
+    return await withChannel(
+      { host: SYSTEM, node, address },
+      { purpose: "check", ...QUICK },
+      async (channel) => {
+        const property = (name: string): string | undefined =>
+          findField(channel.serverProperties, name)?.value.toString();
+        const greeting = { version: property("version") ?? "", cluster_name: property("cluster_name") };
+        report.add("ok", `${where} is RabbitMQ ${greeting.version}, and lets "${node.username}" in`);
+        if (address === node.addresses[0]) await checkPeers(node, channel, report);
+        return greeting;
+      },
     );
-    report.add("ok", `${where} is RabbitMQ ${greeting.version}, and lets "${node.username}" in`);
-    return greeting;
   } catch (error) {
     const advice =
-      loginAdvice(error, node) ??
+      (error instanceof LoginRefused ? error.message : undefined) ??
       `does not complete an AMQP handshake (${messageOf(error)}): check that it is the node's ` +
         `${address.tls ? "AMQPS port, and whether it needs nodeTls.cert" : "plain AMQP port"}`;
     const isFarGuest = node.username === "guest" && !isLoopback(address.host);
@@ -140,6 +148,23 @@ async function checkLogin(
     );
     return undefined;
   }
+}
+
+async function checkPeers(node: NodeConfig, channel: ByteChannel, report: Report): Promise<void> {
+  const declare = {
+    ...passiveDeclare(`${PEER_QUEUE_PREFIX}check-${SYSTEM.randomId()}`),
+    passive: false,
+    exclusive: true,
+  };
+  if (!((await channel.attempt(declare, "queue.declare-ok")) instanceof ChannelClosed)) return;
+  report.add(
+    "warning",
+    `"${node.username}" may not declare queues, so proxies cannot meet on it: ${grantAdvice(node, node.vhost)}`,
+    [
+      "without peers, each proxy's status shows only itself, and suppresses only the duplicates that it saw itself",
+      "with several nodes, one that has missed a change cannot be caught up",
+    ],
+  );
 }
 
 async function checkManagement(

@@ -86,6 +86,9 @@ test("a file with a BOM, CRLF and comments logs in with a password that has @ / 
   expect(alone.about("node a")).toMatch(
     /lets "awkward" in[^]*WARN.*lacks permissions.*\n.*set_permissions -p \/ awkward/,
   );
+  expect(alone.about("node a")).toMatch(
+    /may not declare queues, so proxies cannot meet on it[^]*without peers/,
+  );
   expect(alone.code).toBe(0);
 
   const whole = await check(file("${URL}"), {

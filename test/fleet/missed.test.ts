@@ -60,6 +60,12 @@ test("what was purged, or deleted and declared again, while the home was away st
     /406.*node a is away, and may hold its messages/,
   );
 
+  const conditional = await proxy.api("DELETE", "/queues/%2F/kept?if-empty=true");
+  expect([conditional.status, await conditional.text()]).toEqual([
+    400,
+    expect.stringContaining("node a is away"),
+  ]);
+
   await proxy.restart("ready");
   const received = Object.fromEntries(queues.map((queue) => [queue, [] as string[]]));
   const after = (await open(proxy.url)).channel;

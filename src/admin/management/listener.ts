@@ -105,7 +105,7 @@ async function forward(
   call: Call,
   written: Target | undefined,
   response: ServerResponse,
-): Promise<void> {
+): Promise<Answer | void> {
   const edit =
     written &&
     (await fleet.edit({
@@ -113,6 +113,9 @@ async function forward(
       segments: written.segments.slice(1),
       ifEmpty: written.query.get("if-empty") === "true",
     }));
+  // Only a caller who may see the queue learns why.
+  if (edit?.refusal && (await caller.ask(edit.management, { method: "GET", url: call.url })).status === 200)
+    return refusal(400, "bad_request", `PRECONDITION_FAILED - ${edit.refusal}`);
   const answer = await caller.stream(edit?.management ?? fleet.management(), call);
   answer.body.on("error", () => {});
   try {

@@ -6,6 +6,7 @@ import { type Items, type Kind, KINDS, SHAPES, type Snapshot } from "../definiti
 import { bindingOf, declareOf, exchangeDelete, queueDelete } from "../definitions/methods.ts";
 import { compare, type Difference, isAccess, isLasting, isTopology, itemOf } from "../definitions/plan.ts";
 import { ChannelClosed } from "../rabbit/byte-channel.ts";
+import { countOverAmqp } from "../rabbit/depths.ts";
 import { type Management, path } from "../rabbit/management.ts";
 import { exchange } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
@@ -49,6 +50,8 @@ export interface Request {
 export interface Edit {
   /** The home's. */
   readonly management: Management;
+  /** Why the write must not be made, though the home would take it. */
+  readonly refusal?: string | undefined;
   /**
    * Resolves once every other node has the edit, or is fenced. `accepted` is false for a write that failed, and may
    * be half done. Throws a UserError if the caller must not be told that it succeeded.
@@ -102,7 +105,27 @@ export async function beginEdit(
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
     checkMajority(roster, home, revoked);
   };
-  return { management, finish };
+  return { management, finish, refusal: await whyNotEmpty(roster, home, request) };
+}
+
+/** The home checks its own copy of the queue. */
+async function whyNotEmpty(
+  roster: Roster,
+  home: Contact,
+  { method, segments, ifEmpty }: Request,
+): Promise<string | undefined> {
+  const [kind, vhost, name] = segments;
+  if (method !== "DELETE" || kind !== "queues" || segments.length !== 3 || !ifEmpty) return undefined;
+  for (const member of roster.members) {
+    if (member.contact === home || member.isNew || !roster.idOf(member) || roster.isDrained(member)) continue;
+    const queue = `queue '${name}' in vhost '${vhost}'`;
+    if (!member.contact)
+      return `${queue} may not be empty: node ${member.name} is away, and may hold its messages`;
+    // A count that fails must not tell a stranger anything. The node keeps the condition when it deletes.
+    const counts = await countOverAmqp(member.contact.endpoint, vhost!, [name!]).catch(() => undefined);
+    if (counts?.get(name!)?.ready) return `${queue} not empty`;
+  }
+  return undefined;
 }
 
 /** What comparing cannot show. */

@@ -5,6 +5,7 @@ import type { Endpoint } from "../host.ts";
 import { LOCK_QUEUE } from "../own.ts";
 import { CLASSIC } from "../peers/mailbox.ts";
 import { AmqpError, type ByteChannel, LoginRefused, withChannel } from "../rabbit/byte-channel.ts";
+import { grantAdvice } from "../rabbit/connect.ts";
 import { type Management, path } from "../rabbit/management.ts";
 
 const HEARTBEAT_S = 3;
@@ -37,6 +38,8 @@ export async function withLock<T>(
     withChannel(node.endpoint, options, async (channel) => {
       const declare = { ...passiveDeclare(LOCK_QUEUE), passive: false, exclusive: true, arguments: CLASSIC };
       await channel.call(declare, "queue.declare-ok").catch((error: AmqpError) => {
+        if (error.replyCode === 403)
+          throw new AmqpError(`${error.message}: ${grantAdvice(node.endpoint.node, vhost)}`);
         throw error.replyCode === 405 ? new LockTaken("another proxy is working on it") : error;
       });
       return work(channel);
