@@ -13,6 +13,7 @@ export interface Shape {
   channels: number;
   /** Pairs of a publishing and a consuming connection. */
   pairs: number;
+  persistent?: boolean;
 }
 
 export const USUAL = { sizeBytes: 1024, unconfirmed: 500, prefetch: 200, channels: 1, pairs: 1 };
@@ -65,10 +66,10 @@ export class Stream {
   private readonly pumps: (() => void)[] = [];
 
   private constructor(private readonly shape: Shape) {
-    const { queues, channels, sizeBytes } = shape;
+    const { queues, channels, sizeBytes, persistent } = shape;
     const count = Math.max(queues.length, channels);
     this.frames = Array.from({ length: count }, (_, index) =>
-      publishFrames(1 + (index % channels), queues[index % queues.length], sizeBytes),
+      publishFrames(1 + (index % channels), queues[index % queues.length], sizeBytes, persistent),
     );
   }
 

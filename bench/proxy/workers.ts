@@ -1,14 +1,23 @@
 /** What a second worker buys, when the workers are what is short of CPU. */
 
 import { startNode, startWarren, until } from "../../test/support/index.ts";
-import { declareQueues, Stream, USUAL } from "./loads.ts";
+import { declareQueues, Stream, streamOnce, USUAL } from "./loads.ts";
 import { interleave, printTable, ratio, spread } from "./report.ts";
 import { capToPartOfCore } from "./rig.ts";
 
 const QUEUES = ["one", "two"];
 /** Far less than a quarter of a core lets one worker carry all that a small machine's broker can. */
-const PARTS = [4, 64];
-const SHAPE = { ...USUAL, queues: QUEUES, pairs: 4, unconfirmed: 2000, prefetch: 1000 };
+const PARTS = [4, 24];
+/** Messages that cost the broker least. */
+const SHAPE = {
+  ...USUAL,
+  sizeBytes: 100,
+  persistent: false,
+  queues: QUEUES,
+  pairs: 4,
+  unconfirmed: 2000,
+  prefetch: 1000,
+};
 
 export async function twoWorkers(rounds: number, durationMs: number) {
   const node = await startNode();
@@ -17,6 +26,8 @@ export async function twoWorkers(rounds: number, durationMs: number) {
     const ready = () => warren.logs.filter(({ msg }) => msg === "worker ready").map(({ pid }) => pid);
     const pids = workers === 1 ? [warren.pid] : await until(() => ready().length === workers && ready());
     await declareQueues(warren, QUEUES);
+    // Under the cap, the compiler would take all the rounds to warm up.
+    await streamOnce(warren, SHAPE, 2 * durationMs, {});
     return (parts: number) => async () => {
       const stream = await Stream.open(warren, SHAPE);
       const lift = capToPartOfCore(pids, parts);

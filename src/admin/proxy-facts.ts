@@ -4,7 +4,8 @@ import type { ProxyRow } from "./proxies/proxies.ts";
 
 /** Tells a process from the others of its proxy. Empty for a proxy that is one process and was never upgraded. */
 export function processName(row: ProxyRow, all: readonly ProxyRow[]): string {
-  const isAlone = row.generation === 1 && all.every((other) => other === row || other.name !== row.name);
+  const isAlone =
+    row.generation === 1 && !row.retired && all.every((other) => other === row || other.name !== row.name);
   return isAlone ? "" : `generation ${row.generation}, worker ${row.worker}`;
 }
 

@@ -19,11 +19,12 @@ interface Load {
   ledger: Ledger;
   /** The CA's file, for an `amqps` URL. */
   ca?: string;
+  window?: number;
 }
 
-/** Each publishes until it has sent `count` and been told to `finish`, with at most `WINDOW` unconfirmed. */
+/** Each publishes until it has sent `count` and been told to `finish`, with at most `window` unconfirmed. */
 export const CLIENTS = {
-  async amqplib({ url, queue, count, ledger, ca }: Load) {
+  async amqplib({ url, queue, count, ledger, ca, window = WINDOW }: Load) {
     const fail = (error: unknown) => void ledger.errors.push(String(error));
     const connection = (await connect(url, { noDelay: true, ca: ca && readFileSync(ca) }))
       .on("error", fail)
@@ -31,7 +32,7 @@ export const CLIENTS = {
     const publisher = (await connection.createConfirmChannel()).on("error", fail);
     const consumer = (await connection.createChannel()).on("error", fail);
     await publisher.assertQueue(queue);
-    await consumer.prefetch(WINDOW);
+    await consumer.prefetch(window);
     await consumer.consume(queue, (message) => {
       if (!message) return fail("the consumer was cancelled");
       ledger.deliver(message.content.toString().trimEnd(), message.fields.redelivered);
@@ -53,11 +54,11 @@ export const CLIENTS = {
         },
       );
     };
-    for (let sent = 0; sent < WINDOW; sent++) publish();
+    for (let sent = 0; sent < window; sent++) publish();
     return { finish: () => void (finishing = true), close: () => connection.off("close", fail).close() };
   },
 
-  async pika({ url, queue, count, ledger, ca }: Load) {
+  async pika({ url, queue, count, ledger, ca, window = WINDOW }: Load) {
     const script = fileURLToPath(new URL("../clients/pika_failover.py", import.meta.url));
     const onLine = (line: string) => {
       const [event, subject, value] = line.split(" ");
@@ -67,7 +68,7 @@ export const CLIENTS = {
       else if (event === "finished") ledger.finished = true;
       else ledger.errors.push(line);
     };
-    const settings = [count, WINDOW, BODY_BYTES].map(String);
+    const settings = [count, window, BODY_BYTES].map(String);
     const { python, env } = await obtainPika();
     const query = ca ? `?ssl_options=${encodeURIComponent(JSON.stringify({ ca_certs: ca }))}` : "";
     const child = new Child([python, script, `${url}/%2F${query}`, queue, ...settings], { env, onLine });
@@ -81,7 +82,7 @@ export interface FailoverOptions {
   warren: Warren;
   nodes: Rabbit[];
   /** All run at once, through one kill. */
-  loads: { client: keyof typeof CLIENTS; queue: string; url?: string; ca?: string }[];
+  loads: { client: keyof typeof CLIENTS; queue: string; url?: string; ca?: string; window?: number }[];
   /** Runs under the load, before the kill. */
   beforeKill?: () => Promise<unknown>;
   count: number;

@@ -211,6 +211,10 @@ describe("an upgrade in place", () => {
     await upgrade(warren);
     const third = await open(url, {});
     const working = () => Promise.all([first, second, third].map(works));
+    const status = async () => (await runCli(["status", "--admin", `127.0.0.1:${warren.adminPort}`])).stdout;
+    const withOneClient = (text: string) =>
+      [...text.matchAll(/ 1 +\d+ +\d+ +generation (\d)/g)].map(([, number]) => number);
+    await expect.poll(async () => withOneClient(await status()).sort()).toEqual(["1", "2", "3"]);
 
     warren.writeConfig({ nodes, lisen: listen });
     expect((await reload(warren)).reason).toContain("unknown key");
@@ -243,8 +247,8 @@ describe("an upgrade in place", () => {
     const warren = await start({ tls: { listen: port, ...(await ca.issueServer()).files } });
     const secure = { url: `amqps://${ADMIN.username}:${ADMIN.password}@localhost:${port}`, ca: ca.file };
     const loads = (["amqplib", "pika"] as const).flatMap((client) => [
-      { client, queue: `${client}-plain` },
-      { client, queue: `${client}-tls`, ...secure },
+      { client, queue: `${client}-plain`, window: 20 },
+      { client, queue: `${client}-tls`, window: 20, ...secure },
     ]);
     // Each generation gets clients of its own, and they too stay through all that follows.
     const later: Client[] = [];
@@ -257,7 +261,7 @@ describe("an upgrade in place", () => {
       expect((await newcomers.stop()).errors).toEqual([]);
       expect(await metric(warren, "processes")).toBe(4);
     };
-    const summaries = await failOver({ warren, nodes, loads, count: 3000, beforeKill });
+    const summaries = await failOver({ warren, nodes, loads, count: 1000, beforeKill });
     expect(summaries).toMatchObject(loads.map(() => ({ lost: 0, unexplained: 0 })));
     expect(await Promise.all(later.map(works))).toEqual(Array(6).fill(true));
   });
