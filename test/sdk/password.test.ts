@@ -1,8 +1,11 @@
 import { createHmac } from "node:crypto";
+import { renameSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { inspect } from "node:util";
 import { beforeAll, expect, test } from "vitest";
 import { connect } from "../../src/sdk/index.ts";
-import { type Rabbit, startNode, startWarren, until } from "../support/index.ts";
+import { type Rabbit, startNode, startWarren, tempDir, until } from "../support/index.ts";
+import { TestWorker } from "../worker/harness.ts";
 import { errorOf, freshName, open, startRelay } from "./support.ts";
 
 const KEY = "a signing key of thirty-two bytes";
@@ -59,6 +62,45 @@ test.concurrent.for(["a broker", "Warren"])(
     await mq.close();
   },
 );
+
+test.concurrent("a worker renews the token of --password-file in place", async () => {
+  const dir = tempDir();
+  const save = (text: string) => {
+    writeFileSync(join(dir, "next"), `${text}\n`);
+    renameSync(join(dir, "next"), join(dir, "token"));
+  };
+  // Short-lived ones, until the worker has logged in with one.
+  const [queue, out] = [freshName(), freshName()];
+  let last = token(8);
+  save(last.text);
+  const args = [
+    "--url",
+    asApp(node.url),
+    "--password-file",
+    "token",
+    "--publish",
+    out,
+    "--log-level",
+    "debug",
+  ];
+  const worker = new TestWorker([queue, ...args, "--", "cat"], dir, {});
+  await until(
+    () => {
+      save((last = token(8)).text);
+      return worker.logged({ msg: "started" })[0];
+    },
+    { intervalMs: 250 },
+  );
+  save(token(3600).text);
+  await until(() => Date.now() > (last.exp + 1) * 1000);
+  await (await open({ url: node.url })).mq.sendMessage(queue, "x");
+  await worker.untilLogged({ outcome: "handled" });
+  expect(worker.logged({ level: "warn" })).toEqual([]);
+  expect(worker.logged({ msg: "password-renewed" }).map(({ role }) => role)).toEqual(
+    expect.arrayContaining(["send", "consume"]),
+  );
+  expect(await worker.stop()).toBe(0);
+});
 
 test("each new connection asks again", async () => {
   const relay = await startRelay(node);
