@@ -11,7 +11,8 @@ export function addCheck(program: Command): void {
     .summary("check a config and try its nodes")
     .description(
       "Validate a config, then try each node's AMQP port, management API, login, permissions, version " +
-        "and drift. It changes nothing, and exits with 1 if anything fails.",
+        "and drift. For a node that has not joined, list what would be copied and translated. " +
+        "It changes nothing, and exits with 1 if anything fails.",
     )
     .requiredOption("-c, --config <file>", "the YAML config")
     .option("--offline", "check only the config and its files")

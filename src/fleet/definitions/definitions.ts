@@ -138,7 +138,9 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     content: (row) => row["value"],
     path: (row) => path`/parameters/${row.component}/${row.vhost}/${row.name}`,
     label: (row) => inVhost(`${row.component} parameter ${quote(row.name)}`, row),
-    skip: (row) => row.component === "operator_policy" && isProviders(row.name),
+    // RabbitMQ 3 keeps a note of its own here while it deletes an exchange.
+    skip: ({ component, name }) =>
+      component === "exchange-delete-in-progress" || (component === "operator_policy" && isProviders(name)),
   },
   policies: {
     list: "/policies",
