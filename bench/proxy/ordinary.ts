@@ -46,7 +46,9 @@ export async function ordinaryLoads(rounds: number, durationMs: number) {
     ];
     rates.push([label, ...against("rate", direct, theirs, plain)]);
     cpus.push([label, ...against("proxy", theirs, plain)]);
-    console.error(`${label}: CPU ${cpus.at(-1)!.slice(1).join(" | ")}; rate ${rates.at(-1)!.slice(1).join(" | ")}`);
+    console.error(
+      `${label}: CPU ${cpus.at(-1)!.slice(1).join(" | ")}; rate ${rates.at(-1)!.slice(1).join(" | ")}`,
+    );
   }
   printTable("Ordinary loads: messages a second", rates);
   printTable("Ordinary loads: CPU per message, µs", cpus);
