@@ -67,6 +67,22 @@ test("after a broker has died, a publish waits out the election and is not sent 
   expect(lanesOf(stage, "basic.publish")).toHaveLength(1);
 });
 
+test.each([
+  ["failed consuming from quorum queue 'jobs' in vhost '/': nodedown", 0],
+  ["failed consuming from quorum queue 'jobs' in vhost '/': noproc", 0],
+  ["something of the client's own making", 1],
+])("a broker's 541 closes the client only if no election explains it: %s", (text, closes) => {
+  const { stage, client } = moved([CONSUME]);
+  for (let tries = 1; tries <= 3; tries++) {
+    stage
+      .link("a")
+      .send(0, { name: "connection.close", replyCode: 541, replyText: `INTERNAL_ERROR - ${text}` });
+    stage.pass(2000);
+  }
+  expect(client.count("connection.close")).toBe(closes);
+  expect(stage.links.filter((link) => link.count("basic.consume") > 0)).toHaveLength(closes ? 2 : 5);
+});
+
 test("a nack during an election is tried again, and one that lasts reaches the client", () => {
   const { stage, client } = moved();
   client.send(1, publish("jobs"), 1);

@@ -1,3 +1,4 @@
+import type { CloseReason } from "../../amqp/refusal.ts";
 import type { ClusterView } from "../fleet-view.ts";
 import { ELECTIONS_MS } from "../limits.ts";
 
@@ -34,6 +35,17 @@ export class Brokers {
   /** The queues that a failed broker led may still be without a leader. */
   areElecting(nowMs: number): boolean {
     return nowMs - this.lostAtMs < ELECTIONS_MS;
+  }
+
+  /** A broker closes a whole connection with 541 when one of its channels cannot reach a queue's leader. */
+  blamesElection({ replyCode, replyText }: CloseReason, nowMs: number): boolean {
+    if (replyCode !== 541 || !this.isCluster) return false;
+    if (
+      /(quorum queue|stream).*\b(nodedown|noproc|timeout|no_more_servers_to_try|shutdown)\b/s.test(replyText)
+    )
+      return true;
+    // A channel that crashes gives no cause.
+    return replyText === "INTERNAL_ERROR" && this.areElecting(nowMs);
   }
 
   /** Brokers may still be sending to a leader that will never answer. Behind a balancer, nobody can tell. */

@@ -10,6 +10,7 @@ import {
   ATTACH_RETRY_MS,
   BACKGROUND_LOGINS,
   DENIED_FEATURES,
+  ELECTION_RETRY_MS,
   LINK_BREAKS,
   LINK_RETRY_MS,
   LOCKOUT_MS,
@@ -283,7 +284,8 @@ export class Links implements LinkOwner {
     attachment.usable = attachment.restored = false;
     if (this.released) return;
     const wasOpen = link.stage === "open";
-    const isFailure = !closeReason || isNodeFailure(closeReason, wasOpen);
+    const metElection = wasOpen && !!closeReason && node.brokers.blamesElection(closeReason, hub.nowMs);
+    const isFailure = !closeReason || metElection || isNodeFailure(closeReason, wasOpen);
     const hasOtherBroker = isFailure && node.brokers.isCluster && attachment.failingSinceMs === undefined;
     this.failing(attachment, toText(cause), hasOtherBroker || (wasOpen && !closeReason) ? 0 : LINK_RETRY_MS);
 
@@ -299,6 +301,8 @@ export class Links implements LinkOwner {
       attachment.broke = true;
       attachment.breaks = hub.nowMs - attachment.brokeAtMs < ATTACH_MS ? attachment.breaks + 1 : 1;
       if (attachment.breaks === 1) attachment.brokeAtMs = hub.nowMs;
+      // Every broker would say the same until there is a leader, and the tries must outlast that.
+      if (metElection) attachment.retryAtMs = hub.nowMs + attachment.breaks * ELECTION_RETRY_MS;
       if (attachment.breaks < LINK_BREAKS) return;
       this.giveUp(
         node,
