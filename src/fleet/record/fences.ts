@@ -34,7 +34,7 @@ export class Fences {
   /** Says which of those two was full. */
   readonly overflow: Table<true>;
   /** By proxy. Each is written to the node before any other sees it, so a node that lacks one has an old disk. */
-  readonly versions: Table<true>;
+  readonly versions: Table<string>;
 
   constructor(shared: Shared, node: string) {
     this.fences = shared.table(`fences/${node}`);

@@ -9,7 +9,9 @@ const MAX_VERSIONS = 8;
 
 export function versionsOf(roster: Roster, id: string): Row[] {
   const { versions } = roster.fencesOf(id);
-  return [...versions.live].map(([proxy, entry]) => [versions.name, proxy, entry]);
+  // When two proxies found a fleet at once, what was written under the id that loses cannot be read again.
+  const own = [...versions.live].filter(([, { value }]) => value === roster.record!.fleet);
+  return own.map(([proxy, entry]) => [versions.name, proxy, entry]);
 }
 
 /** `known` is from before the node was read. */
@@ -35,7 +37,9 @@ export async function renewVersion(roster: Roster, contact: Contact): Promise<vo
   const fences = roster.fencesOf(contact.id!);
   if (contact.versionedAt === changeCount || contact.stage !== "admitted" || fences.isFenced) return;
   const { versions } = fences;
-  const rows: Row[] = [[versions.name, peers.self, { stamp: shared.nextStamp(), value: true }]];
+  const rows: Row[] = [
+    [versions.name, peers.self, { stamp: shared.nextStamp(), value: roster.record!.fleet }],
+  ];
   await contact.store.write(roster.record!.fleet, rows);
   shared.merge(rows);
   contact.versionedAt = changeCount;
