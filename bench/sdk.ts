@@ -9,7 +9,8 @@ import type * as Sdk from "../src/sdk/index.ts";
 import { redisServer } from "../test/sdk/support.ts";
 import { cleanup, startNode } from "../test/support/index.ts";
 
-const TARGET_RATIO = 0.85;
+const TARGET_RATIO = 0.9;
+const REDIS_TARGET_RATIO = 0.75;
 const STALL_MS = 10_000;
 const UNCONFIRMED = 500;
 const PREFETCH = 500;
@@ -128,7 +129,7 @@ try {
     },
   ]);
   console.table(Object.fromEntries(rows));
-  if (rates[2] / best < TARGET_RATIO) process.exitCode = 1;
+  if (rates[2] / best < TARGET_RATIO || rates[3] / best < REDIS_TARGET_RATIO) process.exitCode = 1;
 } finally {
   await cleanup();
 }
