@@ -173,14 +173,14 @@ test("a drain says what it waits for, is read oldest first, and keeps order when
   expect(await cli(second, "drain", "a", "--vhost", vhost, "--move")).toMatchObject(done);
   await idle.consume(from, "idle", { prefetch: 500 });
   expect(await idle.finish()).toEqual(IN_ORDER);
-  const events = (await (await second.get("/api/events")).json()).map(({ message }) => message);
+  const events = async () => (await (await second.get("/api/events")).json()).map(({ message }) => message);
   for (const event of [
     /an operator drains vhost/,
     /carrying messages from node a to node b/,
     /handed 1 group over/,
     /holds nothing more/,
   ])
-    expect(events).toContainEqual(expect.stringMatching(event));
+    await expect.poll(events).toContainEqual(expect.stringMatching(event));
 });
 
 test("a consumer that arrives while its backlog is being carried gets it in order", async () => {

@@ -120,7 +120,7 @@ export class Mover {
         (name) => `vhost ${JSON.stringify(name)}`,
       );
       const what = `${gone.length} ${gone.length === 1 ? "group" : "groups"}`;
-      if (names.length > 0)
+      if (gone.length > 0)
         site.note(
           "info",
           from,
