@@ -41,14 +41,6 @@ export class QueueIndex {
     return this.consumersOf(client.vhost, queue).some(({ channel }) => channel.client === client);
   }
 
-  /** Whether a consumer may still be handed a message from the node. */
-  runsOn(vhost: string, queue: string, node: Node): boolean {
-    return this.consumersOf(vhost, queue).some(({ places, parked }) => {
-      const place = places.get(node);
-      return (place?.seat && !place.holdsBack) || parked.toArray().some(({ lane }) => lane.node === node);
-    });
-  }
-
   /**
    * The consumers of an auto-delete queue cannot stand by in the proxy. If it has a single active consumer, they
    * take their seats in one order everywhere, so that each node chooses the same.
