@@ -4,7 +4,7 @@ import { mkdirSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { run } from "../src/dev/child.ts";
-import { endTest, recordOn } from "../test/fleet/harness.ts";
+import { endTest } from "../test/fleet/harness.ts";
 import { Ledger } from "../test/fleet/ledger.ts";
 import { Relay } from "../test/fleet/relay.ts";
 import { allUp } from "../test/fleet/relayed.ts";
@@ -55,7 +55,6 @@ async function main() {
   };
 
   await serving("both old, through the home's failure", proxies, loseHome);
-  console.log("their record:", JSON.stringify(await recordOn(nodes[0])));
   for (const [index, proxy] of proxies.entries()) {
     await serving(`the other proxy, while proxy ${index + 1} is upgraded`, [proxies[1 - index]], async () => {
       await proxy.stop();

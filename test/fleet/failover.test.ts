@@ -120,14 +120,14 @@ test("a fanout subscriber on another proxy misses no message while a node rejoin
   const publishing = await startProxy({ nodes: [a, relays[0].entry], spread });
   const subscribing = await startProxy({ nodes: [a, relays[1].entry], spread });
   const ledger = newLedger();
-  const queue = await ledger.subscribe(subscribing.url, "amq.fanout");
+  await ledger.subscribe(subscribing.url, "amq.fanout");
   await b.kill();
   relays[1].refuse();
   await Promise.all([publishing, subscribing].map((proxy) => proxy.untilState("b", "down")));
   await ledger.publish(publishing.url, { exchange: "amq.fanout", routingKey: "" }, 2);
 
   await b.start();
-  await until(async () => (await publishing.nodes())[1].reason.includes(queue));
+  await until(async () => (await publishing.nodes())[1].reason.includes("another proxy has fenced it"));
   await ledger.flowing();
   relays[1].heal();
   await publishing.untilState("b", "up");

@@ -1,3 +1,4 @@
+import { readFileSync } from "node:fs";
 import { request } from "undici";
 import { afterEach, beforeAll, describe, expect, test, vi } from "vitest";
 import { startService } from "../../src/cli/service.ts";
@@ -80,6 +81,25 @@ describe("starting", () => {
       expect(fleet.home()).toBe("b");
     },
   );
+
+  test("a record that 0.1.0 wrote opens whole, and keeps its format", async () => {
+    const written = JSON.parse(readFileSync(new URL("fixtures/record-0.1.0.json", import.meta.url), "utf8"));
+    const values = [a, b, c].map(({ name }, index) => ({
+      ...written,
+      node: written.nodes[index].id,
+      brokers: [`${name}@localhost`],
+    }));
+    for (const [index, node] of [a, b, c].entries())
+      await node.api("PUT", "/global-parameters/warren", { value: values[index] });
+    const fleet = await startFleet([a, b, c]);
+    await fleet.allUp();
+    expect(fleet.home()).toBe("b");
+    expect(fleet.views.at(-1)!.nodes.map(({ id }) => id)).toEqual(written.nodes.map(({ tag }) => tag));
+    // A loaded machine may have made a node stale for a moment.
+    const withoutCounts = (record: object) =>
+      JSON.parse(JSON.stringify(record).replaceAll(/"count":\d+/g, '"count":0'));
+    await expect.poll(async () => withoutCounts(await recordOn(a))).toEqual(withoutCounts(values[0]));
+  });
 
   test("a stale node alone does not serve until it is promoted", async () => {
     const { fleet, toA, toB } = await startPair(a, b);

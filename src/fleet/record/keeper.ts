@@ -114,7 +114,7 @@ async function exchangeOnce(roster: Roster, contact: Contact): Promise<boolean> 
       const [moment, registration] = [roster.lease.now(), roster.registry.own];
       const found = await read(contact);
       if (found.kind === "record" && (!contact.id || agreed.get(found) !== roster.record)) {
-        await defendHome(roster, found.record);
+        await defendHome(roster, found.record, contact.id === undefined);
         if (contact.signal.aborted) throw new ManagementError(`node ${contact.name} went down`);
         absorb(roster, contact, found);
       }
@@ -212,10 +212,11 @@ export function identify(roster: Roster, contact: Contact, record: FleetRecord):
  * epoch. It knows more, and takes the home, unless definitions have changed since this proxy started:
  * clients that are connected now would never declare theirs again.
  */
-async function defendHome(roster: Roster, theirs: FleetRecord): Promise<void> {
+async function defendHome(roster: Roster, theirs: FleetRecord, hasJustReturned: boolean): Promise<void> {
   const { source, record, blind } = roster;
   if (!source?.id || !blind?.definitions || record?.fleet !== theirs.fleet) return;
-  if (!has(reconcile(record, theirs), source.id, "diverged")) return;
+  const joined = reconcile(record, theirs);
+  if (!has(joined, source.id, "diverged") && !(hasJustReturned && joined.home.node !== source.id)) return;
   const now = await source.reader.snapshot();
   const steps = plan(now, blind.definitions, { login: source.member.config.username, diverged: false });
   if (roster.blind !== blind || roster.source !== source || steps.every(({ action }) => action === "keep"))

@@ -98,10 +98,9 @@ export async function beginEdit(
     );
     const { unsynced, homeTrouble } = await flush(roster, home, revoked.length > 0);
     const takers = roster.contacts().filter(({ member }) => !unsynced.includes(member));
-    await tell(
-      differences.flatMap((difference) => changeOf(difference, is, request)),
-      takers,
-    );
+    // With no difference there is nothing that a node could have missed.
+    const made = differences.flatMap((difference) => changeOf(difference, is, request));
+    if (differences.length > 0 || roster.source !== home) await tell(made, takers);
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
     checkMajority(roster, home, revoked);
   };

@@ -132,8 +132,8 @@ export class Joiner {
       const { drift } = await this.#converge(source, notBefore);
       const refusals = drift.filter(({ effect, access }) => effect === "differs" && access);
       if (refusals.length > 0) return this.#differs(refusals);
-      await attach(roster, contact);
     }
+    if (contact.stage === "detached" || contact.stage === "attaching") await attach(roster, contact);
     return this.#verify(
       source,
       contact.stage === "admitted" ? notBefore : roster.clock.nowMs(),
