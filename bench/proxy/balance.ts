@@ -7,7 +7,7 @@ import { startPikaSequences } from "../../test/fleet/pika-sequences.ts";
 import { startNode, startNodes, startWarren, until, type Warren } from "../../test/support/index.ts";
 import { declareQueues, inParallel, Stream, USUAL } from "./loads.ts";
 import { interleave, printTable, ratio, spread } from "./report.ts";
-import { capToQuarterCore } from "./rig.ts";
+import { capToPartOfCore } from "./rig.ts";
 
 const WATCH_MS = 300_000;
 const moves = ({ logs }: Warren) => logs.filter(({ msg }) => / moved from node /.test(msg)).length;
@@ -66,7 +66,10 @@ export async function balancedScaleOut(rounds: number, durationMs: number) {
     await declareQueues(warren, queues);
     const capped = async (forMs = durationMs) => {
       const stream = await Stream.open(warren, { ...USUAL, queues, unconfirmed: 2000, prefetch: 100 });
-      const lift = capToQuarterCore(members.map(({ pid }) => pid));
+      const lift = capToPartOfCore(
+        members.map(({ pid }) => pid),
+        4,
+      );
       const result = await stream.measure(forMs, {}).finally(lift);
       await stream.close();
       return result;
@@ -76,7 +79,7 @@ export async function balancedScaleOut(rounds: number, durationMs: number) {
   // The groups find their nodes under the same load and cap.
   await three.capped(25_000);
   const results = await interleave(rounds, { one: () => one.capped(), three: () => three.capped() });
-  printTable("Thirty unrelated queues, 1 KiB messages a second, each node capped at a quarter of a core", [
+  printTable("Thirty unrelated queues, 1 KiB messages a second, each node capped at 1/4 of a core", [
     ["1 node", "3 nodes", "3 ÷ 1", "Moves"],
     [
       spread(results.one.rate),
