@@ -23,6 +23,8 @@ export class Seat implements Source {
   private readonly seats: LaneSeats;
   private mustLeave = false;
   private fillByMs = 0;
+  /** Its first deliveries follow `consume-ok`, however long that took, so only silence after it counts. */
+  private liveAtMs = 0;
 
   constructor(place: Place, seats: LaneSeats, tag: string, share: number, nowMs: number) {
     this.place = place;
@@ -50,6 +52,7 @@ export class Seat implements Source {
       if (call.reply) consumer.cursor?.seated(node, method);
       // It was no stream after all, but a queue of messages that had been in one.
       else if (call.refusal?.replyCode === 406 && !namesOffset(consumer.method)) consumer.cursor = undefined;
+      this.liveAtMs = this.place.consumer.channel.hub.nowMs;
       if (!call.reply) this.end();
       else if (this.state === "starting") this.state = "live";
       if (this.mustLeave) this.leave();
@@ -67,7 +70,7 @@ export class Seat implements Source {
       this.fillByMs = nowMs + FILL_MS;
     }
     if (this.state !== "filling") return;
-    const isQuiet = nowMs - Math.max(this.place.deliveredAtMs, this.takenAtMs) > QUIET_MS;
+    const isQuiet = nowMs - Math.max(this.place.deliveredAtMs, this.liveAtMs) > QUIET_MS;
     if (this.share === 0 || this.unsettled >= this.share || isQuiet || nowMs >= this.fillByMs) this.leave();
   }
 
