@@ -53,15 +53,23 @@ async function startBrokers() {
 
 async function run() {
   const { brokers, cuts } = await startBrokers();
-  const warren = await startWarren({ nodes: [nodeEntry(brokers, "cluster")] });
+  const config = { nodes: [nodeEntry(brokers, "cluster")] };
+  const proxies = await Promise.all([startWarren(config), startWarren(config)]);
   const untilUsed = (index: number, used: boolean) =>
-    until(async () => (await warren.nodes())[0].brokers[index].alive === used, {
-      what: `${brokers[index].name} is ${used ? "used" : "left"}`,
-    });
+    until(
+      async () =>
+        (await Promise.all(proxies.map((proxy) => proxy.nodes()))).every(
+          ([node]) => node.brokers[index].alive === used,
+        ),
+      {
+        what: `${brokers[index].name} is ${used ? "used" : "left"}`,
+      },
+    );
   const queues = await declareQuorumQueues(brokers);
   const ledger = new Ledger();
-  for (const queue of queues) await ledger.consume(warren.url, queue);
-  for (const queue of queues) await ledger.publish(warren.url, { routingKey: queue });
+  for (const { url } of proxies) for (const queue of queues) await ledger.consume(url, queue);
+  for (const [index, queue] of queues.entries())
+    await ledger.publish(proxies[index % 2].url, { routingKey: queue });
   const worst = Object.fromEntries(kinds.map((kind) => [kind, { gapMs: 0, waitMs: 0 }]));
   let done = 0;
 
@@ -96,7 +104,7 @@ async function run() {
       console.error(`${done + 1}: ${kind} ${broker.name}; ${figures}`);
     }
   } catch (error) {
-    console.error(error, warren.child.output);
+    console.error(error, ...proxies.map(({ child }) => child.output));
   }
   const { lost, duplicated, errors } = await ledger.finish();
   const each = (key: "gapMs" | "waitMs") =>
@@ -109,7 +117,7 @@ async function run() {
   console.log(`longest gap    ${each("gapMs")}`);
   console.log(`all delivered  ${each("waitMs")} (from the fault, with the broker still away)`);
   for (const error of errors.slice(0, 10)) console.error(error);
-  return done === faults && lost === 0 && errors.length === 0;
+  return done === faults && lost === 0 && duplicated === 0 && errors.length === 0;
 }
 
 const passed = await run().finally(cleanup);

@@ -1,4 +1,4 @@
-/** npm run bench -- [--only ordinary,side-by-side,get,scale-out,balance,settling,grouping,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
+/** npm run bench -- [--only ordinary,side-by-side,get,stamps,scale-out,balance,settling,grouping,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
 
 import { writeFileSync } from "node:fs";
 import { arch, availableParallelism, totalmem } from "node:os";
@@ -10,6 +10,7 @@ import { ordinaryLoads } from "./ordinary.ts";
 import { polling } from "./polling.ts";
 import { drawChart } from "./report.ts";
 import { sideBySide } from "./side-by-side.ts";
+import { stamps } from "./stamps.ts";
 import { twoWorkers } from "./workers.ts";
 
 const { values } = parseArgs({
@@ -25,6 +26,7 @@ const parts = {
   ordinary: () => ordinaryLoads(rounds, durationMs),
   "side-by-side": async () => writeFileSync(values.chart, drawChart(await sideBySide(rounds, durationMs))),
   get: () => polling(rounds, durationMs),
+  stamps: () => stamps(rounds, durationMs),
   "scale-out": () => scaleOut(rounds, durationMs),
   balance: () => balancedScaleOut(rounds, durationMs),
   settling,

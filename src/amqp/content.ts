@@ -17,7 +17,8 @@ import {
 import { type Method, encodeMethod } from "./methods.ts";
 import { type Field, findField } from "./tables.ts";
 
-const FLAGS_OFFSET = PAYLOAD_OFFSET + 12;
+export const BODY_SIZE_OFFSET: number = PAYLOAD_OFFSET + 4;
+export const FLAGS_OFFSET: number = PAYLOAD_OFFSET + 12;
 const CONTENT_TYPE = 0x8000;
 const CONTENT_ENCODING = 0x4000;
 const HEADERS = 0x2000;
@@ -25,6 +26,8 @@ const DELIVERY_MODE = 0x1000;
 const PRIORITY = 0x0800;
 const CORRELATION_ID = 0x0400;
 const REPLY_TO = 0x0200;
+const TIMESTAMP = 0x0040;
+export const CLUSTER_ID = 0x0004;
 
 /** Where the headers property is, or would be, in the header frame at `header`. */
 function headersOffset(bytes: Buffer, header: number, flags: number): number {
@@ -66,6 +69,20 @@ export function replyToOffset(bytes: Buffer, start: number): number {
   if (flags & PRIORITY) offset += 1;
   if (flags & CORRELATION_ID) offset += 1 + (bytes[offset] ?? 0);
   return offset + (bytes[offset] ?? 0) < frameEnd(bytes, header) - 1 ? offset : -1;
+}
+
+/** The offset of `cluster_id`, the last property, in the header frame at `header`. It is -1 if the frame is malformed. */
+export function clusterIdOffset(bytes: Buffer, header: number): number {
+  const flags = readShort(bytes, header + FLAGS_OFFSET);
+  const end = frameEnd(bytes, header) - 1;
+  let offset = headersOffset(bytes, header, flags);
+  if (flags & HEADERS) offset += 4 + readLong(bytes, offset);
+  if (flags & DELIVERY_MODE) offset += 1;
+  if (flags & PRIORITY) offset += 1;
+  for (let flag = CORRELATION_ID; flag > CLUSTER_ID && offset <= end; flag >>= 1) {
+    if (flags & flag) offset += flag === TIMESTAMP ? 8 : 1 + bytes[offset]!;
+  }
+  return offset <= end && offset + (flags & CLUSTER_ID ? 1 + bytes[offset]! : 0) === end ? offset : -1;
 }
 
 /** A copy of a message that has a `reply_to`, with another value there. */

@@ -155,6 +155,9 @@ export const configSchema = section({
       holdForMs: holdFor,
     }))
     .prefault({}),
+  duplicates: choice(["suppress", "deliver"])
+    .default("suppress")
+    .describe("Whether a message that a client has acked is kept from coming again after a failure."),
   loopbackUsers: z
     .array(z.string("a user name"), USERS)
     .optional()
@@ -163,6 +166,10 @@ export const configSchema = section({
     clientBytes: size.prefault("8M").describe("What is held for one client before it is slowed."),
     processBytes: size.prefault("512M").describe("The most memory for messages, over all clients."),
     messageBytes: size.prefault("128M").describe("The largest message body."),
+    duplicateBytes: size
+      .refine((bytes) => bytes <= 2 ** 30, "a size from 1K to 1G")
+      .prefault("32M")
+      .describe("What each process may use to remember acked messages."),
     connections: count.prefault(10_000).describe("The most clients at one time."),
     connectionsPerSecond: count.optional().describe("The most new clients in a second."),
   })

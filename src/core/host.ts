@@ -96,4 +96,6 @@ export interface Settings {
   /** Every byte of a message that is in memory, over all clients. */
   readonly processBytes: number;
   readonly messageBytes: number;
+  /** The memory of settled messages. Without it, nothing is stamped or suppressed. */
+  readonly duplicateBytes?: number;
 }

@@ -23,6 +23,7 @@ import { type Rule, compileRule, hashOf } from "./publish/placement.ts";
 import { Elections } from "./consume/elections.ts";
 import { QueueIndex } from "./consume/queue-index.ts";
 import { windDownClient } from "./client/shutdown.ts";
+import { Copies } from "./stamps/copies.ts";
 import { Stats } from "./stats.ts";
 import { Outbox } from "./wire.ts";
 
@@ -38,6 +39,7 @@ export class Hub implements ClientHub {
   readonly steering: Steering = new ClientSteering(this);
   readonly streams: Streams = new Streams(this);
   readonly queues = new QueueIndex();
+  readonly copies: Copies;
   readonly tallies = new Tallies();
   readonly elections: Elections = new Elections(this);
   readonly budget: Budget = new Budget(this);
@@ -68,11 +70,13 @@ export class Hub implements ClientHub {
     this.outbox = new Outbox(host);
     this.settings = settings;
     this.rules = settings.spread.map(compileRule);
+    this.copies = new Copies(this);
   }
 
   configure(settings: Settings): void {
     this.rules = settings.spread.map(compileRule);
     this.settings = settings;
+    this.copies.configure();
   }
 
   accept(transport: Transport, origin: Origin): Client {
@@ -156,6 +160,7 @@ export class Hub implements ClientHub {
     const forgotTransient = !previous && this.home && !this.survivors.has(this.home);
 
     for (const node of failed) this.pool.drop(node);
+    for (const node of failed) this.copies.doubt(node.seed);
     for (const client of this.clients) {
       this.guard(client, () => {
         if (forgotTransient && client.owned.hasTransient) {
@@ -266,6 +271,7 @@ export class Hub implements ClientHub {
     this.elections.tick();
     this.streams.tick();
     this.pool.tick();
+    this.copies.tick();
     this.budget.tick();
     this.shedder.tick();
   }

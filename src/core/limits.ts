@@ -135,3 +135,16 @@ export const REPAIR_WAIT_MS = 2000;
 export const NEW_NODE_RETRY_MS = 2000;
 /** A node may close a link once for each feature of a declare that it denies. */
 export const DENIED_FEATURES = 2;
+
+/** For the other proxies to say what they know of a suspect; and the same once one has failed to. */
+export const PEER_ANSWER_MS = 2000;
+export const SILENT_PEER_MS = 100;
+/** How often they are asked again about a copy that one of their clients holds. */
+export const PEER_RETRY_MS = 200;
+export const QUESTION_COPIES = 2000;
+/** A suspect waits this long for the client that holds its twin: half of RabbitMQ's consumer timeout. */
+export const TWIN_WAIT_MS: number = 15 * 60_000;
+/** One that a quorum queue has counted this often does not wait, lest a return spend its delivery limit. */
+export const SUSPECT_DELIVERIES = 3;
+/** Nothing is suppressed in a vhost for this long after its last shovel or upstream has gone. */
+export const RELAY_LINGER_MS: number = 60 * 60_000;

@@ -14,6 +14,8 @@ export class Stats {
   delivered = 0;
   /** Deliveries that clients acked, nacked or rejected. */
   settled = 0;
+  /** Deliveries that were dropped, since a client had already settled that copy. */
+  suppressed = 0;
   /** Parked messages given back for another consumer. */
   unparked = 0;
   clientsOpened = 0;

@@ -103,9 +103,9 @@ export class Wire {
     this.raw(encodeMethod(channel, method));
   }
 
-  /** Copies whole frames onto `channel`, and returns where in `buffer` they begin. */
-  frames(channel: number, bytes: Buffer, start: number, end: number): number {
-    const at = this.reserve(end - start);
+  /** Copies whole frames onto `channel`, and returns where in `buffer` they begin. The caller fills the room before them. */
+  frames(channel: number, bytes: Buffer, start: number, end: number, roomBytes = 0): number {
+    const at = this.reserve(roomBytes + end - start) + roomBytes;
     const buffer = this.buffer;
     bytes.copy(buffer, at, start, end);
     if (readShort(bytes, start + 1) !== channel) {

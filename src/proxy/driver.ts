@@ -13,13 +13,14 @@ import { parseAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
 import { Backlogs } from "./backlogs.ts";
 import { joinElections } from "./electorate.ts";
+import { suppressDuplicates } from "./duplicates.ts";
 import type { Machine } from "./machine.ts";
 import type { Dialect } from "../translation/dialect.ts";
 import { streamTraffic } from "./stream-traffic.ts";
 
 const POLL_MS = 20;
 
-export function settingsOf({ nodes, spread, loopbackUsers, health, limits }: Config): Settings {
+export function settingsOf({ nodes, spread, loopbackUsers, health, limits, duplicates }: Config): Settings {
   const { clientBytes, processBytes, messageBytes } = limits;
   const passesAddresses = nodes.some(({ proxyProtocol }) => proxyProtocol);
   return {
@@ -30,6 +31,7 @@ export function settingsOf({ nodes, spread, loopbackUsers, health, limits }: Con
     clientBytes,
     processBytes,
     messageBytes,
+    duplicateBytes: duplicates === "suppress" ? limits.duplicateBytes : 0,
   };
 }
 
@@ -42,6 +44,7 @@ export class Driver implements Host, Traffic {
   private readonly backlogs: Backlogs;
   private readonly logger: Log;
   private readonly machine: Machine;
+  private stopSuppressing: (() => void) | undefined;
   private cancelTick: (() => void) | undefined;
 
   constructor(config: Config, log: Log, machine: Machine) {
@@ -57,6 +60,7 @@ export class Driver implements Host, Traffic {
   }
 
   async start(): Promise<void> {
+    this.stopSuppressing = suppressDuplicates(this.hub.copies, this.fleet, this.machine.clock);
     this.tickAfter(this.clockMs());
     await this.fleet.start();
   }
@@ -78,6 +82,7 @@ export class Driver implements Host, Traffic {
     while (hub.clients.size + hub.pool.size > 0 && this.clockMs() < deadlineMs)
       await sleep(this.machine.clock, POLL_MS);
     this.cancelTick?.();
+    this.stopSuppressing?.();
     hub.destroy();
     await this.fleet.stop();
   }

@@ -265,6 +265,7 @@ export class ClientChannel {
       if (tag !== deliveryTag && !(multiple && tag < deliveryTag)) continue;
       this.unacked.delete(tag);
       if (consumer) consumer.unacked--;
+      if (outcome === "requeue") this.world.handedTo.delete(copy);
       if (outcome === "ack") this.world.ackedByClient.add(copy);
       if (outcome === "reject") this.world.rejectedByClient.add(copy);
     }
@@ -275,6 +276,10 @@ export class ClientChannel {
         ? { name: "basic.ack", ...fields }
         : { name: "basic.nack", ...fields, requeue: outcome === "requeue" },
     );
+  }
+
+  get hasLeft() {
+    return this.closing || this.client.state !== "open";
   }
 
   get isTransactional() {
@@ -365,6 +370,7 @@ export class ClientChannel {
       : (this.calls[0] as Method<"basic.get">);
     if (noAck) return;
     const copy = copyName(idIn(content.body), queue, content.properties);
+    world.handOut(idIn(content.body), copy, this);
     this.unacked.set(method.deliveryTag, { copy, queue, consumer });
     if (!consumer) return;
     const { prefetch } = consumer!;

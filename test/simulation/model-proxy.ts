@@ -24,6 +24,8 @@ export class ModelProxy implements Host {
     readonly name: string,
     first: ModelProxy | undefined,
   ) {
+    const duplicateBytes = world.random.weighted([[10, 1 << 16], [1, 500], [1, 0]]);
+    if (duplicateBytes < 1 << 16) world.mayForget = true;
     this.hub = new Hub(this, {
       spread: [{ routingKey: "spread", by: "message" }],
       loopbackUsers: [],
@@ -31,6 +33,7 @@ export class ModelProxy implements Host {
       clientBytes: world.random.pick([600, 1 << 23]),
       processBytes: 1 << 29,
       messageBytes: 1 << 20,
+      duplicateBytes,
     });
     this.hub.setFleet(fleet.view);
     this.seating = new Seating(world, this.hub, first?.seating);

@@ -50,6 +50,12 @@ export class Seating {
       const consumers = hub.queues.consumersOf("/", name);
       for (const { channel, parked, state, seats } of consumers) {
         if (channel.deliveries.globalPrefetch > 0) this.excused.add(channel);
+        // A twin that waits for another client is expected to be dropped, so no credit is kept for it.
+        if (
+          channel.deliveries.suspects["aside"].size > 0 ||
+          parked.toArray().some(({ hasWaited }) => hasWaited)
+        )
+          this.excused.add(channel);
         if (state !== "active" || !channel.writable || channel.consumers.retired) continue;
         world.check(
           type !== "quorum" || parked.length === 0 || this.excused.has(channel),

@@ -1,6 +1,8 @@
 /** Drives real cores with modelled clients, nodes, fleet and network. One seed is one run. */
 
+import { PEER_ANSWER_MS } from "../../src/core/limits.ts";
 import { ModelFleet } from "./model-fleet.ts";
+import { ModelPeers } from "./model-peers.ts";
 import { ModelProxy } from "./model-proxy.ts";
 import { QUEUES, World } from "./world.ts";
 
@@ -13,17 +15,20 @@ const COUNTERS = [
   "replayed",
   "delivered",
   "unparked",
+  "suppressed",
   "linksReused",
 ] as const;
 
 class Simulation {
   readonly world: World;
   private readonly fleet: ModelFleet;
+  private readonly peers: ModelPeers;
   /** The dead ones too, whose last bytes may still be on their way. */
   private readonly proxies: ModelProxy[] = [];
 
   constructor(seed: number, recording: boolean) {
     this.world = new World(seed, recording);
+    this.peers = new ModelPeers(this.world);
     this.fleet = new ModelFleet(this.world, {
       show: (view) => this.hubs.forEach((hub) => hub.setFleet(view)),
       isAttached: (node) => this.hubs.every((hub) => hub.isAttached(node)),
@@ -59,6 +64,7 @@ class Simulation {
   private addProxy() {
     const { world, fleet, proxies } = this;
     proxies.push(new ModelProxy(world, fleet, String.fromCharCode(80 + proxies.length), proxies[0]));
+    this.peers.join(proxies.at(-1)!);
   }
 
   private pickProxy() {
@@ -68,6 +74,8 @@ class Simulation {
   private replaceProxy(how: "kill" | "shutDown") {
     this.pickProxy()[how]();
     this.addProxy();
+    // The new one has not heard of earlier replays.
+    this.world.mayForget = true;
   }
 
   private tick(elapsedMs: number) {
@@ -77,11 +85,12 @@ class Simulation {
         for (const { endpoint } of node.connections) endpoint.write(HEARTBEAT);
     }
     for (const hub of this.hubs) hub.tick(elapsedMs);
+    this.peers.tick();
   }
 
   private deliverSome(share: number) {
     const { random } = this.world;
-    let delivered = false;
+    let delivered = this.peers.deliverSome(share);
     for (const proxy of this.proxies) {
       if (!proxy.isDead) proxy.hub.outbox.flush();
       proxy.sockets = proxy.sockets.filter(([near, far]) => !near.dead || !far.dead);
@@ -129,7 +138,7 @@ class Simulation {
 
   /** Runs with no faults until `isDone`, which must not take longer than Warren's own retries explain. */
   private settle(what: string, isDone: () => unknown, each = () => {}) {
-    const deadlineMs = this.world.nowMs + 4000;
+    const deadlineMs = this.world.nowMs + 4000 + (this.peers.isAsking ? PEER_ANSWER_MS : 0);
     for (let rounds = 0; ; rounds++) {
       each();
       let busy = this.deliverSome(1);
@@ -175,6 +184,7 @@ class Simulation {
     const { world, fleet, isDrained, ackAll } = this;
     this.storm();
     world.note("ALL FAULTS HEAL");
+    this.peers.lossRate = 0;
     for (const { seating, isDead } of this.proxies) if (!isDead) seating.change(false);
     for (const member of fleet.members) fleet.heal(member);
     for (const client of this.clients) client.readSlowly(false);
@@ -201,6 +211,7 @@ class Simulation {
         for (const id of unconfirmed.values()) world.mustArrive.delete(id);
     }
     world.checkNothingLost();
+    world.checkNothingRepeated();
     world.check(world.duplicates <= replayed, "there are more duplicates than replays");
     world.check(!world.steady || replayed === 0, "a publish was replayed with no fault");
     for (const id of world.steady ? world.repliesDue : []) {
@@ -221,7 +232,10 @@ class Simulation {
       const isBare = [...hub.clients].every(
         (client) => client.channels.size + client.heldBytes + client.storedBytes === 0,
       );
-      world.check(isBare && hub.queues.size + hub.heldBytes === 0, "state outlived its channel");
+      world.check(
+        isBare && hub.queues.size + hub.copies.size + hub.heldBytes === 0,
+        "state outlived its channel",
+      );
     }
     for (const client of this.openClients) client.close();
     this.settle("closing the clients", () => hubs.every((hub) => hub.clients.size + hub.pool.size === 0));

@@ -16,6 +16,9 @@ test("600 seeds of kills, freezes, cuts, alarms, drains, shutdowns and crossing 
     "exact count",
     "direct reply",
     "drain",
+    "suppressed",
+    "dropped on a peer's word",
+    "no duplicate through a fault",
     "closed by a shutdown",
     "proxy killed",
   ]) {

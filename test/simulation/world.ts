@@ -38,6 +38,13 @@ export interface Sent {
   moves: number;
 }
 
+export interface Holder {
+  /** Its acks may have been void, or it was closed before it knew. */
+  hasFailed: boolean;
+  isTransactional: boolean;
+  hasLeft: boolean;
+}
+
 export class World {
   readonly random: Random;
   readonly transcript: string[] = [];
@@ -59,6 +66,11 @@ export class World {
   readonly forbidden = new Set<string>();
   /** For each shared queue: the messages below this id may have been purged. */
   readonly purgedBelow = new Map<string, number>();
+  /** By `copyName`: the channel that last got it, unless that one gave it back. */
+  readonly handedTo = new Map<string, Holder>();
+  private readonly repeats: { copy: string; holder: Holder }[] = [];
+  /** A proxy died, was silent, or had too little memory, which allows a duplicate. */
+  mayForget = false;
   duplicates = 0;
   /** Channels that a node closed through no fault of their clients. */
   mishaps = 0;
@@ -142,6 +154,23 @@ export class World {
     if (this.messages[id].isReply) return;
     this.check(this.confirmedByNode.has(id), `message ${id} was confirmed, and by no node`);
     this.confirmed.add(id);
+  }
+
+  handOut(id: number, copy: string, holder: Holder) {
+    // It may have been on its way since before the channel closed and gave it back.
+    if (holder.hasLeft) return;
+    const earlier = this.handedTo.get(copy);
+    const isSettled = this.ackedByClient.has(copy) || this.rejectedByClient.has(copy);
+    const hasRoomForStamp = (this.messages[id].clusterId?.length ?? 0) < 255;
+    if (earlier && (isSettled || !earlier.hasLeft) && hasRoomForStamp) this.repeats.push({ copy, holder: earlier });
+    this.handedTo.set(copy, holder);
+  }
+
+  checkNothingRepeated() {
+    if (this.mayForget || this.mishaps > 0) return;
+    if (!this.steady) this.reach("no duplicate through a fault");
+    for (const { copy, holder } of this.repeats)
+      this.check(holder.hasFailed || holder.isTransactional, `message ${copy} was handed out twice`);
   }
 
   mayBePurged(id: number, queue: string) {

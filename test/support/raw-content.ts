@@ -7,7 +7,9 @@ export interface Properties {
   persistent?: boolean;
   priority?: number;
   replyTo?: string;
+  messageId?: string;
   timestamp?: bigint;
+  clusterId?: string;
 }
 
 export function uint(value: number | bigint, sizeBytes: number) {
@@ -28,7 +30,7 @@ export function table(values: Buffer | Record<string, unknown>): Buffer {
 }
 
 export function contentHeader(bodyBytes: number, properties: Properties) {
-  const { headers, persistent, priority, replyTo, timestamp } = properties;
+  const { headers, persistent, priority, replyTo, messageId, timestamp, clusterId } = properties;
   const parts: Buffer[] = [];
   let flags = 0;
   const add = (flag: number, ...bytes: Buffer[]) => {
@@ -39,7 +41,9 @@ export function contentHeader(bodyBytes: number, properties: Properties) {
   if (persistent) add(0x1000, Buffer.of(2));
   if (priority !== undefined) add(0x0800, Buffer.of(priority));
   if (replyTo) add(0x0200, Buffer.of(replyTo.length), Buffer.from(replyTo));
+  if (messageId) add(0x0080, Buffer.of(messageId.length), Buffer.from(messageId));
   if (timestamp) add(0x0040, uint(timestamp, 8));
+  if (clusterId !== undefined) add(0x0004, Buffer.of(clusterId.length), Buffer.from(clusterId));
   return Buffer.concat([uint(60, 2), uint(0, 2), uint(bodyBytes, 8), uint(flags, 2), ...parts]);
 }
 

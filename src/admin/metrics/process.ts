@@ -17,6 +17,7 @@ const COUNTERS: readonly (readonly [name: string, key: Counter, help: string])[]
   ["abandoned_publishes", "abandoned", "Unconfirmed publishes given up: refused, or no node came back."],
   ["deliveries", "delivered", "Messages delivered to clients."],
   ["settlements", "settled", "Deliveries that clients acked, nacked or rejected."],
+  ["duplicates_suppressed", "suppressed", "Deliveries dropped because a client had already settled them."],
   ["unparked_messages", "unparked", "Parked messages given back for another consumer."],
   ["clients_opened", "clientsOpened", "Clients that logged in."],
   ["clients_refused", "clientsRefused", "Clients refused during the AMQP handshake."],

@@ -16,6 +16,7 @@ import type { Node } from "../upstream/node.ts";
 import { EXCHANGE_OFFSET } from "../publish/placement.ts";
 import { Publisher } from "../publish/publisher.ts";
 import { Publish } from "../upstream/publish.ts";
+import { findStamp, removeStamp } from "../stamps/stamp.ts";
 import type { Transaction } from "./transaction.ts";
 import { returnStaleParked } from "../consume/parking.ts";
 
@@ -33,7 +34,7 @@ export class Channel implements LaneOwner {
   readonly number: number;
   readonly lanes = new Map<Node, Lane>();
   readonly publisher: Publisher;
-  readonly deliveries: Deliveries = new Deliveries(this);
+  readonly deliveries: Deliveries;
   readonly consumers: Consumers = new Consumers(this);
   readonly order: Order = new Order(this);
   transaction: Transaction | undefined;
@@ -62,6 +63,7 @@ export class Channel implements LaneOwner {
     this.client = client;
     this.number = number;
     this.publisher = new Publisher(hub, client, this);
+    this.deliveries = new Deliveries(this);
   }
 
   /** The client awaits an answer or a confirm. */
@@ -186,6 +188,8 @@ export class Channel implements LaneOwner {
     if (this.consumers.incomplete) this.consumers.reconcile();
     this.publisher.sendWaiting();
     this.order.release();
+    this.deliveries.receipts.advance();
+    if (this.deliveries.suspects.isDeciding) this.deliveries.suspects.advance();
     for (;;) {
       if (this.task && !this.step(this.task)) return;
       if (this.publisher.isWaiting) break;
@@ -268,12 +272,14 @@ export class Channel implements LaneOwner {
       this.stage = "winding";
       this.transaction?.rollback();
       consumers.endAll();
+      this.deliveries.end();
     }
     this.closingLanes = this.closingLanes.filter(
       (lane) => lane.state !== "gone" && lane.link.blocked === undefined && lane.node.isAwaited,
     );
     if (publisher.pending > 0 || (this.closingLanes.length > 0 && this.hub.nowMs < this.answerByMs)) return;
     this.stage = "gone";
+    this.deliveries.receipts.end();
     this.answerClose();
     this.client.channelEnded(this);
   }
@@ -308,11 +314,13 @@ export class Channel implements LaneOwner {
     for (const consumer of deliveries.congested) returnStaleParked(consumer);
     consumers.tick();
     if (this.hub.nowMs >= this.answerByMs) this.answerClose();
-    if (consumers.incomplete || !this.isIdle || this.order.isHolding) this.wake();
+    if (consumers.incomplete || !this.isIdle || this.order.isHolding || deliveries.suspects.isDeciding)
+      this.wake();
   }
 
   confirmed(lane: Lane, sequence: number, multiple: boolean, accepted: boolean): void {
     this.publisher.confirmed(lane, sequence, multiple, accepted);
+    this.deliveries.receipts.advance();
     if (this.task || this.stage !== "open" || this.order.isHolding) this.wake();
   }
 
@@ -324,7 +332,8 @@ export class Channel implements LaneOwner {
     const { frameMax, wire } = this.client;
     this.hub.stats.returned++;
     if (!this.writable) return;
-    const lent = bytes.subarray(start, end);
+    const stamp = findStamp(bytes, start);
+    const lent = bytes.subarray(stamp < 0 ? start : removeStamp(bytes, start, stamp), end);
     const message = lane.link.frameMax === frameMax ? lent : reframe(lent, frameMax);
     wire.message(this.number, message, 0, message.length);
   }
@@ -346,6 +355,7 @@ export class Channel implements LaneOwner {
       if (culprit.decisive) this.consumers.retired = true;
       else this.hub.disagree(lane.node, describeRefusal(culprit));
     } else if (!closeReason) {
+      this.hub.copies.doubt(lane.node.seed);
       this.publisher.reclaim(lane, lane.link.poisoned ? Infinity : 0);
     } else if (closeReason.classId === 0 && oldestIsParked) {
       // A consumer timeout over a message that the client never saw.

@@ -1,7 +1,9 @@
-import { frameEnd, writeLong } from "../../amqp/frames.ts";
+import { ARGUMENTS_OFFSET, frameEnd, writeLong } from "../../amqp/frames.ts";
 import { type Method, idOf } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { Delivery } from "../consume/deliveries.ts";
+import { QueueId } from "../stamps/copy.ts";
+import { findStamp, removeStamp } from "../stamps/stamp.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Lane } from "../upstream/lane.ts";
 import type { Node } from "../upstream/node.ts";
@@ -13,14 +15,47 @@ import { messageCount, queueNamed } from "./topology-methods.ts";
 
 const NO_MESSAGE = { name: "basic.get-empty", clusterId: "" } as const;
 
+interface Taken {
+  readonly lane: Lane;
+  readonly message: Buffer;
+  /** Undefined under `no_ack`. */
+  readonly delivery: Delivery | undefined;
+}
+
+export function* get(channel: Channel, method: Method<"basic.get">): Task<Method | undefined> {
+  const { hub, client, deliveries } = channel;
+  const { suspects } = deliveries;
+  while (!hub.stopping) {
+    const queue = queueNamed(channel, method);
+    const taken = yield* take(channel, method, queue);
+    if (!taken) break;
+    const { lane, delivery } = taken;
+    let { message } = taken;
+    const stamp = findStamp(message, 0);
+    const copy =
+      stamp < 0
+        ? undefined
+        : suspects.identify(new QueueId(client.vhost, queue), message, 0, ARGUMENTS_OFFSET, stamp);
+    if (stamp >= 0) message = message.subarray(removeStamp(message, 0, stamp));
+    if (delivery) delivery.copy = copy;
+    else if (suspects.dropsUnacked(copy)) continue;
+    if (delivery && !suspects.passes(copy)) {
+      const detained = suspects.detain(delivery, message);
+      while (!detained.outcome) yield;
+      if (detained.outcome === "withheld") continue;
+    }
+    deliveries.forwardGet(lane, message, delivery);
+    return undefined;
+  }
+  return NO_MESSAGE;
+}
+
 /**
  * Takes a message from one node. The others are asked only for the count, when theirs may have changed, and
  * always before the queue is called empty: another proxy may have published there.
  */
-export function* get(channel: Channel, method: Method<"basic.get">): Task<Method | undefined> {
-  const { hub, client, deliveries } = channel;
-  if (hub.stopping) return NO_MESSAGE;
-  const queue = queueNamed(channel, method);
+function* take(channel: Channel, method: Method<"basic.get">, queue: string): Task<Taken | undefined> {
+  const { hub, client } = channel;
   const tally = hub.tallies.of(client.vhost, queue);
   let delivery: Delivery | undefined;
   const noteOn = (node: Node): ((call: Call) => void) => {
@@ -62,7 +97,7 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task<Method
   }
   if (!source?.message || !holdsMessage(source)) {
     hub.tallies.forget(client.vhost, queue);
-    return NO_MESSAGE;
+    return undefined;
   }
 
   const { nodes } = hub;
@@ -76,8 +111,7 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task<Method
     if (messages > 0) tally.turn ??= node;
   }
   writeLong(source.message, frameEnd(source.message, 0) - 5, total);
-  deliveries.forwardGet(source.lane, source.message, delivery);
-  return undefined;
+  return { lane: source.lane, message: source.message, delivery };
 }
 
 /** Returns the nodes that may hold messages. Asking also renews every copy's `x-expires`. */

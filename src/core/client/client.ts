@@ -124,6 +124,10 @@ export class Client implements Peer, CommandSink {
     return this.channels.size;
   }
 
+  guard(work: () => void): void {
+    this.hub.guard(this, work);
+  }
+
   can(capability: string): boolean {
     return this.login!.can(capability);
   }

@@ -1,6 +1,7 @@
 import type { Method } from "../../amqp/methods.ts";
 import { Fifo } from "../../support/fifo.ts";
 import { REPLY_QUEUE } from "../publish/reply-address.ts";
+import { QueueId } from "../stamps/copy.ts";
 import type { Node } from "../upstream/node.ts";
 import type { Delivery } from "./deliveries.ts";
 import type { ConsumingChannel } from "./needs.ts";
@@ -48,6 +49,7 @@ export class Consumer {
   readonly method: Method<"basic.consume">;
   readonly tag: string;
   readonly queue: string;
+  readonly queueId: QueueId;
   readonly noAck: boolean;
   /** Direct replies use up no delivery tag. */
   readonly takesReplies: boolean;
@@ -75,6 +77,8 @@ export class Consumer {
   private hasPassedOne = false;
   /** Deliveries that the client has and has not settled. */
   unacked = 0;
+  /** Deliveries that are in line as, or behind, a suspect. */
+  detained = 0;
   readonly parked = new Fifo<Delivery>();
   readonly heldBack = new Fifo<Delivery>();
   nextParkedCheckMs = 0;
@@ -84,6 +88,7 @@ export class Consumer {
     this.method = method;
     this.tag = method.consumerTag;
     this.queue = method.queue;
+    this.queueId = new QueueId(channel.client.vhost, method.queue);
     this.noAck = method.noAck;
     this.takesReplies = method.queue === REPLY_QUEUE;
     this.prefetch = channel.deliveries.prefetch;

@@ -254,6 +254,7 @@ export class Consumers {
    * `no_ack` it would be lost.
    */
   mayStillDeliver(consumer: Consumer): boolean {
+    if (consumer.detained > 0) return true;
     for (const { lane } of consumer.seats) {
       const { link } = lane;
       const isLate = link.blocked !== undefined || !link.node.isAwaited;
@@ -271,6 +272,7 @@ export class Consumers {
     if (consumer === this.replies) this.replies = undefined;
     hub.queues.remove(client.vhost, consumer);
     deliveries.unpark(consumer, "requeue");
+    deliveries.suspects.withdraw(({ source }) => source?.place.consumer === consumer);
     if (consumer !== this.starting) client.consumerEnded(consumer.queue);
     this.plan.remove(consumer);
     this.incomplete = true;

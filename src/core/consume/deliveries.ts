@@ -16,6 +16,10 @@ import type { Seat } from "./seat.ts";
 import type { Lane } from "../upstream/lane.ts";
 import { DEEP_WINDOW, HELD_BACK_MESSAGES, PARKED_OVERHEAD_BYTES } from "../limits.ts";
 import { REPLY_PREFIX, tagReplyAddress } from "../publish/reply-address.ts";
+import type { Copy } from "../stamps/copy.ts";
+import { findStamp, removeStamp } from "../stamps/stamp.ts";
+import { Receipts } from "./receipts.ts";
+import { Suspects } from "./suspects.ts";
 import { SequenceMap } from "../sequence-map.ts";
 import type { Disposition } from "../wire.ts";
 
@@ -27,6 +31,10 @@ export class Delivery {
   readonly source: Seat | undefined;
   /** Its frames, while it is parked. */
   message: Buffer | undefined;
+  /** Undefined if it has no stamp that tells it from all others. */
+  copy: Copy | undefined;
+  /** It has waited for a client that held its twin. */
+  hasWaited = false;
   parkedAtMs = 0;
   parkedOrdinal = 0;
 
@@ -62,12 +70,16 @@ export class Deliveries {
   consumersUnacked = 0;
   /** When the client last settled a consumer's delivery. */
   settledAtMs = -Infinity;
+  readonly suspects: Suspects;
+  readonly receipts: Receipts;
   private readonly channel: ConsumingChannel;
   private nextTag = 1;
   private parkedSoFar = 0;
 
   constructor(channel: ConsumingChannel) {
     this.channel = channel;
+    this.suspects = new Suspects(channel);
+    this.receipts = new Receipts(channel.hub.copies, channel.publisher);
   }
 
   /** Takes a `basic.deliver`, whose bytes are only lent. */
@@ -81,8 +93,13 @@ export class Deliveries {
     consumer.hasDelivered = true;
     const window = Math.min(seat.share || Infinity, this.globalPrefetch || Infinity);
     if (consumer.takesReplies || (!consumer.noAck && window < DEEP_WINDOW)) lane.link.hurry();
+    const tagOffset = ARGUMENTS_OFFSET + 1 + seat.tag.length;
+    const stamp = findStamp(bytes, start);
+    const copy =
+      stamp < 0 ? undefined : this.suspects.identify(consumer.queueId, bytes, start, tagOffset, stamp);
+    if (stamp >= 0) start = removeStamp(bytes, start, stamp);
     if (consumer.noAck) {
-      if (consumer.state === "ended" || !writable) return;
+      if (consumer.state === "ended" || !writable || this.suspects.dropsUnacked(copy)) return;
       return this.forward(
         lane,
         seat,
@@ -92,15 +109,26 @@ export class Deliveries {
         consumer.takesReplies ? this.nextTag : this.nextTag++,
       );
     }
-    const laneTag = readLongLong(bytes, start + ARGUMENTS_OFFSET + 1 + seat.tag.length);
+    const laneTag = readLongLong(bytes, start + tagOffset);
     const delivery = new Delivery(lane, laneTag, seat);
     if (consumer.state === "ended") return lane.settle(laneTag, "requeue");
     if (seat.withholdsAcks) seat.leaveWhenStill(hub.nowMs);
-    if (!place.holdsBack && consumer.parked.length === 0 && this.hasCredit(consumer)) {
+    delivery.copy = copy;
+    const isClear = this.suspects.passes(copy) && !this.suspects.isDeciding;
+    if (isClear && !place.holdsBack && consumer.parked.length === 0 && this.hasCredit(consumer)) {
       return this.forward(lane, seat, bytes, start, end, this.register(delivery));
     }
     delivery.message = keep(bytes, start, end);
     this.channel.client.account.stored.add(end - start + PARKED_OVERHEAD_BYTES);
+    if (isClear) this.admit(delivery);
+    else this.suspects.detain(delivery, delivery.message);
+  }
+
+  /** Takes a consumer's delivery that has its `message`, and could not be handed over as it arrived. */
+  admit(delivery: Delivery): void {
+    const seat = delivery.source!;
+    const { place } = seat;
+    const { consumer } = place;
     if (!place.holdsBack) return this.park(consumer, delivery);
     consumer.heldBack.push(delivery);
     // With no prefetch nothing else bounds them, and order gives way to memory.
@@ -126,7 +154,7 @@ export class Deliveries {
 
   /** Sends a `basic.get-ok`. `delivery` is undefined under `no_ack`. */
   forwardGet(lane: Lane, message: Buffer, delivery: Delivery | undefined): void {
-    if (!this.channel.writable) return;
+    if (!this.channel.writable) return delivery && this.release(delivery);
     this.forward(
       lane,
       undefined,
@@ -213,6 +241,8 @@ export class Deliveries {
   finish(delivery: Delivery, disposition: Disposition): void {
     this.channel.order.settle(delivery.lane, delivery.laneTag, disposition);
     this.channel.hub.stats.settled++;
+    if (disposition === "requeue" || disposition === "reject-requeue") this.release(delivery);
+    else if (delivery.copy) this.receipts.add(delivery.copy, delivery.lane, disposition === "ack");
     const seat = delivery.source;
     if (!seat) return;
     seat.held--;
@@ -242,17 +272,31 @@ export class Deliveries {
   /** Settles a consumer's parked messages, or those that match, without the client seeing them. */
   unpark(consumer: Consumer, disposition: Disposition, matches?: (delivery: Delivery) => boolean): number {
     const deliveries = [...consumer.parked.extract(matches), ...consumer.heldBack.extract(matches)];
-    for (const delivery of deliveries) {
-      this.takeMessage(delivery);
-      delivery.source!.held--;
-      delivery.lane.settle(delivery.laneTag, disposition);
-    }
+    for (const delivery of deliveries) this.drop(delivery, disposition);
     if (consumer.parked.length === 0) this.congested.delete(consumer);
     return deliveries.length;
   }
 
+  /** Settles a delivery that the client has not seen. */
+  drop(delivery: Delivery, disposition: Disposition): void {
+    if (delivery.message) this.takeMessage(delivery);
+    if (delivery.source) delivery.source.held--;
+    this.release(delivery);
+    delivery.lane.settle(delivery.laneTag, disposition);
+  }
+
+  private release({ copy }: Delivery): void {
+    if (copy) this.channel.hub.copies.release(copy);
+  }
+
+  /** The client will settle nothing more, so others may have what it holds. */
+  end(): void {
+    for (const [, delivery] of this.unacked.takeAll()) this.release(delivery);
+  }
+
   /** The node has requeued what was parked from this lane. */
   laneEnded(lane: Lane): void {
+    this.suspects.withdraw((delivery) => delivery.lane === lane);
     for (const consumer of this.channel.consumers.byTag.values())
       this.unpark(consumer, "requeue", (delivery) => delivery.lane === lane);
   }

@@ -6,6 +6,7 @@ import type { Account } from "../budget.ts";
 import type { Context } from "../context.ts";
 import type { Catalog } from "../publish/catalog.ts";
 import type { Streams } from "../publish/streams.ts";
+import type { Copies } from "../stamps/copies.ts";
 import type { Lane } from "../upstream/lane.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
 import type { Disposition, Wire } from "../wire.ts";
@@ -13,10 +14,12 @@ import type { Consumers } from "./consumers.ts";
 import type { Deliveries, Settlement } from "./deliveries.ts";
 import type { Elections } from "./elections.ts";
 import type { QueueIndex } from "./queue-index.ts";
+import type { Progress } from "./receipts.ts";
 
 export interface ConsumeHub extends Context, Nodes {
   readonly catalog: Catalog;
   readonly streams: Streams;
+  readonly copies: Copies;
   readonly queues: QueueIndex;
   readonly elections: Elections;
   /** No consumer may be handed a message of this queue from this node. */
@@ -30,6 +33,7 @@ export interface ConsumingClient {
   readonly links: { isComing(node: Node): boolean; wake(): void };
   readonly account: Account;
   delivered: number;
+  guard(work: () => void): void;
   can(capability: string): boolean;
   consumerEnded(queue: string): void;
   dismiss(closeReason: CloseReason): void;
@@ -41,6 +45,7 @@ export interface ConsumingChannel {
   readonly number: number;
   readonly writable: boolean;
   readonly lanes: ReadonlyMap<Node, Lane>;
+  readonly publisher: Progress;
   readonly consumers: Consumers;
   readonly deliveries: Deliveries;
   readonly transaction: { readonly settlements: Settlement[] } | undefined;

@@ -139,7 +139,7 @@ export class Rations {
 
 /** What a consumer's seats may still deliver, and what they have delivered that the client has yet to get. */
 function promised(consumer: Consumer): number {
-  let count = consumer.parked.length + consumer.heldBack.length;
+  let count = consumer.parked.length + consumer.heldBack.length + consumer.detained;
   for (const { seat } of consumer.places.values()) if (seat) count += (seat.share || Infinity) - seat.held;
   return count;
 }

@@ -14,10 +14,13 @@ import type { Destinations } from "./destinations.ts";
 import { EXCHANGE_OFFSET, type Placement, Placer, type Rule } from "./placement.ts";
 import { NOBODY, REPLY_QUEUE, TAGGED_PREFIX, untagReplyAddress } from "./reply-address.ts";
 import type { Streams } from "./streams.ts";
+import type { Copies } from "../stamps/copies.ts";
+import { findStamp, hashText } from "../stamps/stamp.ts";
 import { SequenceMap } from "../sequence-map.ts";
 
 export interface PublishHub extends Context, Nodes {
   readonly catalog: Catalog;
+  readonly copies: Copies;
   readonly streams: Streams;
   readonly destinations: Destinations;
   readonly rules: readonly Rule[];
@@ -44,6 +47,7 @@ interface PublishingChannel {
 /** One channel's publishes: places them, maps their confirms back, and replays those of a lost lane. */
 export class Publisher {
   confirming = false;
+  accepted = 0;
   /** Accepted and not yet settled, whether waiting or on a lane. */
   pending = 0;
   /** A node has nacked one since this was last cleared. */
@@ -58,13 +62,20 @@ export class Publisher {
   private readonly waiting = new Fifo<Publish>();
   /** Those the client awaits a confirm for. One that is abandoned stays, so no `multiple` covers it. */
   private readonly unsettled = new SequenceMap<true>();
-  private accepted = 0;
+  /** By ordinal. Here too, one that is abandoned stays. */
+  private readonly unconfirmed = new SequenceMap<true>();
+  private readonly vhostHash: number;
   private sequence = 0;
 
   constructor(hub: PublishHub, client: PublishingClient, channel: PublishingChannel) {
     this.hub = hub;
     this.client = client;
     this.channel = channel;
+    this.vhostHash = hashText(0, client.vhost);
+  }
+
+  get settledBelow(): number {
+    return this.unconfirmed.size === 0 ? this.accepted : this.unconfirmed.lowest();
   }
 
   get isWaiting(): boolean {
@@ -73,7 +84,7 @@ export class Publisher {
 
   /** Takes over the publish's share of the client's held bytes. */
   accept(publish: Publish): void {
-    publish.ordinal = this.accepted++;
+    this.unconfirmed.add((publish.ordinal = this.accepted++), true);
     this.pending++;
     this.hub.stats.published++;
     this.client.published++;
@@ -140,7 +151,14 @@ export class Publisher {
     }
     if (!lane || lane.scout?.admits(publish, lane.publishes.size) === false) return false;
     if (publish.isRequest && !channel.consumers.takesRepliesOn(lane)) forgoReply(publish);
-    const sequence = lane.publish(publish, client.frameMax);
+    // A client's own `cluster_id` that reads as a stamp needs a real one in front, or it would be removed.
+    const stamps = hub.copies.isOn || findStamp(publish.bytes, publish.start) >= 0;
+    const sequence = lane.publish(
+      publish,
+      client.frameMax,
+      stamps ? hub.copies.stamper : undefined,
+      this.vhostHash,
+    );
     publish.awaited = undefined;
     lane.node.unconfirmed++;
     lane.node.published++;
@@ -180,6 +198,7 @@ export class Publisher {
   private settle(publish: Publish, accepted: boolean): true {
     const { channel } = this;
     const { sequence } = publish;
+    this.unconfirmed.take(publish.ordinal);
     this.pending--;
     this.client.release(publish.costBytes);
     publish.unpin();

@@ -1,5 +1,12 @@
 import { reframe } from "../../amqp/content.ts";
-import { ARGUMENTS_OFFSET, LARGE_BYTES, copyOf, methodIdAt, readLongLong } from "../../amqp/frames.ts";
+import {
+  ARGUMENTS_OFFSET,
+  LARGE_BYTES,
+  copyOf,
+  frameEnd,
+  methodIdAt,
+  readLongLong,
+} from "../../amqp/frames.ts";
 import { ACK, DELIVER, GET_OK, type Method, NACK, RETURN, decodeMethod } from "../../amqp/methods.ts";
 import { type CloseReason, NORMAL_CLOSE } from "../../amqp/refusal.ts";
 import { Call } from "./call.ts";
@@ -7,6 +14,7 @@ import type { Link } from "./link.ts";
 import type { Node } from "./node.ts";
 import type { Publish } from "./publish.ts";
 import type { Scout } from "./scout.ts";
+import { type Stamper, roomForStamp } from "../stamps/stamp.ts";
 import { SequenceMap } from "../sequence-map.ts";
 import type { Disposition } from "../wire.ts";
 
@@ -98,15 +106,23 @@ export class Lane {
   }
 
   /** Returns the publish's sequence number here. */
-  publish(publish: Publish, clientFrameMax: number): number {
+  publish(publish: Publish, clientFrameMax: number, stamper: Stamper | undefined, vhostHash: number): number {
     const { wire, frameMax } = this.link;
     if (this.nextSequence === 1) wire.method(this.number, { name: "confirm.select", nowait: true });
+    let { bytes, start, end } = publish;
     if (frameMax < clientFrameMax) {
-      const message = reframe(publish.bytes.subarray(publish.start, publish.end), frameMax);
-      wire.message(this.number, message, 0, message.length);
-    } else {
-      wire.message(this.number, publish.bytes, publish.start, publish.end);
+      bytes = reframe(bytes.subarray(start, end), frameMax);
+      [start, end] = [0, bytes.length];
     }
+    const roomBytes = stamper ? roomForStamp(bytes, start, frameMax) : 0;
+    if (roomBytes > 0) {
+      // The body of a large one is not copied.
+      const rest = end - start < LARGE_BYTES ? end : frameEnd(bytes, frameEnd(bytes, start));
+      const at = wire.frames(this.number, bytes, start, rest, roomBytes);
+      stamper!.write(wire.buffer, at, roomBytes, vhostHash, publish);
+      start = rest;
+    }
+    if (start < end) wire.message(this.number, bytes, start, end);
     this.node.changes++;
     this.publishes.add(this.nextSequence, publish);
     return this.nextSequence++;

@@ -17,6 +17,8 @@ export class Publish {
   replyNodeId: string | undefined;
   /** It asks for a direct reply, and its channel had the consumer for that when it was published. */
   isRequest = false;
+  /** Its stamp's number, once it has been sent with one. */
+  serial = 0;
   /** Free to go anywhere, it waits for a link to this node. */
   awaited: Node | undefined;
   private chunk: Chunk | undefined;

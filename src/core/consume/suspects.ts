@@ -1,0 +1,131 @@
+import { findHeader } from "../../amqp/content.ts";
+import { stringOf } from "../../amqp/tables.ts";
+import { Fifo } from "../../support/fifo.ts";
+import { SUSPECT_DELIVERIES } from "../limits.ts";
+import type { Suspect, Verdict } from "../stamps/copies.ts";
+import { type Copy, type QueueId, readCopy } from "../stamps/copy.ts";
+import type { Delivery } from "./deliveries.ts";
+import type { ConsumingChannel } from "./needs.ts";
+
+/** A delivery that is kept from its client for now: a suspect, or one that came behind a suspect. */
+interface Detained {
+  readonly delivery: Delivery;
+  suspect: Suspect | undefined;
+  verdict: Verdict | undefined;
+  /** What became of it when it first left the line. */
+  outcome: "cleared" | "withheld" | undefined;
+}
+
+/**
+ * One channel's deliveries that may be duplicates. While the peers are asked about one, those behind it stay
+ * in line, which keeps their order. One whose twin a client holds steps aside, and waits for that client.
+ */
+export class Suspects {
+  private readonly channel: ConsumingChannel;
+  private readonly line = new Fifo<Detained>();
+  private readonly aside = new Set<Detained>();
+
+  constructor(channel: ConsumingChannel) {
+    this.channel = channel;
+  }
+
+  get isDeciding(): boolean {
+    return this.line.length > 0;
+  }
+
+  /** Reads a stamped `basic.deliver` or `basic.get-ok`, whose delivery tag is at `tagOffset` from its start. */
+  identify(queue: QueueId, bytes: Buffer, start: number, tagOffset: number, stamp: number): Copy | undefined {
+    const { copies } = this.channel.hub;
+    const redelivered = start + tagOffset + 8;
+    const copy = copies.covers(queue.vhost)
+      ? readCopy(queue, bytes, start, redelivered + 1, stamp)
+      : undefined;
+    if (!copy) return undefined;
+    copy.isSuspect = (bytes[redelivered]! & 1) !== 0 || copy.isReplay || copies.hasTwin(copy);
+    // A stream is meant to be read again.
+    return copy.isSuspect && findHeader(bytes, start, "x-stream-offset") ? undefined : copy;
+  }
+
+  /** True, and its copy is then held, unless it is a suspect. */
+  passes(copy: Copy | undefined): boolean {
+    if (copy && !copy.isSuspect) this.channel.hub.copies.hold(copy);
+    return !copy?.isSuspect;
+  }
+
+  /** Under `no_ack` the node has let go of the message, so it waits for nobody. */
+  dropsUnacked(copy: Copy | undefined): boolean {
+    const { copies, stats } = this.channel.hub;
+    if (!copy?.isSuspect || !copies.wasAcked(copy)) return false;
+    stats.suppressed++;
+    return true;
+  }
+
+  /** Puts a delivery in line, and has it examined if it is a suspect. */
+  detain(delivery: Delivery, message: Buffer): Pick<Detained, "outcome"> {
+    const { hub } = this.channel;
+    const { copy } = delivery;
+    const detained: Detained = { delivery, suspect: undefined, verdict: "deliver", outcome: undefined };
+    this.enter(detained);
+    if (!copy?.isSuspect) return detained;
+    const counted = findHeader(message, 0, "x-delivery-count");
+    const mayWait = !counted || Number(stringOf(counted)) < SUSPECT_DELIVERIES;
+    detained.verdict = undefined;
+    detained.suspect = {
+      copy,
+      sinceMs: mayWait ? hub.nowMs : -Infinity,
+      decided: (verdict) => this.decided(detained, verdict),
+    };
+    hub.copies.examine(detained.suspect);
+    return detained;
+  }
+
+  private enter(detained: Detained): void {
+    this.count(detained, 1);
+    this.line.push(detained);
+  }
+
+  private count({ delivery }: Detained, change: number): void {
+    if (delivery.source) delivery.source.place.consumer.detained += change;
+  }
+
+  private decided(detained: Detained, verdict: Verdict): void {
+    if (verdict === detained.verdict) return;
+    detained.verdict = verdict;
+    if (this.aside.delete(detained)) this.enter(detained);
+    this.channel.client.guard(() => this.channel.wake());
+  }
+
+  /** Moves the line on as far as there are verdicts. */
+  advance(): void {
+    const { hub, deliveries } = this.channel;
+    for (let next = this.line.peek(); next?.verdict; next = this.line.peek()) {
+      const { delivery, verdict } = next;
+      this.count(this.line.shift()!, -1);
+      next.outcome ??= verdict === "deliver" ? "cleared" : "withheld";
+      if (verdict === "wait") {
+        this.aside.add(next);
+        delivery.hasWaited = true;
+      } else if (verdict !== "deliver") {
+        hub.stats.suppressed++;
+        deliveries.drop(delivery, verdict === "acked" ? "ack" : "discard");
+      } else if (delivery.source) deliveries.admit(delivery);
+      // The `basic.get` that took it has long been answered.
+      else if (delivery.hasWaited) deliveries.drop(delivery, "requeue");
+    }
+    deliveries.releaseParked();
+  }
+
+  /** Gives back those of a consumer that has ended, or of a lane that has. */
+  withdraw(matches: (delivery: Delivery) => boolean): void {
+    if (this.line.length + this.aside.size === 0) return;
+    const { hub, deliveries } = this.channel;
+    const inLine = this.line.extract(({ delivery }) => matches(delivery));
+    for (const detained of inLine) this.count(detained, -1);
+    for (const detained of [...inLine, ...[...this.aside].filter(({ delivery }) => matches(delivery))]) {
+      this.aside.delete(detained);
+      detained.outcome ??= "withheld";
+      if (detained.suspect) hub.copies.withdraw(detained.suspect);
+      deliveries.drop(detained.delivery, "requeue");
+    }
+  }
+}
