@@ -266,6 +266,7 @@ export class ClientChannel {
       this.unacked.delete(tag);
       if (consumer) consumer.unacked--;
       if (outcome === "requeue") this.world.handedTo.delete(copy);
+      else this.world.handedTo.set(copy, { holder: this, isSettled: true });
       if (outcome === "ack") this.world.ackedByClient.add(copy);
       if (outcome === "reject") this.world.rejectedByClient.add(copy);
     }

@@ -263,6 +263,7 @@ export class NodeChannel {
     );
     node.lazy.push({ queue, message });
     if (isAck || queue.name !== "spread") return;
+    world.deadLettered.set(message.id, (world.deadLettered.get(message.id) ?? 0) + 1);
     const properties = deadLettered(message.properties);
     node.queues
       .get("plain")!

@@ -24,7 +24,11 @@ export class ModelProxy implements Host {
     readonly name: string,
     first: ModelProxy | undefined,
   ) {
-    const duplicateBytes = world.random.weighted([[10, 1 << 16], [1, 500], [1, 0]]);
+    const duplicateBytes = world.random.weighted([
+      [10, 1 << 16],
+      [1, 500],
+      [1, 0],
+    ]);
     if (duplicateBytes < 1 << 16) world.mayForget = true;
     this.hub = new Hub(this, {
       spread: [{ routingKey: "spread", by: "message" }],

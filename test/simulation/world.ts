@@ -67,7 +67,9 @@ export class World {
   /** For each shared queue: the messages below this id may have been purged. */
   readonly purgedBelow = new Map<string, number>();
   /** By `copyName`: the channel that last got it, unless that one gave it back. */
-  readonly handedTo = new Map<string, Holder>();
+  readonly handedTo = new Map<string, { holder: Holder; isSettled: boolean }>();
+  /** A reject that its node forgot is made again, so one publish may be dead-lettered twice. */
+  readonly deadLettered = new Map<number, number>();
   private readonly repeats: { copy: string; holder: Holder }[] = [];
   /** A proxy died, was silent, or had too little memory, which allows a duplicate. */
   mayForget = false;
@@ -160,10 +162,11 @@ export class World {
     // It may have been on its way since before the channel closed and gave it back.
     if (holder.hasLeft) return;
     const earlier = this.handedTo.get(copy);
-    const isSettled = this.ackedByClient.has(copy) || this.rejectedByClient.has(copy);
+    const isOnly = !copy.endsWith("dead-lettered") || this.deadLettered.get(id) === 1;
     const hasRoomForStamp = (this.messages[id].clusterId?.length ?? 0) < 255;
-    if (earlier && (isSettled || !earlier.hasLeft) && hasRoomForStamp) this.repeats.push({ copy, holder: earlier });
-    this.handedTo.set(copy, holder);
+    if (earlier && (earlier.isSettled || !earlier.holder.hasLeft) && isOnly && hasRoomForStamp)
+      this.repeats.push({ copy, holder: earlier.holder });
+    this.handedTo.set(copy, { holder, isSettled: false });
   }
 
   checkNothingRepeated() {

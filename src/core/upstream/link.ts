@@ -231,7 +231,9 @@ export class Link implements Peer, CommandSink {
       case "connection.close-ok":
         return this.closed("closed");
       case "connection.start":
-        if (this.node === this.hub.home) this.hub.serverProperties = method.properties;
+        // The home may have moved since this link was opened for a first client, which waits for its greeting.
+        if (this.node === this.hub.home || !this.hub.serverProperties)
+          this.hub.serverProperties = method.properties;
         this.node.habits.greeted(method.properties);
         this.stage = "greeted";
         // Behind a balancer, only the greeting had to come quickly.
