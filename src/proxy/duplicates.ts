@@ -5,9 +5,11 @@ import { fromText } from "../amqp/text.ts";
 import type { Answer, Copies, Question } from "../core/stamps/copies.ts";
 import type { Fleet } from "../fleet/fleet.ts";
 import type { Clock } from "../fleet/host.ts";
+import type { Management } from "../fleet/rabbit/management.ts";
 
 const TOPIC = "copies";
 const RELAYS_EVERY_MS = 2000;
+const FIRST_READ_MS = 5000;
 
 export interface Parameter {
   readonly vhost: string;
@@ -40,24 +42,36 @@ export function suppressDuplicates(copies: Copies, fleet: Fleet, clock: Clock): 
 
   // Each node is asked, since sync does not copy them all. One that cannot say keeps its last word.
   const byNode = new Map<string, string[]>();
-  const reading = new Set<string>();
-  const read = (): void => {
-    cancel = clock.after(RELAYS_EVERY_MS, read);
+  const reading = new Set<Management>();
+  /** A node that returns has a new API object. Until when its first answer is waited for. */
+  const awaitedUntilMs = new WeakMap<Management, number>();
+  const read = (node: string, management: Management): void => {
+    if (!awaitedUntilMs.has(management)) awaitedUntilMs.set(management, clock.nowMs() + FIRST_READ_MS);
+    if (reading.has(management)) return;
+    reading.add(management);
+    void management
+      .list<Parameter>("/parameters")
+      .then((parameters) => {
+        byNode.set(node, relayedVhosts(parameters));
+        copies.setRelayed([...byNode.values()].flat().map(fromText));
+      })
+      .catch(() => {})
+      .finally(() => {
+        reading.delete(management);
+        awaitedUntilMs.set(management, 0);
+      });
+  };
+  copies.knowsRelays = () =>
+    fleet.apis().every(({ node, management }) => {
+      if (management && !awaitedUntilMs.has(management)) read(node, management);
+      return !management || awaitedUntilMs.get(management)! < clock.nowMs();
+    });
+  const readAll = (): void => {
+    cancel = clock.after(RELAYS_EVERY_MS, readAll);
     const apis = fleet.apis();
     for (const node of byNode.keys()) if (!apis.some((api) => api.node === node)) byNode.delete(node);
-    for (const { node, management } of copies.isOn ? apis : []) {
-      if (!management || reading.has(node)) continue;
-      reading.add(node);
-      void management
-        .list<Parameter>("/parameters")
-        .then((parameters) => {
-          byNode.set(node, relayedVhosts(parameters));
-          copies.setRelayed([...byNode.values()].flat().map(fromText));
-        })
-        .catch(() => {})
-        .finally(() => reading.delete(node));
-    }
+    for (const { node, management } of apis) if (management && copies.isOn) read(node, management);
   };
-  let cancel = clock.after(RELAYS_EVERY_MS, read);
+  let cancel = clock.after(RELAYS_EVERY_MS, readAll);
   return () => cancel();
 }

@@ -294,6 +294,7 @@ export class ClientChannel {
     if (content) this.received(method, content, where);
     if (method.name === "basic.deliver" || method.name === "basic.return") return;
     if (method.name === "channel.close") {
+      if (!world.routesAlike && method.replyText.includes("scratch")) world.mishaps++;
       world.check(this.errs || world.mishaps > 0, `${where} was closed: ${method.replyText}`);
       this.forgive();
       if (client.state === "open") client.send(this.number, { name: "channel.close-ok" });

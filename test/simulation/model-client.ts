@@ -5,6 +5,7 @@ import { decodeMethod, encodeMethod, type Method } from "../../src/amqp/methods.
 import { CommandReader } from "../../src/amqp/reader.ts";
 import { NORMAL_CLOSE } from "../../src/amqp/refusal.ts";
 import { encodeTable, TRUE } from "../../src/amqp/tables.ts";
+import { FAREWELL_MS } from "../../src/core/limits.ts";
 import { contentOf } from "../support/messages.ts";
 import { ClientChannel } from "./model-channel.ts";
 import type { Endpoint } from "./network.ts";
@@ -119,7 +120,8 @@ export class ModelClient {
     world.check(waitedMs >= 0, `${this.name} was told of a shutdown, and there is none`);
     world.reach("closed by a shutdown");
     // While a node holds the client back, the time may run out with some of its publishes unread.
-    if (!world.steady) for (const channel of this.everyChannel) channel.forgive();
+    // So it may for one that is slow to read the close.
+    if (!world.steady || waitedMs >= FAREWELL_MS) for (const channel of this.everyChannel) channel.forgive();
     for (const { unacked, closing } of this.channels.values()) {
       const isWorking = [...unacked.values()].some(({ queue }) => queue !== this.exclusiveQueue) && !closing;
       world.check(

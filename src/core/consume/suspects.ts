@@ -72,6 +72,7 @@ export class Suspects {
     detained.verdict = undefined;
     detained.suspect = {
       copy,
+      vhost: this.channel.client.vhost,
       sinceMs: mayWait ? hub.nowMs : -Infinity,
       decided: (verdict) => this.decided(detained, verdict),
     };

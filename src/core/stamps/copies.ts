@@ -43,6 +43,7 @@ export interface Witnesses {
 
 export interface Suspect {
   readonly copy: Copy;
+  readonly vhost: string;
   readonly sinceMs: number;
   decided(verdict: Verdict): void;
 }
@@ -51,6 +52,8 @@ const ALONE: Witnesses = { self: "", present: () => [], ask() {} };
 
 export class Copies {
   witnesses = ALONE;
+  /** False while a node that has just come has yet to say whether it runs a shovel. */
+  knowsRelays = (): boolean => true;
   readonly stamper: Stamper;
   private readonly hub: Context;
   private memory: Memory | undefined;
@@ -62,7 +65,7 @@ export class Copies {
   private lastWasWhole = true;
   /** Claims that gave way to a peer's since the question went out. */
   private readonly overruled = new Set<Copy>();
-  /** Suspects whose twin a client holds, with when to look again. */
+  /** Suspects whose twin a client holds, or that wait for `knowsRelays`, with when to look again. */
   private readonly waiting = new Map<Suspect, number>();
   private readonly relayedUntilMs = new Map<string, number>();
 
@@ -108,7 +111,7 @@ export class Copies {
   }
 
   wasAcked(copy: Copy): boolean {
-    return this.recall(copy) === "acked";
+    return this.recall(copy) === "acked" && this.knowsRelays();
   }
 
   /** It is on its way to a client. */
@@ -188,8 +191,11 @@ export class Copies {
 
   private decide(suspect: Suspect, proposed: Verdict, retryInMs: number): void {
     const { nowMs } = this.hub;
-    const verdict = proposed === "wait" && nowMs - suspect.sinceMs >= TWIN_WAIT_MS ? "deliver" : proposed;
+    const isOver = proposed === "wait" && nowMs - suspect.sinceMs >= TWIN_WAIT_MS;
+    const verdict = isOver || !this.covers(suspect.vhost) ? "deliver" : proposed;
     this.release(suspect.copy);
+    if ((verdict === "acked" || verdict === "rejected") && !this.knowsRelays())
+      return void this.waiting.set(suspect, nowMs);
     if (verdict === "deliver") this.hold(suspect.copy);
     if (verdict === "wait") this.waiting.set(suspect, nowMs + retryInMs);
     suspect.decided(verdict);
