@@ -151,7 +151,10 @@ async function run() {
   }
   for (const error of errors.slice(0, 10)) console.error(error);
   return (
-    done === faults && lost + duplicated + changes.misrouted + changes.broughtBack === 0 && errors.length === 0 && !grew
+    done === faults &&
+    lost + duplicated + changes.misrouted + changes.broughtBack === 0 &&
+    errors.length === 0 &&
+    !grew
   );
 }
 

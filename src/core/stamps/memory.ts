@@ -48,7 +48,7 @@ class Ring {
   factsOf(copy: Copy): number {
     const { words, capacity } = this;
     let facts = 0;
-    for (let slot = this.newest[copy.key % capacity]!, lastAge = -1; ; ) {
+    for (let slot = this.newest[copy.key % capacity]!, lastAge = -1; ;) {
       const age = (this.slot - 1 - slot + capacity) % capacity;
       if (age <= lastAge) return facts & FACTS;
       const at = slot * ENTRY_WORDS;
@@ -72,7 +72,18 @@ class Ring {
     for (let number = from; number < this.added; number++) {
       const at = (number % this.capacity) * ENTRY_WORDS;
       if ((words[at + 6]! & ~FACTS) !== node) continue;
-      other.add(new Copy(words[at]!, words[at + 1]!, words[at + 2]!, words[at + 3]!, words[at + 4]!, words[at + 5]!, false), words[at + 6]!);
+      other.add(
+        new Copy(
+          words[at]!,
+          words[at + 1]!,
+          words[at + 2]!,
+          words[at + 3]!,
+          words[at + 4]!,
+          words[at + 5]!,
+          false,
+        ),
+        words[at + 6]!,
+      );
     }
   }
 }
