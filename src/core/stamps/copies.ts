@@ -128,9 +128,11 @@ export class Copies {
     copy.state = "free";
     copy.next = undefined;
     let before = this.taken.get(key)!;
-    if (before === copy) return void (next ? this.taken.set(key, next) : this.taken.delete(key));
-    while (before.next !== copy) before = before.next!;
-    before.next = next;
+    if (before !== copy) {
+      while (before.next !== copy) before = before.next!;
+      before.next = next;
+    } else if (next) this.taken.set(key, next);
+    else this.taken.delete(key);
   }
 
   /** A client is done with it for good. `nodeSeed` is undefined if the node cannot have heard. */
