@@ -38,6 +38,8 @@ export interface ClusterView {
 }
 
 export interface FleetView {
+  /** Absent for a lone node, which has no record. */
+  readonly id?: string | undefined;
   /** An `up` or `blocked` node. Undefined means an outage, so a move must go straight from one to the next. */
   readonly home: string | undefined;
   /** Why there is no home, for the clients that are closed over it. */

@@ -54,6 +54,7 @@ export class Hub implements ClientHub {
   rotation = -1;
   /** The home's, as last seen. */
   serverProperties: Buffer | undefined;
+  fleetId: string | undefined;
   /** The sum of all ticks. */
   nowMs = 0;
   stopping = false;
@@ -151,6 +152,7 @@ export class Hub implements ClientHub {
       node.brokers.update(view.nodes[index]!.cluster, this.nowMs),
     );
     this.reachableCount = this.nodes.filter((node) => node.mode !== "down").length;
+    this.fleetId = view.id;
     const previous = this.home;
     this.home = this.nodes.find((node) => node.name === view.home);
     this.outage = { sinceMs: previous ? this.nowMs : this.outage.sinceMs, text: view.reason };

@@ -1,4 +1,5 @@
 import { join } from "node:path";
+import amqp from "amqplib";
 import { beforeAll, expect, test } from "vitest";
 import { Child } from "../../src/dev/child.ts";
 import type { Message } from "../../src/sdk/index.ts";
@@ -55,6 +56,14 @@ test("delays, retries, topics and replay work on every node", async () => {
   isMended = true;
   expect((await mq.replay(queue)).replayed).toBe(40);
   await until(() => count("handled") === 40);
+});
+
+test("the fleet gives its own id, for keys in Redis that outlast a change of home", async () => {
+  const connection = await amqp.connect(warren.url);
+  const { product, "warren-fleet": id } = connection.connection.serverProperties;
+  await connection.close();
+  const { value } = await nodes[1].api<any>("GET", "/global-parameters/warren");
+  expect([product, id]).toEqual(["RabbitMQ", value.fleet]);
 });
 
 test("20,000 messages while a node and then the proxy are killed: every send resolves, each id runs once", async () => {

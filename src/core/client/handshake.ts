@@ -120,7 +120,11 @@ export class Handshake {
     return false;
   }
 
-  private greet(properties: Buffer): true {
+  private greet(passed: Buffer): true {
+    // The SDK's keys in Redis name the fleet. The home's `cluster_name` would change with the home.
+    const { fleetId } = this.client.hub;
+    const own = encodeTable(fleetId === undefined ? [] : [["warren-fleet", stringField(fleetId)]]);
+    const properties = Buffer.concat([passed, own]);
     const mechanisms = this.client.origin.certificate ? MECHANISMS_WITH_CERTIFICATE : MECHANISMS;
     this.client.wire.method(0, {
       name: "connection.start",

@@ -9,6 +9,7 @@ import type { Client } from "./client.ts";
 export interface ClientHub extends ChannelHub, LinksHub {
   readonly clients: Set<Client>;
   readonly outageMs: number;
+  readonly fleetId: string | undefined;
   outageReason(): CloseReason;
   accepted(client: Client, method: Method): void;
   guard(client: Client, work: () => void): void;

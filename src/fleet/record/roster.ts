@@ -339,6 +339,7 @@ export class Roster {
 
   #publish(): void {
     const view: FleetView = {
+      id: this.record?.fleet,
       home: this.home?.name,
       reason: this.reason,
       nodes: this.members.map((member) => ({
