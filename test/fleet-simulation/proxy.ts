@@ -25,6 +25,7 @@ function configOf(brokers: readonly Broker[], more: object) {
 
 export class Proxy {
   readonly paths = new Map<Broker, { amqp: Path; api: Path }>();
+  readonly diedAtMs: number[] = [];
   process!: Process;
   driver!: Driver;
   private readonly fromClients: Path;
@@ -81,6 +82,7 @@ export class Proxy {
   }
 
   kill() {
+    this.diedAtMs.push(this.timeline.nowMs);
     this.process.dead = true;
     for (const socket of this.sockets) socket.destroy();
     this.sockets.clear();

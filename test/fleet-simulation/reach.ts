@@ -8,6 +8,7 @@ import type { Process, Timeline } from "./timeline.ts";
 const NOTICE_MS = 3000;
 /** A node that answers later than this is not heard in time. */
 const HEARD_WITHIN_MS = 300;
+const FORGOTTEN_MS = 15_000;
 
 interface Moment {
   readonly atMs: number;
@@ -62,6 +63,13 @@ export class Reach {
   /** Notes who must know of a change that has just been answered. */
   answered(by: Proxy, beganMs: number): Knowledge {
     const written = this.since(by, beganMs);
+    // One that died while apart cannot be told from one that still serves, until it has been forgotten.
+    const mayLiveApart = (proxy: Proxy) =>
+      proxy.diedAtMs.some(
+        (atMs) =>
+          beganMs - atMs < FORGOTTEN_MS &&
+          !this.since(proxy, atMs).some((broker) => written.includes(broker)),
+      );
     const sharing = this.proxies.filter(
       (other) => other === by || this.since(other, beganMs).some((broker) => written.includes(broker)),
     );
@@ -69,7 +77,7 @@ export class Reach {
       atMs: this.timeline.nowMs,
       written,
       told: sharing.filter(({ running }) => running).map(({ process }) => process),
-      byAll: sharing.length === this.proxies.length,
+      byAll: sharing.length === this.proxies.length && !this.proxies.some(mayLiveApart),
     };
   }
 

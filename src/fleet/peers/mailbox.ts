@@ -8,7 +8,7 @@ import {
   HEADER_FRAME,
   PAYLOAD_OFFSET,
 } from "../../amqp/frames.ts";
-import { EMPTY, encodeMethod } from "../../amqp/methods.ts";
+import { EMPTY, encodeMethod, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
 import { encodeTable, stringField } from "../../amqp/tables.ts";
 import { MiB } from "../../support/units.ts";
@@ -46,11 +46,15 @@ export class Mailbox {
   readonly #endpoint: () => Endpoint;
   readonly #post: Post;
   readonly #ended: Wakeup;
+  /** The queues of the peers that have had to take another name. */
+  readonly #queues = new Map<string, string>();
+  #queue: string;
   /** The reader never publishes, so an alarm cannot block it. */
   #open: { reader: ByteChannel; writer: ByteChannel; properties: Buffer } | undefined;
 
   constructor(self: string, endpoint: () => Endpoint, post: Post) {
     this.#self = self;
+    this.#queue = PEER_QUEUE_PREFIX + self;
     this.#endpoint = endpoint;
     this.#post = post;
     this.#ended = new Wakeup(endpoint().host.clock);
@@ -71,7 +75,7 @@ export class Mailbox {
       this.#ended.wake();
     };
     const take = ({ method, bytes }: Command): boolean => {
-      if (method.name === "basic.deliver") this.#delivered(bytes, properties);
+      if (method.name === "basic.deliver") this.#delivered(method, bytes, properties);
       else if (method.name === "basic.cancel" || method.name === "channel.close") end();
       return method.name === "basic.deliver";
     };
@@ -87,6 +91,9 @@ export class Mailbox {
     } catch (error) {
       if (!(error instanceof AmqpError)) throw error;
       this.problem = error.message;
+      // A silent broker, or one that has not noticed a cut, keeps the last connection's queue for up to a minute.
+      if (error.replyCode === 405)
+        this.#queue = `${PEER_QUEUE_PREFIX}${this.#self}.${endpoint.host.randomId()}`;
       if (error.replyCode === 403) return RETRY_REFUSED_MS;
     } finally {
       this.#open = undefined;
@@ -109,8 +116,8 @@ export class Mailbox {
     if (writer.blocked || writer.backlogBytes > MAX_BACKLOG_BYTES) return;
     const route =
       to === undefined
-        ? { exchange: PEER_EXCHANGE, routingKey: "" }
-        : { exchange: "", routingKey: PEER_QUEUE_PREFIX + to };
+        ? { exchange: PEER_EXCHANGE, routingKey: this.#queue }
+        : { exchange: "", routingKey: this.#queues.get(to) ?? PEER_QUEUE_PREFIX + to };
     const start = Buffer.alloc(HEADER_START_BYTES);
     start.writeUInt16BE(60);
     start.writeUInt32BE(body.length, 8);
@@ -131,7 +138,7 @@ export class Mailbox {
   }
 
   async #subscribe(reader: ByteChannel): Promise<void> {
-    const queue = PEER_QUEUE_PREFIX + this.#self;
+    const queue = this.#queue;
     const common = { ticket: 0, queue, nowait: false, arguments: EMPTY };
     await reader.call(
       { ...passiveDeclare(queue), passive: false, exclusive: true, arguments: CLASSIC },
@@ -147,11 +154,19 @@ export class Mailbox {
     await reader.call({ name: "basic.consume", ...common, ...consume }, "basic.consume-ok");
   }
 
+  /** What a proxy sends to all has its own queue's name as the routing key. */
+  #learn(queue: string): void {
+    const [peer = "", suffix] = queue.slice(PEER_QUEUE_PREFIX.length).split(".");
+    if (suffix === undefined) this.#queues.delete(peer);
+    else this.#queues.set(peer, queue);
+  }
+
   /** RabbitMQ checks `user_id` against the sender's login, so a client of the vhost cannot pose as a proxy. */
-  #delivered(bytes: Buffer, properties: Buffer): void {
+  #delivered({ exchange, routingKey }: Method<"basic.deliver">, bytes: Buffer, properties: Buffer): void {
     const header = frameEnd(bytes, 0);
     let at = frameEnd(bytes, header);
     if (!bytes.subarray(header + PAYLOAD_OFFSET + HEADER_START_BYTES, at - 1).equals(properties)) return;
+    if (exchange === PEER_EXCHANGE) this.#learn(routingKey);
     const pieces: Buffer[] = [];
     for (; at < bytes.length; at = frameEnd(bytes, at))
       pieces.push(bytes.subarray(at + PAYLOAD_OFFSET, frameEnd(bytes, at) - 1));
