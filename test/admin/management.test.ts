@@ -179,6 +179,14 @@ test("get takes from every node, up to its count, and only for a user who may re
   expect(summary(await get(4))).toEqual(["a0 8", "a1 7", "b0 6", "b1 5"]);
   expect(summary(await get(100))).toEqual(["b2 4", "c0 3", "c1 2", "c2 1", "c3 0"]);
   expect((await get(1)).json).toEqual([]);
+  const client = await connect(`${warren.url}/work`);
+  const channel = await client.createConfirmChannel();
+  channel.sendToQueue("taken", Buffer.from("stamped"), { messageId: "m" });
+  await channel.waitForConfirms();
+  await client.close();
+  expect((await get(1)).json[0].properties).toSatisfy(
+    (got: any) => got.message_id === "m" && !("cluster_id" in got),
+  );
   expect((await api("POST", "/queues/work/taken/get", { count: 1, pad: "x".repeat(70_000) })).status).toBe(
     413,
   );

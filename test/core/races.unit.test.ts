@@ -134,10 +134,10 @@ test("a follower under an alarm holds up neither a cancel nor a declare, and is 
 
 test("a purge is never sent on a link that an alarm blocks, where it would land late", () => {
   const { stage, client } = withBlockedFollower();
-  const sent = stage.link("b").count("queue.purge");
+  stage.link("a").send(1, { name: "basic.ack", deliveryTag: 1 });
   client.send(1, { name: "queue.purge", queue: "in" });
   expect(client.got.at(-1)!.name).toBe("queue.purge-ok");
-  expect([stage.takers.at(-1), stage.link("b").count("queue.purge")]).toEqual([["a"], sent]);
+  expect([stage.takers.at(-1), stage.link("b").count("queue.purge")]).toEqual([["a"], 0]);
 });
 
 test("clients that publish and leave under an alarm cannot outgrow the process's limit", () => {

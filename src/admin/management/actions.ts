@@ -3,6 +3,7 @@
  * One that has not caught up is left out: it may still hold what was purged, or let in a user who was deleted.
  */
 
+import { withoutStamp } from "../../core/stamps/stamp.ts";
 import type { NodeApi } from "../../fleet/fleet.ts";
 import { type Management, path } from "../../fleet/rabbit/management.ts";
 import { type Answer, type Call, type Caller, refusal, withBody } from "./caller.ts";
@@ -21,6 +22,7 @@ export interface Action {
 interface Got {
   /** How many were ready behind it. */
   readonly message_count: number;
+  readonly properties: { readonly cluster_id?: unknown };
 }
 
 /** Nothing may throw once the home has answered, since its messages may by then be in this answer alone. */
@@ -55,9 +57,15 @@ export async function getMessages(action: Action, { segments }: Target, body: Bu
   }
   const counted = messages.map((message, at) => ({
     ...message,
+    properties: unstamped(message.properties),
     message_count: left + messages.length - 1 - at,
   }));
   return withBody(answer, counted, missing);
+}
+
+function unstamped(properties: Got["properties"]): Got["properties"] {
+  const { cluster_id: id } = properties;
+  return typeof id === "string" ? { ...properties, cluster_id: withoutStamp(id) } : properties;
 }
 
 /** Closing any one of a client's links closes the client, and so its other links. */

@@ -73,11 +73,11 @@ async function serve(
   const hasBody = Number(headers["content-length"]) > 0 || "transfer-encoding" in headers;
   const call = { method, url, body: form ?? (hasBody ? request : undefined) };
   const others = fleet.apis().filter(({ home }) => !home);
+  if (isGet) return getMessages({ caller, call, home: fleet.management(), others }, target, form!);
   if (others.length > 0) {
     const home = fleet.management();
     if (method === "GET" && isSummed(target))
       return limited(() => new SummedRead(target, caller, home, others).answer());
-    if (isGet) return getMessages({ caller, call, home, others }, target, form!);
     if (isClose(method, target))
       return closeConnections({ caller, call: { method, url }, home, others }, target.segments.length === 4);
   }

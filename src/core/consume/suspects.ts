@@ -2,7 +2,7 @@ import { findHeader } from "../../amqp/content.ts";
 import { stringOf } from "../../amqp/tables.ts";
 import { Fifo } from "../../support/fifo.ts";
 import { SUSPECT_DELIVERIES } from "../limits.ts";
-import type { Suspect, Verdict } from "../stamps/copies.ts";
+import type { Suspect, Ruling } from "../stamps/copies.ts";
 import { type Copy, type QueueId, readCopy } from "../stamps/copy.ts";
 import type { Delivery } from "./deliveries.ts";
 import type { ConsumingChannel } from "./needs.ts";
@@ -11,7 +11,7 @@ import type { ConsumingChannel } from "./needs.ts";
 interface Detained {
   readonly delivery: Delivery;
   suspect: Suspect | undefined;
-  verdict: Verdict | undefined;
+  ruling: Ruling | undefined;
   /** What became of it when it first left the line. */
   outcome: "cleared" | "withheld" | undefined;
 }
@@ -64,17 +64,17 @@ export class Suspects {
   detain(delivery: Delivery, message: Buffer): Pick<Detained, "outcome"> {
     const { hub } = this.channel;
     const { copy } = delivery;
-    const detained: Detained = { delivery, suspect: undefined, verdict: "deliver", outcome: undefined };
+    const detained: Detained = { delivery, suspect: undefined, ruling: "deliver", outcome: undefined };
     this.enter(detained);
     if (!copy?.isSuspect) return detained;
     const counted = findHeader(message, 0, "x-delivery-count");
     const mayWait = !counted || Number(stringOf(counted)) < SUSPECT_DELIVERIES;
-    detained.verdict = undefined;
+    detained.ruling = undefined;
     detained.suspect = {
       copy,
       vhost: this.channel.client.vhost,
       sinceMs: mayWait ? hub.nowMs : -Infinity,
-      decided: (verdict) => this.decided(detained, verdict),
+      decided: (ruling) => this.decided(detained, ruling),
     };
     hub.copies.examine(detained.suspect);
     return detained;
@@ -89,26 +89,26 @@ export class Suspects {
     if (delivery.source) delivery.source.place.consumer.detained += change;
   }
 
-  private decided(detained: Detained, verdict: Verdict): void {
-    if (verdict === detained.verdict) return;
-    detained.verdict = verdict;
+  private decided(detained: Detained, ruling: Ruling): void {
+    if (ruling === detained.ruling) return;
+    detained.ruling = ruling;
     if (this.aside.delete(detained)) this.enter(detained);
     this.channel.client.guard(() => this.channel.wake());
   }
 
-  /** Moves the line on as far as there are verdicts. */
+  /** Moves the line on as far as there are rulings. */
   advance(): void {
     const { hub, deliveries } = this.channel;
-    for (let next = this.line.peek(); next?.verdict; next = this.line.peek()) {
-      const { delivery, verdict } = next;
+    for (let next = this.line.peek(); next?.ruling; next = this.line.peek()) {
+      const { delivery, ruling } = next;
       this.count(this.line.shift()!, -1);
-      next.outcome ??= verdict === "deliver" ? "cleared" : "withheld";
-      if (verdict === "wait") {
+      next.outcome ??= ruling === "deliver" ? "cleared" : "withheld";
+      if (ruling === "wait") {
         this.aside.add(next);
         delivery.hasWaited = true;
-      } else if (verdict !== "deliver") {
+      } else if (ruling !== "deliver") {
         hub.stats.suppressed++;
-        deliveries.drop(delivery, verdict === "acked" ? "ack" : "discard");
+        deliveries.drop(delivery, ruling === "acked" ? "ack" : "discard");
       } else if (delivery.source) deliveries.admit(delivery);
       // The `basic.get` that took it has long been answered.
       else if (delivery.hasWaited) deliveries.drop(delivery, "requeue");

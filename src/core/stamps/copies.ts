@@ -18,7 +18,7 @@ import { ACKED, HAS_TWIN, Memory, REJECTED } from "./memory.ts";
 import { Stamper } from "./stamp.ts";
 
 /** `wait` may come first, and is followed by one of the others. */
-export type Verdict = "deliver" | "acked" | "rejected" | "wait";
+export type Ruling = "deliver" | "acked" | "rejected" | "wait";
 
 /** The six words of each copy, and 1 if it is a replay. */
 export interface Question {
@@ -27,7 +27,7 @@ export interface Question {
 }
 
 /** For each copy of the question. */
-export type Answer = readonly Verdict[];
+export type Answer = readonly Ruling[];
 
 export interface Witnesses {
   readonly self: string;
@@ -45,7 +45,7 @@ export interface Suspect {
   readonly copy: Copy;
   readonly vhost: string;
   readonly sinceMs: number;
-  decided(verdict: Verdict): void;
+  decided(ruling: Ruling): void;
 }
 
 const ALONE: Witnesses = { self: "", present: () => [], ask() {} };
@@ -149,7 +149,7 @@ export class Copies {
     this.memory?.doubt(nodeSeed);
   }
 
-  /** The verdict may come before this returns. On `deliver` the copy is held. */
+  /** The ruling may come before this returns. On `deliver` the copy is held. */
   examine(suspect: Suspect): void {
     this.noteTwin(suspect.copy);
     this.consider(suspect);
@@ -168,7 +168,7 @@ export class Copies {
     if (copy.isReplay && !this.memory?.hasTwin(copy)) this.memory?.addInDoubt(copy, HAS_TWIN);
   }
 
-  private recall(copy: Copy): Verdict | undefined {
+  private recall(copy: Copy): Ruling | undefined {
     const facts = this.memory?.factsOf(copy) ?? 0;
     return facts & ACKED ? "acked" : facts & REJECTED ? "rejected" : undefined;
   }
@@ -184,23 +184,22 @@ export class Copies {
 
   private consider(suspect: Suspect): void {
     const { copy } = suspect;
-    const verdict = this.recall(copy) ?? (this.twinOf(copy) && "wait");
-    if (verdict || this.witnesses.present().length === 0)
-      return this.decide(suspect, verdict ?? "deliver", 0);
+    const ruling = this.recall(copy) ?? (this.twinOf(copy) && "wait");
+    if (ruling || this.witnesses.present().length === 0) return this.decide(suspect, ruling ?? "deliver", 0);
     this.hold(copy, "claimed");
     this.toAsk.add(suspect);
   }
 
-  private decide(suspect: Suspect, proposed: Verdict, retryInMs: number): void {
+  private decide(suspect: Suspect, proposed: Ruling, retryInMs: number): void {
     const { nowMs } = this.hub;
     const isOver = proposed === "wait" && nowMs - suspect.sinceMs >= TWIN_WAIT_MS;
-    const verdict = isOver || !this.covers(suspect.vhost) ? "deliver" : proposed;
+    const ruling = isOver || !this.covers(suspect.vhost) ? "deliver" : proposed;
     this.release(suspect.copy);
-    if ((verdict === "acked" || verdict === "rejected") && !this.knowsRelays())
+    if ((ruling === "acked" || ruling === "rejected") && !this.knowsRelays())
       return void this.waiting.set(suspect, nowMs);
-    if (verdict === "deliver") this.hold(suspect.copy);
-    if (verdict === "wait") this.waiting.set(suspect, nowMs + retryInMs);
-    suspect.decided(verdict);
+    if (ruling === "deliver") this.hold(suspect.copy);
+    if (ruling === "wait") this.waiting.set(suspect, nowMs + retryInMs);
+    suspect.decided(ruling);
   }
 
   /** One question at a time, so that suspects gather while it is out. */
@@ -230,8 +229,8 @@ export class Copies {
       suspects.forEach((suspect, index) => {
         if (!this.asked.delete(suspect)) return;
         const said = [this.recall(suspect.copy), ...answers.map((answer) => answer[index])];
-        const verdict = (["acked", "rejected", "wait"] as const).find((each) => said.includes(each));
-        this.decide(suspect, verdict ?? (overruled.has(suspect.copy) ? "wait" : "deliver"), PEER_RETRY_MS);
+        const ruling = (["acked", "rejected", "wait"] as const).find((each) => said.includes(each));
+        this.decide(suspect, ruling ?? (overruled.has(suspect.copy) ? "wait" : "deliver"), PEER_RETRY_MS);
       });
       this.isAsking = false;
       this.ask();
@@ -243,9 +242,9 @@ export class Copies {
     return copies.map(([origin1, origin2, serial1, serial2, way1, way2, replay]) => {
       const copy = new Copy(origin1!, origin2!, serial1!, serial2!, way1!, way2!, replay === 1);
       this.noteTwin(copy);
-      const verdict = this.recall(copy);
+      const ruling = this.recall(copy);
       const twin = this.twinOf(copy);
-      if (verdict || !twin) return verdict ?? "deliver";
+      if (ruling || !twin) return ruling ?? "deliver";
       if (twin.state === "held" || this.witnesses.self < from) return "wait";
       this.overruled.add(twin);
       return "deliver";

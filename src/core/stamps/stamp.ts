@@ -92,6 +92,13 @@ export function findStamp(bytes: Buffer, start: number): number {
   return (bits & ~63) === 0 && (wraps || bytes[at] === STAMP_BYTES) ? at + 1 : -1;
 }
 
+/** The client's own `cluster_id`, from the text that the management API shows. */
+export function withoutStamp(clusterId: string): string | undefined {
+  if (!/^~W[0-o]{21}/.test(clusterId)) return clusterId;
+  if (((clusterId.charCodeAt(2) - ZERO) & WRAPS) !== 0) return clusterId.slice(STAMP_BYTES);
+  return clusterId.length === STAMP_BYTES ? undefined : clusterId;
+}
+
 /** Moves what precedes the stamp over it, and returns where the message now begins. */
 export function removeStamp(bytes: Buffer, start: number, stamp: number): number {
   const header = frameEnd(bytes, start);
