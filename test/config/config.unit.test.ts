@@ -42,6 +42,7 @@ test("one node is a whole config", () => {
     spread: [],
     health: { downAfterMs: 2000, slowAfterMs: 200, holdForMs: 30_000 },
     loopbackUsers: ["guest"],
+    balance: "off",
     duplicates: "suppress",
     limits: {
       clientBytes: 8 * MiB,
