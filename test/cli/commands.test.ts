@@ -8,7 +8,7 @@ async function commandsBelow(path: string[]): Promise<[command: string, help: st
   expect(code).toBe(0);
   const list = stdout.split(/^Commands:$/m)[1]?.split("\n\n")[0];
   if (!list) return [[path.join(" "), stdout]];
-  const names = [...list.matchAll(/^ {2}(?!help)(\w+)/gm)].map(([, name]) => name);
+  const names = [...list.matchAll(/^ {2}(?!help)([\w-]+)/gm)].map(([, name]) => name);
   return (await Promise.all(names.map((name) => commandsBelow([...path, name])))).flat();
 }
 
