@@ -16,6 +16,7 @@ const { values } = parseArgs({
   options: {
     cluster: { type: "boolean" },
     faults: { type: "string", default: "100" },
+    "max-duplicates": { type: "string", default: "0" },
     kind: { type: "string", multiple: true, default: [...KINDS] },
   },
 });
@@ -117,7 +118,7 @@ async function run() {
   console.log(`longest gap    ${each("gapMs")}`);
   console.log(`all delivered  ${each("waitMs")} (from the fault, with the broker still away)`);
   for (const error of errors.slice(0, 10)) console.error(error);
-  return done === faults && lost === 0 && duplicated === 0 && errors.length === 0;
+  return done === faults && lost === 0 && duplicated <= Number(values["max-duplicates"]) && errors.length === 0;
 }
 
 const passed = await run().finally(cleanup);

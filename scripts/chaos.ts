@@ -13,7 +13,9 @@ const KINDS = ["kill", "freeze", "cut", "cut of one proxy"] as const;
 const FAULTS_TO_JUDGE_MEMORY = 60;
 const MEMORY_GROWTH_LIMIT = 1.2;
 
-const { values } = parseArgs({ options: { faults: { type: "string", default: "100" } } });
+const { values } = parseArgs({
+  options: { faults: { type: "string", default: "100" }, "max-duplicates": { type: "string", default: "0" } },
+});
 const faults = Number(values.faults);
 if (!Number.isInteger(faults) || faults < 1 || faults > 1000) {
   console.error("--faults takes a whole number from 1 to 1000");
@@ -152,7 +154,8 @@ async function run() {
   for (const error of errors.slice(0, 10)) console.error(error);
   return (
     done === faults &&
-    lost + duplicated + changes.misrouted + changes.broughtBack === 0 &&
+    lost + changes.misrouted + changes.broughtBack === 0 &&
+    duplicated <= Number(values["max-duplicates"]) &&
     errors.length === 0 &&
     !grew
   );

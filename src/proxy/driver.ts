@@ -104,8 +104,9 @@ export class Driver implements Host, Traffic {
     this.machine.soon(() => void this.fleet.streams.share(toText(vhost), method).then(done, done));
   }
 
+  /** As long as the random part of a name that RabbitMQ makes. */
   randomName(): string {
-    return this.machine.randomId() + this.machine.randomId();
+    return (this.machine.randomId() + this.machine.randomId()).slice(0, 22);
   }
 
   private readonly flush = (): void => this.hub.outbox.flush();
