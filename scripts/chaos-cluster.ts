@@ -118,7 +118,9 @@ async function run() {
   console.log(`longest gap    ${each("gapMs")}`);
   console.log(`all delivered  ${each("waitMs")} (from the fault, with the broker still away)`);
   for (const error of errors.slice(0, 10)) console.error(error);
-  return done === faults && lost === 0 && duplicated <= Number(values["max-duplicates"]) && errors.length === 0;
+  return (
+    done === faults && lost === 0 && duplicated <= Number(values["max-duplicates"]) && errors.length === 0
+  );
 }
 
 const passed = await run().finally(cleanup);

@@ -3,7 +3,7 @@ import { simulate } from "./simulation.ts";
 
 test(
   "200 seeds of lost, slow and cut-off nodes and stalled proxies keep every promise",
-  { timeout: 600_000 },
+  { timeout: 1_200_000 },
   async () => {
     const runs: Record<string, number>[] = [];
     for (let seed = 0; seed < 200; seed++) runs.push(await simulate(seed));

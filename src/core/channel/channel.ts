@@ -272,7 +272,7 @@ export class Channel implements LaneOwner {
       this.stage = "winding";
       this.transaction?.rollback();
       consumers.endAll();
-      this.deliveries.end();
+      this.deliveries.end(publisher.pending > 0);
     }
     this.closingLanes = this.closingLanes.filter(
       (lane) => lane.state !== "gone" && lane.link.blocked === undefined && lane.node.isAwaited,

@@ -289,9 +289,11 @@ export class Deliveries {
     if (copy) this.channel.hub.copies.release(copy);
   }
 
-  /** The client will settle nothing more, so others may have what it holds. */
-  end(): void {
+  /** The client will settle nothing more, so others may have what it holds: together and at once, to keep its order. */
+  end(hasPublishesPending: boolean): void {
     for (const [, delivery] of this.unacked.takeAll()) this.release(delivery);
+    if (!hasPublishesPending) this.receipts.end();
+    this.channel.hub.copies.tick();
   }
 
   /** The node has requeued what was parked from this lane. */
