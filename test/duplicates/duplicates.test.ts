@@ -146,6 +146,8 @@ test("through a kill, what was acked stays gone, what is held stays held, and al
   await until(
     async () => (await setup.call("queue.declare", { queue: "twice", passive: true })).messageCount === 2,
   );
+  // Nothing confirms a dead-lettered copy. A confirm behind it shows that it is on disk.
+  await send("twice", ["behind"]);
   for (const queue of ["again", "requeued", "rejected"]) await send(queue, ["0"]);
   for (const queue of ["held", "polled", "quorum"]) await send(queue, numbers(4));
 
@@ -179,7 +181,7 @@ test("through a kill, what was acked stays gone, what is held stays held, and al
   expect(await rest("identical")).toHaveLength(2000);
   expect(await rest("one-id")).toEqual(numbers(10, 10));
   for (const queue of ["again", "requeued"]) expect(await rest(queue), queue).toEqual(["0"]);
-  expect(await rest("twice")).toEqual(["twice"]);
+  expect(await rest("twice")).toEqual(["twice", "behind"]);
   expect(await rest("quorum")).toEqual(["2", "3"]);
   expect(await rest("rejected")).toEqual([]);
   expect(await (await take("rejects")).delivered(1)).toMatchObject([{ text: "0" }]);

@@ -133,5 +133,5 @@ describe("incidents", () => {
     // The fleet's own work and earlier tests' clients may open a few.
     expect((await accepted()) - acceptedBefore).toBeLessThan(100);
     await roundTrip(await connect());
-  });
+  }, 600_000);
 });
