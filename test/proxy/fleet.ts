@@ -60,7 +60,7 @@ export async function reconfigure(settings?: object) {
 
 export async function liveBytes(): Promise<number> {
   const from = warren.logs.length;
-  warren.child.signal("SIGUSR2");
+  warren.child.signal("SIGWINCH");
   return until(() => warren.logs.slice(from).find((line) => line.liveBytes)?.liveBytes);
 }
 

@@ -1,6 +1,6 @@
 // Loaded into the proxy under test. Its resident size mostly shows when garbage was last collected, so on
-// SIGUSR2 it collects and reports what is still in use.
-process.on("SIGUSR2", () => {
+// SIGWINCH it collects and reports what is still in use.
+process.on("SIGWINCH", () => {
   globalThis.gc();
   setImmediate(() => {
     globalThis.gc();
