@@ -187,8 +187,18 @@ class Side {
       });
   }
 
-  /** `racing` hides what is left to timing: which of a channel's consumers got what, and deliveries as it closed. */
-  text(racing = false) {
+  gotDeliveriesAsItClosed(client: number, channel: number) {
+    return (
+      !this.sessions[client].channels.has(channel) &&
+      this.lines.has(`client ${client} channel ${channel} deliveries`)
+    );
+  }
+
+  /**
+   * `racing` hides what is left to timing: which of a channel's consumers got what, and deliveries and cancels as
+   * it closed. With `requeuing`, a closing channel won some deliveries, so the others get them in another order.
+   */
+  text(racing = false, requeuing = false) {
     return [...this.lines]
       .sort(([a], [b]) => a.localeCompare(b))
       .flatMap(([key, lines]) => {
@@ -197,8 +207,8 @@ class Side {
         // A confirm that is still owed as its channel closes may or may not be sent.
         if (stream === "confirms" && isClosed) return [];
         const races = racing && stream === "deliveries";
-        if (races && isClosed) return [];
-        const hidden = races && this.view(Number(client), Number(channel)).started > 1;
+        if (isClosed && (races || (racing && stream === "cancel"))) return [];
+        const hidden = races && (requeuing || this.view(Number(client), Number(channel)).started > 1);
         return (stream === "confirms" ? lines.toSorted() : lines).map(
           (line) => `    ${key}: ${hidden ? "" : line}`,
         );
@@ -259,7 +269,8 @@ export async function compare(
       for (const side of sides) side.hidesRedelivered = true;
     // No round trip proves that a queue has nothing more to send, so the slower side gets time to catch up.
     for (const deadlineMs = Date.now() + AGREE_WITHIN_MS; broker.text() !== warren.text(); await sleep(10)) {
-      if (broker.text(true) === warren.text(true)) throw new Raced();
+      const requeuing = sides.some((side) => side.gotDeliveriesAsItClosed(client, channel));
+      if (broker.text(true, requeuing) === warren.text(true, requeuing)) throw new Raced();
       if (Date.now() > deadlineMs)
         throw new Error(`RabbitMQ sent\n${broker.text()}\nWarren sent\n${warren.text()}`);
       await both((side) => side.rest());
