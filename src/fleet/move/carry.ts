@@ -1,12 +1,9 @@
 /** Carries queues' messages to the same queues on another node, in order. Each is acked only after that node's confirm. */
 
-import { reframe, replyToOffset, withMethod, withReplyTo } from "../../amqp/content.ts";
-import { frameEnd, PAYLOAD_OFFSET, readShort } from "../../amqp/frames.ts";
 import { EMPTY, encodeMethod, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { NORMAL_CLOSE } from "../../amqp/refusal.ts";
-import { fromText, shortStringAt } from "../../amqp/text.ts";
-import { tagReplyAddress } from "../../core/publish/reply-address.ts";
+import { fromText } from "../../amqp/text.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
 import { Fifo } from "../../support/fifo.ts";
 import { MiB } from "../../support/units.ts";
@@ -14,6 +11,7 @@ import { hashId } from "../record/member.ts";
 import { type ByteChannel, CHANNEL, ChannelClosed, type Command } from "../rabbit/byte-channel.ts";
 import { shellWord } from "../rabbit/connect.ts";
 import { MOVE_EXCHANGE_PREFIX } from "../own.ts";
+import { hasUserId, republished } from "./republish.ts";
 import type { Clock } from "./site.ts";
 
 /** Shared among the queues. It bounds what a failure in mid-move can duplicate. */
@@ -25,8 +23,6 @@ const COUNT_EVERY_MS = { near: 5, far: 50 };
 /** Spent in full only if a client consumes the queue too. */
 const ACKS_MS = 2000;
 const SILENCE_MS = 30_000;
-const PROPERTY_FLAGS_OFFSET = PAYLOAD_OFFSET + 12;
-const USER_ID_FLAG = 0x0010;
 
 export interface Load {
   readonly from: string;
@@ -92,7 +88,6 @@ export class Carrier {
   #sequence = 0;
   #sentBytes = 0;
   #forwarded = 0;
-  #settled = 0;
   #loopsEnded = 0;
   #changedAtMs = 0;
   /** The new node's channel is being opened again. */
@@ -134,7 +129,8 @@ export class Carrier {
     // A queue's last deliveries can come behind the count that no longer includes them, but not behind the next.
     if (!(await this.#count(isLate))) return false;
     const forwarded = this.#forwarded;
-    const done = await this.#until(() => this.#settled >= forwarded || !!this.#refusal, isLate);
+    const areSettled = (): boolean => this.#forwarded - this.#sent.length >= forwarded;
+    const done = await this.#until(() => areSettled() || !!this.#refusal, isLate);
     if (this.#refusal) throw this.#refusal;
     return done;
   }
@@ -393,7 +389,6 @@ export class Carrier {
     ) {
       this.#sent.shift();
       this.#sentBytes -= sent.sizeBytes;
-      this.#settled++;
       if (sent.outcome === "confirmed") tags.push(sent.deliveryTag);
     }
     if (tags.length === 0) return;
@@ -433,31 +428,4 @@ export class Carrier {
       this.#waiters.delete(wake);
     }
   }
-}
-
-function republished(
-  { method, bytes }: Command<"basic.deliver">,
-  exchange: string,
-  tag: string,
-  frameMax: number,
-): Buffer {
-  const { routingKey } = method;
-  const publish = {
-    name: "basic.publish",
-    ticket: 0,
-    exchange,
-    routingKey,
-    mandatory: true,
-    immediate: false,
-  } as const;
-  const renamed = withMethod(bytes, publish);
-  const message = renamed.length > frameMax ? reframe(renamed, frameMax) : renamed;
-  const replyTo = replyToOffset(message, 0);
-  if (replyTo < 0) return message;
-  // A direct reply-to address works only on the node that the request was first published to.
-  return withReplyTo(message, tagReplyAddress(shortStringAt(message, replyTo), tag));
-}
-
-function hasUserId(message: Buffer): boolean {
-  return (readShort(message, frameEnd(message, 0) + PROPERTY_FLAGS_OFFSET) & USER_ID_FLAG) !== 0;
 }
