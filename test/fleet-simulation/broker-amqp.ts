@@ -126,6 +126,8 @@ export class BrokerChannel {
   >();
   private readonly subscriptions = new Map<string, Subscription>();
   private closing = false;
+  /** What has come while it waits for a queue. */
+  private waiting: [Method, Content][] | undefined;
   /** The last publish's number, once it is in confirm mode. */
   private sequence: number | undefined;
   private tag = 0;
@@ -218,6 +220,7 @@ export class BrokerChannel {
 
   handle(method: Method, content: Content) {
     const { broker, connection } = this;
+    if (this.waiting) return void this.waiting.push([method, content]);
     if (method.name === "channel.close") {
       this.unsubscribe();
       this.release();
@@ -320,6 +323,15 @@ export class BrokerChannel {
     const messageCount = queue.ready.length;
     switch (method.name) {
       case "queue.declare":
+        if (broker.isSlowToCount(queue)) {
+          this.waiting = [];
+          return void broker.process!.clock.after(250, () => {
+            const waiting = this.waiting!;
+            this.waiting = undefined;
+            this.send({ name: "queue.declare-ok", queue: queue.name, messageCount: 0, consumerCount: 0 });
+            if (broker.connections.has(connection)) for (const each of waiting) this.handle(...each);
+          });
+        }
         return this.send({
           name: "queue.declare-ok",
           queue: queue.name,

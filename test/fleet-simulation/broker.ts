@@ -85,6 +85,8 @@ export class Broker {
   disk!: Disk;
   process: Process | undefined;
   alarm = false;
+  /** As a busy quorum queue is. The broker then waits 250 ms, and answers a declare with two zeros. */
+  isSlowToCount = (_queue: Queue) => false;
   readonly connections = new Set<BrokerConnection>();
   private ordinal = 0;
 

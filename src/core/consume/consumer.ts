@@ -63,6 +63,11 @@ export class Consumer {
   role: "serving" | "undecided" | "standby" = "serving";
   /** Its queue is a quorum queue on some node, where a message that goes back has spent a delivery. */
   isCounted = false;
+  /**
+   * That is a translation with no delivery limit. Parking then costs nothing, while a delivery that crosses a
+   * cancel goes to the back of the queue. So a seat that has credit is not cancelled to resize it.
+   */
+  isConverted = false;
   /** Its queue may be auto-delete, so it keeps its seat on every node. */
   isPinned = true;
   /** Its seats together hold no more credit than the client gave, so nothing is parked. */

@@ -314,7 +314,7 @@ export class Consumers {
       const wanted = consumer.isRationed && consumer.mayUse(node);
       if (place.seat) {
         const isBusy = place.seat.held > 0 || hub.nowMs - place.deliveredAtMs < BUSY_MS;
-        if (!wanted || !isBusy || !this.plan.isDivided(place)) continue;
+        if (!wanted || !isBusy || !this.plan.isDivided(place.seat)) continue;
       }
       const expiresMs = hub.catalog.queue(client.vhost, consumer.queue)?.expiresMs ?? Infinity;
       const askedAtMs = hub.host.clockMs();

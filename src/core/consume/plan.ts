@@ -88,6 +88,7 @@ export class Plan {
     this.isStale ||= isPinned !== consumer.isPinned || isCounted !== consumer.isCounted;
     consumer.isPinned = isPinned;
     consumer.isCounted = isCounted;
+    consumer.isConverted = isCounted && catalog.isConverted(client.vhost, consumer.queue);
     // A lone node chooses for itself, and refuses an exclusive consumer of such a queue in its own words.
     if (isContested && !consumer.isPinned && hub.nodes.length > 1 && !consumer.method.exclusive)
       elections.enter(consumer);
@@ -178,8 +179,8 @@ export class Plan {
     return isEmpty || hub.host.clockMs() - consumer.startedAtMs >= dueMs;
   }
 
-  /** Whether the place has less than all the credit there is. */
-  isDivided({ consumer, ration }: Place): boolean {
-    return ration < (consumer.prefetch || this.channel.deliveries.globalPrefetch);
+  /** Whether the seat has less than all the credit there is. */
+  isDivided({ share, place: { consumer, ration } }: Seat): boolean {
+    return Math.min(share, ration) < (consumer.prefetch || this.channel.deliveries.globalPrefetch);
   }
 }

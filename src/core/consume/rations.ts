@@ -2,11 +2,13 @@
  * Divides a prefetch among the nodes, for consumers whose messages must not be parked.
  *
  * The invariant: the shares of all seats, and what the client still holds from seats that have gone, add up to
- * no more than the client allows. So whatever a node delivers, the client has credit for.
+ * no more than the client allows. So whatever a node delivers, the client has credit for. A converted queue's seat
+ * is the exception: it outlasts its ration until it is full, and what it delivers beyond that may be parked.
  */
 
 import { BUSY_MS, LIVELY_MS, REFILL_MS, TICK_MS, TURN_MS } from "../limits.ts";
 import type { Consumer, Place } from "./consumer.ts";
+import type { Sighting } from "./lookout.ts";
 import type { ConsumingChannel } from "./needs.ts";
 
 /** The consumers that draw on one limit: one under its own prefetch, or a channel's under a global one. */
@@ -52,10 +54,16 @@ export class Rations {
 
   /** Whether a seat should make way for one of another size, or for none. */
   misfits(place: Place): boolean {
-    const { share, takenAtMs } = place.seat!;
-    if (share === 0 || share > place.ration) return true;
-    if (share === place.ration || this.channel.hub.nowMs - takenAtMs < TURN_MS) return false;
-    return this.freeFor(place.consumer) > 0 && this.places().every((each) => each.seat || each.ration === 0);
+    const { consumer, ration } = place;
+    const { share, takenAtMs, isFull } = place.seat!;
+    const { nowMs } = this.channel.hub;
+    if (share === 0) return true;
+    if (consumer.isConverted && !isFull) return false;
+    if (share > ration) return true;
+    if (share === ration || nowMs - takenAtMs < TURN_MS) return false;
+    // Every cancel risks a delivery, so a seat that keeps up is large enough.
+    if (consumer.isCounted && !isFull && !this.sighting(place)?.hasReady(nowMs)) return false;
+    return this.freeFor(consumer) > 0 && this.places().every((each) => each.seat || each.ration === 0);
   }
 
   /** Gives credit to the nodes that have messages. While no other has any, it stays where it is. */
@@ -126,21 +134,31 @@ export class Rations {
   }
 
   /** Whether messages wait on the node that this consumer should go for. */
-  private hasWaiting({ consumer, node, ration }: Place): boolean {
-    const { hub, client } = this.channel;
-    const sighting = hub.queues.lookout(client.vhost, consumer.queue)?.on(node);
+  private hasWaiting(place: Place): boolean {
+    const { consumer, ration } = place;
+    const { hub } = this.channel;
+    const sighting = this.sighting(place);
     if (!sighting?.hasReady(hub.nowMs)) return false;
     if (ration > 0) return true;
     // A few messages draw a few idle consumers. A busy one comes only for those that nobody else took.
     const isIdle = consumer.unacked < (consumer.prefetch || this.limit);
     return (isIdle || hub.nowMs - sighting.readySinceMs >= TURN_MS) && sighting.claim();
   }
+
+  private sighting({ consumer, node }: Place): Sighting | undefined {
+    const { hub, client } = this.channel;
+    return hub.queues.lookout(client.vhost, consumer.queue)?.on(node);
+  }
 }
 
 /** What a consumer's seats may still deliver, and what they have delivered that the client has yet to get. */
 function promised(consumer: Consumer): number {
   let count = consumer.parked.length + consumer.heldBack.length + consumer.detained;
-  for (const { seat } of consumer.places.values()) if (seat) count += (seat.share || Infinity) - seat.held;
+  for (const { seat, ration } of consumer.places.values()) {
+    if (!seat) continue;
+    const share = consumer.isConverted ? Math.min(seat.share, ration) : seat.share;
+    count += seat.share === 0 ? Infinity : Math.max(0, share - seat.held);
+  }
   return count;
 }
 

@@ -1,3 +1,4 @@
+import { passiveDeclare } from "../../amqp/passive.ts";
 import { holdsAt, shortStringAt } from "../../amqp/text.ts";
 import { FILL_MS, QUIET_MS } from "../limits.ts";
 import type { Call } from "../upstream/call.ts";
@@ -23,8 +24,9 @@ export class Seat implements Source {
   private readonly seats: LaneSeats;
   private mustLeave = false;
   private fillByMs = 0;
-  /** Its first deliveries follow `consume-ok`, however long that took, so only silence after it counts. */
-  private liveAtMs = 0;
+  /** When the node last answered. Deliveries may follow an answer, however long it took. */
+  private answeredAtMs = 0;
+  private isAsking = false;
 
   constructor(place: Place, seats: LaneSeats, tag: string, share: number, nowMs: number) {
     this.place = place;
@@ -41,6 +43,11 @@ export class Seat implements Source {
     return this.state === "filling";
   }
 
+  /** The node has no credit for it, so nothing can cross a cancel. */
+  get isFull(): boolean {
+    return this.share > 0 && this.unsettled >= this.share;
+  }
+
   get lingers(): boolean {
     return this.unsettled > 0 && this.lane.state === "open";
   }
@@ -52,7 +59,7 @@ export class Seat implements Source {
       if (call.reply) consumer.cursor?.seated(node, method);
       // It was no stream after all, but a queue of messages that had been in one.
       else if (call.refusal?.replyCode === 406 && !namesOffset(consumer.method)) consumer.cursor = undefined;
-      this.liveAtMs = this.place.consumer.channel.hub.nowMs;
+      this.answeredAtMs = this.place.consumer.channel.hub.nowMs;
       if (!call.reply) this.end();
       else if (this.state === "starting") this.state = "live";
       if (this.mustLeave) this.leave();
@@ -61,8 +68,9 @@ export class Seat implements Source {
   }
 
   /**
-   * A quorum queue counts a delivery that crosses the cancel, though it never leaves the broker. So the seat
-   * first runs out of credit, or of messages. To be called again until it is `cancelling`.
+   * A quorum queue requeues a delivery that crosses the cancel, though it never leaves the broker: that is counted,
+   * and without a delivery limit it goes to the back. So the seat first runs out of credit, or of messages. To be
+   * called again until it is `cancelling`.
    */
   leaveWhenStill(nowMs: number): void {
     if (this.state === "live") {
@@ -70,8 +78,24 @@ export class Seat implements Source {
       this.fillByMs = nowMs + FILL_MS;
     }
     if (this.state !== "filling") return;
-    const isQuiet = nowMs - Math.max(this.place.deliveredAtMs, this.liveAtMs) > QUIET_MS;
-    if (this.share === 0 || this.unsettled >= this.share || isQuiet || nowMs >= this.fillByMs) this.leave();
+    if (this.share === 0 || this.isFull || nowMs >= this.fillByMs) return this.leave();
+    const isQuiet = nowMs - Math.max(this.place.deliveredAtMs, this.answeredAtMs) > QUIET_MS;
+    if (isQuiet && !this.isAsking) this.leaveIfEmpty();
+  }
+
+  /** Silence alone proves nothing, since a busy node is silent too. */
+  private leaveIfEmpty(): void {
+    const { consumer, deliveredAtMs } = this.place;
+    this.isAsking = true;
+    (this.lane.link.sideLane() ?? this.lane).call(passiveDeclare(consumer.queue), ({ reply, refusal }) => {
+      this.isAsking = false;
+      this.answeredAtMs = consumer.channel.hub.nowMs;
+      // A quorum queue that is slow to answer reads as empty, and as having no consumer though it has this one.
+      const isEmpty =
+        reply?.name === "queue.declare-ok" && reply.messageCount === 0 && reply.consumerCount > 0;
+      if (this.state === "filling" && (refusal || (isEmpty && this.place.deliveredAtMs === deliveredAtMs)))
+        this.leave();
+    });
   }
 
   leave(): void {

@@ -3,6 +3,7 @@ import { findField, isTrue, stringOf } from "../../amqp/tables.ts";
 import { fromText, toText } from "../../amqp/text.ts";
 import { isAtLeast, vhostOf } from "../../translation/dialect.ts";
 import { settingsOf } from "../../translation/policies.ts";
+import { meansClassic } from "../../translation/queues.ts";
 import type { PolicyDefinition, Topology } from "../fleet-view.ts";
 import { CACHE_ENTRIES } from "../limits.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
@@ -13,6 +14,8 @@ interface QueueFacts {
   readonly needsOneNode: boolean;
   readonly singleActive: boolean;
   readonly autoDelete: boolean;
+  /** An argument or a policy gives it one. */
+  readonly hasDeliveryLimit: boolean;
   /** How long it may go unused. */
   readonly expiresMs: number;
   readonly deadLetterExchange: string | undefined;
@@ -57,6 +60,9 @@ class Vhost {
       needsOneNode: limited || singleActive,
       singleActive,
       autoDelete,
+      hasDeliveryLimit: [argument("x-delivery-limit"), governed("delivery-limit")].some(
+        (limit) => Number(limit) >= 0,
+      ),
       expiresMs: Number(setting("expires")) || Infinity,
       deadLetterExchange: nameIn(setting("dead-letter-exchange")),
       deadLetterKey: nameIn(setting("dead-letter-routing-key")),
@@ -98,9 +104,9 @@ export class Catalog {
   private read: Topology | undefined;
   private fresh = new Map<string, { vhost: string; method: Declaration; atMs: number }>();
   private readonly answers = new Map<string, boolean>();
-  private readonly fleet: Pick<Nodes, "nodes">;
+  private readonly fleet: Pick<Nodes, "nodes" | "home">;
 
-  constructor(fleet: Pick<Nodes, "nodes">) {
+  constructor(fleet: Pick<Nodes, "nodes" | "home">) {
     this.fleet = fleet;
   }
 
@@ -206,6 +212,18 @@ export class Catalog {
   mayBeQuorum(vhost: string, name: string): boolean {
     if (this.queue(vhost, name)?.type === "quorum") return true;
     return this.fleet.nodes.some((node) => this.mayBeQuorumOn(node, vhost, name));
+  }
+
+  /** Whether it is a quorum queue by translation alone, and has no delivery limit. */
+  isConverted(vhost: string, name: string): boolean {
+    const { nodes, home } = this.fleet;
+    const facts = this.queue(vhost, name);
+    if (!facts || facts.hasDeliveryLimit) return false;
+    const types = nodes.flatMap(
+      ({ habits }) => vhostOf(habits.dialect, toText(vhost)).queues.get(toText(name))?.declaredType ?? [],
+    );
+    if (types.length > 0) return types.every((type) => type === "classic");
+    return facts.type === "classic" && !!home && meansClassic(home.habits.dialect, toText(vhost));
   }
 
   private mayBeQuorumOn({ habits }: Node, vhost: string, name: string): boolean {

@@ -3,7 +3,7 @@
 import type { Gate, Place, QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
-import { CarryRefused } from "./carry.ts";
+import { CarryRefused } from "./carry-to.ts";
 import type { Group, GroupQueue } from "./groups.ts";
 import type { Handover, Handovers } from "./handover.ts";
 import { editPlaces, gateOf, isPartlyListed } from "./layout.ts";

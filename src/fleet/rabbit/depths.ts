@@ -1,11 +1,12 @@
 /** How many messages a node's queues hold. */
 
 import { fromText } from "../../amqp/text.ts";
+import type { Method } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { messageOf } from "../../support/errors.ts";
-import type { Endpoint } from "../host.ts";
+import type { Clock, Endpoint } from "../host.ts";
 import { isOwnQueue } from "../own.ts";
-import { ChannelClosed, LoginRefused, withChannel } from "./byte-channel.ts";
+import { AmqpError, type ByteChannel, ChannelClosed, LoginRefused, withChannel } from "./byte-channel.ts";
 import { ManagementError, Management } from "./management.ts";
 
 /** These totals come from the queues themselves. The usual ones are statistics, seconds old. */
@@ -15,6 +16,11 @@ const TOTALS =
 const EXCHANGES = "/exchanges?disable_stats=true&columns=vhost,name,type,messages_delayed";
 const DELAYED = "x-delayed-message";
 const COUNT_TIMEOUT_MS = 30_000;
+const COUNT_TRIES = 8;
+const ROUND_TRIPS = 4;
+
+/** A broker waits this long for a quorum queue's counts, and then says that it has no messages and no consumers. */
+export const QUORUM_COUNT_MS = 250;
 
 /** The totals of quorum queues and streams are renewed only every 5 s. */
 export const TOTALS_LAG_MS = 6000;
@@ -170,8 +176,9 @@ export async function countOverAmqp(
   const counts = new Map<string, { ready: number; consumers: number }>();
   try {
     await withChannel(endpoint, { vhost, purpose: "count", timeoutMs: COUNT_TIMEOUT_MS }, async (channel) => {
+      const count = counterOn(channel, endpoint.host.clock);
       for (const name of names) {
-        const answer = await channel.attempt(passiveDeclare(fromText(name)), "queue.declare-ok");
+        const answer = await count(name);
         if (!(answer instanceof ChannelClosed))
           counts.set(name, { ready: answer.messageCount, consumers: answer.consumerCount });
         else if (!answer.message.includes("NOT_FOUND - no queue")) throw answer;
@@ -183,4 +190,30 @@ export async function countOverAmqp(
     );
   }
   return counts;
+}
+
+/** Two zeros are believed only if they come too soon for the broker to have given up on the queue. */
+function counterOn(
+  channel: ByteChannel,
+  clock: Clock,
+): (queue: string) => Promise<Method<"queue.declare-ok"> | ChannelClosed> {
+  let roundTripMs = Infinity;
+  let roundTrips = 0;
+  return async (queue) => {
+    for (let tries = 0; tries < COUNT_TRIES; tries++) {
+      const askedAtMs = clock.nowMs();
+      const answer = await channel.attempt(passiveDeclare(fromText(queue)), "queue.declare-ok");
+      const tookMs = clock.nowMs() - askedAtMs;
+      if (answer instanceof ChannelClosed || answer.messageCount + answer.consumerCount > 0) return answer;
+      if (tookMs < QUORUM_COUNT_MS) return answer;
+      // The node may only be far away.
+      for (; roundTrips < ROUND_TRIPS; roundTrips++) {
+        const sentAtMs = clock.nowMs();
+        await channel.call({ name: "channel.flow", active: true }, "channel.flow-ok");
+        roundTripMs = Math.min(roundTripMs, clock.nowMs() - sentAtMs);
+      }
+      if (tookMs < roundTripMs + QUORUM_COUNT_MS / 2) return answer;
+    }
+    throw new AmqpError(`queue ${JSON.stringify(queue)} is too slow to answer`);
+  };
 }
