@@ -273,7 +273,7 @@ export class RawClient {
   /** Checks the condition whenever something arrives. */
   until<T>(condition: () => T | false | undefined, what = String(condition)): Promise<T> {
     const { promise, resolve, reject } = withResolvers<T>();
-    const timer = setTimeout(() => reject(new Error(`not within ${DEADLINE_MS} ms: ${what}`)), DEADLINE_MS);
+    const timer = setTimeout(reject, DEADLINE_MS, new Error(`not within ${DEADLINE_MS} ms: ${what}`));
     const check = () => {
       try {
         if (this.#fault) throw this.#fault;

@@ -11,6 +11,7 @@ import type { Contact, Member } from "./member.ts";
 import { queuesIn } from "./missed.ts";
 import { type FleetRecord, setMark } from "./record.ts";
 import type { Roster } from "./roster.ts";
+import { renewVersion } from "./versions.ts";
 
 const TOPIC = "fences";
 /** For the nodes that answer to take a write. */
@@ -191,10 +192,16 @@ export class Fencing {
     );
   }
 
+  /** Resolves once a copy of a node's disk from before the changes so far would show as old. Polls do that a second later. */
+  async writeVersions(): Promise<void> {
+    await this.write((contact) => renewVersion(this.#roster, contact).catch(() => {}));
+    await this.write();
+  }
+
   /** On the way out: nobody need wait for this proxy, and its fences may be lifted. */
   async leave(): Promise<void> {
     this.#roster.registry.leave();
-    await this.write();
+    await this.writeVersions();
   }
 
   #hold(id: string, why: string): void {

@@ -34,8 +34,9 @@ export function checkVersions(roster: Roster, contact: Contact, known: readonly 
 /** Gives a node that is like the home a new version, if definitions have changed since its last. */
 export async function renewVersion(roster: Roster, contact: Contact): Promise<void> {
   const { changeCount, peers, shared } = roster;
-  const fences = roster.fencesOf(contact.id!);
-  if (contact.versionedAt === changeCount || contact.stage !== "admitted" || fences.isFenced) return;
+  if (!contact.id || contact.versionedAt === changeCount || contact.stage !== "admitted") return;
+  const fences = roster.fencesOf(contact.id);
+  if (fences.isFenced) return;
   const { versions } = fences;
   const rows: Row[] = [
     [versions.name, peers.self, { stamp: shared.nextStamp(), value: roster.record!.fleet }],

@@ -102,6 +102,7 @@ export async function beginEdit(
     const made = differences.flatMap((difference) => changeOf(difference, is, request));
     if (differences.length > 0 || roster.source !== home) await tell(made, takers);
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
+    if (revoked.length > 0) await roster.fencing.writeVersions();
     checkMajority(roster, home, revoked);
   };
   return { management, finish, refusal: await whyNotEmpty(roster, home, request) };
