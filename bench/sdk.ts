@@ -8,6 +8,7 @@ import amqp from "amqplib";
 import type * as Sdk from "../src/sdk/index.ts";
 import { redisServer } from "../test/sdk/support.ts";
 import { cleanup, startNode } from "../test/support/index.ts";
+import { median } from "./proxy/report.ts";
 
 const TARGET_RATIO = 0.9;
 const REDIS_TARGET_RATIO = 0.75;
@@ -91,8 +92,6 @@ async function measure(open: Open, count: number) {
   await subject.close();
   return { rate, cpuUs: (user + system) / count };
 }
-
-const median = (numbers: number[]) => numbers.toSorted((a, b) => a - b)[Math.floor(numbers.length / 2)];
 
 try {
   const [{ url }, redis] = await Promise.all([startNode("a", { management: false }), redisServer()]);

@@ -11,6 +11,7 @@ import { connect, testMessage, WarrenError } from "../../src/sdk/index.ts";
 import { MAX_DELAY_MS, NAME_BYTES } from "../../src/sdk/base/limits.ts";
 import { RecentIds } from "../../src/sdk/dedup/recent-ids.ts";
 import { queueRoute, rungOf } from "../../src/sdk/base/routes.ts";
+import { Acks } from "../../src/sdk/consume/acks.ts";
 import { consumerSettings, heartbeatFor } from "../../src/sdk/consume/settings.ts";
 import { listen } from "../../src/support/listen.ts";
 import { until } from "../support/index.ts";
@@ -192,4 +193,33 @@ test("a broker that refuses a look at a queue is not taken to have it", async ()
     code: "REFUSED",
     message: expect.stringContaining('the queue "q"'),
   });
+});
+
+test("merged acks settle exactly what was acked, each tag once, in any order and batches", () => {
+  const steps = fc
+    .shuffledSubarray([1, 2, 3, 4, 5, 6])
+    .chain((tags) => fc.tuple(...tags.map((tag) => fc.tuple(fc.constant(tag), fc.boolean()))));
+  let merged = 0;
+  fc.assert(
+    fc.property(steps, (program) => {
+      const [atBroker, inHand] = [new Set([1, 2, 3, 4, 5, 6]), new Set([1, 2, 3, 4, 5, 6])];
+      const unknown: number[] = [];
+      const acks = new Acks({
+        ack({ fields: { deliveryTag } }, multiple) {
+          merged += Number(multiple === true);
+          if (!atBroker.delete(deliveryTag)) unknown.push(deliveryTag);
+          for (const tag of atBroker) if (multiple && tag < deliveryTag) atBroker.delete(tag);
+        },
+      });
+      for (const [index, [deliveryTag, flushes]] of program.entries()) {
+        inHand.delete(deliveryTag);
+        acks.add({ fields: { deliveryTag } } as any);
+        if (!flushes && index < program.length - 1) continue;
+        acks.flush();
+        expect([atBroker, unknown]).toEqual([inHand, []]);
+      }
+    }),
+    { seed, numRuns: 500 },
+  );
+  expect(merged).toBeGreaterThan(0);
 });

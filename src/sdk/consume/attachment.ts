@@ -4,6 +4,7 @@ import { FAREWELL_MS } from "../base/limits.ts";
 import { settlesWithin } from "../base/waits.ts";
 import type { Session } from "../connection/session.ts";
 import { refusal } from "../connection/topology.ts";
+import { Acks } from "./acks.ts";
 import type { Feed } from "./delivery.ts";
 
 /** A consumer's channel. */
@@ -15,6 +16,7 @@ export class Attachment implements Feed {
   readonly ended: Promise<WarrenError | undefined>;
   readonly #session: Session;
   readonly #channel: Channel;
+  readonly #acks: Acks;
   readonly #queue: string;
   readonly #closed = new AbortController();
   readonly #stopped = new AbortController();
@@ -30,6 +32,7 @@ export class Attachment implements Feed {
     this.ended = new Promise((resolve) => (this.#end = resolve));
     this.#session = session;
     this.#channel = channel;
+    this.#acks = new Acks(channel);
     this.#queue = queue;
     channel.on("error", (error: unknown) => this.#end(refusal(`the consumer on "${queue}"`, error)));
     channel.on("close", () => {
@@ -65,15 +68,11 @@ export class Attachment implements Feed {
   }
 
   ack(delivered: Delivered): void {
-    if (this.closed.aborted) return;
-    try {
-      this.#channel.ack(delivered);
-    } catch {
-      // amqplib is closing the channel over a protocol error, and the message will come again.
-    }
+    if (!this.closed.aborted) this.#acks.add(delivered);
   }
 
   async get(queue: string): Promise<Delivered | undefined> {
+    this.#acks.flush();
     try {
       return (await this.#session.call(this.#channel.get(queue))) || undefined;
     } catch {
@@ -90,6 +89,7 @@ export class Attachment implements Feed {
 
   /** The round trip shows that the broker has read every ack. */
   close(): Promise<unknown> {
+    this.#acks.flush();
     if (!this.closed.aborted)
       this.#closing = settlesWithin(this.#session.call(this.#channel.close()), FAREWELL_MS);
     this.#stopped.abort();

@@ -19,7 +19,7 @@ export interface Host {
 
 /** The channel that deliveries came on. Whatever is unacked when it closes goes back to the queue. */
 export interface Feed {
-  /** Does nothing once the channel has closed. */
+  /** Once for each delivery. Does nothing once the channel has closed. */
   ack(delivered: Delivered): void;
   /** Gives nothing once the channel has closed. */
   get(queue: string): Promise<Delivered | undefined>;
@@ -50,7 +50,7 @@ export class Delivery extends Received implements Claimant {
   }
 
   ack(): void {
+    if (!this.isAcked) this.feed.ack(this.delivered);
     this.isAcked = true;
-    this.feed.ack(this.delivered);
   }
 }
