@@ -6,18 +6,14 @@ import { interleave, printTable, ratio, spread } from "./report.ts";
 import { capToPartOfCore } from "./rig.ts";
 
 const QUEUES = ["one", "two"];
-/** Far less than a quarter of a core lets one worker carry all that a small machine's broker can. */
-const PARTS = [4, 24];
-/** Messages that cost the broker least. */
-const SHAPE = {
-  ...USUAL,
-  sizeBytes: 100,
-  persistent: false,
-  queues: QUEUES,
-  pairs: 4,
-  unconfirmed: 2000,
-  prefetch: 1000,
-};
+const SMALL = { sizeBytes: 100, unconfirmed: 2000, prefetch: 1000 };
+const LARGE = { sizeBytes: 64 * 1024, unconfirmed: 25, prefetch: 25 };
+/** With small messages, a quarter of a core lets one worker carry all that a small machine's broker can. */
+const LOADS = [
+  { label: "64 KiB", parts: 4, ...LARGE },
+  { label: "64 KiB", parts: 12, ...LARGE },
+  { label: "100 B", parts: 48, ...SMALL },
+].map((load) => ({ ...USUAL, persistent: false, queues: QUEUES, pairs: 4, ...load }));
 
 export async function twoWorkers(rounds: number, durationMs: number) {
   const node = await startNode();
@@ -27,9 +23,10 @@ export async function twoWorkers(rounds: number, durationMs: number) {
     const pids = workers === 1 ? [warren.pid] : await until(() => ready().length === workers && ready());
     await declareQueues(warren, QUEUES);
     // Under the cap, the compiler would take all the rounds to warm up.
-    await streamOnce(warren, SHAPE, 2 * durationMs, {});
-    return (parts: number) => async () => {
-      const stream = await Stream.open(warren, SHAPE);
+    for (const load of LOADS.slice(1)) await streamOnce(warren, load, 2 * durationMs, {});
+    return (load: (typeof LOADS)[number]) => async () => {
+      const { parts } = load;
+      const stream = await Stream.open(warren, load);
       const lift = capToPartOfCore(pids, parts);
       const result = await stream.measure(durationMs, { workers: pids }).finally(lift);
       await stream.close();
@@ -38,12 +35,26 @@ export async function twoWorkers(rounds: number, durationMs: number) {
   };
   const [single, double] = [await start(1), await start(2)];
   const rows = [
-    ["Cap of each", "1 worker", "2 workers", "2 ÷ 1", "% of the cap that 1 uses", "and that 2 use"],
+    [
+      "Message",
+      "Cap of each",
+      "1 worker",
+      "2 workers",
+      "2 ÷ 1",
+      "% of the cap that 1 uses",
+      "and that 2 use",
+    ],
   ];
-  for (const parts of PARTS) {
-    const { one, two } = await interleave(rounds, { one: single(parts), two: double(parts) });
+  for (const load of LOADS) {
+    const { one, two } = await interleave(rounds, { one: single(load), two: double(load) });
     const rates = [spread(one.rate), spread(two.rate), ratio(two.rate, one.rate)];
-    rows.push([`1/${parts} core`, ...rates, spread(one.busyPercent), spread(two.busyPercent)]);
+    rows.push([
+      load.label,
+      `1/${load.parts} core`,
+      ...rates,
+      spread(one.busyPercent),
+      spread(two.busyPercent),
+    ]);
   }
   printTable("Messages a second through capped workers", rows);
 }
