@@ -2,6 +2,7 @@
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { parseArgs } from "node:util";
+import { median, spread } from "../bench/proxy/report.ts";
 import { MiB } from "../src/support/units.ts";
 import { Ledger } from "../test/fleet/ledger.ts";
 import { allUp, startBehindRelays } from "../test/fleet/relayed.ts";
@@ -9,20 +10,23 @@ import { cleanup, startNodes, until, type Warren } from "../test/support/index.t
 import { Changes } from "./chaos-changes.ts";
 
 const KINDS = ["kill", "freeze", "cut", "cut of one proxy"] as const;
-/** A shorter run is over before the heap has reached its working size. */
-const FAULTS_TO_JUDGE_MEMORY = 60;
-const MEMORY_GROWTH_LIMIT = 1.2;
+/** The memory is judged only in a run that goes on well past the time in which the heap reaches its working size. */
+const [WARM_UP_MINUTES, SAMPLE_MINUTES] = [10, 5];
+const MEMORY_GROWTH_LIMIT = 1.1;
 
 const { values } = parseArgs({
-  options: { faults: { type: "string", default: "100" }, "max-duplicates": { type: "string", default: "0" } },
+  options: {
+    faults: { type: "string", default: "100" },
+    minutes: { type: "string", default: "0" },
+    "max-duplicates": { type: "string", default: "0" },
+  },
 });
-const faults = Number(values.faults);
-if (!Number.isInteger(faults) || faults < 1 || faults > 1000) {
-  console.error("--faults takes a whole number from 1 to 1000");
+const [faults, minutes] = [Number(values.faults), Number(values.minutes)];
+if (!Number.isInteger(faults) || faults < 1 || faults > 1000 || !(minutes >= 0 && minutes <= 120)) {
+  console.error("--faults takes a whole number from 1 to 1000, and --minutes up to 120. The run does both");
   process.exit(2);
 }
 
-const median = (list: number[]) => list.toSorted((a, b) => a - b)[list.length >> 1];
 const homes = (proxies: Warren[]) =>
   Promise.all(proxies.map(async (proxy) => (await proxy.nodes()).find(({ home }) => home)?.name));
 
@@ -82,12 +86,14 @@ async function run() {
   const churned = churn(ledger, proxies[1].url, churning.signal).catch((error) =>
     ledger.errors.push(error.message),
   );
-  const gapsMs = Object.fromEntries(KINDS.map((kind) => [kind, 0]));
-  const memory: number[][] = [[], []];
+  const gapsMs = Object.fromEntries(KINDS.map((kind) => [kind, [] as number[]]));
+  const memory: { minute: number; rss: number[] }[] = [];
+  const startMs = performance.now();
+  const minute = () => (performance.now() - startMs) / 60_000;
   let [done, ofHome] = [0, 0];
 
   try {
-    for (; done < faults; done++) {
+    for (; done < faults || minute() < minutes; done++) {
       // Three nodes and four kinds, so that every node meets every kind.
       const [node, kind] = [nodes[done % nodes.length], KINDS[done % KINDS.length]];
       const [changer, other] = Math.floor(done / KINDS.length) % 2 === 0 ? sides : sides.toReversed();
@@ -113,30 +119,38 @@ async function run() {
       await ledger.flowing();
 
       ofHome += Number(wasHome);
-      gapsMs[kind] = Math.max(gapsMs[kind], ledger.longestGapMs);
-      proxies.forEach((proxy, index) => memory[index].push(proxy.rssBytes() / MiB));
-      const rss = memory.map((samples) => samples.at(-1)!.toFixed(0)).join(" and ");
+      gapsMs[kind].push(ledger.longestGapMs);
+      memory.push({ minute: minute(), rss: proxies.map((proxy) => proxy.rssBytes() / MiB) });
+      const rss = memory.at(-1)!.rss.map(Math.round).join(" and ");
       const gap = ledger.longestGapMs.toFixed(0);
       console.error(
         `${done + 1}: ${kind} ${node.name}${wasHome ? ", the home" : ""}; home ${home}; gap ${gap} ms; ${rss} MiB`,
       );
     }
   } catch (error) {
-    console.error(error);
+    ledger.errors.push(`fault ${done + 1}: ${(error as Error).stack}`);
     for (const proxy of proxies) console.error(proxy.child.output);
   }
   churning.abort();
   await churned;
   const { lost, duplicated, errors } = await ledger.finish();
 
-  const quarter = (samples: number[], index: number) =>
+  const end = memory.at(-1)?.minute ?? 0;
+  const levelFrom = (from: number, index: number) =>
     median(
-      samples.slice(Math.floor((samples.length * index) / 4), Math.ceil((samples.length * (index + 1)) / 4)),
+      memory
+        .filter(({ minute }) => minute >= from && minute <= from + SAMPLE_MINUTES)
+        .map(({ rss }) => rss[index]),
     );
-  const quarters = memory.map((samples) => [0, 1, 2, 3].map((index) => quarter(samples, index) ?? 0));
-  const grew =
-    faults >= FAULTS_TO_JUDGE_MEMORY && quarters.some((rss) => rss[3] > MEMORY_GROWTH_LIMIT * rss[1]);
-  console.log(`faults         ${done} (${ofHome} of the home)`);
+  const levels =
+    end < WARM_UP_MINUTES + 2 * SAMPLE_MINUTES
+      ? []
+      : proxies.map((_, index) => [
+          levelFrom(WARM_UP_MINUTES, index),
+          levelFrom(end - SAMPLE_MINUTES, index),
+        ]);
+  const grew = levels.some(([warm, last]) => last > MEMORY_GROWTH_LIMIT * warm);
+  console.log(`faults         ${done} (${ofHome} of the home) in ${end.toFixed(0)} minutes`);
   console.log(`confirmed      ${ledger.confirmed}`);
   console.log(`lost           ${lost}`);
   console.log(`misrouted      ${changes.misrouted}`);
@@ -145,15 +159,12 @@ async function run() {
   );
   console.log(`duplicated     ${duplicated}`);
   console.log(`client errors  ${errors.length}`);
-  console.log(`longest gap    ${KINDS.map((kind) => `${kind} ${gapsMs[kind].toFixed(0)} ms`).join(", ")}`);
-  for (const [index, rss] of quarters.entries()) {
-    console.log(
-      `proxy ${index + 1} RSS    ${rss.map((value) => value.toFixed(0)).join(", ")} MiB (median of each quarter)`,
-    );
-  }
+  for (const [kind, gaps] of Object.entries(gapsMs))
+    if (gaps.length > 0) console.log(`gap            ${kind}: ${spread(gaps)} ms`);
+  for (const [index, rss] of levels.entries())
+    console.log(`proxy ${index + 1} RSS    ${rss.map(Math.round).join(" MiB once warm, ")} MiB at the end`);
   for (const error of errors.slice(0, 10)) console.error(error);
   return (
-    done === faults &&
     lost + changes.misrouted + changes.broughtBack === 0 &&
     duplicated <= Number(values["max-duplicates"]) &&
     errors.length === 0 &&
