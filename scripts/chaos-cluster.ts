@@ -6,6 +6,7 @@ import { RABBIT_4 } from "../src/dev/rabbit4-install.ts";
 import { Ledger } from "../test/fleet/ledger.ts";
 import { cleanup, nodeEntry, type Rabbit, startNode, startWarren, until } from "../test/support/index.ts";
 import { declareQuorumQueues, untilWhole } from "../test/support/quorum.ts";
+import { explainDuplicates, explainStall, note } from "./chaos-evidence.ts";
 import { enterOwnNetwork } from "./own-network.ts";
 
 const KINDS = ["kill", "freeze", "cut", "wipe"] as const;
@@ -68,11 +69,13 @@ async function run() {
     );
   const queues = await declareQuorumQueues(brokers);
   const ledger = new Ledger();
+  explainDuplicates(ledger, proxies);
   for (const { url } of proxies) for (const queue of queues) await ledger.consume(url, queue);
   for (const [index, queue] of queues.entries())
     await ledger.publish(proxies[index % 2].url, { routingKey: queue });
   const worst = Object.fromEntries(kinds.map((kind) => [kind, { gapMs: 0, waitMs: 0 }]));
   let done = 0;
+  let frozen: Rabbit | undefined;
 
   try {
     for (; done < faults; done++) {
@@ -83,29 +86,48 @@ async function run() {
       await ledger.flowing();
       ledger.longestGapMs = 0;
       const beganAt = performance.now();
+      frozen = kind === "freeze" ? broker : undefined;
       if (kind === "freeze") broker.freeze();
       else if (kind === "cut") await nft(cuts[index]);
       else await broker[kind]();
       await untilUsed(index, false);
+      const leftMs = performance.now() - beganAt;
       await ledger.flowing();
       await ledger.caughtUp();
       const waitMs = performance.now() - beganAt;
 
+      frozen = undefined;
       if (kind === "freeze") broker.thaw();
       else if (kind === "cut") await nft("delete table inet cut");
       else if (kind === "kill") await broker.start();
       else await broker.rejoin(peer);
+      const startedMs = performance.now() - beganAt;
       await untilUsed(index, true);
+      const usedMs = performance.now() - beganAt;
       await untilWhole(brokers, queues);
       await ledger.flowing();
 
       worst[kind].gapMs = Math.max(worst[kind].gapMs, ledger.longestGapMs);
       worst[kind].waitMs = Math.max(worst[kind].waitMs, waitMs);
-      const figures = `gap ${ledger.longestGapMs.toFixed(0)} ms; all delivered after ${waitMs.toFixed(0)} ms`;
-      console.error(`${done + 1}: ${kind} ${broker.name}; ${figures}`);
+      const times = {
+        left: leftMs,
+        "all delivered": waitMs,
+        back: startedMs,
+        used: usedMs,
+        whole: performance.now() - beganAt,
+      };
+      const figures = Object.entries(times).map(([what, ms]) => `${what} ${(ms / 1000).toFixed(1)} s`);
+      note(
+        `${done + 1}: ${kind} ${broker.name}; gap ${ledger.longestGapMs.toFixed(0)} ms; ${figures.join(", ")}`,
+      );
     }
   } catch (error) {
-    console.error(error, ...proxies.map(({ child }) => child.output));
+    console.error(error);
+    await explainStall(
+      ledger,
+      proxies,
+      brokers.filter((broker) => broker.running && broker !== frozen),
+    );
   }
   const { lost, duplicated, errors } = await ledger.finish();
   const each = (key: "gapMs" | "waitMs") =>

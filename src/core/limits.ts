@@ -56,6 +56,13 @@ export const SCOUT_STALL_MS = 1000;
 /** A nack of such a publish, this soon after the failure, is put down to it. */
 export const SCOUT_NACK_MS = 5000;
 export const SCOUT_PAUSE_MS = 200;
+/** A passive declare that counts nothing after this long has not reached its quorum queue's leader. */
+export const LEADER_ANSWER_MS = 240;
+/** After a broker falls silent, a lane that owes an answer is pinged, and given up once no election explains it. */
+export const STALL_PING_MS = 1000;
+export const STALL_MS = 10_000;
+/** With more unconfirmed publishes than this, its link is given up with it. */
+export const STALL_PUBLISHES = 100;
 
 /** A purge, delete or unbind waits this long for its channel's confirms. It may be the cure for a stuck queue. */
 export const REMOVAL_WAIT_MS = 5000;
@@ -144,7 +151,8 @@ export const PEER_RETRY_MS = 200;
 export const QUESTION_COPIES = 2000;
 /** A suspect waits this long for the client that holds its twin: half of RabbitMQ's consumer timeout. */
 export const TWIN_WAIT_MS: number = 15 * 60_000;
-/** One that a quorum queue has counted this often does not wait, lest a return spend its delivery limit. */
+/** One that a quorum queue has counted this often waits only briefly, lest a return spend its delivery limit. */
 export const SUSPECT_DELIVERIES = 3;
+export const BRIEF_WAIT_MS = 5000;
 /** Nothing is suppressed in a vhost for this long after its last shovel or upstream has gone. */
 export const RELAY_LINGER_MS: number = 60 * 60_000;

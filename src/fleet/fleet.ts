@@ -4,6 +4,7 @@ import type { AcceptedChange } from "../core/host.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
 import type { Clock, FleetHost } from "./host.ts";
+import type { RunMailbox } from "./peers/mailboxes.ts";
 import type { Peers } from "./peers/peers.ts";
 import type { Depths } from "./rabbit/depths.ts";
 import { countQueues, Drainer } from "./move/drain.ts";
@@ -355,7 +356,9 @@ export class Fleet {
 
   #newContact(member: Member): Contact {
     const roster = this.#roster;
-    const contact: Contact = new Contact(member, roster.peers, (snapshot, ageMs) => {
+    const runMailbox: RunMailbox = (mailbox, signal) =>
+      this.#loops.run({ name: "peers", node: member.name, signal, turn: () => mailbox.turn(signal) });
+    const contact: Contact = new Contact(member, roster.peers, runMailbox, (snapshot, ageMs) => {
       roster.read(contact, snapshot);
       roster.traffic.setDialect(member.name, dialectOf(snapshot));
       if (roster.source !== contact) return;
@@ -376,7 +379,6 @@ export class Fleet {
         wakeup: contact.watchWakeup,
         turn: () => watch(roster, contact),
       });
-      this.#loops.run({ name: "peers", node, signal, turn: () => contact.mailbox.turn(signal) });
       this.#loops.run({
         name: "replay",
         node,

@@ -1,5 +1,5 @@
 import { afterEach, beforeAll, expect, test } from "vitest";
-import { endTest, newLedger, startProxy } from "../fleet/harness.ts";
+import { endTest, newLedger, startFleet, startProxy } from "../fleet/harness.ts";
 import { nodeEntry, type Rabbit, runCli, startCluster, until } from "../support/index.ts";
 import { declareQuorumQueues, untilWhole } from "../support/quorum.ts";
 import { linksOf, namedClient, startBalancer, untilAllUsed, untilBalanced } from "./support.ts";
@@ -13,6 +13,23 @@ beforeAll(async () => {
 afterEach(async () => {
   for (const broker of brokers) broker.thaw();
   await endTest();
+});
+
+test("proxies hear each other while any one broker is frozen, before either has noticed", async () => {
+  const entry = nodeEntry(brokers, "cluster");
+  const [first, second] = [await startFleet([entry]), await startFleet([entry])];
+  second.peers.answer("echo", (body) => body);
+  const isAnswered = async () => (await first.peers.ask("echo", 1, 500)).answers.size === 1;
+  await until(
+    async () =>
+      (await brokers[0].api<any[]>("GET", "/exchanges/%2F/warren.peers/bindings/source")).length === 6,
+  );
+  for (const broker of brokers) {
+    broker.freeze();
+    await until(isAnswered);
+    expect(first.node("cluster").brokers.map(({ alive }) => alive)).toEqual([true, true, true]);
+    broker.thaw();
+  }
 });
 
 test.each(["own", "balanced"])(
@@ -33,14 +50,22 @@ test.each(["own", "balanced"])(
     // Three of each, so that one has its link on the broker that leads the queue.
     for (const _ of brokers) await ledger.consume(warren.url, queues[0]);
     for (const _ of brokers) await ledger.publish(warren.url, { routingKey: queues[0] });
+    // Their lanes are open before the freeze, and have never used their queue.
+    const [unused] = await declareQuorumQueues(brokers, `${kind}.unused`);
+    const idle = [await ledger.channel(warren.url), await ledger.channel(warren.url)];
+    for (const channel of idle) await channel.checkQueue(unused);
     await ledger.flowing();
 
     brokers[0].freeze();
+    let confirms = 0;
+    for (const channel of idle)
+      channel.sendToQueue(unused, Buffer.from("first"), {}, (error) => (confirms += Number(!error)));
     const { client } = links.find(({ node }) => node === brokers[0].erlangName)!;
     expect(await until(() => subscribers.find(({ name }) => name === client)!.closed)).toMatch(
       /320.*exclusive/,
     );
     await ledger.flowing();
+    await until(() => confirms === idle.length);
     expect((await warren.nodes())[0].state).toBe("up");
 
     brokers[0].thaw();

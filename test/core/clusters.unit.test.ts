@@ -109,7 +109,7 @@ test("a stuck lane that holds a purge is kept, since the purge could still run",
   client.send(1, { name: "queue.purge", queue: "jobs" });
   stage.pass(3000);
   expect(lanesOf(stage, "queue.purge")).toHaveLength(1);
-  expect(lanesOf(stage, "channel.close")).toEqual([]);
+  expect(lanesOf(stage, "channel.close")).not.toContain(lanesOf(stage, "queue.purge")[0]);
 });
 
 test("behind a balancer, a link finds out for itself that its broker is silent", () => {
@@ -119,4 +119,65 @@ test("behind a balancer, a link finds out for itself that its broker is silent",
   stage.link("a").intercept = () => true;
   stage.pass(5200);
   expect(stage.links.map((link) => link.count("basic.consume"))).toEqual([1, 1]);
+});
+
+/** A confirming client that stays on its broker while another falls silent. */
+function stayed(before: Sketch[], ignored: RegExp) {
+  const stage = new Stage({ a: "up" });
+  useBrokers(stage, ["one"]);
+  const client = stage.connect();
+  const opening: Sketch[] = [
+    { name: "confirm.select" },
+    { name: "queue.declare", queue: "jobs", durable: true },
+  ];
+  for (const method of [...opening, ...before]) client.send(1, method);
+  useBrokers(stage, ["one", "two"]);
+  stage.link("a").intercept = ({ name }) => ignored.test(name);
+  useBrokers(stage, ["one"]);
+  return { stage, client };
+}
+
+test.each<[string, Sketch]>([
+  ["first publish", publish("jobs")],
+  ["consume", CONSUME],
+  ["get", { name: "basic.get", queue: "jobs" }],
+])("an old lane whose %s waits for a silent leader is replaced once the election is over", (_, method) => {
+  const { stage, client } = stayed([], /flow|consume|get/);
+  client.send(1, method, method.name === "basic.publish" ? 1 : undefined);
+  stage.pass(9000);
+  expect(lanesOf(stage, method.name)).toHaveLength(1);
+  stage.pass(1500);
+  expect(new Set(lanesOf(stage, method.name)).size).toBe(2);
+  expect(client.count("channel.close") + client.count("connection.close")).toBe(0);
+});
+
+test("a stalled lane with enough publishes to block its link is replaced with the link", () => {
+  const { stage, client } = stayed([], /flow/);
+  for (let count = 0; count < 500; count++) client.send(1, publish("jobs"), 1);
+  stage.pass(10_500);
+  expect(stage.links.map((link) => link.count("basic.publish"))).toEqual([500, 1]);
+  expect(client.count("connection.close")).toBe(0);
+});
+
+test.each<[string, Sketch[], RegExp]>([
+  ["still answers", [], /^$/],
+  ["has a no_ack consumer", [{ ...CONSUME, noAck: true }], /flow/],
+])("an old lane that waits for confirms is kept if it %s", (_, before, ignored) => {
+  const { stage, client } = stayed(before, ignored);
+  client.send(1, publish("jobs"), 1);
+  stage.pass(40_000);
+  expect(stage.links.map((link) => link.count("basic.publish"))).toEqual([1]);
+});
+
+test("a consumer is not sent to a leader that does not answer, where it would spend deliveries later", () => {
+  const { stage } = moved([CONSUME], ({ name }) => name === "queue.declare");
+  const answer = (consumerCount: number) => {
+    stage.pass(300);
+    const lane = lanesOf(stage, "queue.declare").at(-1)!;
+    stage.link("a").send(lane, { name: "queue.declare-ok", queue: "jobs", consumerCount });
+  };
+  for (let tries = 0; tries < 20; tries++) answer(0);
+  expect(lanesOf(stage, "basic.consume")).toEqual([]);
+  answer(1);
+  expect(lanesOf(stage, "basic.consume")).toHaveLength(1);
 });

@@ -1,4 +1,4 @@
-import { type ChannelModel, connect, type Options } from "amqplib";
+import { type ChannelModel, connect, type ConsumeMessage, type Options } from "amqplib";
 import { until } from "../support/index.ts";
 
 const TICK_MS = 10;
@@ -17,6 +17,8 @@ export class Ledger {
   confirmed = 0;
   /** The longest that one publisher has waited for its next confirm. */
   longestGapMs = 0;
+  /** Told of each delivery, and of the address that it came through. */
+  onDelivery: ((id: number, message: ConsumeMessage, url: string) => void) | undefined;
   #sent = 0;
   #publishing = true;
   #closing = false;
@@ -24,7 +26,7 @@ export class Ledger {
   readonly #deliveries = new Uint8Array(MAX_MESSAGES);
   readonly #connections: ChannelModel[] = [];
   readonly #timers: NodeJS.Timeout[] = [];
-  readonly #publishers: { confirmed: number; unconfirmed: number }[] = [];
+  readonly #publishers: { routingKey: string; confirmed: number; unconfirmed: number }[] = [];
 
   async channel(url: string) {
     const connection = await connect(url, { noDelay: true });
@@ -42,7 +44,7 @@ export class Ledger {
   /** Sends `perTick` persistent messages every 10 ms until `finish`. */
   async publish(url: string, { exchange = "", routingKey, headers }: Route, perTick = 1) {
     const channel = await this.channel(url);
-    const publisher = { confirmed: 0, unconfirmed: 0 };
+    const publisher = { routingKey, confirmed: 0, unconfirmed: 0 };
     let waitingSince = 0;
     this.#publishers.push(publisher);
     const send = () => {
@@ -72,7 +74,7 @@ export class Ledger {
   async consume(url: string, queue: string) {
     const channel = await this.channel(url);
     await channel.prefetch(200);
-    await this.#receive(channel, queue);
+    await this.#receive(channel, queue, url);
   }
 
   /** Consumes from an exclusive queue bound to the exchange. */
@@ -80,7 +82,7 @@ export class Ledger {
     const channel = await this.channel(url);
     const { queue } = await channel.assertQueue("", { exclusive: true });
     await channel.bindQueue(queue, exchange, "");
-    await this.#receive(channel, queue);
+    await this.#receive(channel, queue, url);
     return queue;
   }
 
@@ -100,6 +102,11 @@ export class Ledger {
     await this.#until(() => owed.every((id) => this.#deliveries[id] > 0), "what was confirmed has arrived");
   }
 
+  /** What its clients are waiting for. */
+  get backlog() {
+    return { publishers: this.#publishers, undelivered: this.#count().lost };
+  }
+
   /** Stops publishing, waits for what is owed, and closes the clients. */
   async finish() {
     this.#publishing = false;
@@ -117,11 +124,12 @@ export class Ledger {
     await Promise.allSettled(this.#connections.splice(0).map((connection) => connection.close()));
   }
 
-  async #receive(channel: Awaited<ReturnType<Ledger["channel"]>>, queue: string) {
+  async #receive(channel: Awaited<ReturnType<Ledger["channel"]>>, queue: string, url: string) {
     await channel.consume(queue, (message) => {
       if (!message) return this.#error(`the consumer of ${queue} was cancelled`);
       const id = message.content.readUInt32BE();
       this.#deliveries[id] = Math.min(255, this.#deliveries[id] + 1);
+      this.onDelivery?.(id, message, url);
       if (!this.#closing) channel.ack(message);
     });
   }

@@ -179,13 +179,14 @@ export class Consumers {
     });
   }
 
-  /** Undefined while the place has to wait, for credit or for its tag. */
+  /** Undefined while the place has to wait, for credit, for its tag or for its queue's leader. */
   seat(place: Place, lane: Lane, share: number | undefined = this.plan.shareFor(place)): Call | undefined {
     const { consumer, node } = place;
     const { hub } = this.channel;
     const seats = this.on(lane);
     this.awaitsCredit ||= share === undefined;
     if (share === undefined || (!consumer.hasLeftSeat && seats.has(consumer.tag))) return undefined;
+    if (!place.seat && !consumer.takesReplies && !lane.link.mayConsume(consumer.queue)) return undefined;
     const tag = consumer.hasLeftSeat ? seats.freshTag(consumer.tag) : consumer.tag;
     place.waitingSinceMs = undefined;
     lane.setQos(share, this.plan.globalOnNodes);

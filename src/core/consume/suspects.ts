@@ -1,7 +1,7 @@
 import { findHeader } from "../../amqp/content.ts";
 import { stringOf } from "../../amqp/tables.ts";
 import { Fifo } from "../../support/fifo.ts";
-import { SUSPECT_DELIVERIES } from "../limits.ts";
+import { BRIEF_WAIT_MS, SUSPECT_DELIVERIES, TWIN_WAIT_MS } from "../limits.ts";
 import type { Suspect, Ruling } from "../stamps/copies.ts";
 import { type Copy, type QueueId, readCopy } from "../stamps/copy.ts";
 import type { Delivery } from "./deliveries.ts";
@@ -68,12 +68,14 @@ export class Suspects {
     this.enter(detained);
     if (!copy?.isSuspect) return detained;
     const counted = findHeader(message, 0, "x-delivery-count");
-    const mayWait = !counted || Number(stringOf(counted)) < SUSPECT_DELIVERIES;
+    const isWorn = counted && Number(stringOf(counted)) >= SUSPECT_DELIVERIES;
+    // What `basic.get` took goes back to its queue after any wait.
+    const waitMs = isWorn ? (delivery.source ? BRIEF_WAIT_MS : 0) : TWIN_WAIT_MS;
     detained.ruling = undefined;
     detained.suspect = {
       copy,
       vhost: this.channel.client.vhost,
-      sinceMs: mayWait ? hub.nowMs : -Infinity,
+      waitsUntilMs: hub.nowMs + waitMs,
       decided: (ruling) => this.decided(detained, ruling),
     };
     hub.copies.examine(detained.suspect);

@@ -11,7 +11,6 @@ import {
   QUESTION_COPIES,
   RELAY_LINGER_MS,
   SILENT_PEER_MS,
-  TWIN_WAIT_MS,
 } from "../limits.ts";
 import { Copy } from "./copy.ts";
 import { ACKED, HAS_TWIN, Memory, REJECTED } from "./memory.ts";
@@ -44,7 +43,8 @@ export interface Witnesses {
 export interface Suspect {
   readonly copy: Copy;
   readonly vhost: string;
-  readonly sinceMs: number;
+  /** From then on it is delivered, whoever holds its twin. */
+  readonly waitsUntilMs: number;
   decided(ruling: Ruling): void;
 }
 
@@ -192,7 +192,7 @@ export class Copies {
 
   private decide(suspect: Suspect, proposed: Ruling, retryInMs: number): void {
     const { nowMs } = this.hub;
-    const isOver = proposed === "wait" && nowMs - suspect.sinceMs >= TWIN_WAIT_MS;
+    const isOver = proposed === "wait" && nowMs >= suspect.waitsUntilMs;
     const ruling = isOver || !this.covers(suspect.vhost) ? "deliver" : proposed;
     this.release(suspect.copy);
     if ((ruling === "acked" || ruling === "rejected") && !this.knowsRelays())
@@ -224,6 +224,12 @@ export class Copies {
     ]);
     const withinMs = this.lastWasWhole ? PEER_ANSWER_MS : SILENT_PEER_MS;
     this.witnesses.ask({ from: this.witnesses.self, copies }, withinMs, (answers, isWhole) => {
+      if (this.lastWasWhole && !isWhole)
+        this.hub.host.log(
+          "warn",
+          { withinMs },
+          "another proxy did not answer, so duplicates may be delivered",
+        );
       this.lastWasWhole = isWhole;
       const overruled = new Set(this.overruled);
       suspects.forEach((suspect, index) => {

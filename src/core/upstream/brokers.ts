@@ -24,12 +24,17 @@ export class Brokers {
   silenceMs: number | undefined;
   /** When one last failed. */
   lostAtMs = -Infinity;
-  private silentAtMs = -Infinity;
+  private leftSilentAtMs = -Infinity;
   private usable: Broker[] = [];
   private turn = 0;
 
   get isCluster(): boolean {
     return this.usable.length > 0;
+  }
+
+  /** When one may last have fallen silent. Behind a balancer, that is any failure. */
+  get silentAtMs(): number {
+    return this.silenceMs === undefined ? this.leftSilentAtMs : this.lostAtMs;
   }
 
   /** The queues that a failed broker led may still be without a leader. */
@@ -50,7 +55,7 @@ export class Brokers {
 
   /** Brokers may still be sending to a leader that will never answer. Behind a balancer, nobody can tell. */
   mayAwaitSilent(nowMs: number): boolean {
-    return this.silenceMs !== undefined || nowMs - this.silentAtMs < ELECTIONS_MS;
+    return this.silenceMs !== undefined || nowMs - this.leftSilentAtMs < ELECTIONS_MS;
   }
 
   /** Takes the fleet's word, and returns the brokers that are no longer in it. */
@@ -63,7 +68,7 @@ export class Brokers {
     );
     const failed = before.filter((broker) => !this.usable.includes(broker));
     if (failed.length > 0) this.lostAtMs = nowMs;
-    if (failed.length > 0 && view?.hasSilent) this.silentAtMs = nowMs;
+    if (failed.length > 0 && view?.hasSilent) this.leftSilentAtMs = nowMs;
     return failed;
   }
 

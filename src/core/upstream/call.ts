@@ -8,6 +8,14 @@ import type { Lane } from "./lane.ts";
  */
 export type Task<Result = void> = Generator<void, Result, void>;
 
+const HARMLESS = new Set<Method["name"]>([
+  "channel.open",
+  "channel.flow",
+  "basic.qos",
+  "basic.consume",
+  "basic.cancel",
+]);
+
 /** One synchronous method on a lane, and what became of it. */
 export class Call {
   readonly lane: Lane;
@@ -32,6 +40,14 @@ export class Call {
   /** Its lane went before an answer came. */
   get lost(): boolean {
     return this.done && !this.reply && !this.refusal;
+  }
+
+  /** It does no harm if a broker gets round to it after its lane was given up. */
+  get isHarmless(): boolean {
+    const { method } = this;
+    if (method.name === "basic.get") return !method.noAck;
+    if (method.name === "queue.declare" || method.name === "exchange.declare") return method.passive;
+    return HARMLESS.has(method.name);
   }
 
   isAnsweredBy(reply: Method): boolean {

@@ -62,7 +62,11 @@ export class Lane {
   nextSequence = 1;
   /** The last publish that the node is known to have taken: it has routed those up to here, and refused none. */
   taken = 0;
+  /** Commands that the node has sent on it. */
+  heard = 0;
   private askedAbout = 0;
+  /** It has a consumer whose deliveries would be lost with it, or which would shut out its own successor. */
+  private mustStay = false;
   private owner: LaneOwner | undefined;
   private calls: Call[] = [];
   private withheld: number[] = [];
@@ -86,6 +90,7 @@ export class Lane {
     this.onlyPublished = false;
     this.calls.push(call);
     this.scout?.called(call);
+    this.mustStay ||= method.name === "basic.consume" && (method.noAck || method.exclusive);
     // A cancel is what the acks were waiting for. Any other method might be refused, which would void them.
     if (method.name !== "basic.cancel") this.sendWithheld();
     this.link.wire.method(this.number, this.link.translate(method));
@@ -176,15 +181,25 @@ export class Lane {
     this.link.wire.method(this.number, { name: "channel.close", ...NORMAL_CLOSE });
   }
 
+  get owesAnswer(): boolean {
+    return this.state === "open" && this.publishes.size + this.calls.length > 0;
+  }
+
+  /** Whether it may be given up while its broker runs, and may yet carry out all that it was sent. */
+  get isReplaceable(): boolean {
+    return !this.mustStay && this.calls.every((call) => call.isHarmless);
+  }
+
   /** Gives up a lane that waits for a leader that is gone. Its owner takes it for lost, and opens another. */
-  replaceIfStuck(): void {
-    if (this.state !== "open" || !this.scout?.isStuck(this.calls)) return;
+  replace(): void {
+    if (this.state !== "open" || !this.isReplaceable) return;
     const { owner } = this;
     this.close();
     this.disown(owner, true, undefined);
   }
 
   command(bytes: Buffer, start: number, end: number): void {
+    this.heard++;
     if (this.state !== "open") return this.whileClosing(decodeMethod(bytes, start));
     const id = methodIdAt(bytes, start);
     if (id === DELIVER || id === ACK) this.node.changes++;

@@ -8,8 +8,10 @@ import { isAtLeast } from "../../translation/dialect.ts";
 import { Intake } from "../budget.ts";
 import type { Broker } from "./brokers.ts";
 import { Lane, type LaneOwner } from "./lane.ts";
+import { Leaders } from "./leaders.ts";
 import {
   BACKGROUND_LOGINS,
+  ELECTIONS_MS,
   FAREWELL_MS,
   HANDSHAKE_MS,
   LINK_FRAME_MAX,
@@ -17,10 +19,12 @@ import {
   LOOK_MS,
   SILENT_CLOSE_MS,
   SMALLEST_FRAME_MAX,
+  STALL_MS,
 } from "../limits.ts";
 import type { Node } from "./node.ts";
 import { Pacer, type PacerHub } from "./pacer.ts";
 import { Scout } from "./scout.ts";
+import { mayBlockLink, Stalls } from "./stalls.ts";
 import { type Outbox, Wire } from "../wire.ts";
 
 export interface LinkHub extends PacerHub {
@@ -98,6 +102,8 @@ export class Link implements Peer, CommandSink {
   /** In the chunk being read. */
   private commands = 0;
   private hasScouts = false;
+  private leaders: Leaders | undefined;
+  private stalls: Stalls | undefined;
   private side: Lane | undefined;
   private sideUsedAtMs = 0;
   private loginBytes = 0;
@@ -146,9 +152,25 @@ export class Link implements Peer, CommandSink {
   }
 
   /** An alarm, or a client that is behind in reading, explains a lane's silence too. */
-  replaceStuckLanes(): void {
-    if (!this.hasScouts || this.blocked !== undefined || this.wire.paused) return;
-    for (const lane of this.lanes.values()) lane.replaceIfStuck();
+  replaceStuckLanes(mayBreak: boolean): void {
+    const { nowMs } = this.hub;
+    const isExcused = this.stage !== "open" || this.blocked !== undefined || this.wire.paused;
+    if (this.hasScouts && !isExcused)
+      for (const lane of this.lanes.values()) if (lane.scout?.isStuck()) lane.replace();
+    const { silentAtMs } = this.node.brokers;
+    if (isExcused || nowMs - silentAtMs > ELECTIONS_MS + STALL_MS) return void (this.stalls = undefined);
+    const stalled = (this.stalls ??= new Stalls()).find(this.lanes.values(), silentAtMs, nowMs);
+    if (!stalled.some(mayBlockLink)) for (const lane of stalled) lane.replace();
+    else if (mayBreak && [...this.lanes.values()].every((lane) => lane.isReplaceable))
+      this.drop("it waits for a queue's leader that has fallen silent");
+  }
+
+  /** False while a consumer of that queue might be sent to a leader that has fallen silent. */
+  mayConsume(queue: string): boolean {
+    const { silentAtMs } = this.node.brokers;
+    if (this.hub.nowMs - silentAtMs >= ELECTIONS_MS || this.stage !== "open") return true;
+    if (this.leaders?.silentAtMs !== silentAtMs) this.leaders = new Leaders(this.hub, this, silentAtMs);
+    return this.leaders.answers(queue);
   }
 
   /** A client's method in the form that this node needs. */

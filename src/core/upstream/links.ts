@@ -372,7 +372,8 @@ export class Links implements LinkOwner {
     for (const [node, attachment] of this.attachments) {
       attachment.link?.tick();
       // Closing a lane deletes the auto-delete queues that it consumes.
-      if (node.brokers.isCluster && !client.owned.diesWithLink) attachment.link?.replaceStuckLanes();
+      if (node.brokers.isCluster && !client.owned.diesWithLink)
+        attachment.link?.replaceStuckLanes(!client.owned.diesWithBroker);
       if (attachment.failingSinceMs === undefined || attachment.final || this.released) continue;
       if (attachment.lockout) {
         attachment.final = attachment.lockout.verdict();

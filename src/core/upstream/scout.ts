@@ -1,13 +1,9 @@
 import { frameEnd } from "../../amqp/frames.ts";
-import type { Method } from "../../amqp/methods.ts";
 import type { Context } from "../context.ts";
 import { SCOUT_NACK_MS, SCOUT_PAUSE_MS, SCOUT_ROUTES, SCOUT_STALL_MS } from "../limits.ts";
 import type { Brokers } from "./brokers.ts";
 import type { Call } from "./call.ts";
 import type { Publish } from "./publish.ts";
-
-/** What does no harm if a broker gets round to it after its lane was given up. */
-const HARMLESS = new Set<Method["name"]>(["channel.open", "channel.flow", "basic.qos", "basic.consume"]);
 
 /**
  * Watches a lane that opens while its cluster elects new leaders.
@@ -25,8 +21,6 @@ export class Scout {
   private trial: { readonly route: string; readonly sinceMs: number } | undefined;
   private pausedUntilMs = 0;
   private consuming: { readonly call: Call; readonly sinceMs: number }[] = [];
-  /** Deliveries that need no ack would be lost with the lane. */
-  private mustStay = false;
 
   constructor(hub: Context, brokers: Brokers) {
     this.hub = hub;
@@ -58,19 +52,16 @@ export class Scout {
   }
 
   called(call: Call): void {
-    const { method } = call;
-    this.mustStay ||= method.name === "basic.consume" && method.noAck;
-    if (method.name === "basic.consume" && this.brokers.areElecting(this.hub.nowMs))
+    if (call.method.name === "basic.consume" && this.brokers.areElecting(this.hub.nowMs))
       this.consuming.push({ call, sinceMs: this.hub.nowMs });
   }
 
-  /** Whether the lane, with these calls unanswered, should make way for a new one. */
-  isStuck(calls: readonly Call[]): boolean {
+  /** Whether the lane should make way for a new one. */
+  isStuck(): boolean {
     if (this.consuming.length > 0) this.consuming = this.consuming.filter(({ call }) => !call.done);
     const sinceMs = Math.min(this.trial?.sinceMs ?? Infinity, this.consuming[0]?.sinceMs ?? Infinity);
-    if (this.mustStay || this.hub.nowMs - sinceMs < SCOUT_STALL_MS) return false;
+    if (this.hub.nowMs - sinceMs < SCOUT_STALL_MS) return false;
     // An ordinary election answers in the end, and a second try would only be a duplicate.
-    if (!this.brokers.mayAwaitSilent(sinceMs)) return false;
-    return calls.every(({ method }) => HARMLESS.has(method.name));
+    return this.brokers.mayAwaitSilent(sinceMs);
   }
 }

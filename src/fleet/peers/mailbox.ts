@@ -1,4 +1,4 @@
-/** This proxy's presence on one node: an exclusive queue, and a way to write to the other proxies' queues. */
+/** This proxy's presence on one broker: an exclusive queue, and a way to write to the other proxies' queues. */
 
 import {
   BODY_FRAME,
@@ -22,6 +22,11 @@ const OPEN_TIMEOUT_MS = 10_000;
 const RETRY_MS = 500;
 /** A refusal costs the broker a line in its log. */
 const RETRY_REFUSED_MS = 60_000;
+/** A peer greets every second, so a queue that it has not used for this long gives way to another of its queues. */
+const QUEUE_FRESH_MS = 2500;
+const QUEUE_FORGOTTEN_MS = 60_000;
+/** A cluster deletes the queues of a broker that it has lost for a moment, and tells their consumers nothing. */
+const ECHO_MS = 5000;
 const FOREVER_MS = 2 ** 30;
 const GOODBYE_MS = 250;
 /** Past this, messages are dropped: a peer that misses one counts as silent. */
@@ -43,21 +48,26 @@ export class Mailbox {
   /** Why it is closed, if the node said. */
   problem: string | undefined;
   readonly #self: string;
-  readonly #endpoint: () => Endpoint;
+  readonly #endpoint: Endpoint;
+  /** Tells one node's mailboxes apart. Each writes to a peer's of the same slot, so no broker lies on every path. */
+  readonly #slot: number;
   readonly #post: Post;
   readonly #ended: Wakeup;
-  /** The queues of the peers that have had to take another name. */
-  readonly #queues = new Map<string, string>();
+  /** Each peer's queue, and when it was last heard of. */
+  readonly #queues = new Map<string, { readonly name: string; readonly atMs: number }>();
   #queue: string;
+  /** When it sent to all, if that has not come back to its own queue yet. */
+  #unechoedAtMs: number | undefined;
   /** The reader never publishes, so an alarm cannot block it. */
   #open: { reader: ByteChannel; writer: ByteChannel; properties: Buffer } | undefined;
 
-  constructor(self: string, endpoint: () => Endpoint, post: Post) {
+  constructor(self: string, endpoint: Endpoint, slot: number, post: Post) {
     this.#self = self;
-    this.#queue = PEER_QUEUE_PREFIX + self;
     this.#endpoint = endpoint;
+    this.#slot = slot;
+    this.#queue = slot === 0 ? PEER_QUEUE_PREFIX + self : this.#freshName();
     this.#post = post;
-    this.#ended = new Wakeup(endpoint().host.clock);
+    this.#ended = new Wakeup(endpoint.host.clock);
   }
 
   get isOpen(): boolean {
@@ -66,7 +76,7 @@ export class Mailbox {
 
   /** One life of its connections. Resolves to how long to rest before the next. */
   async turn(signal: AbortSignal): Promise<number> {
-    const endpoint = this.#endpoint();
+    const endpoint = this.#endpoint;
     const properties = propertiesOf(endpoint.node.username);
     const options = { purpose: "peers", timeoutMs: OPEN_TIMEOUT_MS, heartbeatS: HEARTBEAT_S, signal };
     let ended = false;
@@ -85,15 +95,14 @@ export class Mailbox {
       await Promise.all([reader.open(), writer.open()]);
       await this.#subscribe(reader);
       this.#open = { reader, writer, properties };
-      this.problem = undefined;
+      this.problem = this.#unechoedAtMs = undefined;
       this.#post.opened(this);
       while (!ended) await this.#ended.wait(FOREVER_MS);
     } catch (error) {
       if (!(error instanceof AmqpError)) throw error;
       this.problem = error.message;
       // A silent broker, or one that has not noticed a cut, keeps the last connection's queue for up to a minute.
-      if (error.replyCode === 405)
-        this.#queue = `${PEER_QUEUE_PREFIX}${this.#self}.${endpoint.host.randomId()}`;
+      if (error.replyCode === 405) this.#queue = this.#freshName();
       if (error.replyCode === 403) return RETRY_REFUSED_MS;
     } finally {
       this.#open = undefined;
@@ -102,7 +111,11 @@ export class Mailbox {
     return RETRY_MS;
   }
 
-  /** Leaves politely, or to move to another broker of the cluster. */
+  #freshName(): string {
+    return `${PEER_QUEUE_PREFIX}${this.#self}.${this.#endpoint.host.randomId()}.${this.#slot}`;
+  }
+
+  /** Ends this life politely. */
   async close(): Promise<void> {
     const open = this.#open;
     this.#open = undefined;
@@ -114,10 +127,14 @@ export class Mailbox {
     if (!this.#open) return;
     const { writer, properties } = this.#open;
     if (writer.blocked || writer.backlogBytes > MAX_BACKLOG_BYTES) return;
+    if (to === undefined) {
+      const nowMs = this.#endpoint.host.clock.nowMs();
+      if (nowMs - (this.#unechoedAtMs ??= nowMs) > ECHO_MS) return void this.close();
+    }
     const route =
       to === undefined
         ? { exchange: PEER_EXCHANGE, routingKey: this.#queue }
-        : { exchange: "", routingKey: this.#queues.get(to) ?? PEER_QUEUE_PREFIX + to };
+        : { exchange: "", routingKey: this.#queues.get(to)?.name ?? PEER_QUEUE_PREFIX + to };
     const start = Buffer.alloc(HEADER_START_BYTES);
     start.writeUInt16BE(60);
     start.writeUInt32BE(body.length, 8);
@@ -155,10 +172,16 @@ export class Mailbox {
   }
 
   /** What a proxy sends to all has its own queue's name as the routing key. */
-  #learn(queue: string): void {
-    const [peer = "", suffix] = queue.slice(PEER_QUEUE_PREFIX.length).split(".");
-    if (suffix === undefined) this.#queues.delete(peer);
-    else this.#queues.set(peer, queue);
+  #learn(name: string): void {
+    if (name === this.#queue) this.#unechoedAtMs = undefined;
+    const [peer = "", , slot = 0] = name.slice(PEER_QUEUE_PREFIX.length).split(".");
+    const atMs = this.#endpoint.host.clock.nowMs();
+    const known = this.#queues.get(peer);
+    if (!known || known.name === name || Number(slot) === this.#slot || atMs - known.atMs > QUEUE_FRESH_MS)
+      this.#queues.set(peer, { name, atMs });
+    if (known) return;
+    for (const [other, queue] of this.#queues)
+      if (atMs - queue.atMs > QUEUE_FORGOTTEN_MS) this.#queues.delete(other);
   }
 
   /** RabbitMQ checks `user_id` against the sender's login, so a client of the vhost cannot pose as a proxy. */

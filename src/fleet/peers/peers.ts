@@ -96,8 +96,8 @@ export class Peers {
   }
 
   /** The caller runs its turns until the signal. */
-  newMailbox(endpoint: () => Endpoint, signal: AbortSignal): Mailbox {
-    const mailbox = new Mailbox(this.self, endpoint, {
+  newMailbox(endpoint: Endpoint, slot: number, signal: AbortSignal): Mailbox {
+    const mailbox = new Mailbox(this.self, endpoint, slot, {
       opened: (opened) => opened.send(undefined, this.#encode({ kind: "hello" })),
       received: (text) => this.#received(text),
     });
@@ -131,7 +131,7 @@ export class Peers {
     );
   }
 
-  /** Through every node, since any one of them may be the only one that two proxies share. */
+  /** Through every broker, since any one of them may be the only one that two proxies share. */
   #send(peers: readonly (string | undefined)[], message: Omit<Message, "version" | "from" | "id">): number {
     const body = this.#encode(message);
     for (const peer of peers) for (const mailbox of this.#mailboxes) mailbox.send(peer, body);

@@ -86,6 +86,15 @@ export class Probe {
     };
   }
 
+  /** The brokers that links may use, each with its position in the node's list. */
+  inUse(): { address: NodeAddress; index: number; run: number }[] {
+    return this.#usable().map((broker) => ({
+      address: broker.address,
+      index: this.#brokers.indexOf(broker),
+      run: broker.incarnation,
+    }));
+  }
+
   /** Takes an address as `cluster` gives it. */
   addressOf(broker: string | undefined): NodeAddress {
     return this.#brokers.find(({ address }) => formatAddress(address) === broker)?.address ?? this.address;

@@ -53,7 +53,7 @@ export class Lease {
   /** Whether a fence that is written to the node, or announced through it, reaches this proxy in time. */
   hears(contact: Contact): boolean {
     return (
-      this.answers(contact) || (contact.mailbox.isOpen && contact.member.probe.responsive && !contact.alarm)
+      this.answers(contact) || (contact.mailboxes.isOpen && contact.member.probe.responsive && !contact.alarm)
     );
   }
 

@@ -1,7 +1,7 @@
 import { createHash } from "node:crypto";
 import type { NodeConfig } from "../../config/config.ts";
 import type { Endpoint, FleetHost } from "../host.ts";
-import type { Mailbox } from "../peers/mailbox.ts";
+import { Mailboxes, type RunMailbox } from "../peers/mailboxes.ts";
 import type { Peers } from "../peers/peers.ts";
 import { Store } from "../peers/store.ts";
 import { type Stage, stageAfter, type StageEvent } from "../stages.ts";
@@ -60,7 +60,7 @@ export class Contact {
   readonly life: number;
   readonly reader: Reader;
   readonly store: Store;
-  readonly mailbox: Mailbox;
+  readonly mailboxes: Mailboxes;
   readonly watchWakeup: Wakeup;
   readonly syncWakeup: Wakeup;
   readonly drainWakeup: Wakeup;
@@ -118,7 +118,12 @@ export class Contact {
   readonly #abort = new AbortController();
   #connectedFor: { generation: number; config: NodeConfig };
 
-  constructor(member: Member, peers: Peers, onRead: (snapshot: Snapshot, ageMs: number) => void) {
+  constructor(
+    member: Member,
+    peers: Peers,
+    runMailbox: RunMailbox,
+    onRead: (snapshot: Snapshot, ageMs: number) => void,
+  ) {
     const { clock } = member.host;
     this.member = member;
     this.host = member.host;
@@ -130,7 +135,7 @@ export class Contact {
     this.management = new Management(this.host, member.config, member.probe.index);
     this.#connectedFor = { generation: member.probe.generation, config: member.config };
     this.store = new Store(this.host, () => this.management);
-    this.mailbox = peers.newMailbox(() => this.endpoint, this.signal);
+    this.mailboxes = new Mailboxes(this.host, peers, runMailbox);
     this.reader = new Reader(clock, () => this.management, onRead);
   }
 
@@ -165,12 +170,12 @@ export class Contact {
   /** Follows a cluster to another of its brokers, or the config to a new login. */
   follow(): void {
     const { config, probe } = this.member;
+    this.mailboxes.follow(config, probe);
     if (this.#connectedFor.generation === probe.generation && this.#connectedFor.config === config) return;
     this.#connectedFor = { generation: probe.generation, config };
     this.management.close();
     this.management = new Management(this.host, config, probe.index);
     this.brokers = undefined;
-    void this.mailbox.close();
     this.wantSync();
   }
 
@@ -181,6 +186,7 @@ export class Contact {
 
   end(): void {
     this.#abort.abort();
+    this.mailboxes.end();
     this.management.close();
     for (const waiter of this.waiters.splice(0)) waiter(false);
   }
