@@ -3,12 +3,14 @@
  * goes out as it came in. These convert at the edges: logs, config and the management API.
  */
 
+const BEYOND_ASCII = /[\u0080-\uffff]/;
+
 export function toText(wire: string): string {
-  return Buffer.from(wire, "latin1").toString("utf8");
+  return BEYOND_ASCII.test(wire) ? Buffer.from(wire, "latin1").toString("utf8") : wire;
 }
 
 export function fromText(text: string): string {
-  return Buffer.from(text, "utf8").toString("latin1");
+  return BEYOND_ASCII.test(text) ? Buffer.from(text, "utf8").toString("latin1") : text;
 }
 
 /** Whether `bytes` holds `wire` at `offset`. Allocates nothing. */

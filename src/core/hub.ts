@@ -257,6 +257,7 @@ export class Hub implements ClientHub {
 
   tick(elapsedMs: number): void {
     this.nowMs += elapsedMs;
+    this.catalog.tick();
     this.destinations.tick();
     const hasGivenUp = this.outageMs > this.settings.holdForMs;
     this.budget.departed = 0;

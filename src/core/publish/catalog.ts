@@ -1,87 +1,12 @@
 import type { Method } from "../../amqp/methods.ts";
 import { findField, isTrue, stringOf } from "../../amqp/tables.ts";
-import { fromText, toText } from "../../amqp/text.ts";
+import { toText } from "../../amqp/text.ts";
 import { isAtLeast, vhostOf } from "../../translation/dialect.ts";
-import { settingsOf } from "../../translation/policies.ts";
 import { meansClassic } from "../../translation/queues.ts";
-import type { PolicyDefinition, Topology } from "../fleet-view.ts";
+import type { Topology } from "../fleet-view.ts";
 import { CACHE_ENTRIES } from "../limits.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
-
-interface QueueFacts {
-  readonly type: string;
-  /** It has a length limit, priorities or a single active consumer, which work on one node only. */
-  readonly needsOneNode: boolean;
-  readonly singleActive: boolean;
-  readonly autoDelete: boolean;
-  /** An argument or a policy gives it one. */
-  readonly hasDeliveryLimit: boolean;
-  /** How long it may go unused. */
-  readonly expiresMs: number;
-  readonly deadLetterExchange: string | undefined;
-  readonly deadLetterKey: string | undefined;
-}
-
-/** One vhost's topology, as far as placement needs it. Names are in wire form. */
-class Vhost {
-  readonly queues = new Map<string, QueueFacts>();
-  /** Every exchange, with what it can route to. */
-  readonly exchanges = new Map<string, { queues: Set<string>; exchanges: Set<string> }>();
-  hasStreams = false;
-  /** The users' policies, and the operator's. */
-  readonly policies: PolicyDefinition[][] = [[], []];
-
-  exchange(name: string): { queues: Set<string>; exchanges: Set<string> } {
-    let exchange = this.exchanges.get(name);
-    if (!exchange) this.exchanges.set(name, (exchange = { queues: new Set(), exchanges: new Set() }));
-    return exchange;
-  }
-
-  /** `type` is undefined if it is not known. */
-  addQueue(
-    name: string,
-    type: string | undefined,
-    autoDelete: boolean,
-    argument: (key: string) => unknown,
-  ): void {
-    const named = type ?? nameIn(argument("x-queue-type"));
-    // A classic queue may be a quorum queue on another node, where another policy may govern it.
-    const types = named === undefined || named === "classic" ? ["classic", "quorum"] : [named];
-    const policies = types.map((each) => settingsOf(this.policies, each, toText(name)));
-    const governed = (key: string): unknown => policies.find((settings) => key in settings)?.[key];
-    const setting = (key: string): unknown => argument(`x-${key}`) ?? governed(key);
-    const singleActive = argument("x-single-active-consumer") === true;
-    const limited = ["max-length", "max-length-bytes", "max-priority"].some(
-      (key) => setting(key) !== undefined,
-    );
-    this.hasStreams ||= named === "stream";
-    this.queues.set(name, {
-      type: named ?? "classic",
-      needsOneNode: limited || singleActive,
-      singleActive,
-      autoDelete,
-      hasDeliveryLimit: [argument("x-delivery-limit"), governed("delivery-limit")].some(
-        (limit) => Number(limit) >= 0,
-      ),
-      expiresMs: Number(setting("expires")) || Infinity,
-      deadLetterExchange: nameIn(setting("dead-letter-exchange")),
-      deadLetterKey: nameIn(setting("dead-letter-routing-key")),
-    });
-  }
-
-  addExchange(name: string, argument: (key: string) => unknown): void {
-    const alternate = nameIn(
-      argument("alternate-exchange") ??
-        settingsOf(this.policies, "exchange", toText(name))["alternate-exchange"],
-    );
-    const exchange = this.exchange(name);
-    if (alternate !== undefined) exchange.exchanges.add(alternate);
-  }
-}
-
-function nameIn(value: unknown): string | undefined {
-  return typeof value === "string" ? fromText(value) : undefined;
-}
+import { indexInSlices, type QueueFacts, type Vhost, vhostIn } from "./routing.ts";
 
 /** Reads AMQP arguments as the management API would give them. */
 function argumentsIn(table: Buffer): (key: string) => unknown {
@@ -102,6 +27,8 @@ export class Catalog {
   version = 0;
   private vhosts = new Map<string, Vhost>();
   private read: Topology | undefined;
+  private indexing:
+    { readonly slices: Generator<void, Map<string, Vhost>>; readonly readAtMs: number } | undefined;
   private fresh = new Map<string, { vhost: string; method: Declaration; atMs: number }>();
   private readonly answers = new Map<string, boolean>();
   private readonly fleet: Pick<Nodes, "nodes" | "home">;
@@ -112,30 +39,22 @@ export class Catalog {
 
   /** `readAtMs` is when the read began: declares since then may be missing from it. */
   replace(topology: Topology, readAtMs: number): void {
-    if (topology === this.read && this.fresh.size === 0) return;
+    if (topology === this.read && (this.indexing || this.fresh.size === 0)) return;
+    const isFirst = this.read === undefined;
     this.read = topology;
-    this.vhosts = new Map();
-    [topology.policies, topology.operatorPolicies].forEach((policies, index) => {
-      for (const policy of policies) this.vhost(fromText(policy.vhost)).policies[index]!.push(policy);
-    });
-    for (const queue of topology.queues) {
-      this.vhost(fromText(queue.vhost)).addQueue(
-        fromText(queue.name),
-        queue.type,
-        queue.auto_delete === true,
-        (key) => queue.arguments[key],
-      );
-    }
-    for (const exchange of topology.exchanges) {
-      this.vhost(fromText(exchange.vhost)).addExchange(
-        fromText(exchange.name),
-        (key) => exchange.arguments[key],
-      );
-    }
-    for (const { vhost, source, destination, destination_type: kind } of topology.bindings) {
-      const routes = this.vhost(fromText(vhost)).exchange(fromText(source));
-      (kind === "queue" ? routes.queues : routes.exchanges).add(fromText(destination));
-    }
+    this.indexing = { slices: indexInSlices(topology), readAtMs };
+    // Until the first there is nothing to go by.
+    do this.tick();
+    while (isFirst && this.indexing);
+  }
+
+  /** A large topology is indexed a slice at a time, while the last one still answers. */
+  tick(): void {
+    const slice = this.indexing?.slices.next();
+    if (!slice?.done) return;
+    const { readAtMs } = this.indexing!;
+    this.indexing = undefined;
+    this.vhosts = slice.value;
     for (const [key, { vhost, method, atMs }] of this.fresh) {
       if (atMs < readAtMs) this.fresh.delete(key);
       else this.apply(this.vhost(vhost), method);
@@ -170,9 +89,7 @@ export class Catalog {
   }
 
   private vhost(name: string): Vhost {
-    let vhost = this.vhosts.get(name);
-    if (!vhost) this.vhosts.set(name, (vhost = new Vhost()));
-    return vhost;
+    return vhostIn(this.vhosts, name);
   }
 
   changed(): void {

@@ -17,6 +17,8 @@ import { isAddressable, ManagementError, type Management } from "../rabbit/manag
 
 /** How many rows are worked on before traffic gets the event loop back. */
 const SLICE_ROWS = 500;
+/** The same for a list's text. */
+const SLICE_CHARACTERS = 500_000;
 
 export const NOTHING = Object.fromEntries(KINDS.map((kind) => [kind, new Map()])) as unknown as Snapshot;
 
@@ -91,7 +93,7 @@ export class Reader {
       .digest("base64");
     const known = this.#lists.get(kind);
     if (known?.digest === digest) return known.items;
-    const rows = text === undefined ? undefined : management.parse<Row[]>(text);
+    const rows = text === undefined ? undefined : await parseList(this.#clock, management, text);
     // Taking a missing list for an empty one would have sync remove everything of its kind.
     if (!Array.isArray(rows)) throw new ManagementError(`${management.url} does not list its ${kind}`);
     const items = await index(this.#clock, kind, rows);
@@ -132,6 +134,26 @@ function buildTopology(snapshot: Snapshot): Topology {
           }) as PolicyDefinition,
       ),
   };
+}
+
+/** Parses a long list of objects in slices. A cut within a row leaves no valid JSON, and the slice then grows. */
+export async function parseList(
+  clock: Clock,
+  parser: Pick<Management, "parse">,
+  text: string,
+): Promise<Row[]> {
+  const slices: Row[][] = [];
+  let [start, opening, least] = [0, "", SLICE_CHARACTERS];
+  for (let cut: number; (cut = text.indexOf("},{", start + least)) >= 0; await sleep(clock, 0)) {
+    try {
+      slices.push(parser.parse(`${opening}${text.slice(start, cut)}}]`));
+      [start, opening, least] = [cut + 2, "[", SLICE_CHARACTERS];
+    } catch {
+      least = cut - start + SLICE_CHARACTERS;
+    }
+  }
+  const last = parser.parse<Row[]>(opening + text.slice(start));
+  return slices.length === 0 ? last : slices.flat().concat(last);
 }
 
 async function index(clock: Clock, kind: Kind, rows: readonly Row[]): Promise<Items> {
