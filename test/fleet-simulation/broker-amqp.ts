@@ -3,6 +3,7 @@
 import { HEARTBEAT } from "../../src/amqp/frames.ts";
 import { decodeMethod, EMPTY, encodeMethod, idOf, type Method } from "../../src/amqp/methods.ts";
 import { CommandReader } from "../../src/amqp/reader.ts";
+import { findField, stringOf } from "../../src/amqp/tables.ts";
 import type { Transport } from "../../src/core/host.ts";
 import { contentOf, encodeMessage } from "../support/messages.ts";
 import type { Broker, Message, Queue, Subscription } from "./broker.ts";
@@ -10,6 +11,16 @@ import type { Broker, Message, Queue, Subscription } from "./broker.ts";
 const FRAME_MAX = 131_072;
 
 type Content = ReturnType<typeof contentOf>;
+
+/** Those that translation adds. */
+function argumentsOf(method: Method<"queue.declare">) {
+  return Object.fromEntries(
+    ["x-queue-type", "x-warren-declared", "x-delivery-limit"].flatMap((key) => {
+      const field = findField(method.arguments, key);
+      return field ? [[key, field.type === "S" ? stringOf(field) : Number(stringOf(field))]] : [];
+    }),
+  );
+}
 
 export class BrokerConnection {
   readonly channels = new Map<number, BrokerChannel>();
@@ -163,11 +174,34 @@ export class BrokerChannel {
     for (const tag of tags) {
       const subscription = this.subscriptions.get(tag);
       if (!subscription) continue;
-      const { queue } = subscription;
       this.subscriptions.delete(tag);
-      queue.subscriptions = queue.subscriptions.filter((other) => other !== subscription);
-      if (queue.autoDelete && queue.subscriptions.length === 0) this.broker.deleteQueue(queue);
+      this.leave(subscription);
     }
+  }
+
+  private leave(subscription: Subscription) {
+    const { queue } = subscription;
+    queue.subscriptions = queue.subscriptions.filter((other) => other !== subscription);
+    if (queue.autoDelete && queue.subscriptions.length === 0) this.broker.deleteQueue(queue);
+  }
+
+  private cancel(consumerTag: string) {
+    const subscription = this.subscriptions.get(consumerTag);
+    if (!subscription) return this.send({ name: "basic.cancel-ok", consumerTag });
+    this.subscriptions.delete(consumerTag);
+    subscription.isCancelled = true;
+    this.waiting = [];
+    this.broker.apply(subscription.queue, () => {
+      this.leave(subscription);
+      this.resume({ name: "basic.cancel-ok", consumerTag });
+    });
+  }
+
+  private resume(answer: Method) {
+    const waiting = this.waiting!;
+    this.waiting = undefined;
+    this.send(answer);
+    if (this.broker.connections.has(this.connection)) for (const each of waiting) this.handle(...each);
   }
 
   release() {
@@ -208,14 +242,16 @@ export class BrokerChannel {
     for (const tag of tags) {
       const { queue, message, subscription } = this.unacked.get(tag)!;
       this.unacked.delete(tag);
-      queue.unacked.delete(message);
       queues.add(queue);
-      if (subscription) subscription.unacked--;
-      if (!requeue) continue;
-      message.redelivered = true;
-      queue.ready = [...queue.ready, message].sort((a, b) => a.ordinal - b.ordinal);
+      this.broker.apply(queue, () => {
+        queue.unacked.delete(message);
+        if (subscription) subscription.unacked--;
+        if (!requeue) return;
+        message.redelivered = true;
+        queue.ready = [...queue.ready, message].sort((a, b) => a.ordinal - b.ordinal);
+      });
     }
-    for (const queue of queues) this.broker.dispatch(queue);
+    for (const queue of queues) this.broker.apply(queue, () => this.broker.dispatch(queue));
   }
 
   handle(method: Method, content: Content) {
@@ -256,14 +292,19 @@ export class BrokerChannel {
         this.send({ name: "basic.qos-ok" });
         return this.settle([], false);
       case "basic.cancel":
-        this.unsubscribe([method.consumerTag]);
-        return this.send({ name: "basic.cancel-ok", consumerTag: method.consumerTag });
+        return this.cancel(method.consumerTag);
       case "basic.publish": {
         const { exchange, routingKey } = method;
         if (exchange !== "" && !exchanges.has(exchange))
           return this.refuse(404, `NOT_FOUND - no exchange '${exchange}'`, method);
         const { properties, body } = content!;
-        if (!broker.route({ exchange, routingKey, properties, body }) && method.mandatory) {
+        const deliveryTag = this.sequence === undefined ? 0 : ++this.sequence;
+        const confirm = () => {
+          if (deliveryTag > 0 && !this.closing && connection.channels.get(this.number) === this)
+            this.send({ name: "basic.ack", deliveryTag, multiple: false });
+        };
+        if (broker.route({ exchange, routingKey, properties, body }, confirm)) return;
+        if (method.mandatory) {
           const returned = {
             name: "basic.return",
             replyCode: 312,
@@ -273,9 +314,7 @@ export class BrokerChannel {
           } as const;
           connection.transport.write(encodeMessage(this.number, returned, properties, body, FRAME_MAX));
         }
-        if (this.sequence !== undefined)
-          this.send({ name: "basic.ack", deliveryTag: ++this.sequence, multiple: false });
-        return;
+        return confirm();
       }
       case "basic.ack":
       case "basic.nack":
@@ -304,6 +343,7 @@ export class BrokerChannel {
             method.durable,
             method.autoDelete,
             method.exclusive ? connection : undefined,
+            argumentsOf(method),
           )
         : broker.disk.queues.get(method.queue);
     if (queue?.owner && queue.owner !== connection)
@@ -325,12 +365,9 @@ export class BrokerChannel {
       case "queue.declare":
         if (broker.isSlowToCount(queue)) {
           this.waiting = [];
-          return void broker.process!.clock.after(250, () => {
-            const waiting = this.waiting!;
-            this.waiting = undefined;
-            this.send({ name: "queue.declare-ok", queue: queue.name, messageCount: 0, consumerCount: 0 });
-            if (broker.connections.has(connection)) for (const each of waiting) this.handle(...each);
-          });
+          return void broker.process!.clock.after(250, () =>
+            this.resume({ name: "queue.declare-ok", queue: queue.name, messageCount: 0, consumerCount: 0 }),
+          );
         }
         return this.send({
           name: "queue.declare-ok",

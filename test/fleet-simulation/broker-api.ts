@@ -1,7 +1,7 @@
 /** A modelled broker's management API, and a proxy's HTTP client for it. */
 
 import type { HttpAgent } from "../../src/fleet/host.ts";
-import type { Broker } from "./broker.ts";
+import { type Broker, typeOf } from "./broker.ts";
 import { Lane, type Path } from "./network.ts";
 import type { Process } from "./timeline.ts";
 
@@ -40,12 +40,12 @@ const LISTS: Record<string, (broker: Broker) => any[]> = {
     [...disk.queues.values()].map((queue) => ({
       name: queue.name,
       vhost: "/",
-      type: "classic",
+      type: typeOf(queue),
       state: "running",
       durable: queue.durable,
       auto_delete: queue.autoDelete,
       exclusive: queue.owner !== undefined,
-      arguments: {},
+      arguments: queue.arguments,
     })),
   bindings: ({ disk }) =>
     [...disk.bindings.values()].map(({ source, destination, routingKey }) => ({
@@ -63,6 +63,8 @@ export function answer(broker: Broker, method: string, url: string, body: string
   const [path, query = ""] = url.split("?");
   const [kind, ...names] = path.split("/").slice(2).map(decodeURIComponent);
   if (kind === "global-parameters") return parameters(broker, method, names[0], query, body);
+  if (kind === "overview" && broker.defaultsToQuorum)
+    return found({ rabbitmq_version: "4.2.5", default_queue_type: "quorum" });
   if (kind === "health") return broker.alarm && names[1] === "alarms" ? [503, "{}"] : [200, "{}"];
   if (method === "DELETE") return remove(broker, kind, names, query);
   if (method === "PUT" && kind === "users")
@@ -112,7 +114,8 @@ function take(
   for (const { user } of permissions) disk.permitted.add(user);
   for (const { name, type, durable, auto_delete: autoDelete } of exchanges)
     if (!disk.exchanges.has(name)) disk.exchanges.set(name, { type, durable, autoDelete });
-  for (const { name, durable, auto_delete } of queues) broker.declareQueue(name, durable, auto_delete);
+  for (const { name, durable, auto_delete, arguments: given } of queues)
+    broker.declareQueue(name, durable, auto_delete, undefined, given);
   for (const { source, destination, routing_key: routingKey } of bindings)
     broker.bind({ source, destination, routingKey });
   return DONE;

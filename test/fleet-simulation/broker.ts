@@ -22,6 +22,8 @@ export interface Subscription {
   readonly noAck: boolean;
   readonly prefetch: number;
   unacked: number;
+  /** Its channel has forgotten it, though its queue may not have yet. */
+  isCancelled?: boolean;
 }
 
 export interface Queue {
@@ -29,6 +31,7 @@ export interface Queue {
   readonly durable: boolean;
   readonly autoDelete: boolean;
   readonly owner?: BrokerConnection;
+  readonly arguments: Record<string, unknown>;
   ready: Message[];
   readonly unacked: Set<Message>;
   subscriptions: Subscription[];
@@ -39,6 +42,8 @@ export interface Binding {
   readonly destination: string;
   readonly routingKey: string;
 }
+
+export const typeOf = (queue: Queue) => queue.arguments["x-queue-type"] ?? "classic";
 
 export const bindingKey = ({ source, destination, routingKey }: Binding) =>
   `${source} ${destination} ${routingKey}`;
@@ -85,10 +90,13 @@ export class Broker {
   disk!: Disk;
   process: Process | undefined;
   alarm = false;
+  /** Whether it is a RabbitMQ 4 whose queues are quorum queues by default. */
+  defaultsToQuorum = false;
   /** As a busy quorum queue is. The broker then waits 250 ms, and answers a declare with two zeros. */
   isSlowToCount = (_queue: Queue) => false;
   readonly connections = new Set<BrokerConnection>();
   private ordinal = 0;
+  private readonly appliedAtMs = new WeakMap<Queue, number>();
 
   constructor(
     readonly timeline: Timeline,
@@ -130,7 +138,7 @@ export class Broker {
     return new BrokerConnection(this, transport);
   }
 
-  declareQueue(name: string, durable: boolean, autoDelete: boolean, owner?: BrokerConnection) {
+  declareQueue(name: string, durable: boolean, autoDelete: boolean, owner?: BrokerConnection, given = {}) {
     const { queues } = this.disk;
     if (!queues.has(name)) {
       this.change(`makes queue ${name}`);
@@ -139,6 +147,12 @@ export class Broker {
         durable,
         autoDelete,
         owner,
+        arguments: {
+          ...(this.defaultsToQuorum && {
+            "x-queue-type": durable && !autoDelete && !owner ? "quorum" : "classic",
+          }),
+          ...given,
+        },
         ready: [],
         unacked: new Set(),
         subscriptions: [],
@@ -178,8 +192,18 @@ export class Broker {
     if (!used && exchanges.get(binding.source)?.autoDelete) exchanges.delete(binding.source);
   }
 
-  /** Returns whether it reached a queue. */
-  route(published: Pick<Message, "exchange" | "routingKey" | "properties" | "body">) {
+  /** A quorum queue takes each command through its log: in order, and now and then after a stall. */
+  apply(queue: Queue, command: () => void) {
+    if (typeOf(queue) !== "quorum") return command();
+    const { random, nowMs } = this.timeline;
+    const lagMs = 1 + random.below(random.chance(0.02) ? 300 : 5);
+    const atMs = Math.max(nowMs + lagMs, (this.appliedAtMs.get(queue) ?? 0) + 1e-3);
+    this.appliedAtMs.set(queue, atMs);
+    this.process!.clock.after(atMs - nowMs, command);
+  }
+
+  /** Returns whether it reaches a queue. `taken` is called once each has it. */
+  route(published: Pick<Message, "exchange" | "routingKey" | "properties" | "body">, taken = () => {}) {
     const { exchange, routingKey } = published;
     const { queues, exchanges, bindings } = this.disk;
     const names = new Set(exchange === "" && queues.has(routingKey) ? [routingKey] : []);
@@ -187,11 +211,16 @@ export class Broker {
     for (const binding of bindings.values())
       if (binding.source === exchange && (toAll || binding.routingKey === routingKey))
         names.add(binding.destination);
+    let left = names.size;
     for (const name of names) {
-      const message = { ...published, ordinal: this.ordinal++, redelivered: false };
-      queues.get(name)!.ready.push(message);
-      this.witness.enqueued(this, name, message);
-      this.dispatch(queues.get(name)!);
+      const queue = queues.get(name)!;
+      this.apply(queue, () => {
+        const message = { ...published, ordinal: this.ordinal++, redelivered: false };
+        queue.ready.push(message);
+        this.witness.enqueued(this, name, message);
+        this.dispatch(queue);
+        if (--left === 0) taken();
+      });
     }
     return names.size > 0;
   }
@@ -202,8 +231,22 @@ export class Broker {
       if (index < 0) return;
       const [subscription] = queue.subscriptions.splice(index, 1);
       queue.subscriptions.push(subscription);
-      subscription.channel.deliver(queue, subscription.noAck, subscription);
+      if (!subscription.isCancelled) subscription.channel.deliver(queue, subscription.noAck, subscription);
+      else this.cross(queue, subscription);
     }
+  }
+
+  /** A delivery that crosses a cancel is requeued, which without a delivery limit means to the back. */
+  private cross(queue: Queue, subscription: Subscription) {
+    const message = queue.ready.shift()!;
+    this.change(`requeues what crossed a cancel on ${queue.name}`);
+    queue.unacked.add(message);
+    subscription.unacked++;
+    this.apply(queue, () => {
+      queue.unacked.delete(message);
+      queue.ready.push({ ...message, ordinal: this.ordinal++, redelivered: true });
+      this.dispatch(queue);
+    });
   }
 
   change(what: string) {

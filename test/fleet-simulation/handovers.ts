@@ -1,51 +1,27 @@
 /**
- * Drains, undrains, new nodes and balancing under numbered traffic. Without faults every queue and key must be in
+ * Drains, undrains, new nodes and balancing under numbered traffic, on classic and translated queues. Without faults every queue and key must be in
  * order, once. With faults in mid-move nothing confirmed may be lost. Either way drains end and no queue stays shut.
  */
 
-import { EMPTY } from "../../src/amqp/methods.ts";
-import { passiveDeclare, passiveExchange } from "../../src/amqp/passive.ts";
-import { encodeTable, stringField } from "../../src/amqp/tables.ts";
 import { parseConfig } from "../../src/config/config.ts";
-import { AmqpError, type ByteChannel, type Command } from "../../src/fleet/rabbit/byte-channel.ts";
+import { exchangeRoute } from "../../src/core/layout.ts";
+import { MOVE_EXCHANGE_PREFIX } from "../../src/fleet/own.ts";
 import { UserError } from "../../src/support/errors.ts";
-import { contentOf, encodeMessage, encodeProperties } from "../support/messages.ts";
-import { ADMIN, Broker } from "./broker.ts";
+import { ADMIN, Broker, typeOf } from "./broker.ts";
+import { Line, Traffic } from "./lines.ts";
 import { Proxy } from "./proxy.ts";
 import { Timeline } from "./timeline.ts";
 
-const COMMON = { ticket: 0, nowait: false, arguments: EMPTY };
-const LONGEST_PAUSE_MS = 1000;
-const KEYS = 5;
-
-/** One queue behind an exchange of the same name, with one publisher, and one consumer at a time. */
-class Line {
-  sent = 0;
-  readonly confirmed = new Set<number>();
-  readonly received = new Set<number>();
-  readonly newest = new Map<number, number>();
-
-  constructor(
-    readonly name: string,
-    readonly keyed: boolean,
-    readonly consumer: "fast" | "slow" | "none" | "now and then",
-    readonly autoDelete: boolean,
-  ) {}
-
-  get isOwed() {
-    return [...this.confirmed].some((number) => !this.received.has(number));
-  }
-}
-
 class Story {
   readonly counts = {
-    messages: 0,
     commands: 0,
     handovers: 0,
     carries: 0,
     balanced: 0,
     faults: 0,
-    duplicated: 0,
+    faultsInMidMove: 0,
+    merged: 0,
+    converted: 0,
   };
   private readonly brokers: Broker[];
   private readonly proxies: Proxy[];
@@ -53,8 +29,7 @@ class Story {
   private readonly faulty: boolean;
   private readonly balancing: boolean;
   private readonly growing: boolean;
-  private phase: "running" | "stopping" | "emptying" | "over" = "running";
-  private publishers = 0;
+  private readonly traffic: Traffic;
 
   constructor(
     private readonly timeline: Timeline,
@@ -62,11 +37,18 @@ class Story {
   ) {
     const { random } = timeline;
     this.faulty = seed % 2 === 1;
-    this.balancing = seed % 8 >= 6;
+    this.balancing = seed % 6 >= 4;
     const witness = { enqueued() {}, handedOut() {} };
     this.brokers = ["a", "b", "c"]
       .slice(0, random.pick([2, 3, 3]))
       .map((name) => new Broker(timeline, name, witness));
+    // Balancing uses no node that needs translation.
+    if (seed % 6 === 2 || seed % 6 === 3) {
+      for (const broker of this.brokers.slice(1)) {
+        broker.defaultsToQuorum = true;
+        broker.isSlowToCount = (queue) => typeOf(queue) === "quorum" && random.chance(0.05);
+      }
+    }
     this.growing = !this.faulty && random.chance(0.4);
     const settings = {
       balance: this.balancing ? "auto" : "off",
@@ -75,6 +57,7 @@ class Story {
     this.proxies = ["P1", "P2", "P3"]
       .slice(0, random.pick([1, 2, 2, 3]))
       .map((name) => new Proxy(timeline, name, this.brokers, settings));
+    this.traffic = new Traffic(timeline, this.proxies, this.faulty);
     this.lines = Array.from({ length: this.balancing ? 6 : 3 }, (_, index) => {
       const consumer = random.pick(["fast", "slow", "slow", "none", "now and then"] as const);
       const autoDelete = !this.faulty && consumer === "slow" && random.chance(0.3);
@@ -104,17 +87,18 @@ class Story {
         this.isServing() && proxies.every(({ fleet }) => fleet.peers.present().length === proxies.length - 1),
       "the fleet starts",
     );
-    await this.session(async (channel) => {
-      for (const line of lines) await this.declare(channel, line);
+    await this.traffic.session(async (channel) => {
+      for (const line of lines) await this.traffic.declare(channel, line);
     });
-    for (const line of lines) for (const work of [this.publish(line), this.consume(line)]) this.watch(work);
+    for (const line of lines)
+      for (const work of [this.traffic.publish(line), this.traffic.consume(line)]) this.watch(work);
     await timeline.sleep(1000 + this.random.below(1500));
     if (this.growing) await this.grow();
     if (this.balancing) await this.balance();
     for (let left = this.balancing ? 1 : 2 + this.random.below(3); left > 0; left--) {
       this.watch(this.command());
-      await timeline.sleep(this.random.below(this.random.pick([10, 60, 400])));
-      if (this.faulty && this.random.chance(0.7)) await this.suffer();
+      if (this.faulty && this.random.chance(0.7)) await this.sufferInMidMove(500);
+      else await timeline.sleep(this.random.below(this.random.pick([10, 60, 400])));
       await timeline.sleep(this.random.below(this.random.pick([100, 2500])));
     }
 
@@ -129,8 +113,8 @@ class Story {
     const { name } = fleet.nodes().find(({ home }) => home)!;
     await this.insist(() => fleet.drain(name, { move: true }));
     await timeline.sleep(1500);
-    this.phase = "stopping";
-    await this.expect(() => this.publishers === 0, "every publish is confirmed");
+    this.traffic.phase = "stopping";
+    await this.expect(() => this.traffic.publishers === 0, "every publish is confirmed");
     const isStuck = () =>
       fleet
         .nodes()
@@ -139,12 +123,12 @@ class Story {
       () => fleet.nodes().some(({ state }) => state === "drained") || isStuck(),
       "the last drain ends",
     );
-    this.phase = "emptying";
+    this.traffic.phase = "emptying";
     await this.expect(() => !lines.some((line) => line.isOwed), "every confirmed message arrives");
     const isShut = ({ driver: { hub } }: Proxy) =>
       hub.nodes.some((node) => lines.some((line) => hub.isShut("/", line.name, node)));
     await this.expect(() => !proxies.some(isShut), "every queue opens");
-    this.phase = "over";
+    this.traffic.phase = "over";
 
     const events = fleet.events().map(({ message }) => message);
     const count = (pattern: RegExp) => events.filter((message) => pattern.test(message)).length;
@@ -152,7 +136,11 @@ class Story {
       this.faulty || count(/order (was|may be) lost/) === 0,
       "an event says that order was lost",
     );
-    Object.assign(this.counts, {
+    const queues = this.brokers.flatMap(({ disk }) => [...disk.queues.values()]);
+    Object.assign(this.counts, this.traffic.counts, {
+      converted: queues.filter(
+        (queue) => typeOf(queue) === "quorum" && "x-warren-declared" in queue.arguments,
+      ).length,
       handovers: count(/handed/),
       carries: count(/carrying/),
       balanced: count(/moved from/),
@@ -195,23 +183,53 @@ class Story {
     await this.timeline.sleep(this.random.below(2000));
   }
 
-  /** Waits for groups to move, and then joins two of them. */
+  /** Waits for groups to move, and then joins two that are on different nodes. */
   private async balance() {
-    const moved = () =>
-      this.proxies.some(({ fleet }) => fleet.events().some(({ message }) => /moved from/.test(message)));
-    await this.timeline.sleep(11_000);
-    if (this.faulty) await this.timeline.sleep(this.random.below(5000)).then(() => this.suffer());
-    await this.expect(moved, "balancing moves a group");
-    const [source, target] = [this.random.pick(this.lines), this.random.pick(this.lines)];
-    const bind = {
-      name: "queue.bind",
-      ...COMMON,
-      queue: target.name,
-      exchange: source.name,
-      routingKey: "unused",
-    } as const;
-    await this.session((channel) => channel.call(bind, "queue.bind-ok"));
-    await this.timeline.sleep(this.random.below(8000));
+    const { timeline, random, proxies, lines } = this;
+    const hasMoved = () =>
+      proxies.some(({ fleet }) => fleet.events().some(({ message }) => /moved from/.test(message)));
+    if (this.faulty) await this.sufferInMidMove(30_000);
+    await this.expect(hasMoved, "balancing moves a group");
+    await timeline.sleep(random.below(3000));
+    const source = random.pick(lines);
+    const apart = lines.filter((line) => this.nodeOf(line) !== this.nodeOf(source));
+    if (apart.length === 0) return;
+    const target = random.pick(apart);
+    timeline.note(`BIND ${target.name} TO ${source.name}`);
+    await this.traffic.join(source, target);
+    if (this.faulty) await this.sufferInMidMove(15_000);
+    const isTogether = () =>
+      proxies.every((proxy) => this.nodeOf(source, proxy) === this.nodeOf(target, proxy));
+    const isExplained = () => /must first hand out/.test(JSON.stringify(proxies[0].fleet.groups()));
+    await this.expect(
+      () => isTogether() || isExplained(),
+      "joined groups come together, or the status says why",
+    );
+    this.counts.merged += Number(isTogether());
+  }
+
+  private nodeOf({ name }: Line, proxy = this.proxies[0]) {
+    return proxy.driver.hub.destinations.nodeFor("/", exchangeRoute(name), "destination")?.name;
+  }
+
+  /** Strikes as soon as a queue is shut anew, publishes pause or messages are carried, or a moment after. */
+  private async sufferInMidMove(withinMs: number) {
+    const { timeline, random, proxies, brokers } = this;
+    const gates = () =>
+      proxies.flatMap(({ driver }) =>
+        driver.hub.destinations["table"].layout.vhosts.flatMap((each) => each.gates),
+      ).length;
+    const isCarrying = () =>
+      brokers.some(({ disk }) =>
+        [...disk.exchanges.keys()].some((name) => name.startsWith(MOVE_EXCHANGE_PREFIX)),
+      );
+    const isPausing = () => proxies.some(({ driver }) => driver.hub.destinations["hold"]);
+    const [before, endMs] = [gates(), timeline.nowMs + withinMs];
+    const isMoving = () => gates() > before || isCarrying() || isPausing();
+    while (!isMoving() && timeline.nowMs < endMs) await timeline.sleep(4);
+    await timeline.sleep(random.below(random.pick([1, 10, 60, 400])));
+    this.counts.faultsInMidMove += Number(isMoving());
+    await this.suffer();
   }
 
   private async command() {
@@ -257,144 +275,6 @@ class Story {
     if (kills) victim.start();
     else victim.process!.resume();
     await this.expect(() => this.isServing(), "the fleet heals");
-  }
-
-  private async session(work: (channel: ByteChannel) => Promise<unknown>) {
-    const channel = this.random.pick(this.proxies).connect(ADMIN);
-    try {
-      await channel.open();
-      await work(channel);
-      await channel.close(10_000);
-    } catch (error) {
-      if (!(error instanceof AmqpError)) throw error;
-      this.timeline.check(
-        this.faulty && !error.message.startsWith("no answer"),
-        `a client failed: ${error.message}`,
-      );
-      channel.destroy("done");
-      await this.timeline.sleep(300);
-    }
-  }
-
-  private async declare(channel: ByteChannel, { name, autoDelete }: Line) {
-    await channel.call(
-      { ...passiveExchange(name), passive: false, durable: true, type: "direct" },
-      "exchange.declare-ok",
-    );
-    await channel.call(
-      { ...passiveDeclare(name), passive: false, durable: true, autoDelete },
-      "queue.declare-ok",
-    );
-    await channel.call(
-      { name: "queue.bind", ...COMMON, queue: name, exchange: name, routingKey: "" },
-      "queue.bind-ok",
-    );
-  }
-
-  private async publish(line: Line) {
-    const { timeline } = this;
-    this.publishers++;
-    while (this.phase === "running") {
-      await this.session(async (channel) => {
-        await channel.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
-        for (let sequence = 0; this.phase === "running"; await timeline.sleep(this.random.below(400))) {
-          const open = new Map<number, number>();
-          const sentAtMs = timeline.nowMs;
-          for (let burst = 1 + this.random.below(5); burst > 0; burst--) {
-            open.set(++sequence, line.sent);
-            channel.write(this.message(line, line.sent++, channel.frameMax));
-          }
-          while (open.size > 0) {
-            const { deliveryTag, multiple } = (await channel.expect("basic.ack")).method;
-            for (const [tag, number] of open) {
-              if (tag !== deliveryTag && !(multiple && tag < deliveryTag)) continue;
-              open.delete(tag);
-              line.confirmed.add(number);
-            }
-          }
-          timeline.check(
-            this.faulty || timeline.nowMs - sentAtMs <= LONGEST_PAUSE_MS,
-            `confirms of ${line.name} paused`,
-          );
-        }
-      });
-    }
-    this.publishers--;
-  }
-
-  private message({ name, keyed }: Line, number: number, frameMax: number) {
-    const headers = keyed
-      ? encodeTable([["x-warren-key", stringField(`${name} ${number % KEYS}`)]])
-      : undefined;
-    const method = {
-      name: "basic.publish",
-      ticket: 0,
-      exchange: name,
-      routingKey: "",
-      mandatory: false,
-      immediate: false,
-    } as const;
-    return encodeMessage(
-      1,
-      method,
-      encodeProperties({ persistent: true, headers }),
-      Buffer.from(String(number)),
-      frameMax,
-    );
-  }
-
-  private async consume(line: Line) {
-    const { timeline, random } = this;
-    const isWanted = () => line.consumer !== "none" || this.phase === "emptying";
-    while (this.phase !== "over") {
-      if (line.consumer === "now and then") await timeline.sleep(random.below(4000));
-      await timeline.until(isWanted, Infinity);
-      const untilMs = line.consumer === "now and then" ? timeline.nowMs + random.below(3000) : Infinity;
-      await this.session(async (channel) => {
-        await channel.call(
-          { name: "basic.qos", prefetchSize: 0, prefetchCount: 3, global: false },
-          "basic.qos-ok",
-        );
-        const flags = { noLocal: false, noAck: false, exclusive: false };
-        await channel.call(
-          { name: "basic.consume", ...COMMON, ...flags, queue: line.name, consumerTag: "c" },
-          "basic.consume-ok",
-        );
-        if (untilMs < Infinity)
-          timeline.after(untilMs - timeline.nowMs, () =>
-            channel.send({ name: "basic.cancel", consumerTag: "c", nowait: false }),
-          );
-        for (;;) {
-          const { method, bytes } = await this.nextFor(channel);
-          if (method.name !== "basic.deliver")
-            return timeline.check(method.name === "basic.cancel-ok", `${line.name} was cancelled`);
-          this.received(line, Number(String(contentOf(bytes, 0, bytes.length)!.body)));
-          if (line.consumer !== "fast" && this.phase === "running") await timeline.sleep(random.below(200));
-          channel.send({ name: "basic.ack", deliveryTag: method.deliveryTag, multiple: false });
-        }
-      });
-    }
-  }
-
-  /** A consumer may wait longer than any call. */
-  private async nextFor(channel: ByteChannel): Promise<Command> {
-    const beat = () =>
-      (cancel = this.timeline.after(
-        30_000,
-        () => (channel.send({ name: "channel.flow", active: true }), beat()),
-      ));
-    let cancel = () => {};
-    beat();
-    return channel.expect("basic.deliver", "basic.cancel-ok", "basic.cancel").finally(() => cancel());
-  }
-
-  private received(line: Line, number: number) {
-    const key = line.keyed ? number % KEYS : 0;
-    const newest = line.newest.get(key) ?? -1;
-    this.timeline.check(this.faulty || number > newest, `${line.name} gave ${number} after ${newest}`);
-    line.newest.set(key, number);
-    this.counts[line.received.has(number) ? "duplicated" : "messages"]++;
-    line.received.add(number);
   }
 }
 
