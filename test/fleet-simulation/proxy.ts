@@ -17,7 +17,7 @@ function configOf(brokers: readonly Broker[], more: object) {
     name,
     url: `amqp://${ADMIN.username}:${ADMIN.password}@${name}`,
   }));
-  const file = { nodes, limits: { duplicateBytes: "1MiB" }, ...more };
+  const file = { nodes, limits: { duplicateBytes: "1M" }, ...more };
   const key = JSON.stringify(file);
   if (!configs.has(key)) configs.set(key, parseConfig(file));
   return configs.get(key)!;
