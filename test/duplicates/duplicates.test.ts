@@ -11,6 +11,7 @@ import {
   until,
   type Warren,
 } from "../support/index.ts";
+import { untilQuorumQueuesStored } from "../support/quorum.ts";
 import { type Message, type PublishOptions, type RawChannel, RawClient } from "../support/raw-client.ts";
 import { contentHeader } from "../support/raw-content.ts";
 
@@ -169,6 +170,7 @@ test("through a kill, what was acked stays gone, what is held stays held, and al
   const before = await suppressed();
 
   const victim = await home();
+  await untilQuorumQueuesStored(victim);
   await victim.kill();
   for (const channel of acked) ackAll(channel);
   requeued.send("basic.nack", { deliveryTag: 1, requeue: true });

@@ -5,6 +5,7 @@ import { readFile } from "node:fs/promises";
 import { join } from "node:path";
 import { afterEach, beforeAll, expect } from "vitest";
 import { onCleanup, type Rabbit, startNode, startWarren, until, type Warren } from "../support/index.ts";
+import { untilQuorumQueuesStored } from "../support/quorum.ts";
 import { type PublishOptions, type RawChannel, RawClient, type RawOptions } from "../support/raw-client.ts";
 
 export const MiB = 1024 * 1024;
@@ -32,7 +33,11 @@ export function useFleet(extraConfig: Record<string, string> = {}) {
     nodes.push(...(await Promise.all(starting)));
     await replaceProxy(nodes);
   });
-  afterEach(() => expect(warren.logs.filter(({ msg }) => msg === "broken invariant")).toEqual([]));
+  afterEach(async () => {
+    expect(warren.logs.filter(({ msg }) => msg === "broken invariant")).toEqual([]);
+    // The next test may begin with a kill.
+    await Promise.all(running().map(untilQuorumQueuesStored));
+  });
 }
 
 export function proxyConfig(settings: object = {}) {

@@ -1,3 +1,5 @@
+import { readdirSync, readFileSync } from "node:fs";
+import { join } from "node:path";
 import { connect } from "amqplib";
 import type { Rabbit } from "../../src/dev/rabbit.ts";
 import { until } from "./until.ts";
@@ -27,4 +29,14 @@ export async function untilWhole(brokers: Rabbit[], queues: string[]) {
   for (const broker of brokers) {
     await until(() => isWhole(broker), { what: `${broker.name} sees every copy`, intervalMs: 250 });
   }
+}
+
+/** RabbitMQ writes down a new quorum queue's name a moment late. Killed before that, it has the queue with no leader. */
+export async function untilQuorumQueuesStored({ dir, erlangName }: Rabbit) {
+  const folder = join(dir, "data", erlangName, "quorum", erlangName);
+  await until(() => {
+    const names = readFileSync(join(folder, "names.dets"));
+    const entries = readdirSync(folder, { withFileTypes: true });
+    return entries.every((entry) => !entry.isDirectory() || names.includes(entry.name));
+  });
 }
