@@ -222,7 +222,7 @@ export class Fencing {
     // A starting proxy has no clients yet.
     if (contact.stage === "detached") return home || wasHeld ? "its clients have no links to it" : undefined;
     if (contact.isSlow) return "it answers far later than the home";
-    if (this.#roster.isDrained(contact.member)) return "it is drained";
+    if (this.#roster.isDrained(contact.member)) return "no change waited for it while it was drained";
     // Under an alarm a broker runs what a link had sent, even one that is gone, once the alarm clears.
     contact.owesRemoval =
       traffic.owesRemoval(contact.name) || (contact.owesRemoval && contact.alarm !== undefined);
