@@ -15,6 +15,7 @@ import {
 import { Copy } from "./copy.ts";
 import { ACKED, HAS_TWIN, Memory, REJECTED } from "./memory.ts";
 import { Stamper } from "./stamp.ts";
+import { Taken } from "./taken.ts";
 
 /** `wait` may come first, and is followed by one of the others. */
 export type Ruling = "deliver" | "acked" | "rejected" | "wait";
@@ -57,8 +58,7 @@ export class Copies {
   readonly stamper: Stamper;
   private readonly hub: Context;
   private memory: Memory | undefined;
-  /** Those that are claimed or held, by key. */
-  private readonly taken = new Map<number, Copy>();
+  private readonly taken = new Taken();
   private readonly toAsk = new Set<Suspect>();
   private asked = new Set<Suspect>();
   private isAsking = false;
@@ -116,23 +116,14 @@ export class Copies {
 
   /** It is on its way to a client. */
   hold(copy: Copy, state: "claimed" | "held" = "held"): void {
-    const { key } = copy;
     copy.state = state;
-    copy.next = this.taken.get(key);
-    this.taken.set(key, copy);
+    this.taken.add(copy);
   }
 
   release(copy: Copy): void {
     if (copy.state === "free") return;
-    const { key, next } = copy;
     copy.state = "free";
-    copy.next = undefined;
-    let before = this.taken.get(key)!;
-    if (before !== copy) {
-      while (before.next !== copy) before = before.next!;
-      before.next = next;
-    } else if (next) this.taken.set(key, next);
-    else this.taken.delete(key);
+    this.taken.delete(copy);
   }
 
   /** A client is done with it for good. `nodeSeed` is undefined if the node cannot have heard. */
@@ -173,18 +164,9 @@ export class Copies {
     return facts & ACKED ? "acked" : facts & REJECTED ? "rejected" : undefined;
   }
 
-  /** Another delivery of the same copy that is held or, failing that, claimed. */
-  private twinOf(copy: Copy): Copy | undefined {
-    let twin: Copy | undefined;
-    for (let other = this.taken.get(copy.key); other; other = other.next) {
-      if (other !== copy && other.isSame(copy) && twin?.state !== "held") twin = other;
-    }
-    return twin;
-  }
-
   private consider(suspect: Suspect): void {
     const { copy } = suspect;
-    const ruling = this.recall(copy) ?? (this.twinOf(copy) && "wait");
+    const ruling = this.recall(copy) ?? (this.taken.twinOf(copy) && "wait");
     if (ruling || this.witnesses.present().length === 0) return this.decide(suspect, ruling ?? "deliver", 0);
     this.hold(copy, "claimed");
     this.toAsk.add(suspect);
@@ -249,7 +231,7 @@ export class Copies {
       const copy = new Copy(origin1!, origin2!, serial1!, serial2!, way1!, way2!, replay === 1);
       this.noteTwin(copy);
       const ruling = this.recall(copy);
-      const twin = this.twinOf(copy);
+      const twin = this.taken.twinOf(copy);
       if (ruling || !twin) return ruling ?? "deliver";
       if (twin.state === "held" || this.witnesses.self < from) return "wait";
       this.overruled.add(twin);

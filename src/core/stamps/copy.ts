@@ -35,7 +35,7 @@ export class Copy implements Stamp {
   isSuspect = false;
   /** `claimed`: it will be handed to a client unless a peer objects. */
   state: "free" | "claimed" | "held" = "free";
-  /** Among those that are claimed or held, the next with the same `key`. */
+  /** Among those that are claimed or held, the next in its bucket. */
   next: Copy | undefined;
 
   constructor(
