@@ -3,6 +3,9 @@
 import { parseArgs } from "node:util";
 import { simulate } from "./simulation.ts";
 
+const MOST_FAILURES = 20;
+const PROGRESS_EVERY = 1000;
+
 const { values } = parseArgs({
   options: {
     seeds: { type: "string", default: "100000" },
@@ -13,13 +16,17 @@ const { values } = parseArgs({
 const first = Number(values.seed ?? values.from);
 const count = values.seed ? 1 : Number(values.seeds);
 const totals: Record<string, number> = {};
-try {
-  for (let seed = first; seed < first + count; seed++) {
-    const stats = simulate(seed, values.seed ? Infinity : undefined);
+let failures = 0;
+let ran = 0;
+for (; ran < count && failures < MOST_FAILURES; ran++) {
+  if (ran > 0 && ran % PROGRESS_EVERY === 0) console.log(`${ran} seeds, ${failures} failed`);
+  try {
+    const stats = simulate(first + ran, values.seed ? Infinity : undefined);
     for (const [key, count] of Object.entries(stats)) totals[key] = (totals[key] ?? 0) + count;
+  } catch (error) {
+    console.error((error as Error).message);
+    failures++;
+    process.exitCode = 1;
   }
-  console.log(`${count} seeds from ${first} ran clean`, totals);
-} catch (error) {
-  console.error((error as Error).message);
-  process.exitCode = 1;
 }
+console.log(`${ran} seeds from ${first}: ${failures === 0 ? "all ran clean" : `${failures} failed`}`, totals);

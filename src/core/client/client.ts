@@ -4,12 +4,11 @@ import { type CloseReason, Refusal, reason, refuse } from "../../amqp/refusal.ts
 import { toText } from "../../amqp/text.ts";
 import { Account, Intake } from "../budget.ts";
 import { Channel } from "../channel/channel.ts";
+import { Closing } from "./closing.ts";
 import { Handshake } from "./handshake.ts";
 import type { Origin, Peer, Transport } from "../host.ts";
 import type { ClientHub } from "./needs.ts";
 import {
-  CLOSE_MS,
-  FAREWELL_MS,
   HANDSHAKE_BYTES,
   OUTPUT_BYTES,
   STALLED_OUTPUT_BYTES,
@@ -22,14 +21,6 @@ import type { Login } from "./login.ts";
 import type { Node } from "../upstream/node.ts";
 import { OwnedTopology } from "./owned-topology.ts";
 import { Wire } from "../wire.ts";
-
-/**
- * How far the socket is from closed. `close-received`: we owe a close-ok once the work is done.
- * `close-answered`: as with RabbitMQ, the client is the one to close the socket. `close-sent`: we await a
- * close-ok. `close-heard`: it came, and we hang up once the work is done. `hung-up`: we have closed our side.
- */
-type Socket =
-  "open" | "close-received" | "close-answered" | "close-sent" | "close-heard" | "hung-up" | "closed";
 
 /** One AMQP connection to the proxy. It outlives its socket until its publishes are confirmed. */
 export class Client implements Peer, CommandSink {
@@ -59,14 +50,12 @@ export class Client implements Peer, CommandSink {
   linksPaused = false;
   private readonly intake: Intake;
   private readonly numbered = new Map<number, Channel>();
-  private socket: Socket = "open";
-  private socketDeadlineMs = Infinity;
+  private readonly closing: Closing;
   /** It takes no more commands, and its channels are finishing. */
   private leaving = false;
   private reusableLinks = true;
   private toldBlocked = false;
   private secretsOwed = 0;
-  private closesOwed = 0;
 
   constructor(hub: ClientHub, transport: Transport, origin: Origin) {
     this.hub = hub;
@@ -75,16 +64,17 @@ export class Client implements Peer, CommandSink {
     this.reader = new CommandReader(this, HANDSHAKE_BYTES, hub.settings.messageBytes);
     this.account = new Account(hub.budget);
     this.intake = new Intake(hub.budget, hub.budget.inbound, this.reader, this.wire);
+    this.closing = new Closing(this);
     this.links = new Links(hub, this);
     this.handshake = new Handshake(this);
   }
 
   get writable(): boolean {
-    return this.socket === "open" || this.socket === "close-received";
+    return this.closing.writable;
   }
 
   get isRunning(): boolean {
-    return !this.handshake && !this.leaving && this.socket === "open";
+    return !this.handshake && !this.leaving && this.closing.stage === "open";
   }
 
   get isYoung(): boolean {
@@ -169,7 +159,7 @@ export class Client implements Peer, CommandSink {
   }
 
   receive(chunk: Buffer): void {
-    if (this.socket === "hung-up" || this.socket === "closed") return;
+    if (!this.closing.readable) return;
     this.wire.heard = true;
     try {
       this.reader.push(chunk, this.handshake?.stage === "header" ? this.handshake.readHeader(chunk) : 0);
@@ -215,15 +205,9 @@ export class Client implements Peer, CommandSink {
 
   private connectionMethod(method: Method): void {
     if (method.name === "connection.close") {
-      // Some libraries close from several threads at once, and each awaits an answer.
-      this.closesOwed++;
-      if (!this.writable) this.answerClose();
-      else if (this.socket === "open") this.setSocket("close-received", CLOSE_MS);
-      this.leave();
-    } else if (this.socket !== "open") {
-      if (method.name !== "connection.close-ok") return;
-      this.socket = "close-heard";
-      this.leave();
+      this.closing.requested();
+    } else if (this.closing.stage !== "open") {
+      if (method.name === "connection.close-ok") this.closing.heard();
     } else if (method.name === "connection.update-secret") {
       this.updateSecret(method);
     } else {
@@ -325,13 +309,9 @@ export class Client implements Peer, CommandSink {
   }
 
   tick(): void {
-    const { nowMs } = this.hub;
     this.wire.recount();
-    if (nowMs >= this.socketDeadlineMs) {
-      if (this.socket === "close-received") this.answerClose();
-      else if (this.socket === "hung-up") this.closed();
-      else this.hangUp();
-    } else if (this.socket === "open" && !this.wire.tick(nowMs)) {
+    this.closing.tick(this.wire.paused && this.heldBytes > 0);
+    if (this.closing.stage === "open" && !this.wire.tick(this.hub.nowMs)) {
       this.hub.host.log("warn", this.describe(), "client missed its heartbeats");
       this.closed();
     }
@@ -384,9 +364,7 @@ export class Client implements Peer, CommandSink {
     else stats.clientsClosed++;
     const fields = { ...this.describe(), code: closeReason.replyCode, reason: toText(closeReason.replyText) };
     host.log(stopping ? "debug" : "warn", fields, this.handshake ? "client refused" : "client closed");
-    this.wire.method(0, { ...closeReason, name: "connection.close" });
-    if (this.socket === "close-received") this.answerClose();
-    else this.setSocket("close-sent", FAREWELL_MS);
+    this.closing.send(closeReason);
     if (this.handshake) this.leave();
   }
 
@@ -400,36 +378,24 @@ export class Client implements Peer, CommandSink {
     this.depart();
   }
 
-  private answerClose(): void {
-    for (; this.closesOwed > 0; this.closesOwed--) this.wire.method(0, { name: "connection.close-ok" });
-    if (this.socket !== "close-answered") this.setSocket("close-answered", FAREWELL_MS);
-  }
-
   hangUp(): void {
-    if (this.socket === "hung-up" || this.socket === "closed") return;
-    this.setSocket("hung-up", FAREWELL_MS);
-    this.reader.stop();
-    this.intake.update();
-    this.wire.end();
-    this.leave();
+    this.closing.hangUp();
   }
 
   closed(): void {
-    if (this.socket === "closed") return;
-    this.setSocket("closed", Infinity);
+    this.guard(() => this.closing.closed());
+  }
+
+  silenced(): void {
+    for (const channel of this.channels) channel.writable = false;
+  }
+
+  deafened(): void {
     this.reader.stop();
     this.intake.update();
-    this.wire.destroy();
-    this.hub.guard(this, () => this.leave());
   }
 
-  private setSocket(socket: Socket, withinMs: number): void {
-    this.socket = socket;
-    this.socketDeadlineMs = this.hub.nowMs + withinMs;
-    if (!this.writable) for (const channel of this.channels) channel.writable = false;
-  }
-
-  private leave(): void {
+  leave(): void {
     this.handshake = undefined;
     if (!this.leaving) {
       this.leaving = true;
@@ -445,8 +411,7 @@ export class Client implements Peer, CommandSink {
     this.links.release(this.reusableLinks && !this.owned.everExclusive);
     const links = this.links.all();
     if (links.some(({ node }) => node.isAwaited)) return;
-    if (this.socket === "close-received") this.answerClose();
-    else if (this.socket === "close-heard") this.hangUp();
-    else if (this.socket === "closed" && links.length === 0) this.hub.clients.delete(this);
+    this.closing.finish();
+    if (this.closing.stage === "closed" && links.length === 0) this.hub.clients.delete(this);
   }
 }
