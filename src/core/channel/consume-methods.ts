@@ -13,18 +13,20 @@ import { REPLY_QUEUE } from "../publish/reply-address.ts";
 import { checkOwnUse, checkUse } from "./exclusive-use.ts";
 import { queueNamed } from "./topology-methods.ts";
 
-export function* setQos(channel: Channel, method: Method<"basic.qos">): Task<Method> {
+export function* setQos(channel: Channel, method: Method<"basic.qos">): Task {
   const { deliveries, consumers } = channel;
   yield* askHome(channel, (lane) => {
     const global = method.global && !consumers.plan.ownsGlobal;
     lane.noteQos(method.prefetchCount, global);
     return lane.call({ ...method, global });
   });
+  // The old limits hold until the client has its answer, or what the new ones let through would overtake that.
+  while (!channel.order.allows()) yield;
+  channel.reply({ name: "basic.qos-ok" });
   deliveries.globalPrefetch = method.global ? method.prefetchCount : 0;
   if (!method.global) deliveries.prefetch = method.prefetchCount;
   consumers.plan.isStale = true;
   consumers.reconcile();
-  return { name: "basic.qos-ok" };
 }
 
 export function* consume(channel: Channel, method: Method<"basic.consume">): Task {
@@ -98,6 +100,8 @@ export function* recover(
   const { deliveries } = channel;
   // RabbitMQ has no recovery without requeueing, and says so in its own words.
   if (!method.requeue) yield* askHome(channel, method);
+  // The answer comes before the redeliveries.
+  while (!channel.order.allows()) yield;
   for (const [, delivery] of deliveries.unacked.takeAll()) deliveries.finish(delivery, "requeue");
   return method.name === "basic.recover" ? { name: "basic.recover-ok" } : undefined;
 }
