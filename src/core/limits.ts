@@ -69,6 +69,10 @@ export const REMOVAL_WAIT_MS = 5000;
 
 /** For this long, `basic.get` takes a node's count on trust. Only another proxy can make it wrong meanwhile. */
 export const COUNT_FRESH_MS = 100;
+/** For the counts that were asked for ahead of need, after which the nodes are asked in the usual way. */
+export const CENSUS_MS = 200;
+/** How long `basic.get` waits for a handover to open a queue on the only node that has messages. */
+export const OPENING_WAIT_MS = 5000;
 
 /** A message parked this long goes back to its node if another consumer could take it. */
 export const PARKED_MS = 1000;

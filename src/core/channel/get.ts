@@ -2,6 +2,7 @@ import { ARGUMENTS_OFFSET, frameEnd, writeLong } from "../../amqp/frames.ts";
 import { type Method, idOf } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { Delivery } from "../consume/deliveries.ts";
+import { CENSUS_MS, OPENING_WAIT_MS } from "../limits.ts";
 import { QueueId } from "../stamps/copy.ts";
 import { findStamp, removeStamp } from "../stamps/stamp.ts";
 import type { Call, Task } from "../upstream/call.ts";
@@ -25,10 +26,15 @@ interface Taken {
 export function* get(channel: Channel, method: Method<"basic.get">): Task<Method | undefined> {
   const { hub, client, deliveries } = channel;
   const { suspects } = deliveries;
+  const untilMs = hub.nowMs + OPENING_WAIT_MS;
   while (!hub.stopping) {
     const queue = queueNamed(channel, method);
     const taken = yield* take(channel, method, queue);
-    if (!taken) break;
+    if (taken === "shut" && hub.nowMs < untilMs) {
+      yield* nextLook(channel, queue);
+      continue;
+    }
+    if (typeof taken === "string") break;
     const { lane, delivery } = taken;
     let { message } = taken;
     const stamp = findStamp(message, 0);
@@ -50,11 +56,19 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task<Method
   return NO_MESSAGE;
 }
 
+/** Waits for the queue to open, or for a tick, since older messages may yet reach the node that is read. */
+function* nextLook({ hub, client }: Channel, queue: string): Task {
+  const { destinations, nowMs } = hub;
+  const first = destinations.firstNode(client.vhost, queue);
+  while (hub.nowMs === nowMs && destinations.firstNode(client.vhost, queue) === first) yield;
+}
+
 /**
  * Takes a message from one node. The others are asked only for the count, when theirs may have changed, and
- * always before the queue is called empty: another proxy may have published there.
+ * always before the queue is called empty: another proxy may have published there. `shut` means that the only messages
+ * lie on a node where a handover has yet to open the queue.
  */
-function* take(channel: Channel, method: Method<"basic.get">, queue: string): Task<Taken | undefined> {
+function* take(channel: Channel, method: Method<"basic.get">, queue: string): Task<Taken | "empty" | "shut"> {
   const { hub, client } = channel;
   const tally = hub.tallies.of(client.vhost, queue);
   let delivery: Delivery | undefined;
@@ -77,6 +91,8 @@ function* take(channel: Channel, method: Method<"basic.get">, queue: string): Ta
 
   const isOpen = (node: Node): boolean => !hub.isShut(client.vhost, queue, node);
   const { turn } = tally;
+  const census = tally.wasEmpty ? beginCensus(channel, queue) : undefined;
+  tally.wasEmpty = false;
   let source = turn && turn !== hub.home && isOpen(turn) ? yield* askNode(channel, turn, request) : undefined;
   if (!source?.message) {
     source = yield* blaming(
@@ -87,6 +103,10 @@ function* take(channel: Channel, method: Method<"basic.get">, queue: string): Ta
     );
   }
   const asked = source.lane.node;
+  if (census && source.reply?.name === "basic.get-empty" && (yield* findsNothing(channel, census, asked))) {
+    tally.wasEmpty = true;
+    return "empty";
+  }
   const nowMs = hub.host.clockMs();
   if (!holdsMessage(source) || hub.nodes.some((node) => node !== asked && !tally.isCurrent(node, nowMs))) {
     const holders = yield* countOthers(channel, asked, queue, tally);
@@ -96,8 +116,11 @@ function* take(channel: Channel, method: Method<"basic.get">, queue: string): Ta
     }
   }
   if (!source?.message || !holdsMessage(source)) {
-    hub.tallies.forget(client.vhost, queue);
-    return undefined;
+    const isNext = (node: Node): boolean =>
+      tally.messagesOn(node) > 0 && hub.destinations.isShut(client.vhost, queue, node);
+    if (hub.nodes.some(isNext)) return "shut";
+    tally.clear();
+    return "empty";
   }
 
   const { nodes } = hub;
@@ -131,4 +154,34 @@ function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally
     if (messages > 0 || (call && enqueuing.includes(call.lane))) holders.push(node);
   }
   return holders;
+}
+
+/**
+ * Asks the other nodes for their counts while the home is asked for a message, which saves an idle poller a round
+ * trip. It goes on the side lanes, since the home has yet to say whether the client may ask. So it is only for a
+ * channel with nothing on its way into a queue.
+ */
+function beginCensus(channel: Channel, queue: string): Map<Node, Call> | undefined {
+  const { hub, client, order, lanes } = channel;
+  if (!order.allows() || [...lanes.values()].some((lane) => order.mayBeEnqueuing(lane))) return undefined;
+  const calls = new Map<Node, Call>();
+  const wake = (): void => client.links.wake();
+  for (const node of hub.nodes) {
+    const link = node === hub.home || !node.isAwaited ? undefined : client.links.usable(node);
+    const side = link?.blocked === undefined ? link?.sideLane() : undefined;
+    if (side) calls.set(node, side.call(passiveDeclare(queue), wake));
+  }
+  return calls;
+}
+
+/** Whether every other node has answered that it has no message. Anything else is left to `countOthers`. */
+function* findsNothing({ hub }: Channel, census: ReadonlyMap<Node, Call>, asked: Node): Task<boolean> {
+  const untilMs = hub.nowMs + CENSUS_MS;
+  for (const node of hub.nodes) {
+    if (node === asked || node.mode === "down") continue;
+    const call = census.get(node);
+    while (call && !call.done && hub.nowMs < untilMs) yield;
+    if (!call?.reply || messageCount(call) > 0) return false;
+  }
+  return true;
 }

@@ -12,10 +12,18 @@ interface Count {
 export class Tally {
   /** The node to try first, so that a busy home cannot starve the others. */
   turn: Node | undefined;
+  /** The last poll found nothing, so the next is likely to. */
+  wasEmpty = false;
   private readonly counts = new Map<Node, Count>();
 
   note(node: Node, count: Count): void {
     this.counts.set(node, count);
+  }
+
+  clear(): void {
+    this.counts.clear();
+    this.turn = undefined;
+    this.wasEmpty = true;
   }
 
   messagesOn(node: Node): number {
@@ -40,9 +48,5 @@ export class Tallies {
     if (this.byQueue.size >= CACHE_ENTRIES) this.byQueue.clear();
     this.byQueue.set(key, (tally = new Tally()));
     return tally;
-  }
-
-  forget(vhost: string, queue: string): void {
-    this.byQueue.delete(`${vhost.length} ${vhost}${queue}`);
   }
 }

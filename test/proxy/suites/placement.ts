@@ -19,6 +19,7 @@ import {
   range,
   receives,
   sum,
+  warren,
 } from "../fleet.ts";
 
 const SPREADING = { properties: { "warren-spread": true } };
@@ -126,6 +127,21 @@ describe("placement", () => {
     expect(channel.deliveries.map(({ deliveryTag }) => deliveryTag - 1)).toEqual(range(3000));
     await channel.close();
     expect(await depths(queue)).toEqual([0, 0, 0]);
+  });
+
+  test("a poller that keeps finding a queue empty gets a message from any node at once, and 404 once it is gone", async () => {
+    const [channel, other] = [await open(), await open()];
+    const queue = await declare(channel, "plain");
+    const poll = () => channel.call("basic.get", { queue, noAck: true });
+    for (const node of nodes) {
+      for (const _ of range(3)) expect(await poll()).toMatchObject({ name: "basic.get-empty" });
+      const [text] = await fillNodes(queue, 1, [node]);
+      expect(await poll()).toMatchObject({ text });
+    }
+    await poll();
+    await other.call("queue.delete", { queue });
+    await expect(poll()).rejects.toThrow(/404/);
+    expect((await warren.nodes()).map(({ state }) => state)).toEqual(["up", "up", "up"]);
   });
 
   test("basic.get, if-empty and delete see every node", async () => {
