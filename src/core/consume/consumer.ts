@@ -34,6 +34,10 @@ export class Place {
   isRenewing = false;
   /** The queue is shut on the node and the seat must stay, so its deliveries wait in the proxy. */
   holdsBack = false;
+  /** When parked messages last went back to the node. */
+  gaveBackAtMs = -Infinity;
+  /** It has no seat until the client has room, so that the node's messages go to other consumers. */
+  sitsOut = false;
   /** The node has refused or cancelled the consumer. */
   failure: Failure | undefined;
 
@@ -51,7 +55,6 @@ export class Consumer {
   readonly queue: string;
   readonly queueId: QueueId;
   readonly noAck: boolean;
-  /** Direct replies use up no delivery tag. */
   readonly takesReplies: boolean;
   /** The channel's per-consumer limit when it began; 0 for none. */
   readonly prefetch: number;

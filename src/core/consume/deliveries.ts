@@ -11,7 +11,7 @@ import { type Method, decodeMethod } from "../../amqp/methods.ts";
 import { refuse } from "../../amqp/refusal.ts";
 import { holdsAt, shortStringAt } from "../../amqp/text.ts";
 import type { ConsumingChannel } from "./needs.ts";
-import type { Consumer } from "./consumer.ts";
+import type { Consumer, Place } from "./consumer.ts";
 import type { Seat } from "./seat.ts";
 import type { Lane } from "../upstream/lane.ts";
 import { DEEP_WINDOW, HELD_BACK_MESSAGES, PARKED_OVERHEAD_BYTES } from "../limits.ts";
@@ -73,6 +73,7 @@ export class Deliveries {
   readonly suspects: Suspects;
   readonly receipts: Receipts;
   private readonly channel: ConsumingChannel;
+  private readonly sittingOut = new Set<Place>();
   private nextTag = 1;
   private parkedSoFar = 0;
 
@@ -100,14 +101,8 @@ export class Deliveries {
     if (stamp >= 0) start = removeStamp(bytes, start, stamp);
     if (consumer.noAck) {
       if (consumer.state === "ended" || !writable || this.suspects.dropsUnacked(copy)) return;
-      return this.forward(
-        lane,
-        seat,
-        bytes,
-        start,
-        end,
-        consumer.takesReplies ? this.nextTag : this.nextTag++,
-      );
+      const usesTag = !consumer.takesReplies || lane.node.habits.numbersReplies;
+      return this.forward(lane, seat, bytes, start, end, usesTag ? this.nextTag++ : this.nextTag);
     }
     const laneTag = readLongLong(bytes, start + tagOffset);
     const delivery = new Delivery(lane, laneTag, seat);
@@ -251,8 +246,25 @@ export class Deliveries {
     this.settledAtMs = this.channel.hub.nowMs;
   }
 
+  /** Has a full consumer leave a node until it has credit again. */
+  sitOut(place: Place): void {
+    place.sitsOut = place.consumer.hasLeftSeat = true;
+    this.sittingOut.add(place);
+    place.seat?.leave();
+  }
+
+  private endSittingOut(): void {
+    for (const place of this.sittingOut) {
+      if (place.consumer.state === "active" && !this.hasCredit(place.consumer)) continue;
+      this.sittingOut.delete(place);
+      place.sitsOut = false;
+      this.channel.consumers.incomplete = true;
+    }
+  }
+
   /** Hands over as many parked messages as there is credit for, oldest first. */
   releaseParked(): void {
+    if (this.sittingOut.size > 0) this.endSittingOut();
     while (this.congested.size > 0) {
       let oldest: Delivery | undefined;
       for (const consumer of this.congested) {

@@ -36,10 +36,12 @@ function askNode(lane: Lane, consumer: Consumer, isStale: (delivery: Delivery) =
     // While messages are ready there, every other consumer is as full as this one.
     if (reply?.name !== "queue.declare-ok" || reply.consumerCount <= own || reply.messageCount > 0) return;
     const { hub, deliveries } = consumer.channel;
-    hub.stats.unparked += deliveries.unpark(
-      consumer,
-      "requeue",
-      (each) => each.lane === lane && isStale(each),
-    );
+    const isThere = (each: Delivery): boolean => each.lane === lane && isStale(each);
+    if (!consumer.parked.toArray().some(isThere)) return;
+    const place = consumer.place(lane.node);
+    // They came straight back, as they always will to a consumer with the highest `x-priority`.
+    if (place.gaveBackAtMs > deliveries.settledAtMs && !consumer.isPinned) deliveries.sitOut(place);
+    place.gaveBackAtMs = hub.nowMs;
+    hub.stats.unparked += deliveries.unpark(consumer, "requeue", isThere);
   });
 }

@@ -122,9 +122,9 @@ export class Plan {
     return consumer.state === "active" && !consumer.isRationed && this.wantsSeat(consumer.place(node));
   }
 
-  wantsSeat({ consumer, node, ration }: Place): boolean {
+  wantsSeat({ consumer, node, ration, sitsOut }: Place): boolean {
     if (consumer.isPinned) return true;
-    if (consumer.role !== "serving" || !consumer.mayUse(node)) return false;
+    if (consumer.role !== "serving" || !consumer.mayUse(node) || sitsOut) return false;
     if (consumer.isRationed) return ration > 0;
     // One refusal is enough for a consumer that no node has accepted yet.
     const { home } = this.channel.hub;

@@ -17,6 +17,11 @@ export class Habits {
     return broker.denied.includes("global_qos") || (!this.read.broker.version && isAtLeast(broker, 4));
   }
 
+  /** Whether a direct reply uses up a delivery tag. */
+  get numbersReplies(): boolean {
+    return isAtLeast(this.dialect.broker, 4, 2);
+  }
+
   setRead(dialect: Dialect): void {
     this.read = dialect;
     this.combine();

@@ -144,6 +144,24 @@ describe("through relays", () => {
     await untilConsumers(queue, 1);
   });
 
+  test("a full consumer with the highest priority does not keep another node's messages from an idle one", async () => {
+    const [busy, idle] = [await open(), await open()];
+    const queue = await declare(busy, "plain");
+    await busy.call("basic.qos", { prefetchCount: 1 });
+    await busy.call("basic.consume", { queue, arguments: { "x-priority": 10 } });
+    await idle.call("basic.consume", { queue });
+    await untilConsumers(queue, 2);
+    await fill(busy, queue, 1);
+    const [held] = await busy.delivered(1);
+    const [follower] = await followers();
+    await receives(idle, await fillNodes(queue, 1, [follower]));
+
+    busy.ack(held);
+    await untilConsumers(queue, 2);
+    await fillNodes(queue, 1, [follower]);
+    await busy.delivered(2);
+  });
+
   test("a consumer timeout on a parked message is silent, and on one that the client holds it is 406", async () => {
     const [strict] = await followers();
     const setTimeouts = (timeoutMs: number, tickMs: number) =>
