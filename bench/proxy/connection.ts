@@ -43,7 +43,7 @@ export class Connection {
   onDelivery = () => {};
   /** After each chunk. */
   onRead = () => {};
-  private readonly socket: Socket;
+  readonly socket: Socket;
   private readonly waiting: { resolve(method: Method): void; reject(error: Error): void }[] = [];
   private closing = false;
   private heartbeat: NodeJS.Timeout | undefined;
@@ -90,6 +90,10 @@ export class Connection {
 
   write(bytes: Buffer) {
     this.socket.write(bytes);
+  }
+
+  send(channel: number, method: Method) {
+    this.write(encodeMethod(channel, method));
   }
 
   private exchange(bytes: Buffer) {
@@ -141,6 +145,18 @@ export class Connection {
         arguments: EMPTY,
       });
     }
+  }
+
+  /** Leaves without a word, whatever is unsent or unread. */
+  abandon() {
+    this.closing = true;
+    clearInterval(this.heartbeat);
+    this.socket.destroy();
+  }
+
+  /** From now on the proxy may close it. */
+  expectClose() {
+    this.closing = true;
   }
 
   async close() {

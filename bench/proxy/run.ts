@@ -1,4 +1,4 @@
-/** npm run bench -- [--only ordinary,side-by-side,get,stamps,scale-out,balance,settling,grouping,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
+/** npm run bench -- [--only ordinary,side-by-side,get,memory,stamps,scale-out,balance,settling,grouping,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
 
 import { writeFileSync } from "node:fs";
 import { arch, availableParallelism, totalmem } from "node:os";
@@ -6,6 +6,7 @@ import { parseArgs } from "node:util";
 import { cleanup } from "../../test/support/index.ts";
 import { balancedScaleOut, grouping, settling } from "./balance.ts";
 import { againstQuorum, manyClients, scaleOut, tenfold } from "./fleet.ts";
+import { memoryMixes } from "./memory.ts";
 import { ordinaryLoads } from "./ordinary.ts";
 import { polling } from "./polling.ts";
 import { drawChart } from "./report.ts";
@@ -26,6 +27,7 @@ const parts = {
   ordinary: () => ordinaryLoads(rounds, durationMs),
   "side-by-side": async () => writeFileSync(values.chart, drawChart(await sideBySide(rounds, durationMs))),
   get: () => polling(rounds, durationMs),
+  memory: memoryMixes,
   stamps: () => stamps(rounds, durationMs),
   "scale-out": () => scaleOut(rounds, durationMs),
   balance: () => balancedScaleOut(rounds, durationMs),

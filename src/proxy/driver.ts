@@ -71,6 +71,7 @@ export class Driver implements Host, Traffic {
       this.tickAfter(nowMs);
       // Time in which this process was stalled must not count against its peers.
       this.hub.tick(Math.min(nowMs - lastMs, 2 * TICK_MS));
+      this.machine.collectGarbage?.(this.hub.settings.processBytes);
     });
   }
 

@@ -6,6 +6,7 @@ import type { Peer, Transport } from "../core/host.ts";
 import type { FleetHost } from "../fleet/host.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";
 import type { Address } from "../support/address.ts";
+import { collectIfOver } from "./garbage.ts";
 import { connectLink } from "./sockets.ts";
 
 export interface Machine extends FleetHost {
@@ -13,6 +14,8 @@ export interface Machine extends FleetHost {
   connectLink(address: NodeAddress, peer: Peer, client: Address | undefined): Transport;
   /** Runs it once the present work is done, before any more input is read. */
   soon(run: () => void): void;
+  /** Does so only if resident memory is far past this limit. */
+  collectGarbage?(limitBytes: number): void;
 }
 
 export function realMachine(dialer: Dialer): Machine {
@@ -20,5 +23,6 @@ export function realMachine(dialer: Dialer): Machine {
     ...SYSTEM,
     connectLink: (address, peer, client) => connectLink(address, peer, dialer, client),
     soon: (run) => process.nextTick(run),
+    collectGarbage: collectIfOver,
   };
 }
