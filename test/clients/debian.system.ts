@@ -5,8 +5,9 @@ import { fileURLToPath } from "node:url";
 import { beforeAll, describe, expect, test } from "vitest";
 import { Child } from "../../src/dev/child.ts";
 import { failOver } from "../proxy/failover.ts";
-import { addVhost, fresh, nodes, useFleet, warren } from "../proxy/fleet.ts";
+import { addVhost, fresh, MOVES, nodes, useFleet, warren } from "../proxy/fleet.ts";
 import { onCleanup, startNode } from "../support/index.ts";
+import { movesOf } from "../support/restless.ts";
 import { buildGoSuite } from "./go-suite.ts";
 import { CALL_TIMEOUT_MS, type Report, testLibraries } from "./rounds.ts";
 
@@ -57,7 +58,9 @@ describe("the Go client's integration tests", () => {
   });
 
   test("pass through Warren", async () => {
-    expect(await runSuite(`${warren.url}/${await addVhost("plain")}`)).toEqual({ passed: 64, reasons: [] });
+    const vhost = await addVhost("plain");
+    expect(await runSuite(`${warren.url}/${vhost}`)).toEqual({ passed: 64, reasons: [] });
+    if (MOVES) expect(movesOf(warren).filter((move) => move.vhost === vhost)).not.toEqual([]);
   });
 });
 

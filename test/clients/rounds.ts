@@ -10,10 +10,14 @@
 
 import { beforeAll, describe, expect, test } from "vitest";
 import { until } from "../support/index.ts";
-import { addVhost, allUp, home, restoreNodes, warren, watchLog } from "../proxy/fleet.ts";
+import { addVhost, allUp, home, MOVES, restoreNodes, warren, watchLog } from "../proxy/fleet.ts";
+import { movesOf } from "../support/restless.ts";
 
 export const CALL_TIMEOUT_MS = 15_000;
 const ROUNDS = 3;
+const MOVES_SEEN = 20;
+
+const byNumbers = new Intl.Collator("en", { numeric: true }).compare;
 
 export type Report = (line: string) => void;
 /** Starts a library on this URL, and returns how to stop it. */
@@ -25,6 +29,7 @@ class Run {
   readonly timedOut: number[] = [];
   readonly sent: string[] = [];
   readonly received = new Set<string>();
+  readonly arrivals: string[] = [];
   readonly errors: string[] = [];
   stop: (() => unknown) | undefined;
 
@@ -34,8 +39,11 @@ class Run {
     else if (event === "answered") this.answered.push(Number(subject));
     else if (event === "timeout") this.timedOut.push(Number(subject));
     else if (event === "sent") this.sent.push(subject);
-    else if (event === "received") this.received.add(subject);
-    else this.errors.push(line);
+    else if (event !== "received") this.errors.push(line);
+    else {
+      this.received.add(subject);
+      this.arrivals.push(subject);
+    }
   };
 
   /** Returns the first of some new rounds, once they are answered. */
@@ -60,15 +68,23 @@ class Run {
 
 export function testLibraries(libraries: Record<string, Library>) {
   const cases = Object.keys(libraries).flatMap((library) =>
-    ["plain", "spread"].map((placement) => ({ library, placement, run: new Run(), excused: [0, 0] })),
+    ["plain", "spread"].map((placement) => ({
+      library,
+      placement,
+      run: new Run(),
+      excused: [0, 0],
+      vhost: "",
+    })),
   );
   let logged: ReturnType<typeof watchLog>;
 
   describe("with every node up", () => {
     beforeAll(async () => {
       logged = watchLog();
-      for (const { library, placement, run } of cases) {
-        const url = `${warren.url}/${await addVhost(placement)}`;
+      for (const each of cases) {
+        const { library, placement, run } = each;
+        each.vhost = await addVhost(placement);
+        const url = `${warren.url}/${each.vhost}`;
         libraries[library](url, run.report).then(
           (stop) => (run.stop = stop),
           (error) => run.report(`error ${error?.stack}`),
@@ -80,6 +96,19 @@ export function testLibraries(libraries: Record<string, Library>) {
       await run.receivesAllSent();
       expect(run.timedOut).toEqual([]);
     });
+    // What a rule spreads has no group to move.
+    test.concurrent.for(MOVES ? cases.filter(({ placement }) => placement === "plain") : [])(
+      "$library gets each message once and in order while its groups move",
+      async ({ run, vhost }) => {
+        const moves = () => movesOf(warren).filter((move) => move.vhost === vhost).length;
+        const before = moves();
+        await until(() => moves() >= before + MOVES_SEEN, { timeoutMs: 120_000 });
+        await run.answersMore();
+        await run.receivesAllSent();
+        expect(run.timedOut).toEqual([]);
+        expect(run.arrivals).toEqual([...run.received].sort(byNumbers));
+      },
+    );
   });
 
   describe("with the home killed", () => {

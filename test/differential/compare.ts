@@ -9,6 +9,7 @@ import { startNodes, startWarren } from "../support/index.ts";
 import { keysByNode } from "../support/keys.ts";
 import { encodeMessage } from "../support/messages.ts";
 import { Random } from "../support/random.ts";
+import { movesOf, RESTLESS } from "../support/restless.ts";
 import { burst } from "./burst.ts";
 import {
   type ChannelView,
@@ -26,6 +27,12 @@ const CHANNELS = 2;
 const AGREE_WITHIN_MS = 10_000;
 const ADDRESS = /amq\.rabbitmq\.reply-to\.[\w@+/=.-]+/;
 const BARRIER = { name: "channel.flow", active: true } as const;
+
+/**
+ * What one RabbitMQ leaves to timing. `queues`: two queues deliver to one channel, in either order. `close`: a burst
+ * closes a channel that is consuming, which may or may not get its last deliveries, and so gives back more or fewer.
+ */
+type Race = "queues" | "close";
 
 /** One broker, or Warren, with the program's clients on it. */
 class Side {
@@ -60,7 +67,7 @@ class Side {
       tags: [],
       consumers: [],
       hasReplyAddress: false,
-      started: 0,
+      running: 0,
       published: 0,
       unconfirmed: new Set(),
     });
@@ -187,35 +194,33 @@ class Side {
       });
   }
 
-  gotDeliveriesAsItClosed(client: number, channel: number) {
-    return (
-      !this.sessions[client].channels.has(channel) &&
-      this.lines.has(`client ${client} channel ${channel} deliveries`)
-    );
-  }
-
-  /**
-   * `racing` hides what is left to timing: which of a channel's consumers got what, and deliveries and cancels as
-   * it closed. With `requeuing`, a closing channel won some deliveries, so the others get them in another order.
-   */
-  text(racing = false, requeuing = false) {
+  /** `race` says what is left to timing, and so hidden. */
+  text(race?: Race) {
     return [...this.lines]
       .sort(([a], [b]) => a.localeCompare(b))
       .flatMap(([key, lines]) => {
         const [, client, , channel, stream] = key.split(" ");
         const isClosed = !this.sessions[Number(client)].channels.has(Number(channel));
         // A confirm that is still owed as its channel closes may or may not be sent.
-        if (stream === "confirms" && isClosed) return [];
-        const races = racing && stream === "deliveries";
-        if (isClosed && (races || (racing && stream === "cancel"))) return [];
-        const hidden = races && (requeuing || this.view(Number(client), Number(channel)).started > 1);
-        return (stream === "confirms" ? lines.toSorted() : lines).map(
-          (line) => `    ${key}: ${hidden ? "" : line}`,
-        );
+        if (stream === "confirms") lines = isClosed ? [] : lines.toSorted();
+        if (race === "close" && isClosed && (stream === "deliveries" || stream === "cancel")) return [];
+        if (race && stream === "deliveries") {
+          const { sharesCredit } = this.view(Number(client), Number(channel));
+          lines = race === "close" || sharesCredit ? lines.map(() => "") : byConsumer(lines);
+        }
+        return lines.map((line) => `    ${key}: ${line}`);
       })
       .map((line) => (this.hidesRedelivered ? line.replace(" redelivered=true", "") : line))
       .join("\n");
   }
+}
+
+/** Each consumer's deliveries in their order, without the tags that say how they were interleaved. */
+function byConsumer(lines: string[]) {
+  const consumerOf = (line: string) => /consumerTag=\S+/.exec(line)![0];
+  return lines
+    .map((line) => line.replace(/ deliveryTag=\d+/, ""))
+    .sort((a, b) => consumerOf(a).localeCompare(consumerOf(b)));
 }
 
 function show({ name, ...fields }: Method) {
@@ -229,19 +234,34 @@ function show({ name, ...fields }: Method) {
   ].join(" ");
 }
 
-/** A delivery raced with another, or with a close, and each side went its own way. The sides cannot be compared further. */
-class Raced extends Error {}
+/** Each side went its own way in a race, so they cannot be compared further. */
+class Raced extends Error {
+  constructor(readonly race: Race) {
+    super();
+  }
+}
+
+export interface Options {
+  steps: number;
+  /** The share of programs whose bursts may close a channel that is consuming. Many of those end in a race. */
+  daring?: number;
+  /** Groups change nodes every second. */
+  moves?: boolean;
+  onProgress?: (programs: number) => void;
+  onDifference?: (transcript: string) => void;
+}
 
 /** Resolves to the number of lines that agreed, or rejects with the transcript up to the first difference. */
 export async function compare(
   seed: number,
-  steps: number,
+  { steps, daring = 0, moves = false }: Options,
   brokerPort: number,
   warrenPort: number,
   keys: Keys,
 ) {
   const random = new Random(seed);
-  const program = new Program(random, `s${seed}`, keys);
+  const isDaring = random.chance(daring) && !moves;
+  const program = new Program(random, `s${seed}`, keys, moves);
   const sides = [new Side(brokerPort), new Side(warrenPort)];
   const [broker, warren] = sides;
   const both = (work: (side: Side) => Promise<unknown>) => Promise.all(sides.map(work));
@@ -260,17 +280,18 @@ export async function compare(
           await run(client, other, () => ({ method: { name: "channel.close", ...NORMAL_CLOSE } }));
       }
     }
+    const wasConsuming = view.running > 0;
     transcript.push(
       `client ${client} channel ${channel}: ${chosen.map(({ method }) => show(method)).join("\n  and at once: ")}`,
     );
     await both((side) => side.perform(client, channel, chosen).then(() => side.rest()));
     if (chosen.length > 1) bursts++;
-    if (chosen.length > 1 && view.started > 0 && !broker.sessions[client].channels.has(channel))
-      for (const side of sides) side.hidesRedelivered = true;
+    const closedAtWork = chosen.length > 1 && wasConsuming && !broker.sessions[client].channels.has(channel);
+    if (closedAtWork) for (const side of sides) side.hidesRedelivered = true;
     // No round trip proves that a queue has nothing more to send, so the slower side gets time to catch up.
     for (const deadlineMs = Date.now() + AGREE_WITHIN_MS; broker.text() !== warren.text(); await sleep(10)) {
-      const requeuing = sides.some((side) => side.gotDeliveriesAsItClosed(client, channel));
-      if (broker.text(true, requeuing) === warren.text(true, requeuing)) throw new Raced();
+      const race = closedAtWork ? "close" : "queues";
+      if (broker.text(race) === warren.text(race)) throw new Raced(race);
       if (Date.now() > deadlineMs)
         throw new Error(`RabbitMQ sent\n${broker.text()}\nWarren sent\n${warren.text()}`);
       await both((side) => side.rest());
@@ -285,10 +306,19 @@ export async function compare(
     for (const method of program.prelude()) await run(0, 1, () => ({ method }));
     for (let step = 0; step < steps; step++) {
       const [client, channel] = [random.below(CLIENTS), 1 + random.below(CHANNELS)];
+      const isBurst = random.chance(0.2);
+      // Its deliveries stay unacked, so a burst that is refused still has acks to void.
+      if (isBurst && !isDaring && random.chance(0.3) && broker.sessions[client]?.channels.has(channel)) {
+        for (const consumerTag of broker.view(client, channel).consumers)
+          await run(client, channel, () => ({
+            method: { name: "basic.cancel", consumerTag, nowait: false },
+          }));
+      }
       await run(client, channel, () => {
         const view = broker.view(client, channel);
         if (random.chance(0.005)) return close;
-        return view.mode !== "tx" && random.chance(0.2) ? burst(program, random, view) : program.next(view);
+        if (!isBurst || view.mode === "tx") return program.next(view);
+        return burst(program, random, view, view.running > 0 && !isDaring);
       });
       while (broker.view(client, channel).uncommitted && broker.sessions[client].channels.has(channel)) {
         await run(client, channel, () => program.next(broker.view(client, channel)));
@@ -301,9 +331,9 @@ export async function compare(
       await run(0, 1, () => ({ method: { name: "queue.delete", queue, ...flags } }));
     for (const exchange of program.exchanges)
       await run(0, 1, () => ({ method: { name: "exchange.delete", exchange, ...flags } }));
-    return { compared, bursts, raced: false };
+    return { compared, bursts, race: undefined };
   } catch (error) {
-    if (error instanceof Raced) return { compared, bursts, raced: true };
+    if (error instanceof Raced) return { compared, bursts, race: error.race };
     throw new Error(`seed ${seed}:\n${transcript.join("\n")}\n${(error as Error).message}`, { cause: error });
   } finally {
     await both((side) => Promise.all(side.sessions.map((session) => session.end())));
@@ -311,26 +341,40 @@ export async function compare(
 }
 
 /** Starts one broker, and Warren on three more, and compares these seeds, several at a time. */
-export async function compareSeeds(first: number, count: number, steps: number) {
+export async function compareSeeds(first: number, count: number, options: Options) {
   const [broker, ...nodes] = await startNodes(4);
-  const warren = await startWarren({ nodes });
+  const warren = await (options.moves
+    ? startWarren({ nodes, ...RESTLESS.config }, { nodeArgs: RESTLESS.nodeArgs })
+    : startWarren({ nodes }));
   const byNode = await keysByNode(warren, nodes);
-  const totals = { programs: count, raced: 0, bursts: 0, lines: 0, differences: [] as string[] };
+  const totals = {
+    programs: count,
+    raced: { queues: 0, close: 0 },
+    bursts: 0,
+    lines: 0,
+    differences: [] as string[],
+  };
   let next = first;
+  let done = 0;
   const work = async () => {
     while (next < first + count) {
-      // The messages of two programs in three lie on another node than the home.
-      const keys = { own: next % 3 === 0 ? undefined : byNode[next % 3], byNode };
-      await compare(next++, steps, broker.port, warren.port, keys).then(
-        ({ compared, bursts, raced }) => {
+      // The messages of two programs in three lie on another node than the home. A key would keep them from moving.
+      const keys = { own: next % 3 === 0 || options.moves ? undefined : byNode[next % 3], byNode };
+      await compare(next++, options, broker.port, warren.port, keys).then(
+        ({ compared, bursts, race }) => {
           totals.lines += compared;
           totals.bursts += bursts;
-          totals.raced += Number(raced);
+          if (race) totals.raced[race]++;
         },
-        (error: Error) => totals.differences.push(error.message),
+        (error: Error) => {
+          totals.differences.push(error.message);
+          options.onDifference?.(error.message);
+        },
       );
+      options.onProgress?.(++done);
     }
   };
   await Promise.all([work(), work(), work(), work()]);
-  return totals;
+  const moved = movesOf(warren).flatMap(({ group }) => /^s\d+/.exec(group) ?? []);
+  return { ...totals, moves: moved.length, programsMoved: new Set(moved).size };
 }

@@ -14,8 +14,12 @@ export interface Step {
 export interface ChannelView {
   tags: number[];
   consumers: string[];
-  /** Consumers that it ever began. */
-  started: number;
+  /** Consumers that it began and has not cancelled, those that the broker named included. */
+  running: number;
+  /** It has had a global prefetch, for which its consumers' queues compete. */
+  sharesCredit?: boolean;
+  /** Some of its tags may be of messages that take no ack. */
+  usesNoAck?: boolean;
   mode?: "confirm" | "tx";
   /** Warren routes at the commit, so nothing else may happen until then. */
   uncommitted?: boolean;
@@ -42,12 +46,15 @@ export function mayEndConnection(method: Method, view: ChannelView) {
 
 /** Keeps a view in step with what is sent on its channel. */
 export function noteSent(view: ChannelView, { method, content }: Step) {
+  if ("noAck" in method && method.noAck) view.usesNoAck = true;
   if (method.name === "confirm.select") view.mode = "confirm";
   if (view.mode === "tx" && /publish|commit|rollback/.test(method.name))
     view.uncommitted = content !== undefined;
   if (method.name === "tx.select") view.mode = "tx";
   if (method.name === "basic.consume" && method.consumerTag) view.consumers.push(method.consumerTag);
-  if (method.name === "basic.consume") view.started++;
+  if (method.name === "basic.consume") view.running++;
+  if (method.name === "basic.qos" && method.global && method.prefetchCount > 0) view.sharesCredit = true;
+  if (method.name === "basic.cancel" && view.consumers.includes(method.consumerTag)) view.running--;
   if (method.name === "basic.cancel")
     view.consumers = view.consumers.filter((tag) => tag !== method.consumerTag);
   if ("deliveryTag" in method) {
@@ -74,12 +81,22 @@ export class Program {
   readonly exchanges: string[];
   private messages = 0;
   private consumers = 0;
+  /** How its groups change nodes, if they do. */
+  readonly movesBy: "switch" | "gate" | undefined;
 
   constructor(
     private readonly random: Random,
     private readonly prefix: string,
     private readonly keys: Keys,
+    /**
+     * Its groups change nodes. Two that a binding joins have no order between them until they have come together,
+     * and a temporary queue joins none at first, so it binds only lasting queues, and only before it publishes.
+     */
+    readonly moves: boolean,
   ) {
+    // A message that is given back after its queue has opened on the new node comes among newer ones. So either every
+    // queue has a length limit, and moves only while no message of it is out, or the program never holds a message.
+    this.movesBy = moves ? random.pick(["switch", "gate"] as const) : undefined;
     this.queues = ["plain", "short", "ranked", "single", "own", "brief", "caf\xc3\xa9"].map(
       (name) => `${prefix}.${name}`,
     );
@@ -104,7 +121,10 @@ export class Program {
             nowait: false,
             arguments: EMPTY,
           } as const,
-        ]),
+        ])
+        .filter(
+          (method) => !this.moves || method.name !== "queue.bind" || !/\.(own|brief)/.test(method.queue),
+        ),
     ];
   }
 
@@ -139,6 +159,9 @@ export class Program {
       ranked: [["x-max-priority", integer(3)]],
       single: [["x-single-active-consumer", TRUE]],
     };
+    const given = fields[kind] ?? [];
+    if (this.movesBy === "switch")
+      given.push(["x-max-length-bytes", { type: "I", value: Buffer.of(127, 0, 0, 0) }]);
     const flags = {
       durable: kind === "plain",
       exclusive: kind === "own" || queue === "",
@@ -151,7 +174,7 @@ export class Program {
       passive: false,
       ...flags,
       nowait: false,
-      arguments: encodeTable(fields[kind] ?? []),
+      arguments: encodeTable(given),
     };
   }
 
@@ -254,7 +277,7 @@ export class Program {
       ...base,
       queue,
       consumerTag,
-      noAck: isNeverAcked(queue),
+      noAck: this.movesBy === "gate" || isNeverAcked(queue),
       exclusive: random.chance(0.1),
       arguments: priority,
     };
@@ -262,7 +285,8 @@ export class Program {
 
   private get(): Method {
     const queue = this.queue();
-    return { name: "basic.get", ticket: 0, queue, noAck: isNeverAcked(queue) || this.random.chance(0.3) };
+    const noAck = this.movesBy === "gate" || isNeverAcked(queue) || this.random.chance(0.3);
+    return { name: "basic.get", ticket: 0, queue, noAck };
   }
 
   private invalid(): Method {
@@ -369,6 +393,7 @@ export class Program {
       [1.5, () => ({ name: "channel.close", replyCode: 200, replyText: "", classId: 0, methodId: 0 })],
       [1.5, () => this.invalid()],
     ]);
-    return { method: make() };
+    const method = make();
+    return this.moves && method.name.endsWith(".bind") ? this.next(view) : { method };
   }
 }

@@ -1,20 +1,31 @@
-/** npm run differential -- [--seeds 500] [--from 0] [--steps 150] */
+/** npm run differential -- [--seeds 500] [--from 0] [--steps 150] [--daring 0.2] [--moves] */
 
 import { parseArgs } from "node:util";
 import { cleanup } from "../support/index.ts";
 import { compareSeeds } from "./compare.ts";
 
 const option = (value: number) => ({ type: "string", default: String(value) }) as const;
-const { values } = parseArgs({ options: { seeds: option(500), from: option(0), steps: option(150) } });
+const { values } = parseArgs({
+  options: {
+    seeds: option(500),
+    from: option(0),
+    steps: option(150),
+    daring: option(0.2),
+    moves: { type: "boolean", default: false },
+  },
+});
 try {
-  const { differences, ...totals } = await compareSeeds(
-    Number(values.from),
-    Number(values.seeds),
-    Number(values.steps),
-  );
-  for (const difference of differences) console.error(`${difference}\n`);
+  const { differences, ...totals } = await compareSeeds(Number(values.from), Number(values.seeds), {
+    steps: Number(values.steps),
+    daring: Number(values.daring),
+    moves: values.moves,
+    onProgress: (programs) => programs % 20 === 0 && console.log(`${programs} programs`),
+    onDifference: (transcript) => console.error(`${transcript}\n`),
+  });
   console.log({ ...totals, differences: differences.length });
-  if (differences.length > 0) process.exitCode = 1;
+  const hasMoved = !values.moves || totals.programsMoved >= totals.programs / 2;
+  if (!hasMoved) console.error("most programs had no group moved");
+  if (differences.length > 0 || !hasMoved) process.exitCode = 1;
 } finally {
   await cleanup();
 }

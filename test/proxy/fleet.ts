@@ -7,6 +7,7 @@ import { afterEach, beforeAll, expect } from "vitest";
 import { onCleanup, type Rabbit, startNode, startWarren, until, type Warren } from "../support/index.ts";
 import { untilQuorumQueuesStored } from "../support/quorum.ts";
 import { type PublishOptions, type RawChannel, RawClient, type RawOptions } from "../support/raw-client.ts";
+import { RESTLESS } from "../support/restless.ts";
 
 export const MiB = 1024 * 1024;
 
@@ -21,6 +22,9 @@ const SPREAD = [
 /** A loaded machine must not make a node seem silent. */
 const HEALTH = { downAfter: "20s" };
 const HEAP_PROBE = new URL("heap-probe.js", import.meta.url).href;
+
+/** With `WARREN_MOVES=1`, groups change nodes every second. It is meant for the client suites. */
+export const MOVES = process.env.WARREN_MOVES === "1";
 
 export const nodes: Rabbit[] = [];
 export let warren: Warren;
@@ -41,13 +45,14 @@ export function useFleet(extraConfig: Record<string, string> = {}) {
 }
 
 export function proxyConfig(settings: object = {}) {
-  return { nodes: entries, spread: SPREAD, health: HEALTH, ...settings };
+  return { nodes: entries, spread: SPREAD, health: HEALTH, ...(MOVES && RESTLESS.config), ...settings };
 }
 
 export async function replaceProxy(nodeEntries: (Rabbit | object)[]) {
   await warren?.kill();
   entries = nodeEntries;
-  warren = await startWarren(proxyConfig(), { nodeArgs: ["--expose-gc", "--import", HEAP_PROBE] });
+  const nodeArgs = ["--expose-gc", "--import", HEAP_PROBE, ...(MOVES ? RESTLESS.nodeArgs : [])];
+  warren = await startWarren(proxyConfig(), { nodeArgs });
 }
 
 /** Gives the lines that the proxy logs from now on. */

@@ -2,6 +2,7 @@
 
 import type { Gate, Place, QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
+import type { QueueDepth } from "../rabbit/depths.ts";
 import type { Carrier } from "./carry.ts";
 import type { Group } from "./groups.ts";
 import { editPlaces, isPartlyListed, type Scope, withGates, withoutGates } from "./layout.ts";
@@ -160,13 +161,22 @@ export class Handovers {
     const keys = (group: Group): string[] => group.queues.map(({ name }) => keyOf({ vhost, name }));
     const asked = new Set(groups.flatMap(keys));
     const known = new Set((await site.groups(Infinity)).get(vhost)?.groups.flatMap(keys));
+    const limited = new Set(
+      groups.flatMap(({ queues }) =>
+        queues.flatMap(({ name, limited }) => (limited ? [keyOf({ vhost, name })] : [])),
+      ),
+    );
+    /** What a consumer gives back would put a queue on two nodes, each with its own length limit and priorities. */
+    const isHeld = (key: string, { unacked }: QueueDepth): boolean => unacked > 0 && limited.has(key);
     /** A queue that is newer than the groups may be in any of them. */
     const backlogs = async (): Promise<Set<string>> => {
       const wanted = (queue: QueueName): boolean =>
         queue.vhost === vhost && (asked.has(keyOf(queue)) || !known.has(keyOf(queue)));
       const counts = await Promise.all(from.map((node) => site.count(node, wanted)));
       return new Set(
-        counts.flatMap((count) => [...count].flatMap(([key, depth]) => (hasBacklog(depth) ? [key] : []))),
+        counts.flatMap((count) =>
+          [...count].flatMap(([key, depth]) => (hasBacklog(depth) || isHeld(key, depth) ? [key] : [])),
+        ),
       );
     };
     const without = (some: readonly Group[], queues: ReadonlySet<string>): Group[] =>

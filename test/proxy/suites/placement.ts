@@ -19,7 +19,7 @@ import {
   range,
   receives,
   sum,
-  warren,
+  watchLog,
 } from "../fleet.ts";
 
 const SPREADING = { properties: { "warren-spread": true } };
@@ -139,9 +139,10 @@ describe("placement", () => {
       expect(await poll()).toMatchObject({ text });
     }
     await poll();
+    const logged = watchLog();
     await other.call("queue.delete", { queue });
     await expect(poll()).rejects.toThrow(/404/);
-    expect((await warren.nodes()).map(({ state }) => state)).toEqual(["up", "up", "up"]);
+    expect(JSON.stringify(logged())).not.toContain("refused what the home accepted");
   });
 
   test("basic.get, if-empty and delete see every node", async () => {
