@@ -84,6 +84,7 @@ class Disk {
 export interface Witness {
   enqueued(broker: Broker, queue: string, message: Message): void;
   handedOut(broker: Broker, queue: string, message: Message): void;
+  crossedCancel?(queue: string, message: Message): void;
 }
 
 export class Broker {
@@ -240,6 +241,7 @@ export class Broker {
   private cross(queue: Queue, subscription: Subscription) {
     const message = queue.ready.shift()!;
     this.change(`requeues what crossed a cancel on ${queue.name}`);
+    this.witness.crossedCancel?.(queue.name, message);
     queue.unacked.add(message);
     subscription.unacked++;
     this.apply(queue, () => {

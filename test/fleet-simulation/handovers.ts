@@ -38,7 +38,14 @@ class Story {
     const { random } = timeline;
     this.faulty = seed % 2 === 1;
     this.balancing = seed % 6 >= 4;
-    const witness = { enqueued() {}, handedOut() {} };
+    const witness = {
+      enqueued() {},
+      handedOut() {},
+      crossedCancel: (queue, { body }) => {
+        const line = this.lines.find(({ name }) => name === queue)!;
+        if (line.isCancelling) line.requeued.add(String(body));
+      },
+    };
     this.brokers = ["a", "b", "c"]
       .slice(0, random.pick([2, 3, 3]))
       .map((name) => new Broker(timeline, name, witness));

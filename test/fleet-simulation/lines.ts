@@ -21,6 +21,9 @@ export class Line {
   /** The bodies that were confirmed for its queue, and those that came from it. */
   readonly confirmed = new Set<string>();
   readonly received = new Set<string>();
+  isCancelling = false;
+  /** What crossed a cancel of the client's own. On one broker too, a quorum queue puts that at the back. */
+  readonly requeued = new Set<string>();
   /** By publisher and key. */
   readonly newest = new Map<string, number>();
 
@@ -160,6 +163,7 @@ export class Traffic {
     while (this.phase !== "over") {
       if (line.consumer === "now and then") await timeline.sleep(random.below(4000));
       await timeline.until(isWanted, Infinity);
+      line.isCancelling = false;
       const untilMs = line.consumer === "now and then" ? timeline.nowMs + random.below(3000) : Infinity;
       await this.session(async (channel) => {
         await channel.call(
@@ -172,9 +176,11 @@ export class Traffic {
           "basic.consume-ok",
         );
         if (untilMs < Infinity)
-          timeline.after(untilMs - timeline.nowMs, () =>
-            channel.send({ name: "basic.cancel", consumerTag: "c", nowait: false }),
-          );
+          timeline.after(untilMs - timeline.nowMs, () => {
+            timeline.note(`the consumer of ${line.name} cancels`);
+            line.isCancelling = true;
+            channel.send({ name: "basic.cancel", consumerTag: "c", nowait: false });
+          });
         for (;;) {
           const { method, bytes } = await this.nextFor(channel);
           if (method.name !== "basic.deliver")
@@ -203,8 +209,9 @@ export class Traffic {
     const [publisher, number] = [body.split(" ")[0], Number(body.split(" ")[1])];
     const key = `${publisher} ${line.keyed ? number % KEYS : 0}`;
     const newest = line.newest.get(key) ?? -1;
-    this.timeline.check(this.faulty || number > newest, `${line.name} gave ${body} after ${newest}`);
-    line.newest.set(key, number);
+    const isInOrder = number > newest || line.requeued.delete(body);
+    this.timeline.check(this.faulty || isInOrder, `${line.name} gave ${body} after ${newest}`);
+    line.newest.set(key, Math.max(number, newest));
     this.counts[line.received.has(body) ? "duplicated" : "messages"]++;
     line.received.add(body);
   }
