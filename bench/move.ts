@@ -9,6 +9,10 @@ const BODY_BYTES = 1024;
 const WINDOW = 2000;
 const LONGEST_PAUSE_MS = 1000;
 const LEAST_SHARE = 0.5;
+/** From the second quarter of the move, when the heap has found its size, to the last. */
+const MOST_GROWTH_MIB = 32;
+/** A count and its answer take time, in which some windows of messages go by. */
+const LARGEST_ERROR = 5 * WINDOW;
 const MiB = 1024 * 1024;
 
 const { values } = parseArgs({
@@ -88,7 +92,7 @@ try {
     if (!moved) return false;
     const quarter = Math.min(3, Math.floor((4 * moved) / count));
     rssMiB[quarter] = Math.max(rssMiB[quarter], Math.round(warren.rssBytes() / MiB));
-    if (!handedOver) largestError = Math.max(largestError, Math.abs(messages + moved - sent) / count);
+    if (!handedOver) largestError = Math.max(largestError, Math.abs(messages + moved - sent));
     return handedOver;
   };
   await until(sample, { timeoutMs: 3_600_000, intervalMs: 200 });
@@ -112,15 +116,18 @@ try {
     held === sent &&
     misplaced === 0 &&
     longestPauseMs <= LONGEST_PAUSE_MS &&
-    rate >= LEAST_SHARE * directRate;
+    rate >= LEAST_SHARE * directRate &&
+    rssMiB[1] > 0 &&
+    Math.max(...rssMiB.slice(2)) - rssMiB[1] <= MOST_GROWTH_MIB &&
+    largestError <= LARGEST_ERROR;
   if (!kept) process.exitCode = 1;
   console.log(`${count} persistent messages of ${BODY_BYTES} bytes, and 100 more a second: ${kept ? "ok" : "FAILED"}
   drain --move              ${rate.toFixed(0)} a second
   a direct relay            ${directRate.toFixed(0)} a second, over ${directCount}
   share                     ${(rate / directRate).toFixed(2)} (at least ${LEAST_SHARE})
   slowest confirm           ${longestPauseMs.toFixed(0)} ms (limit ${LONGEST_PAUSE_MS})
-  proxy's RSS, by quarter   ${rssMiB.join(", ")} MiB
-  progress was off by       ${(100 * largestError).toFixed(1)}% at most
+  proxy's RSS, by quarter   ${rssMiB.join(", ")} MiB (may grow by ${MOST_GROWTH_MIB} after the second)
+  progress was off by       ${largestError} messages at most (limit ${LARGEST_ERROR})
   on the new node           ${held} of ${sent}, ${misplaced} out of place`);
 } finally {
   await cleanup();
