@@ -81,7 +81,8 @@ export function* askOthers(channel: Channel, asked: Node, method: Method, isExcl
     if (!waits) break;
   }
   for (const [node, call] of calls) {
-    if (call.refusal && node === hub.home) throw new Refusal(call.refusal);
+    // It has become the home meanwhile, and may have refused before it had caught up.
+    if (call.refusal && node === hub.home) calls.set(node, yield* askHome(channel, method));
     if (call.done || !isRemoval) continue;
     node.lateRemovals++;
     call.onDone = (): number => node.lateRemovals--;
