@@ -64,6 +64,13 @@ async function startPairs(brokers: Rabbit[], url: string, prefix: string) {
   return { queues, pairs, url };
 }
 
+function worseCells(fault: string, table: Record<string, Record<string, number>>) {
+  const [ours, theirs] = [table[`${fault}, Warren`], table[`${fault}, HAProxy`]];
+  return Object.keys(ours)
+    .filter((measure) => ours[measure] > theirs[measure])
+    .map((measure) => `${fault}, ${measure} (${ours[measure]} against ${theirs[measure]})`);
+}
+
 process.env.WARREN_RABBITMQ ||= RABBIT_4;
 console.log(
   `One cluster of three brokers. Behind each proxy, nine quorum queues with a publisher (${MESSAGES_PER_SECOND} ` +
@@ -77,6 +84,12 @@ try {
   for (const fault of values.fault) {
     for (let round = 0; round < rounds; round++) {
       await until(async () => (await warren.nodes())[0].brokers.every(({ alive }: any) => alive));
+      // The last round's links would tilt the spread of this one's.
+      await until(async () =>
+        (await brokers[0].api<any[]>("GET", "/connections?columns=user_provided_name")).every((row) =>
+          row.user_provided_name?.startsWith("warren "),
+        ),
+      );
       const sides = [];
       for (const [name, url] of Object.entries(urls)) {
         sides.push({ name, ...(await startPairs(brokers, url, `${name}.${fault}.${round}`)) });
@@ -102,7 +115,11 @@ try {
     }
   }
   console.table(table);
-  if (Object.values(table).some(({ lost }) => lost > 0)) process.exitCode = 1;
+  const worse = values.fault.flatMap((fault) => worseCells(fault, table));
+  console.log(worse.length > 0 ? `Warren is worse in: ${worse.join("; ")}` : "Warren is worse in no cell.");
+  // A gap is mostly an election, which each queue holds for itself and whose length is random. So it only informs.
+  if (worse.some((cell) => !cell.includes("GapMs")) || Object.values(table).some(({ lost }) => lost > 0))
+    process.exitCode = 1;
 } finally {
   await cleanup();
 }
