@@ -64,7 +64,11 @@ beforeAll(async () => {
   toApiOfB = await Relay.to(b);
   port = await reservePort();
   const nodes = [a, { ...nodeEntry(b), management: toApiOfB.entry.management }, c];
-  warren = await startWarren({ nodes, managementListen: port, health: { downAfter: "10s" } });
+  warren = await startWarren({
+    nodes,
+    managementListen: port,
+    health: { downAfter: "10s", slowAfter: "10s" },
+  });
   for (const [key, counts] of Object.entries(QUEUES)) {
     const [vhost, queue] = key.split("/");
     await Promise.all([a, b, c].map((node, at) => fill(node, vhost, queue, counts[at])));

@@ -70,7 +70,7 @@ beforeAll(async () => {
     { name: "a", url: [first.url, url], management: [first.managementUrl, management] },
     { ...nodeEntry(b), management: toApiOfB.entry.management },
   ];
-  const config = { nodes, adminToken, health: { downAfter: "10s" } };
+  const config = { nodes, adminToken, health: { downAfter: "10s", slowAfter: "10s" } };
   warren = await startWarren(config);
   other = await startWarren({ ...config, workers: 2 });
   await Promise.all([

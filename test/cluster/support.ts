@@ -7,7 +7,7 @@ import { afterTest } from "../fleet/harness.ts";
 import { ADMIN, onCleanup, type Rabbit, reservePort, tempDir, until, type Warren } from "../support/index.ts";
 
 /** A broker that rejoins a cluster on a loaded machine can keep the others busy for seconds. */
-export const PATIENT = { downAfter: "10s" };
+export const PATIENT = { downAfter: "10s", slowAfter: "10s" };
 
 export async function usedBrokers(warren: Warren): Promise<boolean[]> {
   return (await warren.nodes())[0].brokers.map(({ alive }) => alive);

@@ -90,7 +90,7 @@ const roundTrip = (channel: RawChannel) => channel.call("basic.qos", {});
 
 beforeAll(async () => {
   nodes = await startNodes(2, { plugins: ["rabbitmq_shovel"] });
-  const config = { nodes, health: { downAfter: "4s" } };
+  const config = { nodes, health: { downAfter: "4s", slowAfter: "4s" } };
   proxies = [await startWarren(config), await startWarren(config)];
   vhost = await freshVhost(nodes);
 });

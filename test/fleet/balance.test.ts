@@ -9,7 +9,7 @@ let proxies: Warren[];
 
 beforeAll(async () => {
   nodes = await startNodes(3);
-  const config = { nodes, balance: "auto", health: { downAfter: "20s" } };
+  const config = { nodes, balance: "auto", health: { downAfter: "20s", slowAfter: "20s" } };
   proxies = [await startWarren(config), await startWarren(config)];
 });
 

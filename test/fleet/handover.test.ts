@@ -13,8 +13,8 @@ import { IN_ORDER, Sequence } from "./sequence.ts";
 
 let a: Rabbit, b: Rabbit, c: Rabbit;
 let first: Warren, second: Warren;
-/** A loaded machine must not make a node seem silent. */
-const health = { downAfter: "20s" };
+/** A loaded machine must not make a node seem silent or slow. */
+const health = { downAfter: "20s", slowAfter: "20s" };
 
 beforeAll(async () => {
   [a, b, c] = await startNodes(3);

@@ -8,11 +8,11 @@ export async function startBehindRelays(nodes: Rabbit[], config: object = {}) {
   const to: Record<string, Relay> = {};
   for (const node of nodes) to[node.name] = await Relay.to(node);
   const port = await reservePort();
-  // A loaded machine must not make a node seem silent.
+  // A loaded machine must not make a node seem silent or slow.
   const file = {
     nodes: Object.values(to).map(({ entry }) => entry),
     managementListen: port,
-    health: { downAfter: "10s" },
+    health: { downAfter: "10s", slowAfter: "10s" },
     ...config,
   };
   const api = (method: string, path: string, body?: object) =>

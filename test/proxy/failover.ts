@@ -101,7 +101,9 @@ export async function failOver({ warren, nodes, loads, count, outlastReturn, bef
     });
     if (errors().length > 0) throw new Error(`a client saw an error: ${errors()[0]}`);
   };
-  await until(async () => (await warren.nodes()).every(({ state, stale }) => state === "up" && !stale));
+  const allUp = () =>
+    until(async () => (await warren.nodes()).every(({ state, stale }) => state === "up" && !stale));
+  await allUp();
   const { name } = (await warren.nodes()).find(({ home }) => home)!;
   const victim = nodes.find((node) => node.name === name)!;
   const clients = await Promise.all(
@@ -111,7 +113,8 @@ export async function failOver({ warren, nodes, loads, count, outlastReturn, bef
   );
 
   await untilAll(({ confirmed }) => confirmed >= count / 3);
-  await beforeKill?.();
+  // A proxy that has just started may have fenced a node, which could then not take over.
+  await beforeKill?.().then(allUp);
   const fromMs = nowMs();
   const exited = victim.kill();
   const kill = { fromMs, toMs: nowMs() };

@@ -1,6 +1,6 @@
 /** The three nodes and the proxy that all suites of one test file share. */
 
-import { randomBytes } from "node:crypto";
+import { createHash, randomBytes } from "node:crypto";
 import { readFile } from "node:fs/promises";
 import { join } from "node:path";
 import { afterEach, beforeAll, expect } from "vitest";
@@ -19,8 +19,8 @@ const SPREAD = [
   { vhost: "tenant-*", by: "vhost" },
   { vhost: "spread-*", by: "message" },
 ];
-/** A loaded machine must not make a node seem silent. */
-const HEALTH = { downAfter: "20s" };
+/** A loaded machine must not make a node seem silent or slow. */
+const HEALTH = { downAfter: "20s", slowAfter: "20s" };
 const HEAP_PROBE = new URL("heap-probe.js", import.meta.url).href;
 
 /** With `WARREN_MOVES=1`, groups change nodes every second. It is meant for the client suites. */
@@ -112,9 +112,20 @@ export async function onEveryNode(method: string, path: string, body?: object) {
   for (const node of [await home(), ...(await followers())]) await node.api(method, path, body);
 }
 
+/** With one hash for all nodes. If each chose a salt, sync would even them out, and log that, during a later test. */
+export async function setPassword(username: string, password: string) {
+  const salt = randomBytes(4);
+  const digest = createHash("sha256").update(salt).update(password).digest();
+  await onEveryNode("PUT", `/users/${username}`, {
+    password_hash: Buffer.concat([salt, digest]).toString("base64"),
+    hashing_algorithm: "rabbit_password_hashing_sha256",
+    tags: "",
+  });
+}
+
 export async function addUser(password = "first") {
   const username = fresh("user");
-  await onEveryNode("PUT", `/users/${username}`, { password, tags: "" });
+  await setPassword(username, password);
   await onEveryNode("PUT", `/permissions/%2F/${username}`, { configure: ".*", write: ".*", read: ".*" });
   return { username, password };
 }

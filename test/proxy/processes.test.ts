@@ -244,7 +244,8 @@ describe("an upgrade in place", () => {
   test("three times, and then a node's death, costs clients that never reconnect no error and no message", async () => {
     const ca = await makeCa();
     const port = await reservePort();
-    const warren = await start({ tls: { listen: port, ...(await ca.issueServer()).files } });
+    const tls = { listen: port, ...(await ca.issueServer()).files };
+    const warren = await start({ tls, health: { downAfter: "20s", slowAfter: "20s" } });
     const secure = { url: `amqps://${ADMIN.username}:${ADMIN.password}@localhost:${port}`, ca: ca.file };
     const loads = (["amqplib", "pika"] as const).flatMap((client) => [
       { client, queue: `${client}-plain`, window: 20 },

@@ -11,7 +11,8 @@ let warren: Warren;
 
 beforeAll(async () => {
   nodes = await startNodes(2);
-  warren = await startWarren({ nodes });
+  // A node that a loaded machine has made seem slow is fenced, and cannot take over from a killed home.
+  warren = await startWarren({ nodes, health: { slowAfter: "20s" } });
 });
 
 /** Keeps 200 sends under way, and stops at each given count until its step has begun. */

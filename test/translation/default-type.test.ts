@@ -11,7 +11,7 @@ test("a vhost that is made again to default to quorum gets quorum queues on ever
   };
   await makeVhost({});
   await a.api("PUT", "/queues/v/early", { durable: true });
-  const warren = await startWarren({ nodes: [a, b] });
+  const warren = await startWarren({ nodes: [a, b], health: { downAfter: "20s", slowAfter: "20s" } });
   await a.api("DELETE", "/vhosts/v");
   // 3.10 reads only the second spelling.
   await makeVhost({ default_queue_type: "quorum", defaultqueuetype: "quorum" });

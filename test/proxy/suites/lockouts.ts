@@ -14,6 +14,7 @@ import {
   range,
   receives,
   restoreNodes,
+  setPassword,
   warren,
   watchLog,
 } from "../fleet.ts";
@@ -33,7 +34,7 @@ describe("a node that refuses one client's login", () => {
     await declare(owner, "plain", { exclusive: true, durable: false });
     const [node] = await followers();
     await fillNodes(backlog, 3, [node]);
-    await onEveryNode("PUT", `/users/${user.username}`, { password: "second", tags: "" });
+    await setPassword(user.username, "second");
     await node.kill();
     await warren.untilState(node.name, "down");
     await drain(stranded, backlog);
