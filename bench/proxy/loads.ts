@@ -181,10 +181,10 @@ export async function oneAtATime(
   return { p50: samples[samples.length >> 1], p99: samples[Math.floor(samples.length * 0.99)] };
 }
 
-/** Connect, publish with a confirm, close: cycles a second from 32 clients at a time. */
-export async function shortLived(target: Target, queue: string, sizeBytes: number, durationMs: number) {
+/** Connect, publish with a confirm, close: cycles a second from that many clients at a time. */
+export async function shortLived(target: Target, queue: string, clients: number, durationMs: number) {
   const consumer = await startConsumer(target, [queue], USUAL.prefetch);
-  const frames = publishFrames(1, queue, sizeBytes);
+  const frames = publishFrames(1, queue, USUAL.sizeBytes);
   const startMs = performance.now();
   let cycles = 0;
   const client = async () => {
@@ -195,7 +195,7 @@ export async function shortLived(target: Target, queue: string, sizeBytes: numbe
       await publisher.close();
     }
   };
-  await Promise.all(Array.from({ length: 32 }, client));
+  await Promise.all(Array.from({ length: clients }, client));
   const rate = (cycles * 1000) / (performance.now() - startMs);
   await consumer.close();
   return { rate };

@@ -42,7 +42,7 @@ export async function sideBySide(rounds: number, durationMs: number): Promise<Pa
 
   const rates = [["Message", "Direct", "HAProxy", "Warren", "Warren ÷ direct"]];
   const cpus = [["Message", "Broker, direct", "Generator", "HAProxy", "Warren", "Warren ÷ HAProxy"]];
-  for (const [label, sizeBytes] of Object.entries({ ...SIZES, "64 KiB": 65536, "1 KiB, TLS": 1024 })) {
+  for (const [label, sizeBytes] of Object.entries({ ...SIZES, "1 KiB, TLS": 1024 })) {
     const shape = { ...USUAL, queues: [QUEUE], sizeBytes };
     const samples = await compare(label.endsWith("TLS") ? secure : plain, (target, name) =>
       streamOnce(target, shape, durationMs, { proxy: pids[name], broker: [nodes[0].pid] }),
@@ -66,7 +66,6 @@ export async function sideBySide(rounds: number, durationMs: number): Promise<Pa
   printTable("CPU per message, µs", cpus);
 
   const latencies = [["Message", "Direct", "HAProxy", "Warren", "Warren ÷ HAProxy"]];
-  const cycles = [["Message", "Direct", "HAProxy", "Warren", "Warren ÷ direct"]];
   // A transient message is confirmed without waiting for the disk, which lays the proxy's own delay bare.
   for (const [label, sizeBytes] of Object.entries({ ...SIZES, "1 KiB, transient": 1024 })) {
     const persistent = !label.endsWith("transient");
@@ -77,16 +76,14 @@ export async function sideBySide(rounds: number, durationMs: number): Promise<Pa
       const [direct, theirs, ours] = Object.values(single).map((each) => each[measure]);
       latencies.push([`${label}, ${measure}`, ...[direct, theirs, ours].map(spread), ratio(ours, theirs)]);
     }
-    if (!persistent) continue;
-    const brief = await compare(plain, (target) => shortLived(target, QUEUE, sizeBytes, durationMs / 2));
-    cycles.push([
-      label,
-      ...Object.values(brief).map(({ rate }) => spread(rate)),
-      ratio(brief.Warren.rate, brief.Direct.rate),
-    ]);
-    if (label !== "1 KiB") continue;
-    chart("One-at-a-time confirm p50, µs (less is better)", single, "p50");
-    chart("Connect, publish, close a second (more is better)", brief, "rate");
+    if (label === "1 KiB") chart("One-at-a-time confirm p50, µs (less is better)", single, "p50");
+  }
+  const cycles = [["Clients at a time", "Direct", "HAProxy", "Warren", "Warren ÷ direct"]];
+  for (const clients of [1, 32]) {
+    const brief = await compare(plain, (target) => shortLived(target, QUEUE, clients, durationMs / 2));
+    const figures = Object.values(brief).map(({ rate }) => spread(rate));
+    cycles.push([String(clients), ...figures, ratio(brief.Warren.rate, brief.Direct.rate)]);
+    if (clients > 1) chart("Connect, publish, close a second (more is better)", brief, "rate");
   }
   printTable("One-at-a-time confirm, µs", latencies);
   printTable("Connect, publish with confirm, close: cycles a second", cycles);
