@@ -36,6 +36,10 @@ class Superseded extends Error {}
 /** A write is due that changes routing, so the node must first be fenced for every proxy. */
 class FenceNeeded extends Error {}
 
+function isRefusal({ effect, access }: Drift): boolean {
+  return effect === "differs" && Boolean(access);
+}
+
 /** Nothing is removed from it, and no login changed, until it is found alike or an operator chooses. */
 export function isUndecided(roster: Roster, { member, id }: Contact): boolean {
   return roster.has(member, "diverged") || roster.deposed.live.has(id ?? "");
@@ -127,10 +131,11 @@ export class Joiner {
     if (!(await this.#mayCompare(source))) return false;
 
     if (contact.stage === "detached") {
-      contact.reason = "copying the home's definitions";
+      // The reason of the last attempt may tell an operator what to do, so a retry leaves it in view.
+      if (!contact.drift.some(isRefusal)) contact.reason = "copying the home's definitions";
       contact.member.isNew ||= !hasJoined(roster.record, id);
       const { drift } = await this.#converge(source, notBefore);
-      const refusals = drift.filter(({ effect, access }) => effect === "differs" && access);
+      const refusals = drift.filter(isRefusal);
       if (refusals.length > 0) return this.#differs(refusals);
     }
     if (contact.stage === "detached" || contact.stage === "attaching") await attach(roster, contact);
