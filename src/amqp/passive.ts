@@ -11,3 +11,6 @@ export function passiveExchange(exchange: string): Method<"exchange.declare"> {
   const flags = { passive: true, durable: false, autoDelete: false, internal: false, nowait: false };
   return { name: "exchange.declare", ticket: 0, exchange, type: "", ...flags, arguments: EMPTY };
 }
+
+/** A broker waits this long for a quorum queue's counts, and then says that it has no messages and no consumers. */
+export const QUORUM_COUNT_MS = 250;

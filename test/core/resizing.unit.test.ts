@@ -105,3 +105,34 @@ test.each([
   stage.pass(300);
   expect(cancels("a")).toBe(1);
 });
+
+test.each([
+  [1, 3, "not empty"],
+  [Infinity, 3, "cannot be checked"],
+  [1, 0, undefined],
+])(
+  "if-empty on a converted queue that counts late %d times and holds %d",
+  (lateCounts, messageCount, refusal) => {
+    const stage = new Stage({ a: "up", b: "up" });
+    stage.hub.setDialect("b", CONVERTS);
+    const client = stage.connect();
+    stage.pass(2000);
+    const link = stage.link("b");
+    const late: (() => void)[] = [];
+    link.intercept = (method, channel) => {
+      if (method.name !== "queue.declare") return false;
+      const answer = { name: "queue.declare-ok", queue: "q" } as const;
+      if (lateCounts-- > 0) late.push(() => link.send(channel, answer));
+      else link.send(channel, { ...answer, messageCount });
+      return true;
+    };
+    client.send(1, { name: "queue.delete", queue: "q", ifEmpty: true });
+    while (late.length > 0) {
+      stage.pass(300);
+      late.shift()!();
+    }
+    const close: any = client.got.find(({ name }) => name === "channel.close");
+    expect(close?.replyText).toEqual(refusal && expect.stringContaining(refusal));
+    expect(link.count("queue.delete")).toBe(refusal ? 0 : 1);
+  },
+);

@@ -1,7 +1,7 @@
 /** Declares, binds, purges and deletes: the home first, then every other node. */
 
 import { type Method, idOf } from "../../amqp/methods.ts";
-import { passiveDeclare } from "../../amqp/passive.ts";
+import { passiveDeclare, QUORUM_COUNT_MS } from "../../amqp/passive.ts";
 import { Refusal, reason, refuse } from "../../amqp/refusal.ts";
 import { dropsConditions } from "../../translation/methods.ts";
 import { askAside, askHome, askNode, askOthers } from "./ask.ts";
@@ -12,6 +12,7 @@ import { REPLY_QUEUE, untagReplyAddress } from "../publish/reply-address.ts";
 
 /** RabbitMQ reserves `amq.gen-`, and each node would pick another name. */
 const GENERATED_PREFIX = "warren.gen-";
+const COUNT_TRIES = 5;
 
 /** RabbitMQ drops line breaks from a name that is declared, bound or deleted. */
 function clean(name: string): string {
@@ -93,6 +94,18 @@ function* remove(
 function* inspect(channel: Channel, node: Node, queue: string): Task<Call | undefined> {
   const barrier = yield* askNode(channel, node, { name: "channel.flow", active: true });
   return barrier?.reply && (yield* askAside(barrier.lane.link, passiveDeclare(queue), () => channel.wake()));
+}
+
+/** As `inspect`, but a late count of nothing is asked for again, and in the end is no answer. */
+function* inspectSurely(channel: Channel, node: Node, queue: string): Task<Call | undefined> {
+  const { host } = channel.hub;
+  for (let tries = 0; tries < COUNT_TRIES; tries++) {
+    const askedAtMs = host.clockMs();
+    const call = yield* inspect(channel, node, queue);
+    const isBlank = call?.reply && messageCount(call) + consumerCount(call) === 0;
+    if (!isBlank || host.clockMs() - askedAtMs < QUORUM_COUNT_MS) return call;
+  }
+  return undefined;
 }
 
 export function* changeExchange(
@@ -192,7 +205,7 @@ function* checkDeletable(channel: Channel, method: Method<"queue.delete">): Task
   let away: Node | undefined;
   for (const node of hub.nodes) {
     if (node.isDrained) continue;
-    const call = yield* inspect(channel, node, method.queue);
+    const call = yield* (isUnguarded(node) ? inspectSurely : inspect)(channel, node, method.queue);
     if (!call?.reply && !call?.refusal && !node.isNew) away ??= node;
     if (call?.reply) calls.push(call);
     else if (!call?.refusal && node.mode !== "down" && !node.isNew && isUnguarded(node)) {

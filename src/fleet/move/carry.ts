@@ -1,12 +1,12 @@
 /** Carries queues' messages to the same queues on another node, in order. Each is acked only after that node's confirm. */
 
+import { QUORUM_COUNT_MS } from "../../amqp/passive.ts";
 import { NORMAL_CLOSE } from "../../amqp/refusal.ts";
 import { fromText } from "../../amqp/text.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
 import { MiB } from "../../support/units.ts";
 import { MOVE_EXCHANGE_PREFIX } from "../own.ts";
 import type { ByteChannel, Command } from "../rabbit/byte-channel.ts";
-import { QUORUM_COUNT_MS } from "../rabbit/depths.ts";
 import { hashId } from "../record/member.ts";
 import { type CarriedQueue, CarryFrom, type Counts, PREFETCH } from "./carry-from.ts";
 import { CarrySignal, SILENCE_MS } from "./carry-signal.ts";

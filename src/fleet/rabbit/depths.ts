@@ -2,7 +2,7 @@
 
 import { fromText } from "../../amqp/text.ts";
 import type { Method } from "../../amqp/methods.ts";
-import { passiveDeclare } from "../../amqp/passive.ts";
+import { passiveDeclare, QUORUM_COUNT_MS } from "../../amqp/passive.ts";
 import { messageOf } from "../../support/errors.ts";
 import type { Clock, Endpoint } from "../host.ts";
 import { isOwnQueue } from "../own.ts";
@@ -18,9 +18,6 @@ const DELAYED = "x-delayed-message";
 const COUNT_TIMEOUT_MS = 30_000;
 const COUNT_TRIES = 8;
 const ROUND_TRIPS = 4;
-
-/** A broker waits this long for a quorum queue's counts, and then says that it has no messages and no consumers. */
-export const QUORUM_COUNT_MS = 250;
 
 /** The totals of quorum queues and streams are renewed only every 5 s. */
 export const TOTALS_LAG_MS = 6000;

@@ -37,7 +37,7 @@ class Superseded extends Error {}
 class FenceNeeded extends Error {}
 
 function isRefusal({ effect, access }: Drift): boolean {
-  return effect === "differs" && Boolean(access);
+  return effect === "differs" && access;
 }
 
 /** Nothing is removed from it, and no login changed, until it is found alike or an operator chooses. */
