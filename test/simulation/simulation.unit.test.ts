@@ -1,6 +1,13 @@
 import { expect, test } from "vitest";
 import { simulate } from "./simulation.ts";
 
+test.each([4601, 9590])(
+  "a client that has left keeps its publishes while the home refuses its login (seed %d)",
+  (seed) => {
+    expect(() => simulate(seed)).not.toThrow();
+  },
+);
+
 test("600 seeds of kills, freezes, cuts, alarms, drains, shutdowns and crossing closes keep every promise", () => {
   const runs = Array.from({ length: 600 }, (_, seed) => simulate(seed));
   // The runs must have reached the paths that the checks are about.

@@ -33,6 +33,7 @@ export interface LinkedClient extends LockedOutClient {
   readonly session: Session | undefined;
   readonly origin: Origin;
   readonly openedAtMs: number;
+  readonly writable: boolean;
   readonly needsEveryLink: boolean;
   readonly channelCount: number;
   readonly owned: {
@@ -376,7 +377,9 @@ export class Links implements LinkOwner {
         attachment.link?.replaceStuckLanes(!client.owned.diesWithBroker);
       if (attachment.failingSinceMs === undefined || attachment.final || this.released) continue;
       if (attachment.lockout) {
-        attachment.final = attachment.lockout.verdict();
+        // One that has left cannot be told to publish again, so its login is tried for as long as a node is waited for.
+        const waits = !client.writable && hub.nowMs - attachment.failingSinceMs < hub.settings.holdForMs;
+        attachment.final = waits ? undefined : attachment.lockout.verdict();
         if (attachment.final) client.dismiss(attachment.final);
       } else if (!node.isNew && hub.nowMs - attachment.failingSinceMs >= ATTACH_MS) {
         const text = `cannot attach to node ${node.name}: ${attachment.problem}`;
