@@ -341,26 +341,26 @@ export async function compare(
 }
 
 /** Starts one broker, and Warren on three more, and compares these seeds, several at a time. */
-export async function compareSeeds(first: number, count: number, options: Options) {
+export async function compareSeeds(seeds: readonly number[], options: Options) {
   const [broker, ...nodes] = await startNodes(4);
   const warren = await (options.moves
     ? startWarren({ nodes, ...RESTLESS.config }, { nodeArgs: RESTLESS.nodeArgs })
     : startWarren({ nodes }));
   const byNode = await keysByNode(warren, nodes);
   const totals = {
-    programs: count,
+    programs: seeds.length,
     raced: { queues: 0, close: 0 },
     bursts: 0,
     lines: 0,
     differences: [] as string[],
   };
-  let next = first;
+  const left = [...seeds];
   let done = 0;
   const work = async () => {
-    while (next < first + count) {
+    for (let seed = left.shift(); seed !== undefined; seed = left.shift()) {
       // The messages of two programs in three lie on another node than the home. A key would keep them from moving.
-      const keys = { own: next % 3 === 0 || options.moves ? undefined : byNode[next % 3], byNode };
-      await compare(next++, options, broker.port, warren.port, keys).then(
+      const keys = { own: seed % 3 === 0 || options.moves ? undefined : byNode[seed % 3], byNode };
+      await compare(seed, options, broker.port, warren.port, keys).then(
         ({ compared, bursts, race }) => {
           totals.lines += compared;
           totals.bursts += bursts;

@@ -1,4 +1,4 @@
-/** npm run differential -- [--seeds 500] [--from 0] [--steps 150] [--daring 0.2] [--moves] */
+/** npm run differential -- [--seeds 500] [--from 0] [--seed N] [--steps 150] [--daring 0.2] [--moves] */
 
 import { parseArgs } from "node:util";
 import { cleanup } from "../support/index.ts";
@@ -9,13 +9,17 @@ const { values } = parseArgs({
   options: {
     seeds: option(500),
     from: option(0),
+    seed: { type: "string", multiple: true },
     steps: option(150),
     daring: option(0.2),
     moves: { type: "boolean", default: false },
   },
 });
+const seeds =
+  values.seed?.map(Number) ??
+  Array.from({ length: Number(values.seeds) }, (_, index) => Number(values.from) + index);
 try {
-  const { differences, ...totals } = await compareSeeds(Number(values.from), Number(values.seeds), {
+  const { differences, ...totals } = await compareSeeds(seeds, {
     steps: Number(values.steps),
     daring: Number(values.daring),
     moves: values.moves,

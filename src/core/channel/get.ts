@@ -78,6 +78,7 @@ function* take(channel: Channel, method: Method<"basic.get">, queue: string): Ta
   };
   const request = (lane: Lane): Call => {
     const note = noteOn(lane.node);
+    channel.consumers.plan.passGlobal(lane);
     return lane.call({ ...method, queue }, (call) => {
       note(call);
       // Listed at once, so that no `multiple` ack can cover it while the counts come in.
@@ -90,7 +91,8 @@ function* take(channel: Channel, method: Method<"basic.get">, queue: string): Ta
     !!call?.message && (method.noAck || call.lane.state === "open");
 
   const isOpen = (node: Node): boolean => !hub.isShut(client.vhost, queue, node);
-  const { turn } = tally;
+  // If the queue has gone, that node's refusal would have the publishes on its lane replayed.
+  const turn = tally.turn && !channel.lanes.get(tally.turn)?.publishes.size ? tally.turn : undefined;
   const census = tally.wasEmpty ? beginCensus(channel, queue) : undefined;
   tally.wasEmpty = false;
   let source = turn && turn !== hub.home && isOpen(turn) ? yield* askNode(channel, turn, request) : undefined;

@@ -219,10 +219,10 @@ function* checkDeletable(channel: Channel, method: Method<"queue.delete">): Task
   }
   const others = calls.filter(({ lane: { node } }) => node !== hub.home || isUnguarded(node));
   const inUse = (some: Call[]): boolean => method.ifUnused && some.some((call) => consumerCount(call) > 0);
-  const notEmpty =
-    method.ifEmpty && totalMessages(others) + hub.queues.parked(client.vhost, method.queue) > 0;
-  if (!notEmpty && (!inUse(others) || inUse(calls.filter((call) => !others.includes(call))))) return;
-  const problem = inUse(calls) ? "in use" : "not empty";
+  const notEmpty = (some: Call[]): boolean =>
+    method.ifEmpty && totalMessages(some) + hub.queues.parked(client.vhost, method.queue) > 0;
+  if (!notEmpty(others) && (!inUse(others) || inUse(calls.filter((call) => !others.includes(call))))) return;
+  const problem = notEmpty(calls) ? "not empty" : "in use";
   refuse(
     "PRECONDITION_FAILED",
     `queue '${method.queue}' in vhost '${client.vhost}' ${problem}`,

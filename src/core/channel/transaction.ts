@@ -49,7 +49,7 @@ export class Transaction {
     while (publisher.pending > 0) yield;
     if (this.channel.failure) throw new Refusal(this.channel.failure);
     if (publisher.hasAbandoned) return undefined;
-    for (const { delivery, disposition } of this.settlements.splice(0))
+    for (const { delivery, disposition } of inRuns(this.settlements.splice(0)))
       deliveries.finish(delivery, disposition);
     if (publisher.sawNack) refuse("PRECONDITION_FAILED", "partial tx completion", idOf("tx.commit"));
     return { name: "tx.commit-ok" };
@@ -70,4 +70,16 @@ export class Transaction {
     this.checkedExchanges.clear();
     return publishes;
   }
+}
+
+/** RabbitMQ commits requeues that follow each other as one, so those come again in their first order. */
+function inRuns(settlements: readonly Settlement[]): Settlement[] {
+  const requeues = ({ disposition }: Settlement): boolean => disposition.endsWith("requeue");
+  const runs: Settlement[][] = [];
+  for (const settlement of settlements) {
+    const run = runs.at(-1);
+    if (run && requeues(run[0]!) && requeues(settlement)) run.push(settlement);
+    else runs.push([settlement]);
+  }
+  return runs.flatMap((run) => run.sort((a, b) => a.tag - b.tag));
 }

@@ -1,4 +1,5 @@
 import { TURN_MS } from "../limits.ts";
+import type { Lane } from "../upstream/lane.ts";
 import type { Node } from "../upstream/node.ts";
 import type { Consumer, Place } from "./consumer.ts";
 import type { ConsumingChannel } from "./needs.ts";
@@ -95,6 +96,12 @@ export class Plan {
     else elections.leave(consumer);
   }
 
+  /** A node counts unacked gets against a global prefetch when that is set, so it must be set no later than on one broker. */
+  passGlobal(lane: Lane): void {
+    if (this.globalOnNodes > 0) lane.setQos(this.channel.deliveries.prefetch, this.globalOnNodes);
+    else lane.setGlobalQos(0);
+  }
+
   private regroup(): void {
     const { deliveries, lanes } = this.channel;
     const { globalPrefetch } = deliveries;
@@ -102,7 +109,7 @@ export class Plan {
     const acking = [...this.consumers].filter(({ noAck }) => !noAck);
     const ownsGlobal = globalPrefetch > 0 && this.ownsGlobal;
     this.globalOnNodes = ownsGlobal ? 0 : globalPrefetch;
-    for (const lane of lanes.values()) lane.setGlobalQos(this.globalOnNodes);
+    for (const lane of lanes.values()) this.passGlobal(lane);
 
     const shared = ownsGlobal ? new Rations(this.channel, true) : undefined;
     this.rations = new Map();
