@@ -286,7 +286,9 @@ export async function compare(
     );
     await both((side) => side.perform(client, channel, chosen).then(() => side.rest()));
     if (chosen.length > 1) bursts++;
-    const closedAtWork = chosen.length > 1 && wasConsuming && !broker.sessions[client].channels.has(channel);
+    // A commit, like a burst, may both bring deliveries and fail.
+    const isSeveral = chosen.length > 1 || chosen[0].method.name === "tx.commit";
+    const closedAtWork = isSeveral && wasConsuming && !broker.sessions[client].channels.has(channel);
     if (closedAtWork) for (const side of sides) side.hidesRedelivered = true;
     // No round trip proves that a queue has nothing more to send, so the slower side gets time to catch up.
     for (const deadlineMs = Date.now() + AGREE_WITHIN_MS; broker.text() !== warren.text(); await sleep(10)) {
