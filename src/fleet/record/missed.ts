@@ -50,6 +50,11 @@ export function digestOf(item: Item | undefined): string {
   return item ? hash(item.content) : ABSENT;
 }
 
+/** Names one definition with one content. */
+export function writtenKey(kind: string, key: string, digest: string): string {
+  return hash(JSON.stringify([kind, key, digest]));
+}
+
 function hash(content: string | Buffer): string {
   return createHash("sha256").update(content).digest("base64url").slice(0, 16);
 }

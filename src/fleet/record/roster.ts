@@ -66,6 +66,10 @@ export class Roster {
   readonly fencing: Fencing;
   /** Former homes that may hold direct edits. `by` names the only proxy that can tell which. */
   readonly deposed: Table<{ readonly epoch: number; readonly by?: string }>;
+  /** For each former home, the epoch up to which its direct edits have been carried forward. */
+  readonly carried: Table<number>;
+  /** The digests of what was lately written through a proxy. All are removals, which are forgotten in time. */
+  readonly written: Table<never>;
   readonly journal: Journal;
   readonly #loops: Loops;
   readonly traffic: Traffic;
@@ -107,6 +111,8 @@ export class Roster {
       }
     });
     this.deposed = this.shared.table("deposed");
+    this.carried = this.shared.table("carried");
+    this.written = this.shared.table("written");
     this.registry = new Registry(this.shared, this.peers);
     this.lease = new Lease(host.clock);
     this.election = new Election(this);
@@ -226,6 +232,7 @@ export class Roster {
     for (const table of [fences, missed, destroyed, overflow, versions])
       for (const key of table.live.keys()) table.remove(key);
     this.deposed.remove(id);
+    this.carried.remove(id);
   }
 
   /** Cheap and without I/O, so that it can follow every change at once. `always` sends even an unchanged view. */

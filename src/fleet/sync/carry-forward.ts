@@ -5,7 +5,7 @@ import { type Item, KINDS, labelOf } from "../definitions/definitions.ts";
 import { compare, type Difference, isLasting, isTopology, itemOf } from "../definitions/plan.ts";
 import type { Fences } from "../record/fences.ts";
 import type { Contact } from "../record/member.ts";
-import { keyOf, objectsIn } from "../record/missed.ts";
+import { digestOf, keyOf, objectsIn, writtenKey } from "../record/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import { Sync } from "./sync.ts";
 
@@ -21,13 +21,13 @@ export async function carryForward(
 ): Promise<boolean> {
   const deposed = roster.deposed.live.get(contact.id!);
   if (!deposed) return true;
-  // What an old disk differs in is no edit.
-  if (contact.restored) {
+  const { epoch, by = roster.peers.self } = deposed.value!;
+  // What an old disk differs in is no edit. Nor is what sync has done since, if a stalled proxy deposes it again.
+  if (contact.restored || epoch <= (roster.carried.get(contact.id!) ?? -1)) {
     roster.deposed.remove(contact.id!);
     return true;
   }
   const { base } = contact.member;
-  const { epoch, by = roster.peers.self } = deposed.value!;
   const fences = roster.fencesOf(contact.id!);
   if (!base || base.epoch < epoch - 1 || by !== roster.peers.self || fences.overflow.live.size > 0)
     return false;
@@ -39,7 +39,9 @@ export async function carryForward(
     (edit) =>
       isLasting(itemOf(edit), edit.home ? now : base.definitions) &&
       ours[edit.kind].get(edit.key)?.content !== edit.home?.content &&
-      !isReplayed(edit),
+      !isReplayed(edit) &&
+      // The base may be older than a write through a proxy, which the new home may since have undone.
+      !(edit.home && roster.written.all.has(writtenKey(edit.kind, edit.key, digestOf(edit.home)))),
   );
   if (edits.some(({ kind, key, node }) => ours[kind].get(key)?.content !== node?.content)) return false;
   if (edits.length > 0) {
@@ -59,6 +61,7 @@ export async function carryForward(
     roster.journal.note("warn", contact.name, message, lines);
     for (const other of roster.contacts()) other.wantSync();
   }
+  roster.carried.set(contact.id!, epoch);
   roster.shared.merge([roster.deposed.removal(contact.id!, deposed.stamp)]);
   return true;
 }

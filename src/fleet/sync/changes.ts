@@ -12,6 +12,7 @@ import {
   keyOf,
   methodChange,
   type TopologyMethod,
+  writtenKey,
 } from "../record/missed.ts";
 import { hasJoined } from "../record/record.ts";
 import type { Roster } from "../record/roster.ts";
@@ -76,6 +77,12 @@ export class Changes {
     this.#count(keys);
     const [heard, rows, missing] = [fencing.heard(), [] as Row[], [] as string[]];
     const stamps = changes.map(() => shared.nextStamp());
+    for (const [index, change] of changes.entries()) {
+      if (change.kind === "definition" && change.digest)
+        shared.merge([
+          roster.written.removal(writtenKey(change.of, change.key, change.digest), stamps[index]),
+        ]);
+    }
     for (const id of fencing.targets()) {
       const fences = roster.fencesOf(id);
       const took = takers.some((contact) => contact.id === id) && !keys.some((key) => fences.wouldUndo(key));
