@@ -193,7 +193,9 @@ class Story {
   /** Waits for groups to move, and then joins two that are on different nodes. */
   private async balance() {
     const { timeline, random, proxies, lines } = this;
+    // A proxy that was killed has lost its events.
     const hasMoved = () =>
+      new Set(lines.map((line) => this.nodeOf(line))).size > 1 ||
       proxies.some(({ fleet }) => fleet.events().some(({ message }) => /moved from/.test(message)));
     if (this.faulty) await this.sufferInMidMove(30_000);
     await this.expect(hasMoved, "balancing moves a group");
