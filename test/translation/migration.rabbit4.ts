@@ -1,7 +1,7 @@
 /** docs/migrating.md, from end to end, under clients that know nothing of it. */
 
 import { expect, test } from "vitest";
-import { nodeEntry, runCli, startNode, startWarren, type Warren } from "../support/index.ts";
+import { nodeEntry, onCleanup, runCli, startNode, startWarren, type Warren } from "../support/index.ts";
 import { addMirroredVhost, startNewNode, typesOn } from "./brokers.ts";
 import { Flows } from "./flows.ts";
 
@@ -54,9 +54,12 @@ async function openShop(flows: Flows, [first, second]: string[]) {
 
   const slow = await flows.channel(second);
   await slow.prefetch(5);
+  // The last acks may fall due after the test has closed its connections.
+  let isOver = false;
+  onCleanup(() => (isOver = true));
   await flows.consume(slow, "orders", (message, flow, number) => {
     flows.receive(flow, number);
-    setTimeout(() => slow.ack(message), 100);
+    setTimeout(() => isOver || slow.ack(message), 100);
   });
   const rest = await flows.channel(second);
   await rest.prefetch(10);
