@@ -3,14 +3,13 @@
 import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { EMPTY } from "../../src/amqp/methods.ts";
+import { KiB, MiB } from "../../src/support/units.ts";
 import { type Rabbit, reservePort, startNodes, startWarren, until } from "../../test/support/index.ts";
 import { Random } from "../../test/support/random.ts";
 import { Connection, publishFrames } from "./connection.ts";
 import { printTable } from "./report.ts";
 import { makeCertificate } from "./rig.ts";
 
-const KiB = 1024;
-const MiB = 1024 * KiB;
 const MARGIN_MiB = 200;
 /** The flood is over once the proxy has taken nothing for this long (longer for large messages), or after the longest time. */
 const STALL_MS = 2000;

@@ -2,8 +2,8 @@
 
 import { setFlagsFromString } from "node:v8";
 import { runInNewContext } from "node:vm";
+import { MiB } from "../support/units.ts";
 
-const MiB = 1024 * 1024;
 /** Resident memory may pass `limits.processBytes` by 200 MiB. Node itself takes half, and V8 lets 64 MiB of buffers lie. */
 const EASY_BYTES = 100 * MiB;
 /** Less than this is not worth a collection. */
@@ -21,8 +21,10 @@ export function collectIfOver(limitBytes: number): void {
   const { arrayBuffers } = process.memoryUsage();
   keptBytes = Math.min(keptBytes, arrayBuffers);
   if (arrayBuffers < keptBytes + GARBAGE_BYTES) return;
-  setFlagsFromString("--expose-gc");
-  collect ??= runInNewContext("gc") as () => void;
+  if (!collect) {
+    setFlagsFromString("--expose-gc");
+    collect = runInNewContext("gc") as () => void;
+  }
   const cpuBefore = process.cpuUsage();
   collect();
   const { user, system } = process.cpuUsage(cpuBefore);

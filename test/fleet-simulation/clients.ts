@@ -3,16 +3,12 @@
 import { EMPTY, type Method } from "../../src/amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../src/amqp/passive.ts";
 import { encodeTable, stringField } from "../../src/amqp/tables.ts";
-import {
-  AmqpError,
-  type ByteChannel,
-  type ChannelOptions,
-  type Command,
-} from "../../src/fleet/rabbit/byte-channel.ts";
+import { type ByteChannel, type ChannelOptions, type Command } from "../../src/fleet/rabbit/byte-channel.ts";
 import { contentOf, encodeMessage, encodeProperties } from "../support/messages.ts";
 import { ADMIN, bindingKey } from "./broker.ts";
 import { EXCHANGE, type Ledger, type QueueFacts } from "./ledger.ts";
 import type { Proxy } from "./proxy.ts";
+import { runSession } from "./session.ts";
 import type { Timeline } from "./timeline.ts";
 
 const KEYS = ["k0", "k1", "k2"];
@@ -95,16 +91,8 @@ export class Clients {
     work: (channel: ByteChannel) => Promise<unknown>,
     login = ADMIN,
   ) {
-    const channel = proxy.connect(login, options);
-    try {
-      await channel.open();
-      await work(channel);
-      await channel.close(10_000);
-    } catch (error) {
-      if (!(error instanceof AmqpError)) throw error;
-      this.timeline.check(!error.message.startsWith("no answer"), `a client of ${proxy.name} hangs`);
-      channel.destroy("done");
-    }
+    const error = await runSession(proxy.connect(login, options), work);
+    this.timeline.check(!error?.message.startsWith("no answer"), `a client of ${proxy.name} hangs`);
   }
 
   private async publish(proxy: Proxy, channel: ByteChannel) {

@@ -3,10 +3,11 @@
 import { EMPTY } from "../../src/amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../src/amqp/passive.ts";
 import { encodeTable, stringField } from "../../src/amqp/tables.ts";
-import { AmqpError, type ByteChannel, type Command } from "../../src/fleet/rabbit/byte-channel.ts";
+import { type ByteChannel, type Command } from "../../src/fleet/rabbit/byte-channel.ts";
 import { contentOf, encodeMessage, encodeProperties } from "../support/messages.ts";
 import { ADMIN } from "./broker.ts";
 import type { Proxy } from "./proxy.ts";
+import { runSession } from "./session.ts";
 import type { Timeline } from "./timeline.ts";
 
 const COMMON = { ticket: 0, nowait: false, arguments: EMPTY };
@@ -74,20 +75,13 @@ export class Traffic {
   }
 
   async session(work: (channel: ByteChannel) => Promise<unknown>) {
-    const channel = this.random.pick(this.proxies).connect(ADMIN);
-    try {
-      await channel.open();
-      await work(channel);
-      await channel.close(10_000);
-    } catch (error) {
-      if (!(error instanceof AmqpError)) throw error;
-      this.timeline.check(
-        this.faulty && !error.message.startsWith("no answer"),
-        `a client failed: ${error.message}`,
-      );
-      channel.destroy("done");
-      await this.timeline.sleep(300);
-    }
+    const error = await runSession(this.random.pick(this.proxies).connect(ADMIN), work);
+    if (!error) return;
+    this.timeline.check(
+      this.faulty && !error.message.startsWith("no answer"),
+      `a client failed: ${error.message}`,
+    );
+    await this.timeline.sleep(300);
   }
 
   async declare(channel: ByteChannel, { name, autoDelete }: Line) {

@@ -1,12 +1,11 @@
 /** Turns a delivery from the old node into a publish for the new one. */
 
-import { reframe, replyToOffset, withMethod, withReplyTo } from "../../amqp/content.ts";
-import { frameEnd, PAYLOAD_OFFSET, readShort } from "../../amqp/frames.ts";
+import { FLAGS_OFFSET, reframe, replyToOffset, withMethod, withReplyTo } from "../../amqp/content.ts";
+import { frameEnd, readShort } from "../../amqp/frames.ts";
 import { shortStringAt } from "../../amqp/text.ts";
 import { tagReplyAddress } from "../../core/publish/reply-address.ts";
 import type { Command } from "../rabbit/byte-channel.ts";
 
-const PROPERTY_FLAGS_OFFSET = PAYLOAD_OFFSET + 12;
 const USER_ID_FLAG = 0x0010;
 
 export function republished(
@@ -33,5 +32,5 @@ export function republished(
 }
 
 export function hasUserId(message: Buffer): boolean {
-  return (readShort(message, frameEnd(message, 0) + PROPERTY_FLAGS_OFFSET) & USER_ID_FLAG) !== 0;
+  return (readShort(message, frameEnd(message, 0) + FLAGS_OFFSET) & USER_ID_FLAG) !== 0;
 }
