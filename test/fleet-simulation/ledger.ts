@@ -28,6 +28,7 @@ export class QueueFacts {
   readonly doomed = new Map<number, Removal>();
   readonly holders = new Map<number, Broker[]>();
   readonly received = new Set<number>();
+  readonly handedOutAtMs = new Map<number, number>();
 
   constructor(
     readonly name: string,
@@ -73,6 +74,7 @@ export class Ledger implements Witness {
 
   handedOut(_broker: Broker, name: string, message: Message) {
     const doomed = this.queues.get(name)?.doomed;
+    this.queues.get(name)?.handedOutAtMs.set(idOf(message), this.timeline.nowMs);
     // It left the queue before the answer, as it may on one RabbitMQ.
     if (doomed && !doomed.get(idOf(message))?.answer) doomed.delete(idOf(message));
   }
@@ -153,8 +155,10 @@ export class Ledger implements Witness {
       .get(id)
       ?.some((broker) => this.reach.hasLostDisk(broker, beganMs - 20_000));
     const copied = queue.holders.get(id)?.length !== 1;
+    // It was on its way to a consumer, and ready only because its node had died since.
+    const wasFetched = queue.handedOutAtMs.get(id)! < beganMs;
     this.timeline.check(
-      !answer?.byAll || restored || copied,
+      !answer?.byAll || restored || copied || wasFetched,
       `message ${id} was purged from ${name}, and ${proxy.name} delivered it`,
     );
   }

@@ -17,7 +17,15 @@ export type Row = readonly [table: string, key: string, entry: Entry];
 export function beats(entry: Entry, other: Entry | undefined): boolean {
   if (!other || entry.stamp !== other.stamp) return !other || entry.stamp > other.stamp;
   if (entry.removedAt !== undefined || other.removedAt !== undefined) return other.removedAt === undefined;
-  return entry.value !== other.value && JSON.stringify(entry.value) > JSON.stringify(other.value);
+  return entry.value !== other.value && textOf(entry) > textOf(other);
+}
+
+/** Each write compares every entry with each node's copy of it. */
+const texts = new WeakMap<Entry, string>();
+
+function textOf(entry: Entry): string {
+  if (!texts.has(entry)) texts.set(entry, JSON.stringify(entry.value));
+  return texts.get(entry)!;
 }
 
 export class Table<Value> {

@@ -43,7 +43,7 @@ export class Fencing {
 
   constructor(roster: Roster) {
     this.#roster = roster;
-    this.#apart = new Apart(roster.shared, roster.peers.self);
+    this.#apart = new Apart(roster.shared, roster.registry, roster.peers.self);
     roster.peers.answer<News>(TOPIC, async (news) => {
       this.#hear(news);
       await this.#withheld();
@@ -56,11 +56,12 @@ export class Fencing {
     return [...new Set([...this.#ownNodes(), ...this.#roster.registry.nodes()])];
   }
 
+  /** One that has not been read yet may hold a purge from the time when it was not heard. */
   heard(): string[] {
     const { lease } = this.#roster;
     return this.#roster
       .contacts()
-      .flatMap((contact) => (contact.id && lease.hears(contact) ? contact.id : []));
+      .flatMap((contact) => (contact.id && contact.informed && lease.hears(contact) ? contact.id : []));
   }
 
   /** Whether every proxy that is not apart already keeps publishes from the node, and will until this one says. */
