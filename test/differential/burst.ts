@@ -44,6 +44,8 @@ export function burst(program: Program, random: Random, from: ChannelView, keeps
     if (name === "channel.open") continue;
     // Behind a refused command, RabbitMQ closes the channel a second time over an empty name.
     if ("queue" in step.method && step.method.queue === "" && steps.length > 0) continue;
+    // RabbitMQ may not cancel a deleted queue's consumers if the queue is back before their channels have noticed.
+    if (name === "queue.declare" && steps.some(({ method }) => method.name === "queue.delete")) continue;
     if (view.running > 0 && racesWithDeliveries(step, view)) continue;
     strayed ||= strays;
     // Once groups move, any two publishes may go to different nodes, and one may pass an ack that waits for another.

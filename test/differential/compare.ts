@@ -20,6 +20,7 @@ import {
   REPLY_ADDRESS,
   type Step,
 } from "./program.ts";
+import { untilGone, wakeSuccessor } from "./quirks.ts";
 import { type Received, Session } from "./session.ts";
 
 const CLIENTS = 2;
@@ -255,14 +256,13 @@ export interface Options {
 export async function compare(
   seed: number,
   { steps, daring = 0, moves = false }: Options,
-  brokerPort: number,
-  warrenPort: number,
+  ports: { broker: number; warren: number; nodes: number[] },
   keys: Keys,
 ) {
   const random = new Random(seed);
   const isDaring = random.chance(daring) && !moves;
   const program = new Program(random, `s${seed}`, keys, moves);
-  const sides = [new Side(brokerPort), new Side(warrenPort)];
+  const sides = [new Side(ports.broker), new Side(ports.warren)];
   const [broker, warren] = sides;
   const both = (work: (side: Side) => Promise<unknown>) => Promise.all(sides.map(work));
   const transcript: string[] = [];
@@ -285,6 +285,8 @@ export async function compare(
       `client ${client} channel ${channel}: ${chosen.map(({ method }) => show(method)).join("\n  and at once: ")}`,
     );
     await both((side) => side.perform(client, channel, chosen).then(() => side.rest()));
+    if (!broker.sessions[client].open)
+      await Promise.all([ports.broker, ...ports.nodes].map((port) => untilGone(port, `s${seed}.own`)));
     if (chosen.length > 1) bursts++;
     // A commit, like a burst, may both bring deliveries and fail.
     const isSeveral = chosen.length > 1 || chosen[0].method.name === "tx.commit";
@@ -296,6 +298,8 @@ export async function compare(
       if (broker.text(race) === warren.text(race)) throw new Raced(race);
       if (Date.now() > deadlineMs)
         throw new Error(`RabbitMQ sent\n${broker.text()}\nWarren sent\n${warren.text()}`);
+      if (chosen.some(({ method }) => method.name === "basic.cancel"))
+        await wakeSuccessor(ports.broker, `s${seed}.single`);
       await both((side) => side.rest());
     }
     if (broker.lines.size > 0) transcript.push(broker.text());
@@ -349,6 +353,7 @@ export async function compareSeeds(seeds: readonly number[], options: Options) {
     ? startWarren({ nodes, ...RESTLESS.config }, { nodeArgs: RESTLESS.nodeArgs })
     : startWarren({ nodes }));
   const byNode = await keysByNode(warren, nodes);
+  const ports = { broker: broker.port, warren: warren.port, nodes: nodes.map(({ port }) => port) };
   const totals = {
     programs: seeds.length,
     raced: { queues: 0, close: 0 },
@@ -362,7 +367,7 @@ export async function compareSeeds(seeds: readonly number[], options: Options) {
     for (let seed = left.shift(); seed !== undefined; seed = left.shift()) {
       // The messages of two programs in three lie on another node than the home. A key would keep them from moving.
       const keys = { own: seed % 3 === 0 || options.moves ? undefined : byNode[seed % 3], byNode };
-      await compare(seed, options, broker.port, warren.port, keys).then(
+      await compare(seed, options, ports, keys).then(
         ({ compared, bursts, race }) => {
           totals.lines += compared;
           totals.bursts += bursts;

@@ -20,6 +20,8 @@ export interface ChannelView {
   sharesCredit?: boolean;
   /** Some of its tags may be of messages that take no ack. */
   usesNoAck?: boolean;
+  /** It has had one on a real queue. */
+  hasNoAckConsumer?: boolean;
   mode?: "confirm" | "tx";
   /** Warren routes at the commit, so nothing else may happen until then. */
   uncommitted?: boolean;
@@ -53,6 +55,8 @@ export function noteSent(view: ChannelView, { method, content }: Step) {
   if (method.name === "tx.select") view.mode = "tx";
   if (method.name === "basic.consume" && method.consumerTag) view.consumers.push(method.consumerTag);
   if (method.name === "basic.consume") view.running++;
+  if (method.name === "basic.consume" && method.noAck && method.queue !== REPLY_QUEUE)
+    view.hasNoAckConsumer = true;
   if (method.name === "basic.qos" && method.global && method.prefetchCount > 0) view.sharesCredit = true;
   if (method.name === "basic.cancel" && view.consumers.includes(method.consumerTag)) view.running--;
   if (method.name === "basic.cancel")
@@ -395,6 +399,16 @@ export class Program {
       [1.5, () => this.invalid()],
     ]);
     const method = make();
-    return this.moves && method.name.endsWith(".bind") ? this.next(view) : { method };
+    return this.moves && this.differsAfterMove(method, view) ? this.next(view) : { method };
+  }
+
+  /** A full global prefetch holds back a `no_ack` consumer on RabbitMQ, against the protocol, and only on its own node. */
+  private differsAfterMove(method: Method, view: ChannelView) {
+    if (method.name.endsWith(".bind")) return true;
+    if (this.movesBy === "gate") return false;
+    if (method.name === "basic.qos") return method.global && view.hasNoAckConsumer;
+    return (
+      method.name === "basic.consume" && method.noAck && method.queue !== REPLY_QUEUE && view.sharesCredit
+    );
   }
 }
