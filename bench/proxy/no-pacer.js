@@ -1,4 +1,4 @@
-// Loaded into the proxy that the benchmark compares with: it reads every link as soon as there is input.
-import { Pacer } from "../../dist/core/upstream/pacer.js";
+// Loaded into the proxy that the benchmark compares with: it reads every socket as soon as there is input.
+import { Pacer } from "../../dist/core/pacer.js";
 
-Pacer.prototype.restAfter = () => 0;
+Pacer.prototype.tick = () => {};

@@ -51,10 +51,12 @@ export function capToPartOfCore(pids: number[], parts: number) {
   const source = `
     const { pids, parts, stop } = require("node:worker_threads").workerData;
     for (const pid of pids) process.kill(pid, "SIGSTOP");
+    // Far apart, or one would share the cores with the burst of work that the last has just given the others.
+    const turns = new Map(pids.map((pid, index) => [Math.floor((index * parts) / pids.length), pid]));
     for (let slot = 0; !stop[0]; slot = (slot + 1) % parts) {
-      if (pids[slot]) process.kill(pids[slot], "SIGCONT");
+      if (turns.has(slot)) process.kill(turns.get(slot), "SIGCONT");
       Atomics.wait(stop, 0, 0, 5);
-      if (pids[slot]) process.kill(pids[slot], "SIGSTOP");
+      if (turns.has(slot)) process.kill(turns.get(slot), "SIGSTOP");
     }
     for (const pid of pids) process.kill(pid, "SIGCONT");`;
   const worker = new Worker(source, { eval: true, execArgv: [], workerData: { pids, parts, stop } });

@@ -14,3 +14,13 @@ export function passiveExchange(exchange: string): Method<"exchange.declare"> {
 
 /** A broker waits this long for a quorum queue's counts, and then says that it has no messages and no consumers. */
 export const QUORUM_COUNT_MS = 250;
+/** The broker's timer may run out a little early by the clock here. */
+const TIMER_MARGIN_MS = 10;
+
+/** False for an answer that a broker may have given without hearing from the queue. */
+export function isSureCount(
+  { messageCount, consumerCount }: Method<"queue.declare-ok">,
+  tookMs: number,
+): boolean {
+  return messageCount + consumerCount > 0 || tookMs < QUORUM_COUNT_MS - TIMER_MARGIN_MS;
+}

@@ -40,7 +40,7 @@ interface Assembly {
 const BASIC_CLASS = 60;
 const SMALLEST_HEADER_PAYLOAD = 14;
 /** A larger message grows with what arrives until `reserve` is called, so a header alone reserves little. */
-const FIRST_RESERVE_BYTES = 256 * 1024;
+const FIRST_RESERVE_BYTES = 128 * 1024;
 /** The body frames of the smallest `frame_max`. */
 const SMALLEST_BODY_FRAME = 4088;
 

@@ -1,6 +1,7 @@
 import type { Budget } from "./budget.ts";
 import type { Fences } from "./fences.ts";
 import type { Host, Settings } from "./host.ts";
+import type { Pacer } from "./pacer.ts";
 import type { Stats } from "./stats.ts";
 
 /** What every part of the core may know of its proxy. A part that needs more says so in an interface of its own. */
@@ -9,6 +10,7 @@ export interface Context {
   readonly settings: Settings;
   readonly budget: Budget;
   readonly stats: Stats;
+  readonly pacer: Pacer;
   readonly fences: Fences;
   /** The sum of all ticks. */
   readonly nowMs: number;

@@ -11,8 +11,6 @@ export interface Transport {
   backlogBytes(): number;
   pause(): void;
   resume(): void;
-  /** Leaves input unread for up to about this long, so that more of it comes at once. */
-  rest(mostMs: number): void;
   /** Closes once the backlog is written. */
   end(): void;
   destroy(): void;
@@ -57,6 +55,8 @@ export interface AcceptedChange {
   readonly home: string;
   /** The nodes that took it, the home among them. */
   readonly takers: readonly string[];
+  /** It is being made again, as the fleet asked. */
+  readonly isRepeat: boolean;
 }
 
 export interface Host {
@@ -77,6 +77,8 @@ export interface Host {
   shareStream(vhost: string, method: Buffer, done: () => void): void;
   /** Whether the node's copy of a queue lately had messages ready, by a count that needs no client's link. */
   hasReady?(node: string, vhost: string, queue: string): boolean;
+  /** Whether no other proxy serves the fleet, so that every client's publish passes through this one. */
+  isAlone?(): boolean;
   /**
    * True if the client may be answered at once. Otherwise `done` is called once the nodes that lack the change are
    * fenced, with false if it must be made again.

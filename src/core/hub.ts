@@ -15,7 +15,7 @@ import type { ClientHub } from "./client/needs.ts";
 import type { FleetView, StreamsView, Topology, Withheld } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
 import type { Steering } from "./layout.ts";
-import { SATURATED_MS, SATURATED_PUBLISHES } from "./limits.ts";
+import { Pacer } from "./pacer.ts";
 import { Streams } from "./publish/streams.ts";
 import { LinkPool } from "./upstream/link-pool.ts";
 import { Node } from "./upstream/node.ts";
@@ -44,6 +44,7 @@ export class Hub implements ClientHub {
   readonly elections: Elections = new Elections(this);
   readonly budget: Budget = new Budget(this);
   readonly stats = new Stats();
+  readonly pacer: Pacer = new Pacer(this);
   settings: Settings;
   rules: readonly Rule[];
   nodes: readonly Node[] = [];
@@ -61,7 +62,6 @@ export class Hub implements ClientHub {
   /** While there is no home: the nodes that were up when there last was one, and have kept running. */
   private survivors = new Set<Node>();
   private readonly shedder: Shedder = new Shedder(this);
-  private saturatedUntilMs = 0;
   private stop = { fromMs: 0, withinMs: 0 };
   private outage = { sinceMs: 0, text: "no node has been reached yet" };
 
@@ -88,13 +88,6 @@ export class Hub implements ClientHub {
 
   get heldBytes(): number {
     return this.budget.held.bytes;
-  }
-
-  get isSaturated(): boolean {
-    let unconfirmed = 0;
-    for (const node of this.nodes) unconfirmed += node.unconfirmed;
-    if (unconfirmed >= SATURATED_PUBLISHES) this.saturatedUntilMs = this.nowMs + SATURATED_MS;
-    return this.nowMs < this.saturatedUntilMs;
   }
 
   /** From RabbitMQ 4, a quorum queue's single active consumer gives way to one of higher priority. */
@@ -257,6 +250,7 @@ export class Hub implements ClientHub {
 
   tick(elapsedMs: number): void {
     this.nowMs += elapsedMs;
+    this.pacer.tick(elapsedMs);
     this.catalog.tick();
     this.destinations.tick();
     const hasGivenUp = this.outageMs > this.settings.holdForMs;

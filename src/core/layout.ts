@@ -17,6 +17,8 @@ export interface Gate {
   readonly queue?: string | undefined;
   readonly first: string;
   readonly shut: string;
+  /** The queue is being carried from `shut` and is not auto-delete, so no consumer needs a seat there. */
+  readonly isVacated?: boolean | undefined;
 }
 
 export interface VhostLayout {
@@ -67,6 +69,8 @@ export interface Steering {
   /** Except these, which consume an auto-delete queue without acks: they can neither leave nor be made to wait. */
   hasLooseConsumers(): boolean;
   isConsumed(queue: QueueName): boolean;
+  /** Whether a consumer keeps messages of the queue back from a node where it is shut, or may be given some to. */
+  isHeldBack(queue: QueueName): boolean;
   /** The unspread publishes since the last call. Counting begins with the first. */
   takeLoad(): RouteLoad[];
 }

@@ -56,8 +56,6 @@ export const SCOUT_STALL_MS = 1000;
 /** A nack of such a publish, this soon after the failure, is put down to it. */
 export const SCOUT_NACK_MS = 5000;
 export const SCOUT_PAUSE_MS = 200;
-/** A passive declare that counts nothing after this long has not reached its quorum queue's leader. */
-export const LEADER_ANSWER_MS = 240;
 /** After a broker falls silent, a lane that owes an answer is pinged, and given up once no election explains it. */
 export const STALL_PING_MS = 1000;
 export const STALL_MS = 10_000;
@@ -69,8 +67,11 @@ export const REMOVAL_WAIT_MS = 5000;
 
 /** For this long, `basic.get` takes a node's count on trust. Only another proxy can make it wrong meanwhile. */
 export const COUNT_FRESH_MS = 100;
-/** For the counts that were asked for ahead of need, after which the nodes are asked in the usual way. */
-export const CENSUS_MS = 200;
+/** After this many polls in a row that found nothing, a proxy with no peers asks the other nodes only this often. */
+export const EMPTY_POLLS = 8;
+export const EMPTY_FRESH_MS = 10;
+/** After this many answers within a tick, the next `basic.get` is likely to be right behind an ack. */
+export const FAST_POLLS = 20;
 /** How long `basic.get` waits for a handover to open a queue on the only node that has messages. */
 export const OPENING_WAIT_MS = 5000;
 
@@ -97,20 +98,12 @@ export const REFILL_MS = 500;
 export const ELECTION_MS = 1000;
 export const CLAIM_MS = 10_000;
 
-/** Unconfirmed publishes, over all nodes, from which the nodes count as saturated for `SATURATED_MS`. */
-export const SATURATED_PUBLISHES = 128;
-export const SATURATED_MS = 200;
-/** A link that brings this many messages within one rest is in bulk use, unless its reads are already large. */
-export const BULK_MESSAGES = 4;
-export const BULK_READ_BYTES = 128 * KiB;
-/** A consumer with a smaller prefetch than this waits in step with its link, which is then read at once. */
-export const DEEP_WINDOW = 64;
-export const URGENT_MS = 200;
-/** A link's rest grows until a read brings this many commands, which is well within any deep window. */
-export const BATCH_COMMANDS: number = DEEP_WINDOW / 2;
-export const LONGEST_REST_MS = 4;
-/** Past its first millisecond, a rest is at most one part in this many of the time that a confirm takes. */
-export const REST_SHARE = 10;
+/** The pacer's nap is at most one part in this many of any client's round trip, and must gather this many messages. */
+export const NAP_SHARE = 8;
+export const NAP_MESSAGES = 3;
+/** Gathering more than this saves nothing, and keeps the nodes waiting. */
+export const NAP_BYTES: number = 128 * KiB;
+export const LONGEST_NAP_MS = 4;
 
 /** Output that a client has not read, past which its links are not read either. */
 export const OUTPUT_BYTES = 1 * MiB;

@@ -29,13 +29,11 @@ export class Stats {
   /** From sending a publish to its confirm, sampled: one publish at a time on each lane. */
   readonly latencyCounts: number[] = [...LATENCY_BUCKETS_MS, Infinity].map(() => 0);
   latencySumMs = 0;
-  lastLatencyMs = 0;
 
   observeLatency(elapsedMs: number): void {
     let bucket = 0;
     while (bucket < LATENCY_BUCKETS_MS.length && elapsedMs > LATENCY_BUCKETS_MS[bucket]!) bucket++;
     this.latencyCounts[bucket]!++;
     this.latencySumMs += elapsedMs;
-    this.lastLatencyMs = elapsedMs;
   }
 }

@@ -222,10 +222,6 @@ export class Wire {
     else this.transport.resume();
   }
 
-  rest(mostMs: number): void {
-    if (mostMs > 0 && this.open && !this.paused) this.transport.rest(mostMs);
-  }
-
   /** Sends a heartbeat when one is due. Returns false once the peer has missed its own. */
   tick(nowMs: number): boolean {
     this.recount();

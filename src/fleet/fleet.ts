@@ -1,4 +1,5 @@
 import { isDeepStrictEqual } from "node:util";
+import { toText } from "../amqp/text.ts";
 import type { Config, NodeAddress, NodeConfig } from "../config/config.ts";
 import type { AcceptedChange } from "../core/host.ts";
 import { UserError } from "../support/errors.ts";
@@ -192,6 +193,11 @@ export class Fleet {
     });
   }
 
+  /** No other proxy may be serving clients. */
+  isAlone(): boolean {
+    return this.#roster.registry.others().length === 0;
+  }
+
   ready(): boolean {
     return this.#roster.home !== undefined;
   }
@@ -301,12 +307,17 @@ export class Fleet {
 
   /** The home's management API, for a write. */
   edit(request: Request): Promise<Edit> {
-    return beginEdit(this.#roster, this.#changes, () => this.#source(), request);
+    return beginEdit(this.#roster, this.#changes, this.#moves.purges, () => this.#source(), request);
   }
 
   /** As `Host.changed`. */
   changed(change: AcceptedChange): Promise<boolean> | undefined {
-    return this.#roster.lone ? undefined : this.#changes.accepted(change);
+    if (this.#roster.lone) return undefined;
+    const { vhost, method, isRepeat } = change;
+    const stands = this.#changes.accepted(change);
+    if (method.name !== "queue.purge" || isRepeat) return stands;
+    const again = this.#moves.purges.again({ vhost: toText(vhost), name: toText(method.queue) });
+    return again ? Promise.all([stands, again]).then(() => false) : stands;
   }
 
   #source(): Contact {

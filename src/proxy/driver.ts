@@ -45,6 +45,7 @@ export class Driver implements Host, Traffic {
   private readonly logger: Log;
   private readonly machine: Machine;
   private stopSuppressing: (() => void) | undefined;
+  private wokeAtMs = 0;
   private cancelTick: (() => void) | undefined;
 
   constructor(config: Config, log: Log, machine: Machine) {
@@ -112,9 +113,15 @@ export class Driver implements Host, Traffic {
 
   private readonly flush = (): void => this.hub.outbox.flush();
 
+  private readonly flushAndNap = (): void => {
+    this.flush();
+    this.machine.nap?.(this.wokeAtMs + this.hub.pacer.napMs - this.clockMs());
+    this.wokeAtMs = this.clockMs();
+  };
+
   /** Under load, after every socket that is ready has been read, so that each gets one write for all of it. */
   scheduleFlush(): void {
-    if (this.hub.isSaturated) this.machine.clock.after(0, this.flush);
+    if (this.hub.pacer.napMs > 0) this.machine.clock.after(0, this.flushAndNap);
     else this.machine.soon(this.flush);
   }
 
@@ -128,6 +135,10 @@ export class Driver implements Host, Traffic {
 
   hasReady(node: string, vhost: string, queue: string): boolean {
     return this.backlogs.hasReady(node, vhost, queue);
+  }
+
+  isAlone(): boolean {
+    return this.fleet.isAlone();
   }
 
   changed(change: AcceptedChange, done: (stands: boolean) => void): boolean {

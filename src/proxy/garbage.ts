@@ -11,20 +11,36 @@ const GARBAGE_BYTES = 12 * MiB;
 /** Collecting may take up one part in this many of the time. */
 const COST_SHARE = 5;
 
-let collect: (() => void) | undefined;
+/** Most of what is read is soon copied or done with. V8 would let 32 MiB of that lie, though it is cheap to collect. */
+const YOUNG_GARBAGE_BYTES = 2 * MiB;
+
+let gc: ((options?: { type: "minor" }) => void) | undefined;
+let isOver = false;
+let readBytes = 0;
 let keptBytes = 0;
 let restUntilMs = 0;
 
+function collect(options?: { type: "minor" }): void {
+  if (!gc) setFlagsFromString("--expose-gc");
+  gc ??= runInNewContext("gc") as NonNullable<typeof gc>;
+  if (options) gc(options);
+  else gc();
+}
+
+/** A socket has read this much into a buffer of its own. */
+export function noteRead(sizeBytes: number): void {
+  if (!isOver || (readBytes += sizeBytes) < YOUNG_GARBAGE_BYTES) return;
+  readBytes = 0;
+  collect({ type: "minor" });
+}
+
 export function collectIfOver(limitBytes: number): void {
   const beganMs = performance.now();
-  if (beganMs < restUntilMs || process.memoryUsage.rss() < limitBytes + EASY_BYTES) return;
+  isOver = process.memoryUsage.rss() >= limitBytes + EASY_BYTES;
+  if (!isOver || beganMs < restUntilMs) return;
   const { arrayBuffers } = process.memoryUsage();
   keptBytes = Math.min(keptBytes, arrayBuffers);
   if (arrayBuffers < keptBytes + GARBAGE_BYTES) return;
-  if (!collect) {
-    setFlagsFromString("--expose-gc");
-    collect = runInNewContext("gc") as () => void;
-  }
   const cpuBefore = process.cpuUsage();
   collect();
   const { user, system } = process.cpuUsage(cpuBefore);

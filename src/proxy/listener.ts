@@ -10,7 +10,7 @@ import { type Address, formatAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
 import { ONLY_PROCESS, type ProxyProcess } from "./processes/process.ts";
 import { readProxyHeader } from "./proxy-protocol.ts";
-import { SocketTransport } from "./sockets.ts";
+import { feed, SocketTransport } from "./sockets.ts";
 
 /** A flood of refusals makes one line for each cause in this time. */
 const LOG_INTERVAL_MS = 10_000;
@@ -132,7 +132,7 @@ export function admit(hub: Hub, socket: Socket, origin: Origin): Client {
   const transport = new SocketTransport(socket);
   const client = hub.accept(transport, origin);
   transport.bind(client);
-  socket.on("data", (chunk: Buffer) => client.receive(chunk));
+  feed(socket, client);
   return client;
 }
 

@@ -9,11 +9,15 @@ import type { Address } from "../support/address.ts";
 import { collectIfOver } from "./garbage.ts";
 import { connectLink } from "./sockets.ts";
 
+const NEVER_SET = new Int32Array(new SharedArrayBuffer(4));
+
 export interface Machine extends FleetHost {
   /** `client` is the address to announce in a PROXY header. */
   connectLink(address: NodeAddress, peer: Peer, client: Address | undefined): Transport;
   /** Runs it once the present work is done, before any more input is read. */
   soon(run: () => void): void;
+  /** Stops the whole process for that long, which may be less than a millisecond. */
+  nap?(ms: number): void;
   /** Does so only if resident memory is far past this limit. */
   collectGarbage?(limitBytes: number): void;
 }
@@ -23,6 +27,7 @@ export function realMachine(dialer: Dialer): Machine {
     ...SYSTEM,
     connectLink: (address, peer, client) => connectLink(address, peer, dialer, client),
     soon: (run) => process.nextTick(run),
+    nap: (ms) => ms > 0 && Atomics.wait(NEVER_SET, 0, 0, ms),
     collectGarbage: collectIfOver,
   };
 }

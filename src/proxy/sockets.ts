@@ -8,26 +8,22 @@ import type { Peer, Transport } from "../core/host.ts";
 import type { Address } from "../support/address.ts";
 import { messageOf } from "../support/errors.ts";
 import { announceOnConnect, proxyHeader } from "../support/proxy-header.ts";
+import { noteRead } from "./garbage.ts";
 
 /** Links keep nothing of what they read, so they all read into this. */
 const LINK_READ_BUFFER = Buffer.allocUnsafeSlow(256 * 1024);
 
-/** One timer wakes them all, so their output leaves in one flush. */
-let resting: SocketTransport[] = [];
-let alarm: { timer: NodeJS.Timeout; restMs: number } | undefined;
-
-function wakeResting(): void {
-  const transports = resting;
-  resting = [];
-  alarm = undefined;
-  for (const transport of transports) transport.endRest();
+export function feed(socket: Socket, peer: Peer): void {
+  socket.on("data", (chunk: Buffer) => {
+    peer.receive(chunk);
+    noteRead(chunk.length);
+  });
 }
 
 export class SocketTransport implements Transport {
   protected readonly socket: Socket;
   private peer: Peer | undefined;
   private awaitsDrain = false;
-  private paused = false;
 
   constructor(socket: Socket) {
     this.socket = socket;
@@ -56,25 +52,11 @@ export class SocketTransport implements Transport {
   }
 
   pause(): void {
-    this.paused = true;
     this.socket.pause();
   }
 
   resume(): void {
-    this.paused = false;
     this.socket.resume();
-  }
-
-  rest(mostMs: number): void {
-    this.socket.pause();
-    resting.push(this);
-    if (alarm && alarm.restMs <= mostMs) return;
-    clearTimeout(alarm?.timer);
-    alarm = { timer: setTimeout(wakeResting, mostMs), restMs: mostMs };
-  }
-
-  endRest(): void {
-    if (!this.paused) this.socket.resume();
   }
 
   end(): void {
@@ -118,7 +100,8 @@ export function connectLink(
     const tcp = connect({ host, port, noDelay: true });
     if (client) announceOnConnect(tcp, client);
     const secure = connectTls({ ...dialer.options(host), host, socket: tcp });
-    dialer.watch(secure.on("data", (chunk: Buffer) => peer.receive(chunk)));
+    feed(secure, peer);
+    dialer.watch(secure);
     return new LinkTransport(secure, tcp).bind(peer);
   }
   const callback = (length: number): boolean => {

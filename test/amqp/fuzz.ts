@@ -88,7 +88,6 @@ export function fuzz(firstSeed: number, runs: number) {
     backlogBytes: () => 0,
     pause() {},
     resume() {},
-    rest() {},
     end() {},
     destroy() {},
   };

@@ -1,6 +1,6 @@
 /** What only RabbitMQ 4.3 or an expiring token does, and what a shut queue does to its consumers. */
 
-import { describe, expect, test } from "vitest";
+import { describe, expect, test, vi } from "vitest";
 import { type Sketch, Stage } from "./stage.ts";
 
 const CONSUME: Sketch = { name: "basic.consume", queue: "q", consumerTag: "t" };
@@ -150,5 +150,53 @@ describe("a token", () => {
     client.send(0, RENEW);
     expect(stage.link("b").count("connection.open")).toBe(1);
     expect([stage.repairs, client.count("connection.close")]).toEqual([[], 0]);
+  });
+});
+
+test("one more consumer of a classic queue is seated without a look at the channel's others", () => {
+  const { stage, client } = withQueue();
+  stage.pass(2000);
+  for (let count = 0; count < 50; count++) client.send(1, { ...CONSUME, consumerTag: `t${count}` });
+  const looks = vi.spyOn(stage.hub, "isShut");
+  client.send(1, CONSUME);
+  stage.pass(100);
+  expect(stage.links.map((link) => link.count("basic.consume"))).toEqual([51, 51]);
+  expect(looks.mock.calls.length).toBeLessThan(10);
+});
+
+describe("a handover", () => {
+  const QUEUE = { vhost: "/", name: "q" };
+  const shutOnA = (stage: Stage, isVacated = false) => {
+    const gates = [{ queue: "q", first: "b", shut: "a", isVacated }];
+    const layout = { rest: {}, drains: [], vhosts: [{ name: "/", groups: [], gates }] };
+    stage.later(() => stage.hub.steering.setLayout(layout));
+  };
+
+  test("does not take a queue to be shut while a consumer's first seat there is unanswered", () => {
+    const { stage, client } = withQueue();
+    stage.pass(2000);
+    stage.link("a").intercept = ({ name }) => name === "basic.consume";
+    client.send(1, CONSUME);
+    shutOnA(stage);
+    expect(stage.hub.steering.isShutTight()).toBe(false);
+    stage.link("a").send(1, { name: "basic.consume-ok", consumerTag: "t" });
+    expect(stage.hub.steering.isShutTight()).toBe(true);
+  });
+
+  test("learns that a consumer of a queue which its proxy has not seen holds messages back", () => {
+    const stage = new Stage({ a: "up", b: "up" });
+    stage.connect().send(1, CONSUME);
+    expect(stage.hub.steering.isHeldBack(QUEUE)).toBe(false);
+    shutOnA(stage);
+    expect(stage.hub.steering.isHeldBack(QUEUE)).toBe(true);
+  });
+
+  test("keeps such a consumer off the node that its queue is being carried from", () => {
+    const stage = new Stage({ a: "up", b: "up" });
+    shutOnA(stage, true);
+    const client = stage.connect();
+    client.send(1, CONSUME);
+    expect(client.got.at(-1)).toMatchObject({ name: "basic.consume-ok" });
+    expect(["a", "b"].map((node) => stage.link(node).count("basic.consume"))).toEqual([0, 1]);
   });
 });

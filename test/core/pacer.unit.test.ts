@@ -1,20 +1,45 @@
 import { expect, test } from "vitest";
-import { Pacer } from "../../src/core/upstream/pacer.ts";
+import { Pace, Pacer } from "../../src/core/pacer.ts";
 
-function saturated() {
-  return { nowMs: 0, isSaturated: true, stats: { lastLatencyMs: 100 }, host: { clockMs: () => 0 } } as any;
+/** The nap after one tick with that many messages, in which `traffic` happened. */
+function napAfter(messages: number, traffic: (pacer: Pacer) => void) {
+  const hub = { nowMs: 0, stats: { published: messages / 2, delivered: messages / 2 } };
+  const pacer = new Pacer(hub);
+  traffic(pacer);
+  pacer.tick(100);
+  return pacer.napMs;
 }
 
-test("a link that brings a few messages at a time rests longer and longer, up to 4 ms", () => {
-  const [pacer, hub] = [new Pacer(), saturated()];
-  expect([1, 2, 3, 4, 5].map(() => pacer.restAfter(hub, 2, 0, 2000))).toEqual([0, 2, 3, 4, 4]);
+const confirms =
+  (...waitsMs: number[]) =>
+  (pacer: Pacer) =>
+    waitsMs.forEach((waitMs) => pacer.confirmed(new Pace(), waitMs));
+
+test("a nap is an eighth of the quickest publisher's wait, and at most 4 ms", () => {
+  expect(napAfter(2000, confirms(8, 200))).toBe(1);
+  expect(napAfter(2000, confirms(200))).toBe(4);
 });
 
-test("a link never rests while the nodes keep up, its reads are large, or its client waits in step", () => {
-  const [pacer, hub] = [new Pacer(), saturated()];
-  expect(pacer.restAfter({ ...hub, isSaturated: false }, 8, 0, 8000)).toBe(0);
-  expect(pacer.restAfter(hub, 8, 0, 200_000)).toBe(0);
-  pacer.hurry(hub);
-  expect(pacer.restAfter(hub, 8, 0, 8000)).toBe(0);
-  expect(pacer.restAfter({ ...hub, nowMs: 200 }, 8, 0, 8000)).toBeGreaterThan(0);
+test("one quick confirm among a publisher's slow ones does not end the naps", () => {
+  const pace = new Pace();
+  expect(napAfter(2000, (pacer) => [16, 16, 0].forEach((ms) => pacer.confirmed(pace, ms)))).toBe(1.75);
+});
+
+test("there is no nap that would gather only a message or two, and none without confirms", () => {
+  expect(napAfter(60, confirms(200))).toBe(0);
+  expect(napAfter(600, confirms(0.3))).toBe(0);
+  expect(napAfter(2000, () => {})).toBe(0);
+});
+
+test("a client that waits in step shortens the nap, and one that takes its time does not", () => {
+  const withConsumer = (deliveries: number, window: number) =>
+    napAfter(2000, (pacer) => {
+      const pace = new Pace();
+      confirms(200)(pacer);
+      for (let count = 0; count < deliveries; count++) pacer.arrived(pace, window);
+    });
+  expect(withConsumer(300, 1)).toBe(0);
+  expect(withConsumer(100, 8)).toBe(1);
+  expect(withConsumer(2, 1)).toBe(4);
+  expect(withConsumer(1000, Infinity)).toBe(4);
 });

@@ -62,7 +62,7 @@ export class Actor {
       const copy = Buffer.from(bytes);
       this.stage.later(() => reader.push(copy, copy.subarray(0, 8).equals(PROTOCOL_HEADER) ? 8 : 0));
     };
-    return { write, backlogBytes: () => 0, pause() {}, resume() {}, rest() {}, end() {}, destroy() {} };
+    return { write, backlogBytes: () => 0, pause() {}, resume() {}, end() {}, destroy() {} };
   }
 
   private take(channel: number, bytes: Buffer, start: number) {

@@ -7,6 +7,14 @@ test("16 seeds of drains, new nodes and balancing keep order, and lose nothing t
     for (const [key, count] of Object.entries(await simulateHandovers(seed, 60)))
       totals[key] = (totals[key] ?? 0) + count;
   }
-  for (const key of ["handovers", "carries", "balanced", "merged", "converted", "faultsInMidMove"])
+  for (const key of [
+    "handovers",
+    "carries",
+    "balanced",
+    "merged",
+    "converted",
+    "faultsInMidMove",
+    "purgesInMidCarry",
+  ])
     expect(totals[key], key).toBeGreaterThan(0);
 });

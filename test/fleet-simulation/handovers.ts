@@ -10,7 +10,7 @@ import { UserError } from "../../src/support/errors.ts";
 import { ADMIN, Broker, typeOf } from "./broker.ts";
 import { Line, Traffic } from "./lines.ts";
 import { Proxy } from "./proxy.ts";
-import { Timeline } from "./timeline.ts";
+import { type Process, Timeline } from "./timeline.ts";
 
 class Story {
   readonly counts = {
@@ -22,6 +22,7 @@ class Story {
     faultsInMidMove: 0,
     merged: 0,
     converted: 0,
+    purgesInMidCarry: 0,
   };
   private readonly brokers: Broker[];
   private readonly proxies: Proxy[];
@@ -30,6 +31,7 @@ class Story {
   private readonly balancing: boolean;
   private readonly growing: boolean;
   private readonly traffic: Traffic;
+  private readonly commanding = new Set<{ process: Process }>();
 
   constructor(
     private readonly timeline: Timeline,
@@ -105,10 +107,12 @@ class Story {
     for (let left = this.balancing ? 1 : 2 + this.random.below(3); left > 0; left--) {
       this.watch(this.command());
       if (this.faulty && this.random.chance(0.7)) await this.sufferInMidMove(500);
+      else if (!this.faulty && !this.balancing && this.random.chance(0.5)) await this.purgeInMidCarry();
       else await timeline.sleep(this.random.below(this.random.pick([10, 60, 400])));
       await timeline.sleep(this.random.below(this.random.pick([100, 2500])));
     }
 
+    await this.expect(() => [...this.commanding].every(({ process }) => process.dead), "every command ends");
     // Whatever came before, a drain with --move can be given and ends.
     await this.expect(() => this.isServing(), "the fleet heals");
     const { fleet } = this.random.pick(proxies);
@@ -221,20 +225,35 @@ class Story {
     return proxy.driver.hub.destinations.nodeFor("/", exchangeRoute(name), "destination")?.name;
   }
 
+  private isCarrying() {
+    return this.brokers.some(({ disk }) =>
+      [...disk.exchanges.keys()].some((name) => name.startsWith(MOVE_EXCHANGE_PREFIX)),
+    );
+  }
+
+  /** Purges a queue as its messages are fetched, which nothing but a carry does. */
+  private async purgeInMidCarry() {
+    const { timeline, brokers } = this;
+    const line = this.lines.find(({ consumer }) => consumer === "none");
+    if (!line) return;
+    const isFetched = () => brokers.some(({ disk }) => disk.queues.get(line.name)?.subscriptions.length);
+    await this.traffic.purge(line, async () => {
+      for (const endMs = timeline.nowMs + 500; !isFetched() && timeline.nowMs < endMs;)
+        await timeline.sleep(0.5);
+      this.counts.purgesInMidCarry += Number(isFetched());
+    });
+  }
+
   /** Strikes as soon as a queue is shut anew, publishes pause or messages are carried, or a moment after. */
   private async sufferInMidMove(withinMs: number) {
-    const { timeline, random, proxies, brokers } = this;
+    const { timeline, random, proxies } = this;
     const gates = () =>
       proxies.flatMap(({ driver }) =>
         driver.hub.destinations["table"].layout.vhosts.flatMap((each) => each.gates),
       ).length;
-    const isCarrying = () =>
-      brokers.some(({ disk }) =>
-        [...disk.exchanges.keys()].some((name) => name.startsWith(MOVE_EXCHANGE_PREFIX)),
-      );
     const isPausing = () => proxies.some(({ driver }) => driver.hub.destinations["hold"]);
     const [before, endMs] = [gates(), timeline.nowMs + withinMs];
-    const isMoving = () => gates() > before || isCarrying() || isPausing();
+    const isMoving = () => gates() > before || this.isCarrying() || isPausing();
     while (!isMoving() && timeline.nowMs < endMs) await timeline.sleep(4);
     await timeline.sleep(random.below(random.pick([1, 10, 60, 400])));
     this.counts.faultsInMidMove += Number(isMoving());
@@ -260,6 +279,8 @@ class Story {
     timeline.note(
       `OPERATOR at ${proxy.name}: ${undoes ? `undrain ${drained.name}` : `drain ${name} ${JSON.stringify(options)}`}`,
     );
+    const command = { process: proxy.process };
+    this.commanding.add(command);
     try {
       await (undoes
         ? fleet.undrain(drained.name, drained.draining ? undefined : "/")
@@ -268,6 +289,8 @@ class Story {
     } catch (error) {
       if (!(error instanceof UserError)) throw error;
       timeline.note(`REFUSED: ${error.message}`);
+    } finally {
+      this.commanding.delete(command);
     }
   }
 

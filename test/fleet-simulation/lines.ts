@@ -14,6 +14,8 @@ const COMMON = { ticket: 0, nowait: false, arguments: EMPTY };
 const LONGEST_PAUSE_MS = 1000;
 const KEYS = 5;
 
+const numberIn = (body: string) => Number(body.split(" ")[1]);
+
 /** One queue behind an exchange of the same name, with one publisher, and one consumer at a time. */
 export class Line {
   sent = 0;
@@ -35,8 +37,14 @@ export class Line {
     readonly autoDelete: boolean,
   ) {}
 
+  /** What was confirmed before a purge began must not come. Whatever was sent before its answer need not. */
+  readonly purged = new Set<string>();
+  mayLackBelow = 0;
+
   get isOwed() {
-    return [...this.confirmed].some((body) => !this.received.has(body));
+    return [...this.confirmed].some(
+      (body) => !this.received.has(body) && numberIn(body) >= this.mayLackBelow,
+    );
   }
 }
 
@@ -72,6 +80,18 @@ export class Traffic {
         source.targets.add(target);
       });
     }
+  }
+
+  /** Only for a line that nobody consumes yet, and that no other line's exchange routes to. */
+  async purge(line: Line, moment: () => Promise<void>) {
+    await this.session(async (channel) => {
+      await moment();
+      const before = [...line.confirmed];
+      this.timeline.note(`PURGE ${line.name}`);
+      await channel.call({ name: "queue.purge", ...COMMON, queue: line.name }, "queue.purge-ok");
+      for (const body of before) line.purged.add(body);
+      line.mayLackBelow = line.sent;
+    });
   }
 
   async session(work: (channel: ByteChannel) => Promise<unknown>) {
@@ -200,11 +220,12 @@ export class Traffic {
   }
 
   private received(line: Line, body: string) {
-    const [publisher, number] = [body.split(" ")[0], Number(body.split(" ")[1])];
+    const [publisher, number] = [body.split(" ")[0], numberIn(body)];
     const key = `${publisher} ${line.keyed ? number % KEYS : 0}`;
     const newest = line.newest.get(key) ?? -1;
     const isInOrder = number > newest || line.requeued.delete(body);
     this.timeline.check(this.faulty || isInOrder, `${line.name} gave ${body} after ${newest}`);
+    this.timeline.check(!line.purged.has(body), `${line.name} gave ${body}, which was purged`);
     line.newest.set(key, Math.max(number, newest));
     this.counts[line.received.has(body) ? "duplicated" : "messages"]++;
     line.received.add(body);

@@ -83,8 +83,6 @@ class End implements Transport {
     for (const work of unread) queueMicrotask(() => this.read(work));
   }
 
-  rest() {}
-
   end() {
     if (this.closed) return;
     this.closed = true;

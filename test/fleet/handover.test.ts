@@ -1,7 +1,9 @@
 import { afterEach, beforeAll, expect, test } from "vitest";
+import { callApi } from "../admin/management.ts";
 import {
   freshVhost,
   type Rabbit,
+  reservePort,
   runCli,
   startNodes,
   startWarren,
@@ -13,13 +15,15 @@ import { IN_ORDER, Sequence } from "./sequence.ts";
 
 let a: Rabbit, b: Rabbit, c: Rabbit;
 let first: Warren, second: Warren;
+let managementPort: number;
 /** A loaded machine must not make a node seem silent or slow. */
 const health = { downAfter: "20s", slowAfter: "20s" };
 
 beforeAll(async () => {
   [a, b, c] = await startNodes(3);
   first = await startWarren({ nodes: [a, b], health });
-  second = await startWarren({ nodes: [a, b], health });
+  managementPort = await reservePort();
+  second = await startWarren({ nodes: [a, b], health, managementListen: managementPort });
 });
 
 afterEach(async () => {
@@ -194,6 +198,22 @@ test("a consumer that arrives while its backlog is being carried gets it in orde
   expect(await draining).toMatchObject(done);
   expect(await idle.finish()).toEqual(IN_ORDER);
 });
+
+test.each(["AMQP", "managementListen"])(
+  "a purge over %s leaves nothing of a backlog that is being carried",
+  async (way) => {
+    const { vhost, into, setup, ready } = await newVhost();
+    await setup.assertQueue("idle");
+    await (await Sequence.open(into, { routingKey: "idle" })).send(20_000);
+    const onB = (await open(`${b.url}/${vhost}`)).channel;
+    const draining = cli(first, "drain", "a", "--vhost", vhost, "--move");
+    await until(async () => (await onB.checkQueue("idle")).messageCount > 0, { intervalMs: 5 });
+    if (way === "AMQP") await setup.purgeQueue("idle");
+    else expect((await callApi(managementPort, "DELETE", `/queues/${vhost}/idle/contents`)).status).toBe(204);
+    expect(await draining).toMatchObject(done);
+    expect([await ready(a, "idle"), await ready(b, "idle")]).toEqual([0, 0]);
+  },
+);
 
 test("a drain that cannot be is refused with the reason", async () => {
   const { vhost } = await newVhost();

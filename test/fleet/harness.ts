@@ -21,6 +21,7 @@ const NO_CLIENTS: Steering = {
   isShutTight: () => true,
   hasLooseConsumers: () => false,
   isConsumed: () => false,
+  isHeldBack: () => false,
   takeLoad: () => [],
 };
 

@@ -42,7 +42,6 @@ export class Endpoint implements Transport {
   }
 
   /** Delivery is late at random anyway. */
-  rest() {}
 
   end() {
     this.other.finished = true;

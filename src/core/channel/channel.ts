@@ -312,6 +312,7 @@ export class Channel implements LaneOwner {
   tick(): void {
     const { consumers, deliveries } = this;
     for (const consumer of deliveries.congested) returnStaleParked(consumer);
+    for (const lane of this.lanes.values()) lane.sendLateAck();
     consumers.tick();
     if (this.hub.nowMs >= this.answerByMs) this.answerClose();
     if (consumers.incomplete || !this.isIdle || this.order.isHolding || deliveries.suspects.isDeciding)

@@ -2,7 +2,7 @@ import { ARGUMENTS_OFFSET, frameEnd, writeLong } from "../../amqp/frames.ts";
 import { type Method, idOf } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { Delivery } from "../consume/deliveries.ts";
-import { CENSUS_MS, OPENING_WAIT_MS } from "../limits.ts";
+import { OPENING_WAIT_MS } from "../limits.ts";
 import { QueueId } from "../stamps/copy.ts";
 import { findStamp, removeStamp } from "../stamps/stamp.ts";
 import type { Call, Task } from "../upstream/call.ts";
@@ -64,9 +64,9 @@ function* nextLook({ hub, client }: Channel, queue: string): Task {
 }
 
 /**
- * Takes a message from one node. The others are asked only for the count, when theirs may have changed, and
- * always before the queue is called empty: another proxy may have published there. `shut` means that the only messages
- * lie on a node where a handover has yet to open the queue.
+ * Takes a message from one node. The others are asked only for the count, when theirs may have changed. Where
+ * another proxy may have published there, they are always asked before the queue is called empty. `shut` means that
+ * the only messages lie on a node where a handover has yet to open the queue.
  */
 function* take(channel: Channel, method: Method<"basic.get">, queue: string): Task<Taken | "empty" | "shut"> {
   const { hub, client } = channel;
@@ -93,8 +93,6 @@ function* take(channel: Channel, method: Method<"basic.get">, queue: string): Ta
   const isOpen = (node: Node): boolean => !hub.isShut(client.vhost, queue, node);
   // If the queue has gone, that node's refusal would have the publishes on its lane replayed.
   const turn = tally.turn && !channel.lanes.get(tally.turn)?.publishes.size ? tally.turn : undefined;
-  const census = tally.wasEmpty ? beginCensus(channel, queue) : undefined;
-  tally.wasEmpty = false;
   let source = turn && turn !== hub.home && isOpen(turn) ? yield* askNode(channel, turn, request) : undefined;
   if (!source?.message) {
     source = yield* blaming(
@@ -105,11 +103,10 @@ function* take(channel: Channel, method: Method<"basic.get">, queue: string): Ta
     );
   }
   const asked = source.lane.node;
-  if (census && source.reply?.name === "basic.get-empty" && (yield* findsNothing(channel, census, asked))) {
-    tally.wasEmpty = true;
-    return "empty";
-  }
   const nowMs = hub.host.clockMs();
+  const isStillEmpty = (node: Node): boolean => node === asked || tally.isStillEmpty(node, nowMs);
+  if (source.reply?.name === "basic.get-empty" && hub.nodes.every(isStillEmpty) && hub.host.isAlone?.())
+    return "empty";
   if (!holdsMessage(source) || hub.nodes.some((node) => node !== asked && !tally.isCurrent(node, nowMs))) {
     const holders = yield* countOthers(channel, asked, queue, tally);
     for (const node of tally.messagesOn(asked) > 0 ? [asked, ...holders] : holders) {
@@ -121,14 +118,14 @@ function* take(channel: Channel, method: Method<"basic.get">, queue: string): Ta
     const isNext = (node: Node): boolean =>
       tally.messagesOn(node) > 0 && hub.destinations.isShut(client.vhost, queue, node);
     if (hub.nodes.some(isNext)) return "shut";
-    tally.clear();
+    tally.foundNothing();
     return "empty";
   }
 
   const { nodes } = hub;
   const from = nodes.indexOf(source.lane.node);
   let total = hub.queues.parked(client.vhost, queue);
-  tally.turn = undefined;
+  tally.foundMessage();
   for (let step = 1; step <= nodes.length; step++) {
     const node = nodes[(from + step) % nodes.length]!;
     const messages = tally.messagesOn(node);
@@ -156,34 +153,4 @@ function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally
     if (messages > 0 || (call && enqueuing.includes(call.lane))) holders.push(node);
   }
   return holders;
-}
-
-/**
- * Asks the other nodes for their counts while the home is asked for a message, which saves an idle poller a round
- * trip. It goes on the side lanes, since the home has yet to say whether the client may ask. So it is only for a
- * channel with nothing on its way into a queue.
- */
-function beginCensus(channel: Channel, queue: string): Map<Node, Call> | undefined {
-  const { hub, client, order, lanes } = channel;
-  if (!order.allows() || [...lanes.values()].some((lane) => order.mayBeEnqueuing(lane))) return undefined;
-  const calls = new Map<Node, Call>();
-  const wake = (): void => client.links.wake();
-  for (const node of hub.nodes) {
-    const link = node === hub.home || !node.isAwaited ? undefined : client.links.usable(node);
-    const side = link?.blocked === undefined ? link?.sideLane() : undefined;
-    if (side) calls.set(node, side.call(passiveDeclare(queue), wake));
-  }
-  return calls;
-}
-
-/** Whether every other node has answered that it has no message. Anything else is left to `countOthers`. */
-function* findsNothing({ hub }: Channel, census: ReadonlyMap<Node, Call>, asked: Node): Task<boolean> {
-  const untilMs = hub.nowMs + CENSUS_MS;
-  for (const node of hub.nodes) {
-    if (node === asked || node.mode === "down") continue;
-    const call = census.get(node);
-    while (call && !call.done && hub.nowMs < untilMs) yield;
-    if (!call?.reply || messageCount(call) > 0) return false;
-  }
-  return true;
 }

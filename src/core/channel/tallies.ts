@@ -1,4 +1,4 @@
-import { CACHE_ENTRIES, COUNT_FRESH_MS } from "../limits.ts";
+import { CACHE_ENTRIES, COUNT_FRESH_MS, EMPTY_FRESH_MS, EMPTY_POLLS } from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
 
 interface Count {
@@ -12,30 +12,43 @@ interface Count {
 export class Tally {
   /** The node to try first, so that a busy home cannot starve the others. */
   turn: Node | undefined;
-  /** The last poll found nothing, so the next is likely to. */
-  wasEmpty = false;
-  private readonly counts = new Map<Node, Count>();
+  private counts = new Map<Node, Count>();
+  /** The polls in a row that found nothing, and the counts that the last of them went by. */
+  private empty: { readonly polls: number; readonly counts: ReadonlyMap<Node, Count> } | undefined;
 
   note(node: Node, count: Count): void {
     this.counts.set(node, count);
   }
 
-  clear(): void {
-    this.counts.clear();
+  foundNothing(): void {
+    this.empty = { polls: (this.empty?.polls ?? 0) + 1, counts: this.counts };
+    this.counts = new Map();
     this.turn = undefined;
-    this.wasEmpty = true;
+  }
+
+  foundMessage(): void {
+    this.empty = this.turn = undefined;
   }
 
   messagesOn(node: Node): number {
     return node.mode === "down" ? 0 : (this.counts.get(node)?.messages ?? 0);
   }
 
-  /** It was counted a moment ago, and this proxy has done nothing there since that could change the count. */
   isCurrent(node: Node, nowMs: number): boolean {
-    if (node.mode === "down") return true;
-    const count = this.counts.get(node);
-    return count !== undefined && count.changes === node.changes && nowMs - count.atMs < COUNT_FRESH_MS;
+    return node.mode === "down" || stands(this.counts.get(node), node, nowMs - COUNT_FRESH_MS);
   }
+
+  /** Only for a queue that is polled without a pause, so that what bypasses Warren is found a moment later. */
+  isStillEmpty(node: Node, nowMs: number): boolean {
+    if (!this.empty || this.empty.polls < EMPTY_POLLS) return false;
+    const count = this.empty.counts.get(node);
+    return node.mode === "down" || (count?.messages === 0 && stands(count, node, nowMs - EMPTY_FRESH_MS));
+  }
+}
+
+/** It was taken after that time, and this proxy has done nothing on the node since that could change it. */
+function stands(count: Count | undefined, node: Node, afterMs: number): boolean {
+  return count !== undefined && count.changes === node.changes && count.atMs > afterMs;
 }
 
 export class Tallies {

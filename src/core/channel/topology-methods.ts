@@ -1,7 +1,7 @@
 /** Declares, binds, purges and deletes: the home first, then every other node. */
 
 import { type Method, idOf } from "../../amqp/methods.ts";
-import { passiveDeclare, QUORUM_COUNT_MS } from "../../amqp/passive.ts";
+import { isSureCount, passiveDeclare } from "../../amqp/passive.ts";
 import { Refusal, reason, refuse } from "../../amqp/refusal.ts";
 import { dropsConditions } from "../../translation/methods.ts";
 import { askAside, askHome, askNode, askOthers } from "./ask.ts";
@@ -45,7 +45,7 @@ function* change(
   channel: Channel,
   method: Method,
   onOthers: Method = method,
-  applied?: () => void,
+  applied?: (calls: readonly Call[]) => void,
 ): Task<Call[]> {
   const { hub, client } = channel;
   const wake = (): void => client.links.wake();
@@ -57,7 +57,7 @@ function* change(
     client.accepted(method);
     const calls = [home, ...(yield* askOthers(channel, home.lane.node, onOthers, life === "exclusive"))];
     first ??= calls;
-    applied?.();
+    applied?.(calls);
     if ("passive" in method && method.passive) break;
     const takers = calls.map(({ lane }) => lane.node.name);
     stands = undefined;
@@ -65,13 +65,8 @@ function* change(
       stands = result;
       wake();
     };
-    if (
-      hub.host.changed(
-        { vhost: client.vhost, method: onOthers, life, home: home.lane.node.name, takers },
-        done,
-      )
-    )
-      break;
+    const made = { vhost: client.vhost, method: onOthers, life, home: home.lane.node.name, takers };
+    if (hub.host.changed({ ...made, isRepeat: calls !== first }, done)) break;
     while (stands === undefined) yield;
   } while (!stands);
   yield* hub.streams.share(client.vhost, method, wake);
@@ -84,10 +79,11 @@ function* remove(
   method: Method & { queue: string },
   onOthers: Method = method,
 ): Task<number> {
-  let parked = 0;
-  const purgeParked = (): void =>
-    void (parked += channel.hub.queues.purgeParked(channel.client.vhost, method.queue));
-  return totalMessages(yield* change(channel, method, onOthers, purgeParked)) + parked;
+  let removed = 0;
+  yield* change(channel, method, onOthers, (calls) => {
+    removed += totalMessages(calls) + channel.hub.queues.purgeParked(channel.client.vhost, method.queue);
+  });
+  return removed;
 }
 
 /** A passive declare that may fail harmlessly. A round trip on the channel's own lane keeps it in order. */
@@ -102,8 +98,8 @@ function* inspectSurely(channel: Channel, node: Node, queue: string): Task<Call 
   for (let tries = 0; tries < COUNT_TRIES; tries++) {
     const askedAtMs = host.clockMs();
     const call = yield* inspect(channel, node, queue);
-    const isBlank = call?.reply && messageCount(call) + consumerCount(call) === 0;
-    if (!isBlank || host.clockMs() - askedAtMs < QUORUM_COUNT_MS) return call;
+    if (call?.reply?.name !== "queue.declare-ok" || isSureCount(call.reply, host.clockMs() - askedAtMs))
+      return call;
   }
   return undefined;
 }

@@ -161,6 +161,7 @@ export class Client implements Peer, CommandSink {
   receive(chunk: Buffer): void {
     if (!this.closing.readable) return;
     this.wire.heard = true;
+    this.hub.pacer.readBytes += chunk.length;
     try {
       this.reader.push(chunk, this.handshake?.stage === "header" ? this.handshake.readHeader(chunk) : 0);
       this.account.endRead();

@@ -36,7 +36,7 @@ export class ClientSteering implements Steering {
     const awaited = this.lanes(vhosts, nodes).flatMap<{ channel: Channel; call?: Call }>(
       ({ channel, lane }) => {
         // A link under an alarm answers nothing, though it still delivers.
-        if (channel.consumers.byTag.size === 0 || lane.link.blocked !== undefined) return [];
+        if (channel.consumers.all.length === 0 || lane.link.blocked !== undefined) return [];
         // An earlier round trip proves nothing about later deliveries, and another would only queue up behind it.
         if (this.roundTrips.get(lane)?.done === false) return [{ channel }];
         const call = lane.call({ name: "channel.flow", active: true });
@@ -48,7 +48,7 @@ export class ClientSteering implements Steering {
       awaited
         .filter(({ call }) => !call?.done)
         .flatMap(({ channel: { client, consumers } }) =>
-          Array.from(consumers.byTag.values(), ({ queue }) => ({
+          consumers.all.map(({ queue }) => ({
             vhost: toText(client.vhost),
             name: toText(queue),
           })),
@@ -68,7 +68,7 @@ export class ClientSteering implements Steering {
     const { clients, destinations } = this.hub;
     return [...clients].flatMap((client) =>
       [...client.channels]
-        .flatMap(({ consumers }) => [...consumers.byTag.values()])
+        .flatMap(({ consumers }) => consumers.all)
         .flatMap(({ places }) => [...places.values()])
         .filter(
           ({ consumer, node, seat, holdsBack }) =>
@@ -79,6 +79,15 @@ export class ClientSteering implements Steering {
 
   isConsumed({ vhost, name }: QueueName): boolean {
     return this.hub.queues.consumersOf(fromText(vhost), fromText(name)).length > 0;
+  }
+
+  isHeldBack({ vhost, name }: QueueName): boolean {
+    return this.hub.queues
+      .consumersOf(fromText(vhost), fromText(name))
+      .some(
+        ({ heldBack, places }) =>
+          heldBack.length > 0 || [...places.values()].some(({ seat, holdsBack }) => seat && holdsBack),
+      );
   }
 
   takeLoad(): RouteLoad[] {

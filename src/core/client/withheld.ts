@@ -15,7 +15,7 @@ export function handsOutWithheld(clients: Iterable<Client>, fences: Fences, node
   for (const client of clients) {
     const isWithheld = ({ queue }: Consumer): boolean => fences.withholds(node.name, client.vhost, queue);
     for (const { consumers, deliveries } of client.channels) {
-      for (const consumer of [...consumers.byTag.values()].filter(isWithheld)) {
+      for (const consumer of consumers.all.filter(isWithheld)) {
         if ([...consumer.seats].some(({ lane }) => lane.node === node)) found = true;
         else found = deliveries.unpark(consumer, "requeue", ({ lane }) => lane.node === node) > 0 || found;
       }

@@ -77,6 +77,8 @@ export class Consumer {
   isRationed = false;
   /** A node has accepted it. Until then a refusal is the client's answer. */
   isProven = false;
+  /** The places that have a seat. */
+  seatCount = 0;
   hasLeftSeat = false;
   hasDelivered = false;
   /** Set if its queue is a stream. */

@@ -38,11 +38,16 @@ export class Consumers {
     return seats;
   }
 
+  /** With the one that is starting, which may have a seat already. */
+  get all(): Consumer[] {
+    return [...this.byTag.values(), ...(this.starting ? [this.starting] : [])];
+  }
+
   begin(consumer: Consumer): void {
     this.starting = consumer;
     this.plan.add(consumer);
     this.channel.hub.elections.settle(consumer);
-    this.reconcile();
+    if (this.plan.isStale) this.reconcile();
   }
 
   /** Adopts a consumer that the client has been told of. */
@@ -52,7 +57,8 @@ export class Consumers {
     this.byTag.set(consumer.tag, consumer);
     if (consumer.takesReplies) this.replies = consumer;
     hub.queues.add(client.vhost, consumer, hub);
-    this.reconcile();
+    if (this.incomplete || this.plan.isStale || consumer.isCounted || consumer.isRationed) this.reconcile();
+    else this.fitAll([consumer]);
     this.watch(consumer);
   }
 
@@ -91,8 +97,14 @@ export class Consumers {
   }
 
   reconcile(): void {
+    this.awaitsCredit = false;
+    this.fitAll([...this.byTag.values()]);
+  }
+
+  /** The consumers that are left out must be seated as the plan wants them. */
+  private fitAll(consumers: readonly Consumer[]): void {
     const { hub } = this.channel;
-    const active = [...this.byTag.values()].filter(({ state }) => state === "active");
+    const active = consumers.filter(({ state }) => state === "active");
     const lanes: Lane[] = [];
     let lacksLane = false;
     for (const node of this.isRunning && active.length > 0 ? hub.nodes : []) {
@@ -102,7 +114,6 @@ export class Consumers {
     }
     if (this.isRunning) this.plan.update();
     this.incomplete = lacksLane;
-    this.awaitsCredit = false;
     for (const consumer of active) {
       for (const lane of lanes) this.fit(consumer.place(lane.node), lane);
       this.channel.deliveries.releaseHeldBack(consumer);
@@ -193,7 +204,7 @@ export class Consumers {
     const call = new Seat(place, seats, tag, share, hub.nowMs).start(({ reply, refusal, decisive }) => {
       if (reply) {
         place.failure = undefined;
-        this.incomplete ||= !consumer.isProven;
+        this.incomplete ||= !consumer.isProven && consumer !== this.starting;
         consumer.isProven = true;
       } else if (refusal && decisive) {
         // While the client waits for the answer, the method itself reports it.
@@ -280,7 +291,7 @@ export class Consumers {
   }
 
   endAll(): void {
-    for (const consumer of [...this.byTag.values(), ...(this.starting ? [this.starting] : [])]) {
+    for (const consumer of this.all) {
       this.stop(consumer);
       this.end(consumer);
     }
@@ -309,6 +320,7 @@ export class Consumers {
     if (consumer.isPinned && consumer.unacked > 0)
       this.incomplete ||= consumer.seats.some((seat) => this.plan.hasOutgrown(seat));
     if (consumer.isPinned || consumer.state !== "active") return;
+    if (!consumer.isCounted && !consumer.isRationed && consumer.seatCount === lanes.size) return;
     for (const [node, lane] of lanes) {
       const place = consumer.place(node);
       this.incomplete ||= this.plan.needsRenewal(place);

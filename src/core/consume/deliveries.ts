@@ -14,7 +14,7 @@ import type { ConsumingChannel } from "./needs.ts";
 import type { Consumer, Place } from "./consumer.ts";
 import type { Seat } from "./seat.ts";
 import type { Lane } from "../upstream/lane.ts";
-import { DEEP_WINDOW, HELD_BACK_MESSAGES, PARKED_OVERHEAD_BYTES } from "../limits.ts";
+import { HELD_BACK_MESSAGES, PARKED_OVERHEAD_BYTES } from "../limits.ts";
 import { REPLY_PREFIX, tagReplyAddress } from "../publish/reply-address.ts";
 import type { Copy } from "../stamps/copy.ts";
 import { findStamp, removeStamp } from "../stamps/stamp.ts";
@@ -93,7 +93,7 @@ export class Deliveries {
     place.deliveredAtMs = hub.nowMs;
     consumer.hasDelivered = true;
     const window = Math.min(seat.share || Infinity, this.globalPrefetch || Infinity);
-    if (consumer.takesReplies || (!consumer.noAck && window < DEEP_WINDOW)) lane.link.hurry();
+    if (!consumer.noAck) hub.pacer.arrived(seat.pace, window);
     const tagOffset = ARGUMENTS_OFFSET + 1 + seat.tag.length;
     const stamp = findStamp(bytes, start);
     const copy =

@@ -5,6 +5,7 @@ import type { CloseReason } from "../../amqp/refusal.ts";
 import type { Account } from "../budget.ts";
 import type { Context } from "../context.ts";
 import type { Catalog } from "../publish/catalog.ts";
+import type { Destinations } from "../publish/destinations.ts";
 import type { Streams } from "../publish/streams.ts";
 import type { Copies } from "../stamps/copies.ts";
 import type { Lane } from "../upstream/lane.ts";
@@ -20,6 +21,7 @@ export interface ConsumeHub extends Context, Nodes {
   readonly catalog: Catalog;
   readonly streams: Streams;
   readonly copies: Copies;
+  readonly destinations: Destinations;
   readonly queues: QueueIndex;
   readonly elections: Elections;
   /** No consumer may be handed a message of this queue from this node. */

@@ -11,7 +11,7 @@ import type { Seat } from "./seat.ts";
  *
  * | The consumer                                        | Its seats                                     |
  * | --------------------------------------------------- | --------------------------------------------- |
- * | Of an auto-delete queue, or one not yet known       | On every node, always                         |
+ * | Of an auto-delete queue, or one not yet known       | On every node, unless it is being carried     |
  * | Standing by, or where its queue is shut             | None                                          |
  * | Of a stream                                         | On the node that has it                       |
  * | Of a quorum queue, or under a global limit of ours  | Where `Rations` says                          |
@@ -40,9 +40,11 @@ export class Plan {
   }
 
   add(consumer: Consumer): void {
+    const { isStale } = this;
     this.consumers.add(consumer);
     this.classify(consumer);
-    this.isStale = true;
+    // Any other takes nothing from the channel's consumers, of which there may be thousands.
+    this.isStale = isStale || consumer.isCounted || this.channel.deliveries.globalPrefetch > 0;
   }
 
   remove(consumer: Consumer): void {
@@ -129,8 +131,9 @@ export class Plan {
     return consumer.state === "active" && !consumer.isRationed && this.wantsSeat(consumer.place(node));
   }
 
-  wantsSeat({ consumer, node, ration, sitsOut }: Place): boolean {
-    if (consumer.isPinned) return true;
+  wantsSeat(place: Place): boolean {
+    const { consumer, node, ration, sitsOut } = place;
+    if (consumer.isPinned) return !this.isVacated(place);
     if (consumer.role !== "serving" || !consumer.mayUse(node) || sitsOut) return false;
     if (consumer.isRationed) return ration > 0;
     // One refusal is enough for a consumer that no node has accepted yet.
@@ -138,9 +141,13 @@ export class Plan {
     return consumer.isProven || node === home || !home || !consumer.mayUse(home);
   }
 
+  private isVacated({ consumer, node }: Place): boolean {
+    const { hub, client } = this.channel;
+    return hub.destinations.isVacated(client.vhost, consumer.queue, node);
+  }
+
   /** Where a new consumer should ask to be accepted. Undefined if it is to have no seat for now. */
   firstPlace(consumer: Consumer, home: Node): Place | undefined {
-    if (consumer.isPinned) return consumer.place(home);
     return [home, ...this.channel.lanes.keys()]
       .map((node) => consumer.place(node))
       .find((place) => this.wantsSeat(place) && this.shareFor(place) !== undefined);
@@ -181,7 +188,7 @@ export class Plan {
     const { hub, client } = this.channel;
     const dueMs = (hub.catalog.queue(client.vhost, consumer.queue)?.expiresMs ?? Infinity) / 3;
     if (dueMs === Infinity || hub.nowMs - place.vacatedAtMs < dueMs) return false;
-    if (place.left.some((seat) => seat.lingers)) return false;
+    if (place.left.some((seat) => seat.lingers) || this.isVacated(place)) return false;
     const isEmpty = hub.queues.lookout(client.vhost, consumer.queue)?.on(node)?.isEmpty;
     return isEmpty || hub.host.clockMs() - consumer.startedAtMs >= dueMs;
   }

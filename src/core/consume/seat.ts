@@ -1,6 +1,7 @@
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { holdsAt, shortStringAt } from "../../amqp/text.ts";
 import { FILL_MS, QUIET_MS } from "../limits.ts";
+import { Pace } from "../pacer.ts";
 import type { Call } from "../upstream/call.ts";
 import type { Lane, Source } from "../upstream/lane.ts";
 import type { Place } from "./consumer.ts";
@@ -15,6 +16,7 @@ export class Seat implements Source {
   /** Its prefetch on the node; 0 for none. */
   readonly share: number;
   readonly takenAtMs: number;
+  readonly pace: Pace = new Pace();
   /** `filling`: it is about to be cancelled, and gets no more credit. */
   state: "starting" | "live" | "filling" | "cancelling" | "gone" = "starting";
   /** Deliveries that the node has not been told about, each of which takes up its credit there. */
@@ -35,6 +37,7 @@ export class Seat implements Source {
     this.tag = tag;
     this.share = share;
     this.takenAtMs = nowMs;
+    if (!place.seat) place.consumer.seatCount++;
     place.seat = this;
     seats.set(tag, this);
   }
@@ -111,7 +114,10 @@ export class Seat implements Source {
     if (this.state === "gone") return;
     this.state = "gone";
     this.seats.forget(this);
-    if (this.place.seat === this) this.place.seat = undefined;
+    if (this.place.seat === this) {
+      this.place.seat = undefined;
+      this.place.consumer.seatCount--;
+    }
     this.place.vacatedAtMs = this.place.consumer.channel.hub.nowMs;
     this.place.left = [...this.place.left, this].filter((seat) => seat.lingers);
     this.place.consumer.channel.consumers.incomplete = true;

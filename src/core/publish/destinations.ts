@@ -143,6 +143,11 @@ export class Destinations {
     return this.gateOf(vhost, queue)?.shut === node.id && this.firstNode(vhost, queue) !== undefined;
   }
 
+  /** Whether a consumer that would keep a seat on a shut node, and hold back what it got, must take none on this one. */
+  isVacated(vhost: string, queue: string, node: Node): boolean {
+    return this.gateOf(vhost, queue)?.isVacated === true && this.isShut(vhost, queue, node);
+  }
+
   count(vhost: string, route: string): void {
     if (!this.load) return;
     const known = this.load.get(vhost)?.get(route);

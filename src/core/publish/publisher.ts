@@ -188,8 +188,10 @@ export class Publisher {
       lane.node.unconfirmed--;
       this.settle(publish, accepted);
       if (next === lane.timedSequence) {
-        const { stats, host } = this.hub;
-        stats.observeLatency(host.clockMs() - lane.timedAtMs);
+        const { stats, pacer, host } = this.hub;
+        const tookMs = host.clockMs() - lane.timedAtMs;
+        stats.observeLatency(tookMs);
+        pacer.confirmed(lane.pace, tookMs);
         lane.timedSequence = 0;
       }
     }

@@ -15,6 +15,8 @@ import type { Node } from "./node.ts";
 import type { Publish } from "./publish.ts";
 import type { Scout } from "./scout.ts";
 import { type Stamper, roomForStamp } from "../stamps/stamp.ts";
+import { FAST_POLLS } from "../limits.ts";
+import { Pace } from "../pacer.ts";
 import { SequenceMap } from "../sequence-map.ts";
 import type { Disposition } from "../wire.ts";
 
@@ -56,6 +58,7 @@ export class Lane {
   /** The publish whose latency is being measured, and when it was sent. */
   timedSequence = 0;
   timedAtMs = 0;
+  readonly pace: Pace = new Pace();
   /** The node is being asked whether another consumer could take what is parked from here. */
   checkingParked = false;
   /** The number that its next publish gets. */
@@ -70,6 +73,8 @@ export class Lane {
   private owner: LaneOwner | undefined;
   private calls: Call[] = [];
   private withheld: number[] = [];
+  /** The ack of a message that `basic.get` took. It frees no credit, so it can go with the next command, or tick. */
+  private lateAck: number | undefined;
   private prefetch = 0;
   private globalPrefetch = 0;
 
@@ -90,6 +95,7 @@ export class Lane {
     this.onlyPublished = false;
     this.calls.push(call);
     this.scout?.called(call);
+    this.sendLateAck();
     this.mustStay ||= method.name === "basic.consume" && (method.noAck || method.exclusive);
     // A cancel is what the acks were waiting for. Any other method might be refused, which would void them.
     if (method.name !== "basic.cancel") this.sendWithheld();
@@ -113,6 +119,7 @@ export class Lane {
   /** Returns the publish's sequence number here. */
   publish(publish: Publish, clientFrameMax: number, stamper: Stamper | undefined, vhostHash: number): number {
     const { wire, frameMax } = this.link;
+    this.sendLateAck();
     if (this.nextSequence === 1) wire.method(this.number, { name: "confirm.select", nowait: true });
     let { bytes, start, end } = publish;
     if (frameMax < clientFrameMax) {
@@ -136,8 +143,22 @@ export class Lane {
   /** On a lane that has gone this does nothing: the node has requeued the message. */
   settle(tag: number, disposition: Disposition): void {
     if (this.state !== "open") return;
-    if (disposition === "ack" && this.deliveries.get(tag)?.source?.withholdsAcks) this.withheld.push(tag);
+    this.sendLateAck();
+    const source = this.deliveries.get(tag)?.source;
+    if (disposition === "ack" && source?.withholdsAcks) this.withheld.push(tag);
+    else if (disposition === "ack" && !source && this.isPolledFast) this.lateAck = tag;
     else this.sendSettlement(tag, disposition);
+  }
+
+  /** A node counts what was got against a global prefetch. */
+  private get isPolledFast(): boolean {
+    return this.pace.turns >= FAST_POLLS && this.globalPrefetch === 0;
+  }
+
+  sendLateAck(): void {
+    const tag = this.lateAck;
+    this.lateAck = undefined;
+    if (tag !== undefined && this.state === "open") this.sendSettlement(tag, "ack");
   }
 
   private sendWithheld(): void {
@@ -175,6 +196,7 @@ export class Lane {
   /** The owner hears of nothing more, but is woken at the end if it asks. */
   close(waiter?: LaneOwner): void {
     if (this.state !== "open") return;
+    this.sendLateAck();
     this.sendWithheld();
     this.state = "closing";
     this.owner = waiter;
@@ -224,7 +246,7 @@ export class Lane {
     const index = this.calls.findIndex((each) => each.isAnsweredBy(method));
     const call = index < 0 ? undefined : this.calls.splice(index, 1)[0];
     if (!call) throw new Error(`node ${this.node.name} sent ${method.name}, which answers nothing`);
-    this.link.hurry();
+    this.link.answered(this);
     this.taken = Math.max(this.taken, call.nextSequence - 1);
     if (method.name === "queue.purge-ok" || method.name === "queue.delete-ok") this.node.changes++;
     call.reply = method;

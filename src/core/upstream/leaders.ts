@@ -1,6 +1,5 @@
-import { passiveDeclare } from "../../amqp/passive.ts";
+import { isSureCount, passiveDeclare } from "../../amqp/passive.ts";
 import type { Context } from "../context.ts";
-import { LEADER_ANSWER_MS } from "../limits.ts";
 import type { Lane, LaneOwner } from "./lane.ts";
 
 interface AskingLink {
@@ -41,9 +40,9 @@ export class Leaders {
     const askedAtMs = hub.host.clockMs();
     queues.set(queue, lane ? "asked" : "answers");
     lane?.call(passiveDeclare(queue), ({ reply, refusal }) => {
-      const isBlank = reply?.name === "queue.declare-ok" && reply.messageCount + reply.consumerCount === 0;
-      const isLate = hub.host.clockMs() - askedAtMs >= LEADER_ANSWER_MS;
-      if (refusal || (reply && !(isBlank && isLate))) queues.set(queue, "answers");
+      const tookMs = hub.host.clockMs() - askedAtMs;
+      if (refusal || (reply?.name === "queue.declare-ok" && isSureCount(reply, tookMs)))
+        queues.set(queue, "answers");
       else queues.delete(queue);
       lane.close({ wake: () => link.owner.wake() });
     });

@@ -3,6 +3,7 @@ import { type Method, type MethodName, decodeMethod, encodeMethod, idOf } from "
 import { CommandReader, type CommandSink } from "../../amqp/reader.ts";
 import { type CloseReason, NORMAL_CLOSE, Refusal, reason } from "../../amqp/refusal.ts";
 import { translateMethod } from "../../translation/methods.ts";
+import type { Context } from "../context.ts";
 import type { Origin, Peer } from "../host.ts";
 import { isAtLeast } from "../../translation/dialect.ts";
 import { Intake } from "../budget.ts";
@@ -22,12 +23,11 @@ import {
   STALL_MS,
 } from "../limits.ts";
 import type { Node } from "./node.ts";
-import { Pacer, type PacerHub } from "./pacer.ts";
 import { Scout } from "./scout.ts";
 import { mayBlockLink, Stalls } from "./stalls.ts";
 import { type Outbox, Wire } from "../wire.ts";
 
-export interface LinkHub extends PacerHub {
+export interface LinkHub extends Context {
   readonly outbox: Outbox;
   readonly home: Node | undefined;
   /** The home's, as last seen. */
@@ -98,9 +98,6 @@ export class Link implements Peer, CommandSink {
   loginAtMs = 0;
   private readonly hub: LinkHub;
   private readonly lanes = new Map<number, Lane>();
-  private readonly pacer = new Pacer();
-  /** In the chunk being read. */
-  private commands = 0;
   private hasScouts = false;
   private leaders: Leaders | undefined;
   private stalls: Stalls | undefined;
@@ -203,16 +200,11 @@ export class Link implements Peer, CommandSink {
 
   receive(chunk: Buffer, length: number = chunk.length): void {
     this.wire.heard = true;
+    this.hub.pacer.readBytes += length;
     try {
-      const { stats } = this.hub;
-      const confirmedBefore = stats.confirmed;
-      this.commands = 0;
       this.reader.push(chunk, 0, length);
       this.intake.update();
       this.owner.linkRead();
-      this.wire.rest(
-        this.pacer.restAfter(this.hub, this.commands, stats.confirmed - confirmedBefore, length),
-      );
     } catch (error) {
       if (!(error instanceof Refusal)) this.owner.broken(error);
       this.closed(
@@ -226,8 +218,8 @@ export class Link implements Peer, CommandSink {
     if (this.blocked !== undefined) this.isNeeded = true;
   }
 
-  hurry(): void {
-    this.pacer.hurry(this.hub);
+  answered(lane: Lane): void {
+    this.hub.pacer.arrived(lane.pace, 1);
   }
 
   drained(): void {
@@ -237,7 +229,6 @@ export class Link implements Peer, CommandSink {
   oversized(): void {}
 
   command(channel: number, bytes: Buffer, start: number, end: number): void {
-    this.commands++;
     if (channel === 0) this.connectionMethod(decodeMethod(bytes, start));
     else this.lanes.get(channel)?.command(bytes, start, end);
   }

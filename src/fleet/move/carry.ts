@@ -1,6 +1,6 @@
 /** Carries queues' messages to the same queues on another node, in order. Each is acked only after that node's confirm. */
 
-import { QUORUM_COUNT_MS } from "../../amqp/passive.ts";
+import { isSureCount } from "../../amqp/passive.ts";
 import { NORMAL_CLOSE } from "../../amqp/refusal.ts";
 import { fromText } from "../../amqp/text.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
@@ -34,6 +34,7 @@ export interface Ends {
   /** Whether the queue would be deleted with its last consumer. */
   isAutoDelete(queue: string): boolean;
   moved(count: number): void;
+  closed(): void;
 }
 
 export class Carrier {
@@ -45,6 +46,7 @@ export class Carrier {
   readonly #from: CarryFrom;
   readonly #to: CarryTo;
   #opened: Promise<void> | undefined;
+  #closed: Promise<void> | undefined;
   #loopsEnded = 0;
   #refusal: CarryRefused | undefined;
 
@@ -105,8 +107,19 @@ export class Carrier {
     return done;
   }
 
+  /** Resolves once all that has been fetched so far lies in a queue again, or carrying has failed. */
+  async landed(): Promise<void> {
+    const isClosing = (): boolean => this.#closed !== undefined;
+    if (!isClosing()) await this.catchUp(Infinity, isClosing).catch(() => {});
+    await this.#closed;
+  }
+
   /** Carries what has been fetched, so that nothing goes back to its queue out of order or twice. */
-  async close(): Promise<void> {
+  close(): Promise<void> {
+    return (this.#closed ??= this.#close().finally(() => this.#ends.closed()));
+  }
+
+  async #close(): Promise<void> {
     const { from, to } = this.#ends;
     const deadlineMs = this.#clock.nowMs() + SILENCE_MS;
     const isLate = (): boolean => this.#clock.nowMs() > deadlineMs;
@@ -141,7 +154,7 @@ export class Carrier {
         let counts: Counts | undefined;
         this.#from.count(queue, (answer) => (counts = answer));
         await this.#signal.until(() => counts !== undefined, isLate);
-        if (counts?.consumerCount === 0 && this.#clock.nowMs() - askedAtMs < QUORUM_COUNT_MS) break;
+        if (counts?.consumerCount === 0 && isSureCount(counts, this.#clock.nowMs() - askedAtMs)) break;
         await this.#clock.sleep(COUNT_EVERY_MS.far);
       }
     }

@@ -161,7 +161,10 @@ export class Drainer {
     );
     const wanted = site.wanted();
     if (shown.length === 0 || !wanted) return shown;
-    const [consumed, groups] = await Promise.all([sharing.consumed(shown), site.groups(IDLE_EVERY_MS)]);
+    const [consumed, groups] = await Promise.all([
+      sharing.which("consumed", shown),
+      site.groups(IDLE_EVERY_MS),
+    ]);
     return shown.map((queue) => ({
       ...queue,
       ...(report.notes.get(keyOf(queue)) ?? this.#why(queue, consumed.has(keyOf(queue)), wanted, groups)),

@@ -136,7 +136,7 @@ export class Gates {
       }
     }
 
-    const consumed = await this.#sharing.consumed(named);
+    const consumed = await this.#sharing.which("consumed", named);
     const stuck = all.filter((shut) => {
       const [watch, depth] = [this.#watch(shut.gate), depthOf(shut)];
       const isWaitedFor = !depth || consumed.has(keyOf(depth));

@@ -18,6 +18,13 @@ const AFTER_PAUSE_MS = 500;
 /** What may be left of a backlog when publishes pause for its tail. */
 const TAIL_MESSAGES = 100;
 const LOOK_AGAIN_MS = 20;
+/** A count that takes longer is made again, lest one slow answer lengthen a pause. */
+const USUAL_COUNT_MS = 100;
+
+export interface Carried extends QueueName {
+  /** As `Gate.isVacated`. */
+  readonly isVacated: boolean;
+}
 
 export interface Handover {
   readonly from: string;
@@ -26,7 +33,7 @@ export interface Handover {
   /** The queues that are read from `from` until it has handed out what it has. No name means the rest of a vhost. */
   readonly queues: readonly { readonly vhost: string; readonly name?: string }[];
   /** Those whose messages go ahead of the switch, all of one vhost. */
-  readonly carried: readonly QueueName[];
+  readonly carried: readonly Carried[];
   readonly change: (place: Place, vhost: string) => Place;
 }
 
@@ -39,18 +46,23 @@ export class Handovers {
     this.#site = site;
   }
 
-  /** Ends at the switch. The gates that it leaves open by themselves, and so they do if it fails at any point. */
-  async handOver(term: Term, handover: Handover): Promise<void> {
+  /**
+   * Ends at the switch, and resolves to whether it got there. The gates that it leaves open by themselves, and so
+   * they do if it fails at any point.
+   */
+  async handOver(term: Term, handover: Handover): Promise<boolean> {
     const { from, to, scopes, queues, carried, change } = handover;
     const switched: Edit = (layout) => editPlaces(layout, scopes, change);
     try {
       if (carried.length === 0) {
         const { loose } = await this.#shut(term, queues, from, to);
         await (loose ? this.#switchAfterPause(term, handover, switched) : term.commit(switched));
-        return;
+        return true;
       }
       // The new node gets the older messages, so a consumer that arrives meanwhile must read that one.
       const { gates } = await this.#shut(term, carried, to, from);
+      // One that came just before holds the oldest of them, which the carried ones would overtake.
+      if ((await term.heldBack(carried)).size > 0) return false;
       const carrier = this.#site.carrier({
         from,
         to,
@@ -66,6 +78,7 @@ export class Handovers {
       } finally {
         await carrier.close();
       }
+      return true;
     } finally {
       this.busy.clear();
     }
@@ -73,15 +86,15 @@ export class Handovers {
 
   async #shut(
     term: Term,
-    queues: Handover["queues"],
+    queues: readonly (Handover["queues"][number] & Partial<Carried>)[],
     first: string,
     shut: string,
   ): Promise<{ gates: Set<Gate>; loose: boolean }> {
     if (queues.length === 0) return { gates: new Set(), loose: false };
     const site = this.#site;
     const byVhost = new Map<string, Gate[]>();
-    for (const { vhost, name: queue } of queues)
-      (byVhost.get(vhost) ?? byVhost.set(vhost, []).get(vhost)!).push({ queue, first, shut });
+    for (const { vhost, name: queue, isVacated } of queues)
+      (byVhost.get(vhost) ?? byVhost.set(vhost, []).get(vhost)!).push({ queue, first, shut, isVacated });
     const gates = new Set([...byVhost.values()].flat());
     for (const gate of gates) this.busy.add(gate);
     const wait = { for: "shut" as const, vhosts: [], nodes: [], withinMs: SHUT_MS / 10 };
@@ -195,11 +208,15 @@ export class Handovers {
         return editPlaces(pinned, [rest, ...some.filter((group) => isPartlyListed(layout, group))], change);
       };
 
-    const beganMs = site.nowMs();
-    const before = await backlogs();
-    const pauseMs = Math.min(PAUSE_MS / 2 + 3 * (site.nowMs() - beganMs), LONGEST_PAUSE_MS);
+    let countMs = Infinity;
+    const timed = async (): Promise<Set<string>> => {
+      const beganMs = site.nowMs();
+      return backlogs().finally(() => (countMs = Math.min(countMs, site.nowMs() - beganMs)));
+    };
+    const before = await timed();
     // Where consumers keep up, a queue is seen empty now and then. Only one that holds more is not worth a pause.
-    const again = before.size > 0 ? await backlogs() : before;
+    const again = before.size > 0 || countMs > USUAL_COUNT_MS ? await timed() : before;
+    const pauseMs = Math.min(PAUSE_MS / 2 + 3 * countMs, LONGEST_PAUSE_MS);
     const hopeful = without(groups, new Set([...before].filter((key) => again.has(key))));
     if (hopeful.length === 0 && !rest) return [];
 
@@ -207,13 +224,16 @@ export class Handovers {
     return term.holding(switched(hopeful), pauseMs, async () => {
       const wait = { vhosts: [vhost], nodes: [...from], withinMs: pauseMs };
       if (!(await term.settle({ ...wait, for: "publishes" })).settled) return [];
-      let waiting = await backlogs();
+      const late = site.sleep(deadlineMs - site.nowMs());
+      let waiting = await Promise.race([backlogs(), late]);
+      if (!waiting) return [];
       while (
         (hasStranger(waiting) || without(hopeful, waiting).length < hopeful.length) &&
         site.nowMs() < deadlineMs
       ) {
         await site.sleep(LOOK_AGAIN_MS);
-        const still = await backlogs();
+        const still = await Promise.race([backlogs(), late]);
+        if (!still) break;
         waiting = new Set([...waiting].filter((key) => still.has(key)));
       }
       const { heard, queues: behind } = await term.settle({

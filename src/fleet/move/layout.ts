@@ -43,6 +43,12 @@ const place = z.object({
   node: z.string().optional(),
   keys: z.array(z.tuple([z.string(), z.string()])).optional(),
 });
+const gate = z.object({
+  queue: z.string().optional(),
+  first: z.string(),
+  shut: z.string(),
+  isVacated: z.boolean().optional(),
+});
 const drain = z.object({
   node: z.string(),
   vhost: z.string().optional(),
@@ -59,7 +65,7 @@ const stored = z.object({
       name: z.string(),
       place: place.optional(),
       groups: z.array(z.object({ routes: z.array(z.string()), place })),
-      gates: z.array(z.object({ queue: z.string().optional(), first: z.string(), shut: z.string() })),
+      gates: z.array(gate),
     }),
   ),
   drains: z.array(drain),

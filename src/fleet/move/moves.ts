@@ -16,6 +16,7 @@ import { Gates } from "./gates.ts";
 import { Handovers } from "./handover.ts";
 import { isHandingOver, isNewer, ownKeys, parseLayout, type SharedLayout } from "./layout.ts";
 import { Mover } from "./mover.ts";
+import { Purges } from "./purges.ts";
 import { Report } from "./report.ts";
 import { RosterSite } from "./roster-site.ts";
 import { Deposed, type Edit, Sharing, type Term } from "./sharing.ts";
@@ -39,6 +40,7 @@ export class Moves {
   readonly report = new Report();
   readonly site: RosterSite;
   readonly sharing: Sharing;
+  readonly purges: Purges;
   balance = false;
   readonly #roster: Roster;
   readonly #peers: Peers;
@@ -69,6 +71,7 @@ export class Moves {
       isBalancing: () => this.balance,
       report,
     }));
+    this.purges = new Purges(peers, roster.clock, site.carriers);
     this.sharing = new Sharing(peers, roster.traffic.steering, site, {
       home: () => roster.home && roster.tagOf(roster.home.member),
       changed: () => this.#changed(),
@@ -224,6 +227,7 @@ export class Moves {
 
   #changed(): void {
     if (this.#signal?.aborted) return;
+    this.purges.follow(this.layout);
     this.#roster.decide();
     this.#gatesWakeup.wake();
     for (const contact of this.#roster.contacts()) contact.drainWakeup.wake();

@@ -41,6 +41,8 @@ export interface SiteOwner {
 
 /** The real fleet, as moving sees it. */
 export class RosterSite implements Site {
+  /** Those that have not closed. */
+  readonly carriers = new Set<Carrier>();
   readonly #roster: Roster;
   readonly #owner: SiteOwner;
   readonly #seen = new WeakMap<Member, { fitAtMs: number; presentAtMs: number }>();
@@ -168,8 +170,11 @@ export class RosterSite implements Site {
       username: to.member.config.username,
       isAutoDelete: (name: string) => this.#queue({ vhost: load.vhost, name })?.autoDelete ?? true,
       moved: (count: number) => this.#owner.report.addMoved(load.from, load.vhost, count),
+      closed: () => this.carriers.delete(carrier),
     };
-    return new Carrier(load, ends, this);
+    const carrier: Carrier = new Carrier(load, ends, this);
+    this.carriers.add(carrier);
+    return carrier;
   }
 
   note(level: FleetEvent["level"], node: string | undefined, message: string, details?: string[]): void {

@@ -31,12 +31,13 @@ const question = z.object({
   hold: z.object({ serial: z.int(), next: z.unknown().optional(), forMs: z.number() }).optional(),
   wait: wait.optional(),
   consumed: z.array(queueName).optional(),
+  heldBack: z.array(queueName).optional(),
   giveWay: z.boolean().optional(),
 });
 const answer = z.object({
   settled: z.boolean(),
   loose: z.boolean(),
-  /** Those that the question was about: still on their way, or consumed. */
+  /** Those that the question was about: still on their way, consumed, or held back. */
   queues: z.array(queueName),
   home: z.string().optional(),
   layout: z.unknown().optional(),
@@ -149,6 +150,7 @@ export class Sharing {
       isOver,
       check,
       layout: () => this.layout,
+      heldBack: (queues) => this.which("heldBack", queues),
       settle: async (awaited) => (check(), tell(awaited)),
       commit: async (edit, awaited) => {
         check();
@@ -170,9 +172,9 @@ export class Sharing {
     };
   }
 
-  /** Which of these queues a client of any proxy consumes, by `keyOf`. */
-  async consumed(queues: readonly QueueName[]): Promise<ReadonlySet<string>> {
-    return (await this.#settling({ consumed: queues.map(({ vhost, name }) => ({ vhost, name })) }, 0)).queues;
+  /** Which of these queues a client of any proxy consumes, or a proxy holds back messages of, by `keyOf`. */
+  async which(are: "consumed" | "heldBack", queues: readonly QueueName[]): Promise<ReadonlySet<string>> {
+    return (await this.#settling({ [are]: queues.map(({ vhost, name }) => ({ vhost, name })) }, 0)).queues;
   }
 
   async #settling(asked: Question, withinMs: number): Promise<Settling> {
@@ -198,7 +200,7 @@ export class Sharing {
     };
   }
 
-  async #answer({ layout, hold, wait: awaited, consumed, giveWay }: Question): Promise<Answer> {
+  async #answer({ layout, hold, wait: awaited, consumed, heldBack, giveWay }: Question): Promise<Answer> {
     const steering = this.#steering;
     const nowMs = this.#clock.nowMs();
     const told = parseLayout(layout);
@@ -220,7 +222,10 @@ export class Sharing {
       await this.#until(() => stopped, YIELD_MS);
     }
     let settled = !told || told.term >= this.layout.term;
-    let queues = consumed?.filter((queue) => steering.isConsumed(queue)) ?? [];
+    let queues = [
+      ...(consumed?.filter((queue) => steering.isConsumed(queue)) ?? []),
+      ...(heldBack?.filter((queue) => steering.isHeldBack(queue)) ?? []),
+    ];
     if (awaited?.for === "deliveries") {
       const behind = steering.watchDeliveries(awaited.vhosts, awaited.nodes);
       await this.#until(() => behind().length === 0, awaited.withinMs);
@@ -266,6 +271,8 @@ export interface Term {
   /** Resolves once every proxy follows the edit and has waited as asked, or is silent. */
   commit(edit: Edit, wait?: Wait): Promise<Settling>;
   settle(wait?: Wait): Promise<Settling>;
+  /** Those of the queues, by `keyOf`, whose next messages on a shut node lie in a proxy, where no carry finds them. */
+  heldBack(queues: readonly QueueName[]): Promise<ReadonlySet<string>>;
   /** During `work`, which has `forMs`, the publishes that the edit would send elsewhere wait. Peers learn so from its first question. */
   holding<T>(edit: Edit, forMs: number, work: () => Promise<T>): Promise<T>;
 }

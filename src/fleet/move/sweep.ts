@@ -105,7 +105,7 @@ export class Sweeper {
       );
     await this.#transfers.carrying(from, to, queues, async () => {
       const carrier = site.carrier({ from, to, vhost, queues: queues.map(({ name }) => name) });
-      await carrier.catchUp(0, () => term.isOver()).finally(() => carrier.close());
+      return carrier.catchUp(0, () => term.isOver()).finally(() => carrier.close());
     });
   }
 }

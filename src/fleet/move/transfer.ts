@@ -5,7 +5,7 @@ import { UserError } from "../../support/errors.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
 import { CarryRefused } from "./carry-to.ts";
 import type { Group, GroupQueue } from "./groups.ts";
-import type { Handover, Handovers } from "./handover.ts";
+import type { Carried, Handover, Handovers } from "./handover.ts";
 import { editPlaces, gateOf, isPartlyListed } from "./layout.ts";
 import type { Note, Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
@@ -35,7 +35,7 @@ interface Blocked {
 
 interface Sorted {
   readonly plain: Group[];
-  readonly carried: Map<Group, QueueName[]>;
+  readonly carried: Map<Group, Carried[]>;
   readonly waiting: Group[];
   readonly blocked: Blocked[];
 }
@@ -66,8 +66,9 @@ export class Transfers {
     if (!wanted.facts(to)?.ready) throw new UserError(`node ${wanted.name(to)} cannot take publishes now`);
     const { plain, carried, waiting, blocked } = await this.#sort(term, wanted, transfer);
     const change = (place: Place, vhost: string): Place =>
-      // Carried messages are on the new node whatever their keys, so the keys must follow them.
       wanted.handedOver(place, from, to, wanted.isDrained(vhost, from) || carries(vhost) !== "none");
+    // Carried messages are on the new node whatever their keys, so the keys must follow them.
+    const withKeys = (place: Place): Place => wanted.handedOver(place, from, to, true);
 
     const wholes = new Set(vhosts);
     const staying = [...carried.keys(), ...waiting].filter(({ vhost }) => wholes.has(vhost));
@@ -93,7 +94,7 @@ export class Transfers {
     }
 
     const batch: Group[] = [];
-    const names: QueueName[] = [];
+    const names: Carried[] = [];
     for (const [group, some] of carried) {
       if (batch.length > 0 && (names.length >= QUEUES_AT_ONCE || group.vhost !== batch[0]!.vhost)) break;
       batch.push(group);
@@ -103,7 +104,7 @@ export class Transfers {
     const queues = batch.flatMap(queuesOf).filter((queue) => !keys.has(keyOf(queue)));
     const went =
       batch.length > 0 &&
-      (await this.#carry(term, { from, to, change, scopes: batch, queues, carried: names }));
+      (await this.#carry(term, { from, to, change: withKeys, scopes: batch, queues, carried: names }));
     return {
       gone: went ? [...plain, ...batch] : plain,
       more: carried.size > 0 || (await this.#unblock(term, wanted, blocked)),
@@ -116,12 +117,12 @@ export class Transfers {
     );
   }
 
-  /** Shows that the queues are being carried, and remembers a refusal. Resolves to whether there was none. */
+  /** Shows that the queues are being carried, and remembers a refusal. Resolves to whether the work was done. */
   async carrying(
     from: string,
     to: string,
     queues: readonly QueueName[],
-    work: () => Promise<void>,
+    work: () => Promise<boolean>,
   ): Promise<boolean> {
     const { notes } = this.#report;
     const [source, target] = [from, to].map((node) => this.#site.nameOf(node));
@@ -133,8 +134,7 @@ export class Transfers {
     );
     for (const queue of queues) notes.set(keyOf(queue), { note: `being carried to node ${target}` });
     try {
-      await work();
-      return true;
+      return await work();
     } catch (error) {
       if (!(error instanceof CarryRefused)) throw error;
       const queue = { vhost: queues[0]!.vhost, name: error.queue };
@@ -195,24 +195,26 @@ export class Transfers {
       for (const name of await this.#site.unconsumed(from, vhost, names))
         unconsumed.add(keyOf({ vhost, name }));
 
+    const gated = groups.flatMap(queuesOf).filter(({ vhost, name }) => gateOf(layout, vhost, name));
+    const heldBack = gated.length > 0 ? await term.heldBack(gated) : new Set<string>();
+
     const sorted: Sorted = { plain: [], carried: new Map(), waiting: [], blocked: [] };
     for (const group of groups) {
       const { vhost } = group;
-      const carried: QueueName[] = [];
+      const carried: Carried[] = [];
       let obstacle: Note | undefined;
       for (const { name, stream, autoDelete } of group.queues) {
         const [key, gate] = [keyOf({ vhost, name }), gateOf(layout, vhost, name)];
         const depth = depths.get(key);
         if (stream || (gate?.first === from && gate.shut === to)) continue;
-        // The consumers of an auto-delete queue stay where it is shut, and hold its next messages.
-        const isHeld = depth?.exclusive || (autoDelete && depth?.unacked !== 0);
+        const isHeld = depth?.exclusive || heldBack.has(key) || (autoDelete && depth?.unacked !== 0);
         const isBehind = gate?.first === to && gate.shut === from;
         if (
           unconsumed.has(key) ||
           (isBehind && depth && !isHeld && (carries(vhost) !== "none" || (!autoDelete && !hasBacklog(depth))))
         ) {
           if (this.refused.has(key)) obstacle = WAITS_FOR_GROUP;
-          carried.push({ vhost, name });
+          carried.push({ vhost, name, isVacated: !autoDelete });
         } else if (gate) {
           obstacle = {
             note: `${describeQueue({ vhost, name })} has older messages on node ${wanted.name(gate.first)}, so its group cannot change nodes yet`,

@@ -2,7 +2,7 @@
 
 import { fromText } from "../../amqp/text.ts";
 import type { Method } from "../../amqp/methods.ts";
-import { passiveDeclare, QUORUM_COUNT_MS } from "../../amqp/passive.ts";
+import { isSureCount, passiveDeclare, QUORUM_COUNT_MS } from "../../amqp/passive.ts";
 import { messageOf } from "../../support/errors.ts";
 import type { Clock, Endpoint } from "../host.ts";
 import { isOwnQueue } from "../own.ts";
@@ -201,8 +201,7 @@ function counterOn(
       const askedAtMs = clock.nowMs();
       const answer = await channel.attempt(passiveDeclare(fromText(queue)), "queue.declare-ok");
       const tookMs = clock.nowMs() - askedAtMs;
-      if (answer instanceof ChannelClosed || answer.messageCount + answer.consumerCount > 0) return answer;
-      if (tookMs < QUORUM_COUNT_MS) return answer;
+      if (answer instanceof ChannelClosed || isSureCount(answer, tookMs)) return answer;
       // The node may only be far away.
       for (; roundTrips < ROUND_TRIPS; roundTrips++) {
         const sentAtMs = clock.nowMs();

@@ -41,7 +41,6 @@ export const SYSTEM: FleetHost = {
       backlogBytes: () => socket.writableLength,
       pause: () => void socket.pause(),
       resume: () => void socket.resume(),
-      rest: () => {},
       end: () => void socket.end(),
       destroy: () => void socket.destroy(),
     };

@@ -1,6 +1,7 @@
 /** A write through `managementListen`: made on the home, and then on every other node, or written down for it. */
 
 import { fromText, toText } from "../../amqp/text.ts";
+import type { QueueName } from "../../core/layout.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
 import { type Items, type Kind, KINDS, SHAPES, type Snapshot } from "../definitions/definitions.ts";
 import { bindingOf, declareOf, exchangeDelete, queueDelete } from "../definitions/methods.ts";
@@ -59,9 +60,15 @@ export interface Edit {
   finish(accepted: boolean): Promise<void>;
 }
 
+interface Purges {
+  /** Undefined if one purge of every node is enough, and otherwise when to purge again. */
+  again(queue: QueueName): Promise<unknown> | undefined;
+}
+
 export async function beginEdit(
   roster: Roster,
   changes: Changes,
+  purges: Purges,
   source: () => Contact,
   request: Request,
 ): Promise<Edit> {
@@ -84,7 +91,7 @@ export async function beginEdit(
   };
   const finish = async (accepted: boolean): Promise<void> => {
     const removal = accepted ? removalIn(request) : undefined;
-    if (removal) await tell([removal], await removeEverywhere(roster, home, removal));
+    if (removal) await tell([removal], await removeEverywhere(roster, purges, home, removal));
     const after = await read().catch((error: unknown) => {
       throw new UserError(`this write may be on the home alone, so repeat it: ${messageOf(error)}`);
     });
@@ -141,8 +148,32 @@ function removalIn({ method, segments, ifEmpty }: Request): Change | undefined {
   return part === "contents" ? methodChange(fromText(vhost), purge) : undefined;
 }
 
-/** Resolves to the nodes that took it. */
-async function removeEverywhere(roster: Roster, home: Contact, removal: Change): Promise<Contact[]> {
+/** Resolves to the other nodes that took it. */
+async function removeEverywhere(
+  roster: Roster,
+  purges: Purges,
+  home: Contact,
+  removal: Change,
+): Promise<Contact[]> {
+  const others = roster
+    .contacts()
+    .filter((each) => each !== home && each.id && each.stage !== "detached" && !each.isSlow);
+  let takers = await removeFrom(roster, others, removal);
+  if (removal.kind !== "method") return takers;
+  const method = methodOf(removal);
+  const again =
+    method.name === "queue.purge" &&
+    purges.again({ vhost: toText(removal.vhost), name: toText(method.queue) });
+  if (again) {
+    await again;
+    takers = await removeFrom(roster, [home, ...takers], removal);
+  }
+  if ("queue" in method) roster.traffic.purged(removal.vhost, method.queue);
+  return takers.filter((each) => each !== home);
+}
+
+/** Resolves to those that took it in time. */
+async function removeFrom(roster: Roster, contacts: readonly Contact[], removal: Change): Promise<Contact[]> {
   const takers: Contact[] = [];
   const vhost = "vhost" in removal ? toText(removal.vhost) : "";
   const remove = async (contact: Contact): Promise<void> => {
@@ -156,12 +187,7 @@ async function removeEverywhere(roster: Roster, home: Contact, removal: Change):
     }
     takers.push(contact);
   };
-  const others = roster
-    .contacts()
-    .filter((each) => each !== home && each.id && each.stage !== "detached" && !each.isSlow);
-  await within(roster.clock, Promise.allSettled(others.map(remove)), REMOVAL_MS);
-  const method = removal.kind === "method" ? methodOf(removal) : undefined;
-  if (method && "queue" in method) roster.traffic.purged(fromText(vhost), method.queue);
+  await within(roster.clock, Promise.allSettled(contacts.map(remove)), REMOVAL_MS);
   return [...takers];
 }
 

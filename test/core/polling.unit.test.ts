@@ -1,0 +1,76 @@
+import { expect, test } from "vitest";
+import { Stage } from "./stage.ts";
+
+/** Node `a` has that many messages, and `b` none. */
+function polling(messages: number, isAlone = true) {
+  const stage = new Stage({ a: "up", b: "up" });
+  stage.hub.host.isAlone = () => isAlone;
+  const client = stage.connect();
+  stage.pass(2000);
+  let tag = 0;
+  for (const link of stage.links) {
+    link.intercept = ({ name }, channel) => {
+      if (name !== "basic.get") return false;
+      if (link.node === "a" && tag < messages)
+        link.send(channel, { name: "basic.get-ok", deliveryTag: ++tag }, 1);
+      else link.send(channel, { name: "basic.get-empty", clusterId: "" });
+      return true;
+    };
+  }
+  const poll = (times: number) => {
+    for (let left = times; left > 0; left--) {
+      client.send(1, { name: "basic.get", queue: "q" });
+      const answer = client.got.at(-1)!;
+      if (answer.name === "basic.get-ok")
+        client.send(1, { name: "basic.ack", deliveryTag: answer.deliveryTag });
+    }
+  };
+  return { stage, client, poll, questions: () => stage.link("b").count("queue.declare") };
+}
+
+test("a proxy with no peers stops asking the other nodes about a queue that is polled without a pause", () => {
+  const { stage, client, poll, questions } = polling(0);
+  poll(50);
+  expect([client.count("basic.get-empty"), questions()]).toEqual([50, 8]);
+  stage.pass(100);
+  poll(50);
+  expect(questions()).toBe(9);
+});
+
+test("it asks a node again as soon as anything may have been put there", () => {
+  const { stage, poll, questions } = polling(0);
+  poll(50);
+  stage.hub.nodes[1].changes++;
+  poll(1);
+  expect(questions()).toBe(9);
+});
+
+test("a proxy with peers asks every node before it calls a queue empty", () => {
+  const { poll, questions } = polling(0, false);
+  poll(50);
+  expect(questions()).toBe(50);
+});
+
+test("a slow poller's ack goes to the node at once", () => {
+  const { stage, poll } = polling(50);
+  poll(3);
+  expect(stage.link("a").count("basic.ack")).toBe(3);
+});
+
+test.each([
+  ["its next method", ({ client }) => client.send(1, { name: "basic.qos" })],
+  ["its next publish", ({ client }) => client.send(1, { name: "basic.publish", routingKey: "q" }, 1)],
+  [
+    "the close of its channel",
+    ({ client }) => client.send(1, { name: "channel.close", replyText: "", replyCode: 200 }),
+  ],
+  ["the next tick", ({ stage }) => stage.pass(100)],
+])("a fast poller's last ack goes ahead of %s", (_, next) => {
+  const made = polling(50);
+  const { got } = made.stage.link("a");
+  made.poll(50);
+  expect(got.at(-1)).toMatchObject({ name: "basic.get" });
+  const before = got.length;
+  next(made);
+  expect(got[before]).toMatchObject({ name: "basic.ack", deliveryTag: 50 });
+});
