@@ -1,4 +1,3 @@
-import { setFlagsFromString } from "node:v8";
 import type { Hono } from "hono";
 import { serveAdmin } from "../admin/admin.ts";
 import type { Family } from "../admin/metrics/families.ts";
@@ -25,9 +24,6 @@ export async function startService(
   log: Log,
   { demo, process }: { readonly demo?: Hono | undefined; readonly process?: ProxyProcess } = {},
 ): Promise<Service> {
-  // V8 counts buffers against the heap's room to grow. With its usual room, large messages cause one full collection
-  // after another, which doubles their cost.
-  setFlagsFromString("--heap-growing-percent=300");
   const proxy = await startProxy(config, log, process);
   const admin = await serveAdmin(proxy, log, demo);
   if (config.adminToken === undefined && !isLoopback(config.admin.host)) {

@@ -70,9 +70,9 @@ export class Driver implements Host, Traffic {
     this.cancelTick = this.machine.clock.after(TICK_MS, () => {
       const nowMs = this.clockMs();
       this.tickAfter(nowMs);
+      this.machine.tendHeap?.(this.hub.settings.processBytes, this.hub.pacer.readBytes);
       // Time in which this process was stalled must not count against its peers.
       this.hub.tick(Math.min(nowMs - lastMs, 2 * TICK_MS));
-      this.machine.collectGarbage?.(this.hub.settings.processBytes);
     });
   }
 

@@ -1,4 +1,4 @@
-/** Collects buffers that are no longer used, where waiting for V8 would take the process past its limit. */
+/** Steers V8's collector, which by itself would cost large messages too much, and take the process past its limit. */
 
 import { setFlagsFromString } from "node:v8";
 import { runInNewContext } from "node:vm";
@@ -13,7 +13,11 @@ const COST_SHARE = 5;
 
 /** Most of what is read is soon copied or done with. V8 would let 32 MiB of that lie, though it is cheap to collect. */
 const YOUNG_GARBAGE_BYTES = 2 * MiB;
+const BULK_TICK_BYTES = 2 * MiB;
+const ROOMY_MS = 10_000;
 
+let isRoomy = false;
+let roomyUntilMs = 0;
 let gc: ((options?: { type: "minor" }) => void) | undefined;
 let isOver = false;
 let readBytes = 0;
@@ -34,7 +38,25 @@ export function noteRead(sizeBytes: number): void {
   collect({ type: "minor" });
 }
 
-export function collectIfOver(limitBytes: number): void {
+/** To be called on every tick, with what all sockets have read since the last. */
+export function tendHeap(limitBytes: number, tickBytes: number): void {
+  makeRoom(tickBytes);
+  collectIfOver(limitBytes);
+}
+
+/**
+ * V8 counts buffers against the heap's room to grow. With its usual room, large messages cause one full collection
+ * after another, which doubles their cost. More room at other times would only let garbage lie.
+ */
+function makeRoom(tickBytes: number): void {
+  const nowMs = performance.now();
+  if (tickBytes >= BULK_TICK_BYTES) roomyUntilMs = nowMs + ROOMY_MS;
+  if (isRoomy === nowMs < roomyUntilMs) return;
+  isRoomy = !isRoomy;
+  setFlagsFromString(`--heap-growing-percent=${isRoomy ? 300 : 0}`);
+}
+
+function collectIfOver(limitBytes: number): void {
   const beganMs = performance.now();
   isOver = process.memoryUsage.rss() >= limitBytes + EASY_BYTES;
   if (!isOver || beganMs < restUntilMs) return;

@@ -6,7 +6,7 @@ import type { Peer, Transport } from "../core/host.ts";
 import type { FleetHost } from "../fleet/host.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";
 import type { Address } from "../support/address.ts";
-import { collectIfOver } from "./garbage.ts";
+import { tendHeap } from "./garbage.ts";
 import { connectLink } from "./sockets.ts";
 
 const NEVER_SET = new Int32Array(new SharedArrayBuffer(4));
@@ -18,8 +18,8 @@ export interface Machine extends FleetHost {
   soon(run: () => void): void;
   /** Stops the whole process for that long, which may be less than a millisecond. */
   nap?(ms: number): void;
-  /** Does so only if resident memory is far past this limit. */
-  collectGarbage?(limitBytes: number): void;
+  /** Called on every tick, with `limits.processBytes` and what was read since the last. */
+  tendHeap?(limitBytes: number, tickBytes: number): void;
 }
 
 export function realMachine(dialer: Dialer): Machine {
@@ -28,6 +28,6 @@ export function realMachine(dialer: Dialer): Machine {
     connectLink: (address, peer, client) => connectLink(address, peer, dialer, client),
     soon: (run) => process.nextTick(run),
     nap: (ms) => ms > 0 && Atomics.wait(NEVER_SET, 0, 0, ms),
-    collectGarbage: collectIfOver,
+    tendHeap,
   };
 }

@@ -23,8 +23,9 @@ class Ring {
 
   constructor(sizeBytes: number) {
     this.capacity = Math.max(1, Math.floor(sizeBytes / ENTRY_BYTES));
-    this.words = new Int32Array(this.capacity * ENTRY_WORDS);
-    this.newest = new Int32Array(this.capacity);
+    // Written now, so that the process has its full size from the start, and does not seem to leak for hours.
+    this.words = new Int32Array(this.capacity * ENTRY_WORDS).fill(0);
+    this.newest = new Int32Array(this.capacity).fill(0);
   }
 
   add(copy: Copy, note: number): void {
