@@ -234,7 +234,8 @@ test("a new node gets a group's keys once its backlog is gone, and each key stay
   const busy = await (await Sequence.open(into, { routingKey: "busy", keys: 30 })).send(900);
   busy.workMs = 20;
   await busy.flow(20).consume(from, "busy");
-  for (const proxy of [first, second]) proxy.reload({ nodes: [a, b, c], health });
+  first.reload({ nodes: [a, b, c], health });
+  second.reload({ nodes: [a, b, c], health, managementListen: managementPort });
   await Promise.all([first, second].map((proxy) => proxy.untilState("c", "up")));
   const quiet = await Sequence.open(into, { routingKey: "quiet", keys: 30 });
   const reachesNewNode = async (sequence: Sequence, queue: string) =>
