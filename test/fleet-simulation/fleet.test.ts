@@ -12,3 +12,10 @@ test(
       expect(runs.filter((run) => run[counter] > 0).length, counter).toBeGreaterThan(100);
   },
 );
+
+test.each([
+  [10979, "a node is restored from a backup while its proxy is stalled"],
+  [16484, "the home moves twice while a user is being deleted"],
+])("seed %i keeps every promise: %s", async (seed) => {
+  expect((await simulate(seed, 60)).routed).toBeGreaterThan(0);
+});

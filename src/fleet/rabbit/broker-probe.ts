@@ -207,6 +207,13 @@ export class BrokerProbe {
       session.channel.destroy(text);
     } else if (error.replyCode === 320 && /shutdown|maintenance/i.test(text)) {
       this.#fail(/maintenance/i.test(text) ? "is in maintenance mode" : "is shutting down", REDIAL_MS);
+    } else if (
+      session.open &&
+      !this.balanced &&
+      this.#clock.nowMs() - this.#answeredAt >= SHORTEST_RESTART_MS
+    ) {
+      // It may have restarted while this proxy was stalled, and a client's new link would get there before the next attempt.
+      this.#fail(`is unreachable (${text})`, 0);
     } else if (session.open && (session.answered || ++this.#quickLosses <= MAX_QUICK_LOSSES)) {
       // One broken socket proves nothing. The next attempt decides.
       if (session.answered) this.#quickLosses = 0;

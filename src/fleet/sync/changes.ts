@@ -54,7 +54,7 @@ export class Changes {
     const spared = destructive ? this.#roster.members.filter(neverHadIt).map(({ lastId }) => lastId) : [];
     return this.made(
       isWritten ? [methodChange(vhost, method as TopologyMethod)] : [],
-      contactOf(home),
+      this.#roster.members.find(({ name }) => name === home),
       contacts,
       spared,
     );
@@ -66,7 +66,7 @@ export class Changes {
    */
   made(
     changes: readonly Change[],
-    home: Contact | undefined,
+    home: Member | undefined,
     takers: readonly Contact[],
     spared: readonly (string | undefined)[] = [],
   ): Promise<boolean> | undefined {
@@ -103,8 +103,9 @@ export class Changes {
     const isQuick = !destructive && missing.every((id) => fencing.isObeyed(id));
     if (isQuick && (changes.length === 0 || this.#isStored())) return undefined;
 
-    const { epoch } = record.home;
-    const mayMove = home !== undefined && home === roster.source ? 1 : 0;
+    // The home may have moved while the other nodes were waited for, and more than once.
+    const { trail, ...latest } = record.home;
+    const { epoch = -Infinity } = [latest, trail.at(-1)].find((term) => term?.node === home?.lastId) ?? {};
     fencing.announce(rows);
     const write = (obeyed: Promise<unknown>): Promise<unknown> =>
       Promise.all([obeyed, destructive ? fencing.settle(rows) : fencing.write()]);
@@ -114,7 +115,7 @@ export class Changes {
       () =>
         roster.source !== undefined &&
         takers.includes(roster.source) &&
-        roster.record!.home.epoch <= epoch + mayMove,
+        roster.record!.home.epoch <= epoch + 1,
     );
   }
 

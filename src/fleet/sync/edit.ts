@@ -86,7 +86,7 @@ export async function beginEdit(
   const before = await read();
 
   const tell = async (made: readonly Change[], takers: readonly Contact[]): Promise<void> => {
-    const stands = (await changes.made(made, home, [home, ...takers])) ?? roster.source === home;
+    const stands = (await changes.made(made, home.member, [home, ...takers])) ?? roster.source === home;
     if (!stands) throw new UserError("the home moved during this write, which may be lost: repeat it");
   };
   const finish = async (accepted: boolean): Promise<void> => {
