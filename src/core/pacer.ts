@@ -15,7 +15,7 @@ export class Pace {
 
 interface PacerHub {
   readonly nowMs: number;
-  readonly stats: Pick<Stats, "published" | "delivered">;
+  readonly stats: Pick<Stats, "published" | "delivered" | "clientsOpened">;
 }
 
 /**
@@ -32,6 +32,7 @@ export class Pacer {
   private quickestConfirmMs = Infinity;
   private mostTurns = 0;
   private messages = 0;
+  private opened = 0;
 
   constructor(hub: PacerHub) {
     this.hub = hub;
@@ -51,13 +52,15 @@ export class Pacer {
   }
 
   tick(elapsedMs: number): void {
-    const { published, delivered } = this.hub.stats;
-    const roundTripMs = Math.min(this.quickestConfirmMs, elapsedMs / this.mostTurns);
+    const { published, delivered, clientsOpened } = this.hub.stats;
+    // Clients that connect for each message do little but wait in step.
+    const turns = Math.max(this.mostTurns, clientsOpened - this.opened);
+    const roundTripMs = Math.min(this.quickestConfirmMs, elapsedMs / turns);
     const napMs = Math.min(roundTripMs / NAP_SHARE, (NAP_BYTES * elapsedMs) / this.readBytes, LONGEST_NAP_MS);
     const gathered = ((published + delivered - this.messages) * napMs) / elapsedMs;
     // Only a confirm's wait shows that the nodes are slow enough for a nap to go unnoticed.
     this.napMs = this.quickestConfirmMs < Infinity && gathered >= NAP_MESSAGES ? napMs : 0;
     [this.quickestConfirmMs, this.mostTurns, this.messages] = [Infinity, 0, published + delivered];
-    this.readBytes = 0;
+    [this.readBytes, this.opened] = [0, clientsOpened];
   }
 }

@@ -2,8 +2,8 @@ import { expect, test } from "vitest";
 import { Pace, Pacer } from "../../src/core/pacer.ts";
 
 /** The nap after one tick with that many messages, in which `traffic` happened. */
-function napAfter(messages: number, traffic: (pacer: Pacer) => void) {
-  const hub = { nowMs: 0, stats: { published: messages / 2, delivered: messages / 2 } };
+function napAfter(messages: number, traffic: (pacer: Pacer) => void, clientsOpened = 0) {
+  const hub = { nowMs: 0, stats: { published: messages / 2, delivered: messages / 2, clientsOpened } };
   const pacer = new Pacer(hub);
   traffic(pacer);
   pacer.tick(100);
@@ -29,6 +29,11 @@ test("there is no nap that would gather only a message or two, and none without 
   expect(napAfter(60, confirms(200))).toBe(0);
   expect(napAfter(600, confirms(0.3))).toBe(0);
   expect(napAfter(2000, () => {})).toBe(0);
+});
+
+test("clients that keep connecting end the naps, and one now and then does not", () => {
+  expect(napAfter(300, confirms(200), 150)).toBe(0);
+  expect(napAfter(300, confirms(200), 1)).toBe(4);
 });
 
 test("a client that waits in step shortens the nap, and one that takes its time does not", () => {
