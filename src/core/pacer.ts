@@ -4,7 +4,7 @@ import type { Stats } from "./stats.ts";
 /** About this many confirms make a publisher's usual wait. */
 const SMOOTHING = 8;
 
-/** How fast one lane or seat goes, which only the pacer reads. */
+/** How fast one lane or seat goes. Only the pacer writes it. */
 export class Pace {
   /** For a confirm, or 0 before the first. */
   usualWaitMs = 0;

@@ -1,7 +1,14 @@
 /** The layout that the proxies share, and the edits that are made to it. All of it is pure. */
 
 import { z } from "zod";
-import { type Gate, type Layout, type Place, queueRoute, type VhostLayout } from "../../core/layout.ts";
+import {
+  type Gate,
+  type Layout,
+  type Place,
+  type QueueName,
+  queueRoute,
+  type VhostLayout,
+} from "../../core/layout.ts";
 
 /** An operator's wish. Whether a whole node is drained is in the record, and this only adds how. */
 export interface Drain {
@@ -39,6 +46,7 @@ export const NO_LAYOUT: SharedLayout = {
   returns: [],
 };
 
+export const queueName: z.ZodType<QueueName> = z.object({ vhost: z.string(), name: z.string() });
 const place = z.object({
   node: z.string().optional(),
   keys: z.array(z.tuple([z.string(), z.string()])).optional(),

@@ -1,19 +1,16 @@
 /** A purge misses what a carry has fetched from one node and not yet given to the other, so it is made again. */
 
-import { z } from "zod";
 import type { QueueName } from "../../core/layout.ts";
 import type { Clock } from "../host.ts";
 import type { Peers } from "../peers/peers.ts";
 import { within } from "../wakeup.ts";
 import type { Carrier } from "./carry.ts";
-import type { SharedLayout } from "./layout.ts";
+import { queueName, type SharedLayout } from "./layout.ts";
 
 const TOPIC = "moves.purge";
 const LANDING_MS = 2500;
 /** A carry may end between a purge's arrival on one node and its answer from the last. */
 const LINGER_MS = 5000;
-
-const queueName = z.object({ vhost: z.string(), name: z.string() });
 
 export class Purges {
   readonly #peers: Peers;

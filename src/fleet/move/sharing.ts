@@ -3,7 +3,7 @@
 import { z } from "zod";
 import type { Layout, QueueName, Steering } from "../../core/layout.ts";
 import type { Peers } from "../peers/peers.ts";
-import { isNewer, NO_LAYOUT, parseLayout, type SharedLayout } from "./layout.ts";
+import { isNewer, NO_LAYOUT, parseLayout, queueName, type SharedLayout } from "./layout.ts";
 import { type Clock, keyOf } from "./site.ts";
 
 const TOPIC = "moves";
@@ -18,7 +18,6 @@ const HOLD_MARGIN_MS = 1500;
 /** Another proxy, or an operator's command, has taken over. */
 export class Deposed extends Error {}
 
-const queueName = z.object({ vhost: z.string(), name: z.string() });
 const wait = z.object({
   /** Consumers have stopped where their queues are shut; publishes are confirmed; deliveries have arrived. */
   for: z.enum(["shut", "publishes", "deliveries"]),
