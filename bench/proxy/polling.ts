@@ -69,6 +69,7 @@ export async function polling(rounds: number, durationMs: number) {
   await measure("Holds 1 KiB messages", true);
   await measure("Empty", false);
   await startWarren({ nodes });
+  await measure("Holds 1 KiB messages, with a second proxy", true);
   await measure("Empty, with a second proxy", false);
   printTable("basic.get and ack, one at a time: gets a second", rows);
 }

@@ -68,7 +68,6 @@ export function frame(type: number, channel: number, payload: Buffer): Buffer {
   return bytes;
 }
 
-/** A copy that keeps no larger buffer alive. */
 /** Above the size of any read, so a message this large lies in a buffer of its own, which may be kept. */
 export const LARGE_BYTES: number = 257 * 1024;
 

@@ -58,11 +58,14 @@ export function idOf(name: MethodName): number {
 export const PUBLISH: number = idOf("basic.publish");
 export const RETURN: number = idOf("basic.return");
 export const DELIVER: number = idOf("basic.deliver");
+export const GET: number = idOf("basic.get");
 export const GET_OK: number = idOf("basic.get-ok");
+export const GET_EMPTY: number = idOf("basic.get-empty");
 export const ACK: number = idOf("basic.ack");
 export const NACK: number = idOf("basic.nack");
 
 export const EMPTY: Buffer = Buffer.alloc(0);
+export const NO_MESSAGE: Method = { name: "basic.get-empty", clusterId: "" };
 
 /** The bytes that a value takes, or that its length takes. */
 const FIXED_BYTES: Record<Kind, number> = {

@@ -195,7 +195,7 @@ export class Fleet {
 
   /** No other proxy may be serving clients. */
   isAlone(): boolean {
-    return this.#roster.registry.others().length === 0;
+    return this.#roster.registry.isAlone;
   }
 
   ready(): boolean {

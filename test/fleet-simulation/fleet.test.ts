@@ -15,6 +15,7 @@ test(
 
 test.each([
   [10979, "a node is restored from a backup while its proxy is stalled"],
+  [13474, "every node is wiped, and one proxy restarts and founds a new fleet"],
   [16484, "the home moves twice while a user is being deleted"],
 ])("seed %i keeps every promise: %s", async (seed) => {
   expect((await simulate(seed, 60)).routed).toBeGreaterThan(0);

@@ -10,6 +10,7 @@ import { Deliveries } from "../consume/deliveries.ts";
 import { SECOND_OPEN, execute } from "./execute.ts";
 import { Order, Voided } from "./order.ts";
 import type { ChannelClient, ChannelHub } from "./needs.ts";
+import type { Poll } from "./poll.ts";
 import type { Lane, LaneOwner } from "../upstream/lane.ts";
 import { CLOSE_MS, COMMAND_OVERHEAD_BYTES } from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
@@ -38,6 +39,7 @@ export class Channel implements LaneOwner {
   readonly consumers: Consumers = new Consumers(this);
   readonly order: Order = new Order(this);
   transaction: Transaction | undefined;
+  poll: Poll | undefined;
   lastQueue = "";
   /** The client may still be sent frames on it. */
   writable = true;
@@ -109,7 +111,7 @@ export class Channel implements LaneOwner {
       if (this.deliveries.unacked.get(tag))
         return this.deliveries.settle(tag, (bytes[at + 8]! & 1) !== 0, "ack", id);
     }
-    const method = decodeMethod(bytes, start);
+    const method = this.poll?.isAt(bytes, start, end) ? this.poll.method : decodeMethod(bytes, start);
     if (method.name === "channel.open") {
       if (!this.writable) throw new Refusal(SECOND_OPEN);
       this.reopened = true;

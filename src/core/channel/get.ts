@@ -1,9 +1,8 @@
 import { ARGUMENTS_OFFSET, frameEnd, writeLong } from "../../amqp/frames.ts";
-import { type Method, idOf } from "../../amqp/methods.ts";
+import { GET, type Method, NO_MESSAGE, encodeMethod } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
-import { Delivery } from "../consume/deliveries.ts";
+import { Refusal } from "../../amqp/refusal.ts";
 import { OPENING_WAIT_MS } from "../limits.ts";
-import { QueueId } from "../stamps/copy.ts";
 import { findStamp, removeStamp } from "../stamps/stamp.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Lane } from "../upstream/lane.ts";
@@ -11,37 +10,39 @@ import type { Node } from "../upstream/node.ts";
 import { askHome, askNode, askOthers } from "./ask.ts";
 import { blaming } from "./blame.ts";
 import type { Channel } from "./channel.ts";
+import { Poll } from "./poll.ts";
 import type { Tally } from "./tallies.ts";
 import { messageCount, queueNamed } from "./topology-methods.ts";
 
-const NO_MESSAGE = { name: "basic.get-empty", clusterId: "" } as const;
+const NO_MESSAGE_FRAME = encodeMethod(1, NO_MESSAGE);
 
-interface Taken {
-  readonly lane: Lane;
-  readonly message: Buffer;
-  /** Undefined under `no_ack`. */
-  readonly delivery: Delivery | undefined;
-}
+/** The call that took a message. `shut`: the only ones lie on a node where a handover has yet to open the queue. */
+type Outcome = Call | "empty" | "shut";
 
-export function* get(channel: Channel, method: Method<"basic.get">): Task<Method | undefined> {
-  const { hub, client, deliveries } = channel;
+/** Takes a message from one node. The usual get, which the home alone can answer, starts no other task. */
+export function* get(channel: Channel, method: Method<"basic.get">): Task {
+  const { hub, deliveries } = channel;
   const { suspects } = deliveries;
+  if (channel.poll?.method !== method)
+    channel.poll = new Poll(channel, { ...method, queue: queueNamed(channel, method) });
+  const { poll } = channel;
   const untilMs = hub.nowMs + OPENING_WAIT_MS;
   while (!hub.stopping) {
-    const queue = queueNamed(channel, method);
-    const taken = yield* take(channel, method, queue);
-    if (taken === "shut" && hub.nowMs < untilMs) {
-      yield* nextLook(channel, queue);
+    let first = askHomeNow(channel, poll);
+    for (; first && !first.done; yield) first.lane.link.awaited();
+    if (first?.refusal) throw new Refusal(first.refusal);
+    if (!first?.reply) first = yield* askFirst(channel, poll);
+    const outcome = outcomeOf(channel, poll, first) ?? (yield* lookFurther(channel, poll, first));
+    if (outcome === "shut" && hub.nowMs < untilMs) {
+      yield* nextLook(channel, poll.method.queue);
       continue;
     }
-    if (typeof taken === "string") break;
-    const { lane, delivery } = taken;
-    let { message } = taken;
+    if (typeof outcome === "string") break;
+    const { delivery } = poll;
+    let message = outcome.message!;
+    writeLong(message, frameEnd(message, 0) - 5, passTurn(channel, poll, outcome.lane.node));
     const stamp = findStamp(message, 0);
-    const copy =
-      stamp < 0
-        ? undefined
-        : suspects.identify(new QueueId(client.vhost, queue), message, 0, ARGUMENTS_OFFSET, stamp);
+    const copy = stamp < 0 ? undefined : suspects.identify(poll.queueId, message, 0, ARGUMENTS_OFFSET, stamp);
     if (stamp >= 0) message = message.subarray(removeStamp(message, 0, stamp));
     if (delivery) delivery.copy = copy;
     else if (suspects.dropsUnacked(copy)) continue;
@@ -50,10 +51,10 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task<Method
       while (!detained.outcome) yield;
       if (detained.outcome === "withheld") continue;
     }
-    deliveries.forwardGet(lane, message, delivery);
-    return undefined;
+    return deliveries.forwardGet(outcome.lane, message, delivery);
   }
-  return NO_MESSAGE;
+  while (!channel.order.allows()) yield;
+  if (channel.writable) channel.client.wire.message(channel.number, NO_MESSAGE_FRAME, 0, NO_MESSAGE_FRAME.length);
 }
 
 /** Waits for the queue to open, or for a tick, since older messages may yet reach the node that is read. */
@@ -63,77 +64,80 @@ function* nextLook({ hub, client }: Channel, queue: string): Task {
   while (hub.nowMs === nowMs && destinations.firstNode(client.vhost, queue) === first) yield;
 }
 
-/**
- * Takes a message from one node. The others are asked only for the count, when theirs may have changed. Where
- * another proxy may have published there, they are always asked before the queue is called empty. `shut` means that
- * the only messages lie on a node where a handover has yet to open the queue.
- */
-function* take(channel: Channel, method: Method<"basic.get">, queue: string): Task<Taken | "empty" | "shut"> {
-  const { hub, client } = channel;
-  const tally = hub.tallies.of(client.vhost, queue);
-  let delivery: Delivery | undefined;
-  const noteOn = (node: Node): ((call: Call) => void) => {
-    const { changes } = node;
-    return (call) => tally.note(node, { messages: messageCount(call), atMs: hub.host.clockMs(), changes });
-  };
-  const request = (lane: Lane): Call => {
-    const note = noteOn(lane.node);
-    channel.consumers.plan.passGlobal(lane);
-    return lane.call({ ...method, queue }, (call) => {
-      note(call);
-      // Listed at once, so that no `multiple` ack can cover it while the counts come in.
-      if (call.reply?.name === "basic.get-ok" && !method.noAck)
-        delivery = new Delivery(lane, call.reply.deliveryTag, undefined);
-    });
-  };
-  // A message whose lane has gone is back in its queue, unless it was taken for good.
-  const holdsMessage = (call?: Call): boolean =>
-    !!call?.message && (method.noAck || call.lane.state === "open");
+/** Undefined if it is another node's turn, or the home cannot be asked just yet. */
+function askHomeNow(channel: Channel, poll: Poll): Call | undefined {
+  const { home } = channel.hub;
+  const isFirst = home && (poll.tally.turn ?? home) === home && poll.isOpenOn(home);
+  const lane = isFirst && channel.order.allows(home) && channel.laneOn(home);
+  if (!lane) return undefined;
+  const call = poll.request(lane);
+  call.decisive = true;
+  return call;
+}
 
-  const isOpen = (node: Node): boolean => !hub.isShut(client.vhost, queue, node);
+/** Asks the node whose turn it is, and then the home, whose refusal is the client's answer. */
+function* askFirst(channel: Channel, poll: Poll): Task<Call> {
+  const { turn } = poll.tally;
   // If the queue has gone, that node's refusal would have the publishes on its lane replayed.
-  const turn = tally.turn && !channel.lanes.get(tally.turn)?.publishes.size ? tally.turn : undefined;
-  let source = turn && turn !== hub.home && isOpen(turn) ? yield* askNode(channel, turn, request) : undefined;
-  if (!source?.message) {
-    source = yield* blaming(
-      idOf(method.name),
-      askHome(channel, (lane) =>
-        isOpen(lane.node) ? request(lane) : lane.call(passiveDeclare(queue), noteOn(lane.node)),
-      ),
-    );
+  if (turn && turn !== channel.hub.home && !channel.lanes.get(turn)?.publishes.size && poll.isOpenOn(turn)) {
+    const call = yield* askNode(channel, turn, poll.request);
+    if (call?.message) return call;
   }
-  const asked = source.lane.node;
-  const nowMs = hub.host.clockMs();
-  const isStillEmpty = (node: Node): boolean => node === asked || tally.isStillEmpty(node, nowMs);
-  if (source.reply?.name === "basic.get-empty" && hub.nodes.every(isStillEmpty) && hub.host.isAlone?.())
-    return "empty";
-  if (!holdsMessage(source) || hub.nodes.some((node) => node !== asked && !tally.isCurrent(node, nowMs))) {
-    const holders = yield* countOthers(channel, asked, queue, tally);
-    for (const node of tally.messagesOn(asked) > 0 ? [asked, ...holders] : holders) {
-      if (holdsMessage(source)) break;
-      if (isOpen(node)) source = yield* askNode(channel, node, request);
-    }
-  }
-  if (!source?.message || !holdsMessage(source)) {
-    const isNext = (node: Node): boolean =>
-      tally.messagesOn(node) > 0 && hub.destinations.isShut(client.vhost, queue, node);
-    if (hub.nodes.some(isNext)) return "shut";
-    tally.foundNothing();
-    return "empty";
-  }
+  const request = (lane: Lane): Call => {
+    const { changes } = lane.node;
+    if (poll.isOpenOn(lane.node)) return poll.request(lane);
+    return lane.call(passiveDeclare(poll.method.queue), (call) => poll.note(call, changes));
+  };
+  return yield* blaming(GET, askHome(channel, request));
+}
 
+/**
+ * Undefined if the other nodes must be asked for their counts, because those may have changed. Where another proxy
+ * may have published there, they are always asked before the queue is called empty.
+ */
+function outcomeOf({ hub }: Channel, poll: Poll, first: Call): Outcome | undefined {
+  const { tally } = poll;
+  const nowMs = hub.host.clockMs();
+  const hasMessage = poll.holdsMessage(first);
+  if (!hasMessage && (first.reply !== NO_MESSAGE || !hub.host.isAlone?.())) return undefined;
+  for (const node of hub.nodes) {
+    const isKnown = hasMessage ? tally.isCurrent(node, nowMs) : tally.isStillEmpty(node, nowMs);
+    if (!isKnown && node !== first.lane.node) return undefined;
+  }
+  return hasMessage ? first : "empty";
+}
+
+function* lookFurther(channel: Channel, poll: Poll, first: Call): Task<Outcome> {
+  const { hub, client } = channel;
+  const { tally, method } = poll;
+  const asked = first.lane.node;
+  const holders = yield* countOthers(channel, asked, method.queue, tally);
+  let source: Call | undefined = first;
+  for (const node of tally.messagesOn(asked) > 0 ? [asked, ...holders] : holders) {
+    if (poll.holdsMessage(source)) break;
+    if (poll.isOpenOn(node)) source = yield* askNode(channel, node, poll.request);
+  }
+  if (source && poll.holdsMessage(source)) return source;
+  const isNext = (node: Node): boolean =>
+    tally.messagesOn(node) > 0 && hub.destinations.isShut(client.vhost, method.queue, node);
+  if (hub.nodes.some(isNext)) return "shut";
+  tally.foundNothing();
+  return "empty";
+}
+
+/** Gives the turn to the next node that has messages, and returns how many there are on all. */
+function passTurn({ hub, client }: Channel, { tally, method }: Poll, from: Node): number {
   const { nodes } = hub;
-  const from = nodes.indexOf(source.lane.node);
-  let total = hub.queues.parked(client.vhost, queue);
+  const index = nodes.indexOf(from);
+  let total = hub.queues.parked(client.vhost, method.queue);
   tally.foundMessage();
   for (let step = 1; step <= nodes.length; step++) {
-    const node = nodes[(from + step) % nodes.length]!;
+    const node = nodes[(index + step) % nodes.length]!;
     const messages = tally.messagesOn(node);
     total += messages;
     if (messages > 0) tally.turn ??= node;
   }
-  writeLong(source.message, frameEnd(source.message, 0) - 5, total);
-  return { lane: source.lane, message: source.message, delivery };
+  return total;
 }
 
 /** Returns the nodes that may hold messages. Asking also renews every copy's `x-expires`. */

@@ -52,7 +52,7 @@ export class Call {
 
   isAnsweredBy(reply: Method): boolean {
     const { method } = this;
-    if (reply.name === "basic.get-empty") return method.name === "basic.get";
+    if (method.name === "basic.get") return reply.name === "basic.get-ok" || reply.name === "basic.get-empty";
     if (reply.name !== `${method.name}-ok`) return false;
     return !("consumerTag" in reply && "consumerTag" in method) || reply.consumerTag === method.consumerTag;
   }

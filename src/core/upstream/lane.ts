@@ -7,7 +7,7 @@ import {
   methodIdAt,
   readLongLong,
 } from "../../amqp/frames.ts";
-import { ACK, DELIVER, GET_OK, type Method, NACK, RETURN, decodeMethod } from "../../amqp/methods.ts";
+import { ACK, DELIVER, GET_EMPTY, GET_OK, type Method, NACK, NO_MESSAGE, RETURN, decodeMethod } from "../../amqp/methods.ts";
 import { type CloseReason, NORMAL_CLOSE } from "../../amqp/refusal.ts";
 import { Call } from "./call.ts";
 import type { Link } from "./link.ts";
@@ -89,7 +89,8 @@ export class Lane {
     this.onlyPublished = true;
   }
 
-  call(method: Method, onDone?: (call: Call) => void): Call {
+  /** `frame` is the method already encoded, if it needs no translation. */
+  call(method: Method, onDone?: (call: Call) => void, frame?: Buffer): Call {
     const call = new Call(this, method, this.nextSequence);
     call.onDone = onDone;
     this.onlyPublished = false;
@@ -99,7 +100,8 @@ export class Lane {
     this.mustStay ||= method.name === "basic.consume" && (method.noAck || method.exclusive);
     // A cancel is what the acks were waiting for. Any other method might be refused, which would void them.
     if (method.name !== "basic.cancel") this.sendWithheld();
-    this.link.wire.method(this.number, this.link.translate(method));
+    if (frame) this.link.wire.message(this.number, frame, 0, frame.length);
+    else this.link.wire.method(this.number, this.link.translate(method));
     this.sendWithheld();
     return call;
   }
@@ -236,7 +238,7 @@ export class Lane {
       return;
     }
     if (id === RETURN) return this.owner?.returned?.(this, bytes, start, end);
-    const method = decodeMethod(bytes, start);
+    const method = id === GET_EMPTY ? NO_MESSAGE : decodeMethod(bytes, start);
     if (method.name === "basic.cancel") return this.owner?.cancelled?.(this, method.consumerTag);
     if (method.name === "channel.close") {
       this.link.wire.method(this.number, { name: "channel.close-ok" });
@@ -244,7 +246,7 @@ export class Lane {
     }
     // Answers are not in order: consume-ok and cancel-ok come from the queue, and later ones overtake them.
     const index = this.calls.findIndex((each) => each.isAnsweredBy(method));
-    const call = index < 0 ? undefined : this.calls.splice(index, 1)[0];
+    const call = index < 0 ? undefined : index === 0 ? this.calls.shift() : this.calls.splice(index, 1)[0];
     if (!call) throw new Error(`node ${this.node.name} sent ${method.name}, which answers nothing`);
     this.link.answered(this);
     this.taken = Math.max(this.taken, call.nextSequence - 1);

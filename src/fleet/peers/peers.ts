@@ -58,6 +58,10 @@ export class Peers {
     return [...this.#present.keys()];
   }
 
+  get hasPresent(): boolean {
+    return this.#present.size > 0;
+  }
+
   /** Called when a peer comes or goes. */
   onChange(listener: () => void): void {
     this.#listeners.push(listener);

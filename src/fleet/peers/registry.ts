@@ -49,6 +49,10 @@ export class Registry {
     return [...all];
   }
 
+  get isAlone(): boolean {
+    return !this.#peers.hasPresent && this.#proxies.live.size === Number(this.has(this.#peers.self));
+  }
+
   /** The nodes that any proxy has in its config. */
   nodes(): string[] {
     return [...this.#proxies.live.values()].flatMap(({ value }) => value!.nodes);

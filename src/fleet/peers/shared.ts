@@ -126,7 +126,17 @@ export class Shared {
     const { version, horizon } = this;
     for (const row of rows) this.#take(row);
     if (this.horizon !== horizon) for (const row of this.rows()) if (this.isVoid(row)) this.#forget(row);
-    if (this.version === version || this.#notifying) return;
+    if (this.version !== version) this.#notify();
+  }
+
+  /** Forgets everything, as a restart would. */
+  clear(): void {
+    for (const row of this.rows()) this.#forget(row);
+    this.#notify();
+  }
+
+  #notify(): void {
+    if (this.#notifying) return;
     this.#notifying = true;
     queueMicrotask(() => {
       this.#notifying = false;

@@ -29,7 +29,7 @@ export class Election {
     const { movableAt = Infinity } = this.#term ?? {};
     return (
       this.#roster.clock.nowMs() >= movableAt ||
-      (movableAt === Infinity && this.#roster.registry.others().length === 0)
+      (movableAt === Infinity && this.#roster.registry.isAlone)
     );
   }
 

@@ -4,11 +4,11 @@ import { UserError } from "../../support/errors.ts";
 import type { Item, Snapshot } from "../definitions/definitions.ts";
 import { claim, diskId, exchangeAll, identify } from "./keeper.ts";
 import { ManagementError } from "../rabbit/management.ts";
-import { type Contact } from "./member.ts";
+import type { Contact, Member } from "./member.ts";
 import { unrelated } from "../definitions/plan.ts";
 import { chooseStart, fleetsOf, type Witness } from "./quorum.ts";
 import { NOTHING } from "../definitions/reader.ts";
-import { foundRecord, has, setMark, type FleetRecord } from "./record.ts";
+import { areTwins, foundRecord, has, setMark, type FleetRecord } from "./record.ts";
 import type { Roster } from "./roster.ts";
 
 const RETRY_MS = 1000;
@@ -63,7 +63,32 @@ export async function found(roster: Roster, home: Contact, others: readonly Cont
   roster.journal.note("info", home.name, `founded the fleet on node ${home.name}`);
 }
 
-/** The loop that runs until there is a record. */
+/**
+ * The record of another fleet, if every node has been read and none is left in this proxy's own. That happens when all
+ * were wiped and a proxy that started since has founded the fleet anew.
+ */
+function successorOf(roster: Roster, own: FleetRecord): FleetRecord | undefined {
+  const hasLeft = ({ contact }: Member): boolean => !!contact?.found && !contact.trouble && !contact.id;
+  if (!roster.members.every(hasLeft)) return undefined;
+  const all = witnesses(roster);
+  if (fleetsOf(all).some(({ record }) => record.fleet === own.fleet || areTwins(record, own))) return undefined;
+  const start = chooseStart(all);
+  return start.kind === "resume" ? start.record : undefined;
+}
+
+/** Joins the fleet that has taken this one's place, as a restart would, but with no client closed. */
+function followSuccessor(roster: Roster, own: FleetRecord): void {
+  const record = successorOf(roster, own);
+  if (!record) return;
+  roster.shared.clear();
+  roster.lease.reset();
+  for (const member of roster.members) member.lastId = member.base = undefined;
+  for (const contact of roster.contacts()) contact.informed = contact.replayed = false;
+  roster.journal.note("warn", undefined, "every node has left this proxy's fleet, so it joins their new one");
+  resume(roster, record);
+}
+
+/** The loop that gets a record. */
 export class Starter {
   readonly #roster: Roster;
   #emptySince: number | undefined;
@@ -75,6 +100,7 @@ export class Starter {
 
   async turn(): Promise<number> {
     const roster = this.#roster;
+    if (roster.record) followSuccessor(roster, roster.record);
     if (roster.lone || roster.record) return RETRY_MS;
     if (roster.source) return this.#grow(roster.source);
     if (this.#pending()) return RETRY_MS;

@@ -36,6 +36,11 @@ export class Lease {
     this.#ranMs += elapsedMs;
   }
 
+  /** As at the start, for another fleet. */
+  reset(): void {
+    [this.#isReady, this.#metAt] = [false, undefined];
+  }
+
   met(): void {
     this.#metAt = this.now();
   }
