@@ -149,6 +149,10 @@ export async function tenfold(rounds: number, durationMs: number) {
   // These cannot be interleaved, since the larger fleet costs its sync whichever queues carry the traffic.
   const atSize = async (count: number) => {
     await declareQueues(warren, queues.slice(0, count));
+    // A queue's first messages cost its broker twenty times as much, and would fall on whichever proxy goes first.
+    const warming = await Stream.open(haproxy, { ...usual, queues: queues.slice(0, count) });
+    while (warming.delivered < 5 * count) await warming.measure(durationMs, {});
+    await warming.close();
     const results: Rounds[] = [];
     for (const proxy of [warren, haproxy]) {
       const stream = await Stream.open(proxy, { ...usual, queues: queues.slice(0, count) });

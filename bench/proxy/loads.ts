@@ -57,7 +57,7 @@ export async function startConsumer(target: Target, queues: string[], prefetch: 
 export class Stream {
   private sent = 0;
   private confirmed = 0;
-  private delivered = 0;
+  delivered = 0;
   private running = false;
   longestGapMs = 0;
   private lastConfirmMs = 0;

@@ -7,6 +7,8 @@ import { interleave, median, type Panel, printTable, ratio, type Samples, spread
 import { makeCertificate, startHaproxy } from "./rig.ts";
 
 const QUEUE = "bench";
+/** Node optimizes what runs once for each connection only after a few thousand of them. */
+const COMPILING_MS = 4000;
 const SIZES = { "100 B": 100, "1 KiB": 1024 };
 
 export async function sideBySide(rounds: number, durationMs: number): Promise<Panel[]> {
@@ -79,6 +81,7 @@ export async function sideBySide(rounds: number, durationMs: number): Promise<Pa
     if (label === "1 KiB") chart("One-at-a-time confirm p50, µs (less is better)", single, "p50");
   }
   const cycles = [["Clients at a time", "Direct", "HAProxy", "Warren", "Warren ÷ direct"]];
+  await shortLived(warren, QUEUE, 32, COMPILING_MS);
   for (const clients of [1, 32]) {
     const brief = await compare(plain, (target) => shortLived(target, QUEUE, clients, durationMs / 2));
     const figures = Object.values(brief).map(({ rate }) => spread(rate));

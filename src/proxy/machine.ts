@@ -7,7 +7,7 @@ import type { FleetHost } from "../fleet/host.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";
 import type { Address } from "../support/address.ts";
 import { tendHeap } from "./garbage.ts";
-import { connectLink } from "./sockets.ts";
+import { connectLink, soon } from "./sockets.ts";
 
 const NEVER_SET = new Int32Array(new SharedArrayBuffer(4));
 
@@ -26,7 +26,7 @@ export function realMachine(dialer: Dialer): Machine {
   return {
     ...SYSTEM,
     connectLink: (address, peer, client) => connectLink(address, peer, dialer, client),
-    soon: (run) => process.nextTick(run),
+    soon,
     nap: (ms) => ms > 0 && Atomics.wait(NEVER_SET, 0, 0, ms),
     tendHeap,
   };

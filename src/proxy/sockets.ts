@@ -13,9 +13,25 @@ import { noteRead } from "./garbage.ts";
 /** Links keep nothing of what they read, so they all read into this. */
 const LINK_READ_BUFFER = Buffer.allocUnsafeSlow(256 * 1024);
 
+let isReading = false;
+const afterRead: (() => void)[] = [];
+
+/** As `Machine.soon`. What a read causes is written before Node does its own work on the stream. */
+export function soon(run: () => void): void {
+  if (isReading) afterRead.push(run);
+  else process.nextTick(run);
+}
+
+function read(peer: Peer, chunk: Buffer, length: number): void {
+  isReading = true;
+  peer.receive(chunk, length);
+  isReading = false;
+  for (let run = afterRead.shift(); run; run = afterRead.shift()) run();
+}
+
 export function feed(socket: Socket, peer: Peer): void {
   socket.on("data", (chunk: Buffer) => {
-    peer.receive(chunk);
+    read(peer, chunk, chunk.length);
     noteRead(chunk.length);
   });
 }
@@ -105,7 +121,7 @@ export function connectLink(
     return new LinkTransport(secure, tcp).bind(peer);
   }
   const callback = (length: number): boolean => {
-    peer.receive(LINK_READ_BUFFER, length);
+    read(peer, LINK_READ_BUFFER, length);
     return true;
   };
   const socket = connect({ host, port, noDelay: true, onread: { buffer: LINK_READ_BUFFER, callback } });

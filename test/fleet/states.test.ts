@@ -65,6 +65,22 @@ describe("starting", () => {
     expect(ids[0]).toEqual(ids[1]);
   });
 
+  test("a proxy whose nodes were all wiped joins the fleet that another has founded on them", async () => {
+    const running = await startFleet([a, b]);
+    await running.allUp();
+    const { fleet: lost } = await recordOn(a);
+    await Promise.all([a.wipe(), b.wipe()]);
+    await Promise.all([a.start(), b.start()]);
+    await running.when(() => /node a is new.*node b is new.*warren promote/.test(running.reason()));
+    const started = await startFleet([b, a]);
+    await Promise.all([started.allUp(), running.allUp()]);
+    const { fleet } = await recordOn(a);
+    expect(fleet).not.toBe(lost);
+    expect([running, started].map(({ views }) => views.at(-1))).toMatchObject(
+      Array(2).fill({ id: fleet, home: "b" }),
+    );
+  });
+
   test.each(["first", "last"])(
     "growing by a reload keeps the old node, listed %s, as the home and keeps its id",
     async (place) => {

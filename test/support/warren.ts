@@ -10,7 +10,9 @@ import { onCleanup, tempDir } from "./cleanup.ts";
 import { nodeEntry } from "./nodes.ts";
 import { until } from "./until.ts";
 
-export const CLI = fileURLToPath(new URL("../../dist/cli/main.js", import.meta.url));
+/** WARREN_CLI names another build's `dist/cli/main.js`, to measure that one instead. */
+export const CLI =
+  process.env.WARREN_CLI ?? fileURLToPath(new URL("../../dist/cli/main.js", import.meta.url));
 
 /** The config file's own shape. A started broker may stand for its entry in `nodes`. */
 export type TestConfig = { nodes: (Rabbit | object)[] } & Record<string, unknown>;

@@ -54,7 +54,8 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task {
     return deliveries.forwardGet(outcome.lane, message, delivery);
   }
   while (!channel.order.allows()) yield;
-  if (channel.writable) channel.client.wire.message(channel.number, NO_MESSAGE_FRAME, 0, NO_MESSAGE_FRAME.length);
+  if (channel.writable)
+    channel.client.wire.message(channel.number, NO_MESSAGE_FRAME, 0, NO_MESSAGE_FRAME.length);
 }
 
 /** Waits for the queue to open, or for a tick, since older messages may yet reach the node that is read. */

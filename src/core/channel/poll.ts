@@ -33,7 +33,8 @@ export class Poll {
   isAt(bytes: Buffer, start: number, end: number): boolean {
     const { frame } = this;
     if (end - start !== frame.length) return false;
-    for (let index = 0; index < frame.length; index++) if (bytes[start + index] !== frame[index]) return false;
+    for (let index = 0; index < frame.length; index++)
+      if (bytes[start + index] !== frame[index]) return false;
     return true;
   }
 

@@ -7,7 +7,17 @@ import {
   methodIdAt,
   readLongLong,
 } from "../../amqp/frames.ts";
-import { ACK, DELIVER, GET_EMPTY, GET_OK, type Method, NACK, NO_MESSAGE, RETURN, decodeMethod } from "../../amqp/methods.ts";
+import {
+  ACK,
+  DELIVER,
+  GET_EMPTY,
+  GET_OK,
+  type Method,
+  NACK,
+  NO_MESSAGE,
+  RETURN,
+  decodeMethod,
+} from "../../amqp/methods.ts";
 import { type CloseReason, NORMAL_CLOSE } from "../../amqp/refusal.ts";
 import { Call } from "./call.ts";
 import type { Link } from "./link.ts";

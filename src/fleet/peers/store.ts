@@ -64,11 +64,16 @@ export class Store {
     this.#sharedVersion = sharedVersion;
   }
 
+  /** The next read gives all of its rows. */
+  reset(): void {
+    this.#fleet = "";
+  }
+
   lacks([table, key, entry]: Row): boolean {
     return beats(entry, this.entry(table, key));
   }
 
-  /** Resolves to the node's rows if they may have changed, and otherwise to none. */
+  /** Resolves to those of the node's rows that may be new. */
   async read(fleet: string): Promise<Iterable<Row>> {
     const management = this.#management();
     const known = [...this.#parts.keys()];
@@ -92,10 +97,16 @@ export class Store {
     for (const { name, value } of read) {
       if (!this.#parts.has(name)) this.#parts.set(name, part.safeParse(value).data as Part | undefined);
     }
-    if (read.length + gone.length === 0 && fleet === this.#fleet) return [];
+    const ofFleet = (parts: (Part | undefined)[]): Part[] =>
+      parts.filter((each): each is Part => each?.fleet === fleet);
+    if (gone.length === 0 && fleet === this.#fleet) {
+      const fresh = ofFleet(read.map(({ name }) => this.#parts.get(name)));
+      merged(fresh, this.#held);
+      return fresh.flatMap(({ rows }) => rows);
+    }
     this.#fleet = fleet;
     if (gone.length > 0 || read.length === 0) this.#sharedVersion = -1;
-    this.#held = merged([...this.#parts.values()].filter((each) => each?.fleet === fleet) as Part[]);
+    this.#held = merged(ofFleet([...this.#parts.values()]));
     return this.#held.values();
   }
 

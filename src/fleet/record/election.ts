@@ -28,8 +28,7 @@ export class Election {
   get isOpen(): boolean {
     const { movableAt = Infinity } = this.#term ?? {};
     return (
-      this.#roster.clock.nowMs() >= movableAt ||
-      (movableAt === Infinity && this.#roster.registry.isAlone)
+      this.#roster.clock.nowMs() >= movableAt || (movableAt === Infinity && this.#roster.registry.isAlone)
     );
   }
 

@@ -71,7 +71,8 @@ function successorOf(roster: Roster, own: FleetRecord): FleetRecord | undefined 
   const hasLeft = ({ contact }: Member): boolean => !!contact?.found && !contact.trouble && !contact.id;
   if (!roster.members.every(hasLeft)) return undefined;
   const all = witnesses(roster);
-  if (fleetsOf(all).some(({ record }) => record.fleet === own.fleet || areTwins(record, own))) return undefined;
+  if (fleetsOf(all).some(({ record }) => record.fleet === own.fleet || areTwins(record, own)))
+    return undefined;
   const start = chooseStart(all);
   return start.kind === "resume" ? start.record : undefined;
 }
@@ -83,7 +84,10 @@ function followSuccessor(roster: Roster, own: FleetRecord): void {
   roster.shared.clear();
   roster.lease.reset();
   for (const member of roster.members) member.lastId = member.base = undefined;
-  for (const contact of roster.contacts()) contact.informed = contact.replayed = false;
+  for (const contact of roster.contacts()) {
+    contact.informed = contact.replayed = false;
+    contact.store.reset();
+  }
   roster.journal.note("warn", undefined, "every node has left this proxy's fleet, so it joins their new one");
   resume(roster, record);
 }

@@ -27,6 +27,7 @@ import type { Traffic } from "../traffic.ts";
 const OPENING_MS = 2000;
 /** For how long a removal from the shared values is kept after every node has it. */
 const REMEMBER_MS = 10 * 60_000;
+const FORGET_EVERY_MS = 60_000;
 
 export class Roster {
   members: Member[] = [];
@@ -77,7 +78,7 @@ export class Roster {
   readonly #fences = new Map<string, Fences>();
   /** What the core was last told to withhold, by node. */
   readonly #withheld = new Map<string, string>();
-  #forgotAt: number;
+  #forgetsAt: number;
   #openedAt: number | undefined;
   #open = false;
   #lastView = "";
@@ -117,7 +118,7 @@ export class Roster {
     this.lease = new Lease(host.clock);
     this.election = new Election(this);
     this.fencing = new Fencing(this);
-    this.#forgotAt = host.clock.nowMs();
+    this.#forgetsAt = host.clock.nowMs() + REMEMBER_MS;
     this.journal = journal;
     this.#loops = loops;
     this.traffic = traffic;
@@ -217,8 +218,8 @@ export class Roster {
       this.fencing
         .targets()
         .every((id) => this.contacts().some((each) => each.id === id && each.store.isAt(this.shared)));
-    if (this.record && now - this.#forgotAt > REMEMBER_MS && isWhole()) {
-      this.#forgotAt = now;
+    if (this.record && now >= this.#forgetsAt && isWhole()) {
+      this.#forgetsAt = now + FORGET_EVERY_MS;
       const targets = this.fencing.targets();
       for (const { id } of this.record.nodes) if (!targets.includes(id)) this.#forget(id);
       this.shared.forgetBefore(this.clock.wallMs() - REMEMBER_MS);
