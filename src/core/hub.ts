@@ -59,8 +59,6 @@ export class Hub implements ClientHub {
   /** The sum of all ticks. */
   nowMs = 0;
   stopping = false;
-  /** While there is no home: the nodes that were up when there last was one, and have kept running. */
-  private survivors = new Set<Node>();
   private readonly shedder: Shedder = new Shedder(this);
   private stop = { fromMs: 0, withinMs: 0 };
   private outage = { sinceMs: 0, text: "no node has been reached yet" };
@@ -123,7 +121,6 @@ export class Hub implements ClientHub {
   setFleet(view: FleetView): void {
     const known = new Map(this.nodes.map((node) => [node.name, node]));
     const failed: Node[] = [];
-    const served = this.nodes.filter((node) => node.takesPublishes);
     this.nodes = view.nodes.map(
       ({ name, id, mode, generation, isNew, isSlow = false, isDrained = false }) => {
         const node = known.get(name) ?? new Node(name);
@@ -149,10 +146,9 @@ export class Hub implements ClientHub {
     const previous = this.home;
     this.home = this.nodes.find((node) => node.name === view.home);
     this.outage = { sinceMs: previous ? this.nowMs : this.outage.sinceMs, text: view.reason };
-    if (previous) this.survivors = new Set(served);
-    for (const node of this.survivors)
-      if (node.mode === "down" || failed.includes(node)) this.survivors.delete(node);
-    const forgotTransient = !previous && this.home && !this.survivors.has(this.home);
+    for (const node of failed) node.hasTransients = false;
+    const forgotTransient = !previous && this.home?.hasTransients === false;
+    if (this.home) for (const node of this.nodes) node.hasTransients ||= node.takesPublishes;
 
     for (const node of failed) this.pool.drop(node);
     for (const node of failed) this.copies.doubt(node.seed);
@@ -224,6 +220,7 @@ export class Hub implements ClientHub {
   disagree(node: Node, why: string): void {
     if (node === this.home || node.mode === "down") return;
     if (node.takesPublishes) node.mode = "joining";
+    node.hasTransients = false;
     this.host.repair(node.name, why);
   }
 

@@ -74,3 +74,26 @@ test.each([
   next(made);
   expect(got[before]).toMatchObject({ name: "basic.ack", deliveryTag: 50 });
 });
+
+test("a get that differs from the last in its queue or its no_ack goes to the node as it is", () => {
+  const { stage, client } = polling(0);
+  const gets = [
+    { queue: "q", noAck: false },
+    { queue: "q", noAck: false },
+    { queue: "r", noAck: false },
+    { queue: "r", noAck: true },
+    { queue: "q", noAck: true },
+  ];
+  for (const get of gets) client.send(1, { name: "basic.get", ...get });
+  expect(stage.link("a").got.filter(({ name }) => name === "basic.get")).toMatchObject(gets);
+});
+
+test("a get that names no queue follows the channel's last declare", () => {
+  const { stage, client } = polling(0);
+  for (const queue of ["q", "r"]) {
+    client.send(1, { name: "queue.declare", queue });
+    for (let times = 0; times < 2; times++) client.send(1, { name: "basic.get", queue: "" });
+  }
+  const asked = stage.link("a").got.flatMap((method) => (method.name === "basic.get" ? method.queue : []));
+  expect(asked).toEqual(["q", "q", "r", "r"]);
+});

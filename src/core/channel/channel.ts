@@ -263,7 +263,7 @@ export class Channel implements LaneOwner {
     const { consumers, publisher, order } = this;
     if (this.hub.nowMs >= this.answerByMs) order.dropHeld();
     for (const [node, lane] of this.lanes) {
-      if (lane.publishes.size > 0 || order.holdsFor(lane)) continue;
+      if (lane.publishes.size > 0 || lane.heldSettlements > 0) continue;
       this.lanes.delete(node);
       lane.close(this);
       this.deliveries.laneEnded(lane);

@@ -147,7 +147,7 @@ function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally
   const atMs = hub.host.clockMs();
   const others = hub.nodes.filter((node) => node !== asked).map((node) => [node, node.changes] as const);
   // A queue gives its count ahead of the messages in its mailbox, but takes a get in turn.
-  const enqueuing = [...channel.lanes.values()].filter((lane) => channel.order.mayBeEnqueuing(lane));
+  const enqueuing = [...channel.lanes.values()].filter((lane) => lane.mayBeEnqueuing);
   const calls = yield* askOthers(channel, asked, passiveDeclare(queue));
   const holders: Node[] = [];
   for (const [node, changes] of others) {

@@ -46,8 +46,6 @@ export class Order {
   refused = false;
   private readonly channel: OrderedChannel;
   private readonly held = new Fifo<Held>();
-  private readonly returnedOn = new WeakSet<Lane>();
-  private readonly heldOn = new Map<Lane, number>();
 
   constructor(channel: OrderedChannel) {
     this.channel = channel;
@@ -55,15 +53,6 @@ export class Order {
 
   get isHolding(): boolean {
     return this.held.length > 0;
-  }
-
-  holdsFor(lane: Lane): boolean {
-    return this.heldOn.has(lane);
-  }
-
-  /** Whether a message that this channel published or gave back may still be on its way into a queue there. */
-  mayBeEnqueuing(lane: Lane): boolean {
-    return lane.publishes.size > 0 || this.returnedOn.has(lane);
   }
 
   private get isVoid(): boolean {
@@ -116,12 +105,12 @@ export class Order {
   /** Passes a client's ack, nack or reject to its node, now or once it is safe. The commands behind it go on. */
   settle(lane: Lane, tag: number, disposition: Disposition): void {
     if (this.isVoid || lane.state !== "open") return;
-    if (disposition !== "ack") this.returnedOn.add(lane);
+    if (disposition !== "ack") lane.hasGivenBack = true;
     if (this.channel.publisher.pending === 0 && !this.isHolding) return lane.settle(tag, disposition);
     const marks = this.mark(lane);
-    if (marks.length === 0 && !this.holdsFor(lane)) return lane.settle(tag, disposition);
+    if (marks.length === 0 && lane.heldSettlements === 0) return lane.settle(tag, disposition);
     this.held.push({ lane, tag, disposition, marks });
-    this.heldOn.set(lane, (this.heldOn.get(lane) ?? 0) + 1);
+    lane.heldSettlements++;
     this.channel.client.hold(COMMAND_OVERHEAD_BYTES);
   }
 
@@ -159,9 +148,7 @@ export class Order {
   }
 
   private forget({ lane }: Held): void {
-    const count = this.heldOn.get(lane)! - 1;
-    if (count > 0) this.heldOn.set(lane, count);
-    else this.heldOn.delete(lane);
+    lane.heldSettlements--;
     this.channel.client.release(COMMAND_OVERHEAD_BYTES);
   }
 }

@@ -60,6 +60,7 @@ function* change(
     applied?.(calls);
     if ("passive" in method && method.passive) break;
     const takers = calls.map(({ lane }) => lane.node.name);
+    if (life !== "lasting") for (const node of hub.nodes) node.hasTransients &&= takers.includes(node.name);
     stands = undefined;
     const done = (result: boolean): void => {
       stands = result;

@@ -6,6 +6,8 @@ import type { ConsumingChannel } from "./needs.ts";
 import { Rations } from "./rations.ts";
 import type { Seat } from "./seat.ts";
 
+const NO_RATIONS: ReadonlyMap<Consumer, Rations> = new Map();
+
 /**
  * Says on which nodes each of a channel's consumers should have a seat, and with what share of its prefetch.
  *
@@ -23,7 +25,7 @@ export class Plan {
   globalOnNodes = 0;
   private readonly channel: ConsumingChannel;
   private readonly consumers = new Set<Consumer>();
-  private rations = new Map<Consumer, Rations>();
+  private rations = NO_RATIONS;
   private catalogVersion = -1;
   private classifiedAtMs = -Infinity;
 
@@ -114,15 +116,16 @@ export class Plan {
     for (const lane of lanes.values()) this.passGlobal(lane);
 
     const shared = ownsGlobal ? new Rations(this.channel, true) : undefined;
-    this.rations = new Map();
+    const rationed = new Map<Consumer, Rations>();
     for (const consumer of acking) {
       consumer.isRationed =
         !consumer.isPinned && (ownsGlobal || (consumer.isCounted && consumer.prefetch > 0));
       if (!consumer.isRationed) continue;
       const rations = shared ?? new Rations(this.channel, false);
       rations.consumers.push(consumer);
-      this.rations.set(consumer, rations);
+      rationed.set(consumer, rations);
     }
+    this.rations = rationed.size > 0 ? rationed : NO_RATIONS;
     this.isStale = false;
   }
 

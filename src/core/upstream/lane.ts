@@ -75,6 +75,10 @@ export class Lane {
   nextSequence = 1;
   /** The last publish that the node is known to have taken: it has routed those up to here, and refused none. */
   taken = 0;
+  /** The client's acks, nacks and rejects for it that wait for publishes on other lanes. */
+  heldSettlements = 0;
+  /** The client has nacked or rejected one of its deliveries. */
+  hasGivenBack = false;
   /** Commands that the node has sent on it. */
   heard = 0;
   private askedAbout = 0;
@@ -119,6 +123,11 @@ export class Lane {
   /** The sequence number of the last publish. */
   get sent(): number {
     return this.nextSequence - 1;
+  }
+
+  /** A message that was published or given back here may still be on its way into a queue. */
+  get mayBeEnqueuing(): boolean {
+    return this.publishes.size > 0 || this.hasGivenBack;
   }
 
   /** Has `taken` catch up with `sent` in one round trip, unless the node refuses a publish. */
@@ -255,9 +264,10 @@ export class Lane {
       return this.end(method);
     }
     // Answers are not in order: consume-ok and cancel-ok come from the queue, and later ones overtake them.
-    const index = this.calls.findIndex((each) => each.isAnsweredBy(method));
-    const call = index < 0 ? undefined : index === 0 ? this.calls.shift() : this.calls.splice(index, 1)[0];
+    const call = this.calls.find((each) => each.isAnsweredBy(method));
     if (!call) throw new Error(`node ${this.node.name} sent ${method.name}, which answers nothing`);
+    if (this.calls.length === 1) this.calls = [];
+    else this.calls.splice(this.calls.indexOf(call), 1);
     this.link.answered(this);
     this.taken = Math.max(this.taken, call.nextSequence - 1);
     if (method.name === "queue.purge-ok" || method.name === "queue.delete-ok") this.node.changes++;

@@ -13,6 +13,8 @@ export class Node {
   isNew = false;
   isSlow = false;
   isDrained = false;
+  /** It has the non-durable topology of this proxy's clients: it has been up, and has missed none of that since. */
+  hasTransients = false;
   /** Purges and removals that were sent to it, and that no client waits for. */
   lateRemovals = 0;
   readonly habits: Habits = new Habits();
