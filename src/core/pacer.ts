@@ -30,6 +30,8 @@ export class Pacer {
   readBytes = 0;
   private readonly hub: PacerHub;
   private quickestConfirmMs = Infinity;
+  /** The last that was seen. A lane times one publish after another, so slow confirms do not show in every tick. */
+  private confirm = { waitMs: Infinity, untilMs: 0 };
   private mostTurns = 0;
   private messages = 0;
   private opened = 0;
@@ -53,13 +55,17 @@ export class Pacer {
 
   tick(elapsedMs: number): void {
     const { published, delivered, clientsOpened } = this.hub.stats;
+    const { nowMs } = this.hub;
+    if (this.quickestConfirmMs < Infinity)
+      this.confirm = { waitMs: this.quickestConfirmMs, untilMs: nowMs + 2 * this.quickestConfirmMs };
+    const confirmMs = nowMs <= this.confirm.untilMs ? this.confirm.waitMs : Infinity;
     // Clients that connect for each message do little but wait in step.
     const turns = Math.max(this.mostTurns, clientsOpened - this.opened);
-    const roundTripMs = Math.min(this.quickestConfirmMs, elapsedMs / turns);
+    const roundTripMs = Math.min(confirmMs, elapsedMs / turns);
     const napMs = Math.min(roundTripMs / NAP_SHARE, (NAP_BYTES * elapsedMs) / this.readBytes, LONGEST_NAP_MS);
     const gathered = ((published + delivered - this.messages) * napMs) / elapsedMs;
     // Only a confirm's wait shows that the nodes are slow enough for a nap to go unnoticed.
-    this.napMs = this.quickestConfirmMs < Infinity && gathered >= NAP_MESSAGES ? napMs : 0;
+    this.napMs = confirmMs < Infinity && gathered >= NAP_MESSAGES ? napMs : 0;
     [this.quickestConfirmMs, this.mostTurns, this.messages] = [Infinity, 0, published + delivered];
     [this.readBytes, this.opened] = [0, clientsOpened];
   }

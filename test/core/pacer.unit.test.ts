@@ -31,6 +31,19 @@ test("there is no nap that would gather only a message or two, and none without 
   expect(napAfter(2000, () => {})).toBe(0);
 });
 
+test("naps go on between confirms that each take several ticks, and end once those have stopped", () => {
+  const hub = { nowMs: 0, stats: { published: 0, delivered: 0, clientsOpened: 0 } };
+  const pacer = new Pacer(hub);
+  confirms(150)(pacer);
+  const naps = Array.from({ length: 5 }, () => {
+    hub.nowMs += 100;
+    hub.stats.published += 2000;
+    pacer.tick(100);
+    return pacer.napMs;
+  });
+  expect(naps).toEqual([4, 4, 4, 4, 0]);
+});
+
 test("clients that keep connecting end the naps, and one now and then does not", () => {
   expect(napAfter(300, confirms(200), 150)).toBe(0);
   expect(napAfter(300, confirms(200), 1)).toBe(4);
