@@ -37,6 +37,20 @@ test("a failed node's latest acks outlast any amount of healthy traffic", () => 
   expect(known).toEqual(Array.from({ length: 13 }, (_, index) => 225 + 2 * index));
 });
 
+test("a large memory saves them over several ticks, and knows them all the while", () => {
+  const entries = 100_000;
+  const memory = new Memory(2 * 36 * entries);
+  const inDoubt = Array.from({ length: entries / 4 }, (_, serial) => numbered(serial));
+  const unknown = () => inDoubt.filter((copy) => !memory.factsOf(copy)).length;
+  for (const copy of inDoubt) memory.add(copy, ACKED, 5);
+  memory.doubt(5);
+  for (let tick = 1; tick <= 12; tick++) {
+    for (let index = 0; index < 20_000; index++) memory.add(numbered(tick * entries + index), ACKED, 6);
+    expect(unknown()).toBe(0);
+    memory.tick();
+  }
+});
+
 test("a shovel counts for its own vhost and for those it publishes to, and an upstream for its own", () => {
   const value = { "dest-uri": ["amqp://", "amqps://user:pass@host:5671/a%2Fb?heartbeat=5"] };
   expect(

@@ -240,6 +240,7 @@ export class Copies {
   }
 
   tick(): void {
+    this.memory?.tick();
     if (this.waiting.size === 0) return;
     const due = [...this.waiting].filter(([, atMs]) => atMs <= this.hub.nowMs);
     for (const [suspect] of due) if (this.waiting.delete(suspect)) this.consider(suspect);

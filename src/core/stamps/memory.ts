@@ -11,6 +11,8 @@ const FACTS = (1 << FACT_BITS) - 1;
 /** The six words of a copy, its facts and node, and the slot of the previous entry in its bucket. */
 const ENTRY_WORDS = 8;
 const ENTRY_BYTES = (ENTRY_WORDS + 1) * 4;
+/** Entries that are looked through at once. Traffic would have to add three times as many in a tick to overtake that. */
+const SLICE_ENTRIES = 8192;
 
 /** The latest entries, in a fixed space that the garbage collector never looks into. */
 class Ring {
@@ -67,10 +69,10 @@ class Ring {
     }
   }
 
-  /** Adds to `other` one node's entries, from the one of that number on. */
-  copyTo(other: Ring, node: number, from: number): void {
+  /** Adds to `other` one node's entries, among those with these numbers. */
+  copyTo(other: Ring, node: number, from: number, end: number): void {
     const { words } = this;
-    for (let number = from; number < this.added; number++) {
+    for (let number = from; number < end; number++) {
       const at = (number % this.capacity) * ENTRY_WORDS;
       if ((words[at + 6]! & ~FACTS) !== node) continue;
       other.add(
@@ -98,6 +100,7 @@ export class Memory {
   private readonly latest: Ring;
   private readonly inDoubt: Ring;
   private readonly savedUpTo = new Map<number, number>();
+  private unsaved: { readonly node: number; from: number; readonly end: number }[] = [];
 
   constructor(sizeBytes: number) {
     this.sizeBytes = sizeBytes;
@@ -117,8 +120,19 @@ export class Memory {
   doubt(nodeSeed: number): void {
     const { latest } = this;
     const from = Math.max(this.savedUpTo.get(nodeSeed) ?? 0, latest.added - Math.ceil(latest.capacity / 4));
-    latest.copyTo(this.inDoubt, nodeSeed << FACT_BITS, from);
+    this.unsaved.push({ node: nodeSeed << FACT_BITS, from, end: latest.added });
     this.savedUpTo.set(nodeSeed, latest.added);
+    this.tick();
+  }
+
+  /** Saves what is in doubt a slice at a time, so that it does not hold up the failover. */
+  tick(): void {
+    for (const range of this.unsaved) {
+      const end = Math.min(range.end, range.from + SLICE_ENTRIES);
+      this.latest.copyTo(this.inDoubt, range.node, range.from, end);
+      range.from = end;
+    }
+    this.unsaved = this.unsaved.filter(({ from, end }) => from < end);
   }
 
   hasTwin(copy: Copy): boolean {
