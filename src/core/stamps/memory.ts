@@ -14,6 +14,13 @@ const ENTRY_BYTES = (ENTRY_WORDS + 1) * 4;
 /** Entries that are looked through at once. Traffic would have to add three times as many in a tick to overtake that. */
 const SLICE_ENTRIES = 8192;
 
+/** One node's entries, among those with these numbers. */
+interface Range {
+  readonly node: number;
+  readonly from: number;
+  readonly end: number;
+}
+
 /** The latest entries, in a fixed space that the garbage collector never looks into. */
 class Ring {
   readonly capacity: number;
@@ -69,8 +76,7 @@ class Ring {
     }
   }
 
-  /** Adds to `other` one node's entries, among those with these numbers. */
-  copyTo(other: Ring, node: number, from: number, end: number): void {
+  copyTo(other: Ring, { node, from, end }: Range): void {
     const { words } = this;
     for (let number = from; number < end; number++) {
       const at = (number % this.capacity) * ENTRY_WORDS;
@@ -100,7 +106,7 @@ export class Memory {
   private readonly latest: Ring;
   private readonly inDoubt: Ring;
   private readonly savedUpTo = new Map<number, number>();
-  private unsaved: { readonly node: number; from: number; readonly end: number }[] = [];
+  private readonly unsaved: Range[] = [];
 
   constructor(sizeBytes: number) {
     this.sizeBytes = sizeBytes;
@@ -120,19 +126,19 @@ export class Memory {
   doubt(nodeSeed: number): void {
     const { latest } = this;
     const from = Math.max(this.savedUpTo.get(nodeSeed) ?? 0, latest.added - Math.ceil(latest.capacity / 4));
-    this.unsaved.push({ node: nodeSeed << FACT_BITS, from, end: latest.added });
+    this.saveSlice({ node: nodeSeed << FACT_BITS, from, end: latest.added });
     this.savedUpTo.set(nodeSeed, latest.added);
-    this.tick();
   }
 
   /** Saves what is in doubt a slice at a time, so that it does not hold up the failover. */
   tick(): void {
-    for (const range of this.unsaved) {
-      const end = Math.min(range.end, range.from + SLICE_ENTRIES);
-      this.latest.copyTo(this.inDoubt, range.node, range.from, end);
-      range.from = end;
-    }
-    this.unsaved = this.unsaved.filter(({ from, end }) => from < end);
+    for (const range of this.unsaved.splice(0)) this.saveSlice(range);
+  }
+
+  private saveSlice(range: Range): void {
+    const end = Math.min(range.end, range.from + SLICE_ENTRIES);
+    this.latest.copyTo(this.inDoubt, { ...range, end });
+    if (end < range.end) this.unsaved.push({ ...range, from: end });
   }
 
   hasTwin(copy: Copy): boolean {

@@ -67,7 +67,7 @@ export async function found(roster: Roster, home: Contact, others: readonly Cont
  * The record of another fleet, if every node has been read and none is left in this proxy's own. That happens when all
  * were wiped and a proxy that started since has founded the fleet anew.
  */
-function successorOf(roster: Roster, own: FleetRecord): FleetRecord | undefined {
+function replacementOf(roster: Roster, own: FleetRecord): FleetRecord | undefined {
   const hasLeft = ({ contact }: Member): boolean => !!contact?.found && !contact.trouble && !contact.id;
   if (!roster.members.every(hasLeft)) return undefined;
   const all = witnesses(roster);
@@ -77,9 +77,9 @@ function successorOf(roster: Roster, own: FleetRecord): FleetRecord | undefined 
   return start.kind === "resume" ? start.record : undefined;
 }
 
-/** Joins the fleet that has taken this one's place, as a restart would, but with no client closed. */
-function followSuccessor(roster: Roster, own: FleetRecord): void {
-  const record = successorOf(roster, own);
+/** Joins the fleet that has taken this one's place, as a restart would. */
+function joinReplacement(roster: Roster, own: FleetRecord): void {
+  const record = replacementOf(roster, own);
   if (!record) return;
   roster.shared.clear();
   roster.lease.reset();
@@ -104,7 +104,7 @@ export class Starter {
 
   async turn(): Promise<number> {
     const roster = this.#roster;
-    if (roster.record) followSuccessor(roster, roster.record);
+    if (roster.record) joinReplacement(roster, roster.record);
     if (roster.lone || roster.record) return RETRY_MS;
     if (roster.source) return this.#grow(roster.source);
     if (this.#pending()) return RETRY_MS;
