@@ -3,7 +3,7 @@ import { readFile, writeFile } from "node:fs/promises";
 import { delimiter, dirname, join } from "node:path";
 import { UserError } from "../support/errors.ts";
 import { fetchDebianPackages, findProgram, type Progress } from "./debian-packages.ts";
-import { obtainRabbit4, RABBIT_4 } from "./rabbit4-install.ts";
+import { obtainRelease, type Release, RELEASES } from "./rabbit4-install.ts";
 
 /** The real scripts. Those that Linux packages put on the PATH insist on the system's own user and folders. */
 const SCRIPTS = "usr/lib/rabbitmq/bin";
@@ -17,13 +17,15 @@ export interface RabbitInstall {
 }
 
 /** `system` is the machine's RabbitMQ, or else the distribution's packages. */
-export type RabbitVersion = "system" | typeof RABBIT_4;
+export type RabbitVersion = "system" | Release;
 
 /** What a broker runs unless it is given a version of its own. */
 export function defaultRabbitVersion(): RabbitVersion {
-  const version = process.env["WARREN_RABBITMQ"] || "system";
-  if (version === "system" || version === RABBIT_4) return version;
-  throw new UserError(`WARREN_RABBITMQ must be system or ${RABBIT_4}, not "${version}"`);
+  const wanted = process.env["WARREN_RABBITMQ"] || "system";
+  const versions = ["system", ...RELEASES] as const;
+  const version = versions.find((each) => each === wanted);
+  if (version) return version;
+  throw new UserError(`WARREN_RABBITMQ must be one of ${versions.join(", ")}, not "${wanted}"`);
 }
 
 /** Fetches what is missing, on first use. */
@@ -31,7 +33,7 @@ export async function obtainRabbit(
   progress?: Progress,
   version: RabbitVersion = defaultRabbitVersion(),
 ): Promise<RabbitInstall> {
-  if (version === RABBIT_4) return obtainRabbit4(progress);
+  if (version !== "system") return obtainRelease(version, progress);
   const installed = findProgram("rabbitmq-server", `/${SCRIPTS}`) ?? findProgram("rabbitmq-server");
   if (installed) return { scripts: dirname(installed), env: { PATH: process.env["PATH"] ?? "" } };
 

@@ -1,5 +1,5 @@
 /**
- * RabbitMQ 4 on a Debian that is too old to have it, without root. The broker is conda-forge's, which is
+ * A RabbitMQ that this Debian is too old to have, without root. The broker is conda-forge's, which is
  * bytecode and so runs on any processor. Its Erlang comes from a newer Debian.
  */
 
@@ -12,6 +12,10 @@ import { fetchDebianPackages, findProgram, type Progress } from "./debian-packag
 import { cacheDir } from "./folders.ts";
 
 export const RABBIT_4 = "4.2.5";
+/** The last release with mirrored queues, which most migrations start from. */
+const RABBIT_3 = "3.13.7";
+export const RELEASES = [RABBIT_3, RABBIT_4] as const;
+export type Release = (typeof RELEASES)[number];
 
 const FETCH_TIMEOUT_MS = 15 * 60_000;
 const ERLANG = "usr/lib/erlang";
@@ -22,10 +26,11 @@ const ERLANG_PACKAGES = ["eldap", "inets", "os-mon", "syntax-tools", "tools", "x
 );
 
 /** Resolves to the folder of the broker's scripts, and a PATH that finds its Erlang. */
-export async function obtainRabbit4(
+export async function obtainRelease(
+  release: Release,
   progress: Progress = (line) => console.error(line),
 ): Promise<{ scripts: string; env: { PATH: string } }> {
-  const broker = await fetchBroker(progress);
+  const broker = await fetchBroker(release, progress);
   const { root } = await fetchDebianPackages(ERLANG_PACKAGES, {
     progress,
     suite: ERLANG_SUITE,
@@ -37,24 +42,24 @@ export async function obtainRabbit4(
   };
 }
 
-async function fetchBroker(progress: Progress): Promise<string> {
-  const folder = join(cacheDir(), `rabbitmq-${RABBIT_4}`);
+async function fetchBroker(release: Release, progress: Progress): Promise<string> {
+  const folder = join(cacheDir(), `rabbitmq-${release}`);
   if (existsSync(folder)) return folder;
   const micromamba = findProgram("micromamba");
-  if (!micromamba) throw new UserError(`RabbitMQ ${RABBIT_4} is fetched with micromamba, so install that`);
-  progress(`Fetching RabbitMQ ${RABBIT_4} into ${cacheDir()}, once and without root`);
+  if (!micromamba) throw new UserError(`RabbitMQ ${release} is fetched with micromamba, so install that`);
+  progress(`Fetching RabbitMQ ${release} into ${cacheDir()}, once and without root`);
   await mkdir(cacheDir(), { recursive: true });
   const work = await mkdtemp(`${folder}.partial-`);
   try {
     const where = ["--root-prefix", work, "--prefix", join(work, "unpacked")];
     const from = ["--override-channels", "--channel", "conda-forge", "--platform", "linux-64"];
-    await run([micromamba, "create", "-qy", "--no-deps", ...where, ...from, `rabbitmq-server=${RABBIT_4}`], {
+    await run([micromamba, "create", "-qy", "--no-deps", ...where, ...from, `rabbitmq-server=${release}`], {
       timeoutMs: FETCH_TIMEOUT_MS,
     });
     await rename(join(work, "unpacked/lib/rabbitmq"), folder);
   } catch (error) {
     // Each process fetches its own copy, and only the first one's rename works.
-    if (!existsSync(folder)) throw new UserError(`cannot fetch RabbitMQ ${RABBIT_4}: ${messageOf(error)}`);
+    if (!existsSync(folder)) throw new UserError(`cannot fetch RabbitMQ ${release}: ${messageOf(error)}`);
   } finally {
     await rm(work, { recursive: true, force: true });
   }
