@@ -1,6 +1,6 @@
 import type { Budget } from "./budget.ts";
-import type { Fences } from "./fences.ts";
 import type { Host, Settings } from "./host.ts";
+import type { Lease } from "./lease.ts";
 import type { Pacer } from "./pacer.ts";
 import type { Stats } from "./stats.ts";
 
@@ -11,7 +11,7 @@ export interface Context {
   readonly budget: Budget;
   readonly stats: Stats;
   readonly pacer: Pacer;
-  readonly fences: Fences;
+  readonly lease: Lease;
   /** The sum of all ticks. */
   readonly nowMs: number;
   readonly stopping: boolean;

@@ -54,12 +54,6 @@ export type StreamsView = readonly {
   readonly synced: boolean;
 }[];
 
-/** A queue, or every queue of a vhost. Names are in wire form. */
-export interface Withheld {
-  readonly vhost: string;
-  readonly queue: string | undefined;
-}
-
 type Arguments = Readonly<Record<string, unknown>>;
 
 export interface PolicyDefinition {

@@ -45,6 +45,16 @@ export interface Route {
   readonly origin: Origin | undefined;
 }
 
+/** A purge, or a delete of a queue or a vhost. Names are in wire form. */
+export interface Removal {
+  readonly vhost: string;
+  /** Undefined for the whole vhost. */
+  readonly queue: string | undefined;
+  readonly isPurge: boolean;
+  /** The nodes that take part. */
+  readonly nodes: readonly string[];
+}
+
 /** A client's change of topology, or purge, that the home has accepted. */
 export interface AcceptedChange {
   readonly vhost: string;
@@ -79,6 +89,13 @@ export interface Host {
   hasReady?(node: string, vhost: string, queue: string): boolean;
   /** Whether no other proxy serves the fleet, so that every client's publish passes through this one. */
   isAlone?(): boolean;
+  /**
+   * Whether it is written down that a node other than the home may hold this route's messages, or with no route any of
+   * the vhost's. If not, that begins, and the clients are woken when it is done.
+   */
+  mayPublish?(node: string, vhost: string, route: string | undefined): boolean;
+  /** `done` comes later, with the reason if a node that takes no part may hold messages that it would destroy. */
+  checkRemoval?(removal: Removal, done: (refusal: string | undefined) => void): void;
   /**
    * True if the client may be answered at once. Otherwise `done` is called once the nodes that lack the change are
    * fenced, with false if it must be made again.

@@ -5,14 +5,14 @@ import type { Dialect } from "../translation/dialect.ts";
 import { isAtLeast } from "../translation/dialect.ts";
 import { Budget } from "./budget.ts";
 import { Shedder } from "./client/shedding.ts";
-import { Fences } from "./fences.ts";
+import { Lease } from "./lease.ts";
 import { Catalog, type Declaration } from "./publish/catalog.ts";
 import { Destinations } from "./publish/destinations.ts";
 import { ClientSteering } from "./client/steering.ts";
 import { Tallies } from "./channel/tallies.ts";
 import { Client } from "./client/client.ts";
 import type { ClientHub } from "./client/needs.ts";
-import type { FleetView, StreamsView, Topology, Withheld } from "./fleet-view.ts";
+import type { FleetView, StreamsView, Topology } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
 import type { Steering } from "./layout.ts";
 import { Pacer } from "./pacer.ts";
@@ -31,7 +31,7 @@ import { Outbox } from "./wire.ts";
 export class Hub implements ClientHub {
   readonly host: Host;
   readonly outbox: Outbox;
-  readonly fences: Fences;
+  readonly lease: Lease;
   readonly clients = new Set<Client>();
   readonly pool: LinkPool = new LinkPool(this);
   readonly catalog: Catalog = new Catalog(this);
@@ -65,7 +65,7 @@ export class Hub implements ClientHub {
 
   constructor(host: Host, settings: Settings) {
     this.host = host;
-    this.fences = new Fences(host);
+    this.lease = new Lease(host);
     this.outbox = new Outbox(host);
     this.settings = settings;
     this.rules = settings.spread.map(compileRule);
@@ -94,20 +94,15 @@ export class Hub implements ClientHub {
   }
 
   isShut(vhost: string, queue: string, node: Node): boolean {
-    return this.fences.withholds(node.name, vhost, queue) || this.destinations.isShut(vhost, queue, node);
+    return this.destinations.isShut(vhost, queue, node);
   }
 
   setLease(untilMs: number): void {
-    if (this.fences.setLease(untilMs)) for (const client of this.clients) client.links.wake();
+    if (this.lease.renew(untilMs)) this.wakeClients();
   }
 
-  withhold(node: string, queues: readonly Withheld[]): void {
-    this.fences.withhold(node, queues);
-    if (this.nodes.find(({ name }) => name === node)?.mode === "down") return;
-    for (const client of this.clients) {
-      for (const { consumers } of client.channels) consumers.fleetChanged([]);
-      client.links.wake();
-    }
+  wakeClients(): void {
+    for (const client of this.clients) client.links.wake();
   }
 
   get outageMs(): number {

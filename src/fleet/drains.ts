@@ -61,6 +61,7 @@ export async function drain(
     async () => {
       if (isNew) moves.report.clearMoved(node, vhost);
       if (isNew) member.contact?.drains.delete(vhost);
+      if (vhost === undefined && !member.contact) roster.holdings.giveUp(id);
       if (vhost === undefined)
         roster.change((record) => setMark(next ? moveHome(record, next.id!) : record, id, "draining", true));
       const what = `${vhost === undefined ? "" : `vhost ${JSON.stringify(vhost)} of `}node ${member.name}`;

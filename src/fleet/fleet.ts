@@ -1,7 +1,7 @@
 import { isDeepStrictEqual } from "node:util";
 import { toText } from "../amqp/text.ts";
 import type { Config, NodeAddress, NodeConfig } from "../config/config.ts";
-import type { AcceptedChange } from "../core/host.ts";
+import type { AcceptedChange, Removal } from "../core/host.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
 import type { Clock, FleetHost } from "./host.ts";
@@ -11,6 +11,7 @@ import type { Depths } from "./rabbit/depths.ts";
 import { countQueues, Drainer } from "./move/drain.ts";
 import { Changes } from "./sync/changes.ts";
 import { beginEdit, type Edit, type Request } from "./sync/edit.ts";
+import { whyRefused } from "./sync/removal.ts";
 import { Replayer } from "./sync/replay.ts";
 import { Starter } from "./record/founding.ts";
 import { answerRefusals } from "./sync/newcomer.ts";
@@ -60,7 +61,7 @@ export interface NodeApi {
   readonly home: boolean;
   /** Undefined while the node is down. */
   readonly management: Management | undefined;
-  /** It has every purge and removal, so its messages are clients' to have. */
+  /** It has every removal of access, so it may judge a caller's login. */
   readonly current: boolean;
   readonly depths: Depths | undefined;
 }
@@ -292,10 +293,7 @@ export class Fleet {
         node: member.name,
         home: member.contact !== undefined && member.contact === roster.source,
         management: member.contact?.management,
-        current:
-          member.contact !== undefined &&
-          member.contact.stage !== "detached" &&
-          !roster.fencesOf(member.contact.id ?? "").destroyed.live.size,
+        current: member.contact !== undefined && member.contact.stage !== "detached",
         depths: member.depths,
       }));
   }
@@ -307,7 +305,18 @@ export class Fleet {
 
   /** The home's management API, for a write. */
   edit(request: Request): Promise<Edit> {
-    return beginEdit(this.#roster, this.#changes, this.#moves.purges, () => this.#source(), request);
+    return beginEdit(this.#roster, this.#changes, () => this.#source(), request);
+  }
+
+  /** As `Host.mayPublish`. */
+  mayPublish(node: string, vhost: string, route: string | undefined): boolean {
+    const id = this.#find(node)?.lastId;
+    return id === undefined || this.#roster.holdings.note(id, vhost, route);
+  }
+
+  /** Why a purge or a delete must be refused, if it must. */
+  whyRefused(removal: Removal): Promise<string | undefined> {
+    return whyRefused(this.#roster, removal);
   }
 
   /** As `Host.changed`. */
@@ -370,7 +379,7 @@ export class Fleet {
     const runMailbox: RunMailbox = (mailbox, signal) =>
       this.#loops.run({ name: "peers", node: member.name, signal, turn: () => mailbox.turn(signal) });
     const contact: Contact = new Contact(member, roster.peers, runMailbox, (snapshot, ageMs) => {
-      roster.read(contact, snapshot);
+      roster.read(contact, snapshot, ageMs);
       roster.traffic.setDialect(member.name, dialectOf(snapshot));
       if (roster.source !== contact) return;
       const topology = topologyOf(snapshot);

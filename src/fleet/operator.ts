@@ -72,10 +72,7 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
   const contact = await reach(roster, member);
   const { source } = roster;
   if (!source) throw new UserError(`there is no home to copy from: ${roster.reason}`);
-  if (
-    roster.lone ||
-    (contact.id && !isUndecided(roster, contact) && !roster.fencesOf(contact.id).lostPurges)
-  ) {
+  if (roster.lone || (contact.id && !isUndecided(roster, contact))) {
     throw new UserError(`node ${member.name} already belongs to the fleet`);
   }
   const [home, node] = await Promise.all([source.reader.snapshot(), contact.reader.snapshot()]);
@@ -85,7 +82,6 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
   if (confirmed) {
     if (contact.id) {
       roster.deposed.remove(contact.id);
-      roster.fencesOf(contact.id).overflow.remove("destroyed");
       roster.change((record) => setMark(record, contact.id!, "diverged", false));
       contact.wantSync();
     } else await enlist(roster, contact, roster.host.randomId());
@@ -128,9 +124,8 @@ async function install(roster: Roster, contact: Contact): Promise<void> {
     await sleep(roster.clock, CATCH_UP_POLL_MS);
   await acceptDisk(roster, contact);
   if (fences.isFenced) roster.keep(setMark(roster.record!, id, "stale", true));
-  for (const { table, key } of fences.owed()) table.remove(key);
+  for (const { key } of fences.owed()) fences.missed.remove(key);
   for (const node of roster.deposed.live.keys()) roster.deposed.remove(node);
-  fences.overflow.remove("destroyed");
   fences.lift();
   roster.keep(makeHome(roster.record!, id));
   roster.election.accept();

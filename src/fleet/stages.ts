@@ -14,9 +14,11 @@ const TRANSITIONS = {
   attach: { detached: "attaching" },
   attached: { attaching: "attached" },
   admit: { attached: "admitted" },
+  /** It is the only node. */
+  serve: { detached: "admitted" },
   /** It was fenced, or differs from the home. */
   demote: { admitted: "attached" },
-  /** Another fleet has adopted it, or it may hold messages that were purged. */
+  /** Another fleet has adopted it. */
   detach: { attaching: "detached", attached: "detached", admitted: "detached" },
 } as const satisfies Record<string, Partial<Record<Stage, Stage>>>;
 

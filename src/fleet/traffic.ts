@@ -1,5 +1,5 @@
 import type { Dialect } from "../translation/dialect.ts";
-import type { FleetView, StreamsView, Topology, Withheld } from "../core/fleet-view.ts";
+import type { FleetView, StreamsView, Topology } from "../core/fleet-view.ts";
 import type { Steering } from "../core/layout.ts";
 
 /** What the fleet needs from the side of the proxy that carries clients. */
@@ -26,11 +26,11 @@ export interface Traffic {
   };
   /** Until when, by the clock, clients' commands may be carried out. */
   setLease(untilMs: number): void;
-  /** No client gets the messages of these queues from the node, which is yet to be purged of them. */
-  withhold(node: string, queues: readonly Withheld[]): void;
-  /** Whether a consumer may all the same still be handed one. */
-  handsOutWithheld(node: string): boolean;
-  /** Whether a purge or a removal has been sent to the node, and was not waited for or answered. */
+  /** Publishes that `Host.mayPublish` held up may go on. */
+  wakeClients(): void;
+  /** Whether a message that went by this route may be in the queue, by the topology last given. Names are in wire form. */
+  reaches(vhost: string, route: string, queue: string): boolean;
+  /** Whether an unbind or a delete has been sent to the node, and was not waited for or answered. */
   owesRemoval(node: string): boolean;
   /** Every node has been purged of the queue, so what is parked from it goes too. Names are in wire form. */
   purged(vhost: string, queue: string): void;

@@ -1,8 +1,7 @@
 import { toText } from "../amqp/text.ts";
 import type { Config } from "../config/config.ts";
-import { handsOutWithheld } from "../core/client/withheld.ts";
-import type { FleetView, Topology, Withheld } from "../core/fleet-view.ts";
-import type { AcceptedChange, Host, Peer, Route, Settings, Transport } from "../core/host.ts";
+import type { FleetView, Topology } from "../core/fleet-view.ts";
+import type { AcceptedChange, Host, Peer, Removal, Route, Settings, Transport } from "../core/host.ts";
 import { Hub } from "../core/hub.ts";
 import type { Steering } from "../core/layout.ts";
 import { TICK_MS } from "../core/limits.ts";
@@ -141,6 +140,14 @@ export class Driver implements Host, Traffic {
     return this.fleet.isAlone();
   }
 
+  mayPublish(node: string, vhost: string, route: string | undefined): boolean {
+    return this.fleet.mayPublish(node, vhost, route);
+  }
+
+  checkRemoval(removal: Removal, done: (refusal: string | undefined) => void): void {
+    void this.fleet.whyRefused(removal).then(done);
+  }
+
   changed(change: AcceptedChange, done: (stands: boolean) => void): boolean {
     const fenced = this.fleet.changed(change);
     void fenced?.then(done);
@@ -175,13 +182,12 @@ export class Driver implements Host, Traffic {
     this.hub.setLease(untilMs);
   }
 
-  withhold(node: string, queues: readonly Withheld[]): void {
-    this.hub.withhold(node, queues);
+  wakeClients(): void {
+    this.hub.wakeClients();
   }
 
-  handsOutWithheld(name: string): boolean {
-    const { nodes, clients, fences } = this.hub;
-    return nodes.some((node) => node.name === name && handsOutWithheld(clients, fences, node));
+  reaches(vhost: string, route: string, queue: string): boolean {
+    return this.hub.catalog.reaches(vhost, route, queue);
   }
 
   owesRemoval(name: string): boolean {

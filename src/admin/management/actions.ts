@@ -1,6 +1,6 @@
 /**
  * Getting messages and closing connections, on every node. Each node is asked in the caller's name, the home first.
- * One that has not caught up is left out: it may still hold what was purged, or let in a user who was deleted.
+ * One that has not caught up is left out: it may let in a user who was deleted.
  */
 
 import { withoutStamp } from "../../core/stamps/stamp.ts";

@@ -106,6 +106,8 @@ async function forward(
   written: Target | undefined,
   response: ServerResponse,
 ): Promise<Answer | void> {
+  const refused = written && fleet.apis().length > 1 && (await refusalOf(caller, fleet, call, written));
+  if (refused) return refused;
   const edit =
     written &&
     (await fleet.edit({
@@ -113,18 +115,32 @@ async function forward(
       segments: written.segments.slice(1),
       ifEmpty: written.query.get("if-empty") === "true",
     }));
-  // Only a caller who may see the queue learns why.
-  if (edit?.refusal && (await caller.ask(edit.management, { method: "GET", url: call.url })).status === 200)
-    return refusal(400, "bad_request", `PRECONDITION_FAILED - ${edit.refusal}`);
+  if (edit?.refusal) return refusal(400, "bad_request", `PRECONDITION_FAILED - ${edit.refusal}`);
   const answer = await caller.stream(edit?.management ?? fleet.management(), call);
   answer.body.on("error", () => {});
   try {
-    if (!UNCHANGED.has(answer.statusCode)) await edit?.finish(answer.statusCode < 300);
+    // What the home no longer has, another node may.
+    const isRepeat = call.method === "DELETE" && answer.statusCode === 404;
+    if (isRepeat || !UNCHANGED.has(answer.statusCode)) await edit?.finish(answer.statusCode < 300);
     response.setTimeout(IDLE_TIMEOUT_MS, () => response.destroy());
     await pipeline(answer.body, response.writeHead(answer.statusCode, endToEnd(answer.headers)));
   } finally {
     answer.body.destroy();
   }
+}
+
+/** Warren reads as an administrator for a write, and may tell of other nodes, so the home must first know the caller. */
+async function refusalOf(
+  caller: Caller,
+  fleet: Fleet,
+  { method }: Call,
+  { segments }: Target,
+): Promise<Answer | undefined> {
+  const isRemoval = method === "DELETE" && (segments[1] === "queues" || segments[1] === "vhosts");
+  const asked = isRemoval ? segments.slice(0, 4) : ["api", "whoami"];
+  const url = `/${asked.map(encodeURIComponent).join("/")}?disable_stats=true`;
+  const answer = await caller.ask(fleet.management(), { method: "GET", url });
+  return answer.status === 401 || answer.status === 403 ? answer : undefined;
 }
 
 async function readForm(request: IncomingMessage): Promise<Buffer | "too large"> {

@@ -18,7 +18,7 @@ function start(lane: Lane | undefined, request: Request): Call | undefined {
 }
 
 /** If an alarm keeps the answer from coming, the client is told that it is blocked. */
-function* answerTo(call: Call): Task {
+export function* answerTo(call: Call): Task {
   for (; !call.done; yield) call.lane.link.awaited();
 }
 

@@ -128,7 +128,7 @@ export class Channel implements LaneOwner {
       !this.task &&
       this.commands.length === 0 &&
       !this.publisher.isWaiting &&
-      this.hub.fences.isLeased
+      this.hub.lease.isHeld
     );
   }
 
@@ -186,7 +186,7 @@ export class Channel implements LaneOwner {
     // Winding down needs no lease, and an abandoned channel has nothing else left.
     const hasWork =
       this.stage === "open" || this.task || this.commands.length > 0 || this.publisher.isWaiting;
-    if (hasWork && !this.hub.fences.isLeased) return;
+    if (hasWork && !this.hub.lease.isHeld) return;
     if (this.consumers.incomplete) this.consumers.reconcile();
     this.publisher.sendWaiting();
     this.order.release();

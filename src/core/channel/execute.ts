@@ -5,7 +5,8 @@ import type { Task } from "../upstream/call.ts";
 import type { Channel } from "./channel.ts";
 import { cancel, consume, recover, setQos } from "./consume-methods.ts";
 import { get } from "./get.ts";
-import { changeBinding, changeExchange, declareQueue, deleteQueue, purgeQueue } from "./topology-methods.ts";
+import { deleteQueue, purgeQueue } from "./removals.ts";
+import { changeBinding, changeExchange, declareQueue } from "./topology-methods.ts";
 import { Transaction } from "./transaction.ts";
 
 export const SECOND_OPEN: CloseReason = reason(

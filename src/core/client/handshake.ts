@@ -92,7 +92,7 @@ export class Handshake {
       return command !== undefined;
     }
     // The home that this proxy knows of may have missed the removal of this user.
-    if (!hub.fences.isLeased) return false;
+    if (!hub.lease.isHeld) return false;
     const { home } = hub;
     if (!home) {
       if (hub.outageMs < NO_HOME_REFUSAL_MS) return false;

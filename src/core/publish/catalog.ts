@@ -4,6 +4,7 @@ import { toText } from "../../amqp/text.ts";
 import { isAtLeast, vhostOf } from "../../translation/dialect.ts";
 import { meansClassic } from "../../translation/queues.ts";
 import type { Topology } from "../fleet-view.ts";
+import { queueRoute } from "../layout.ts";
 import { CACHE_ENTRIES } from "../limits.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
 import { indexInSlices, type QueueFacts, type Vhost, vhostIn } from "./routing.ts";
@@ -114,6 +115,14 @@ export class Catalog {
         reached(vhost, exchange, routingKey).some((name) => vhost.queues.get(name)?.type === "stream")
       );
     });
+  }
+
+  /** Whether a message that went by this route may be in the queue, or get there by dead-lettering. */
+  reaches(vhostName: string, route: string, queue: string): boolean {
+    const vhost = this.vhosts.get(vhostName);
+    if (!vhost || this.indexing) return true;
+    const name = route.slice(1);
+    return (route === queueRoute(name) ? reached(vhost, "", name) : reached(vhost, name, "")).includes(queue);
   }
 
   private remembered(key: string, compute: () => boolean): boolean {

@@ -74,6 +74,15 @@ export class Placer {
     return key ? hashOf(stringOf(key)) : this.placement;
   }
 
+  /** The publish's route, or undefined if its headers name more queues than that shows. */
+  reach(rules: readonly Rule[], { bytes, start }: { bytes: Buffer; start: number }): string | undefined {
+    this.read(rules, bytes, start);
+    const isToQueue = bytes[start + EXCHANGE_OFFSET] === 0;
+    return isToQueue && (findHeader(bytes, start, "CC") || findHeader(bytes, start, "BCC"))
+      ? undefined
+      : this.route;
+  }
+
   private read(rules: readonly Rule[], bytes: Buffer, start: number): void {
     const at = start + EXCHANGE_OFFSET;
     const hasPriority = this.clientSpreads && priorityOf(bytes, start) > 0;

@@ -149,6 +149,10 @@ export class Publisher {
       if (!other) lockout!.isAwaited = true;
       lane = other && channel.laneOn(other);
     }
+    if (lane && lane.node !== hub.home && publish.replyNodeId === undefined) {
+      const route = placement === undefined ? undefined : this.placer!.reach(hub.rules, publish);
+      if (hub.host.mayPublish?.(lane.node.name, client.vhost, route) === false) return false;
+    }
     if (!lane || lane.scout?.admits(publish, lane.publishes.size) === false) return false;
     if (publish.isRequest && !channel.consumers.takesRepliesOn(lane)) forgoReply(publish);
     // A client's own `cluster_id` that reads as a stamp needs a real one in front, or it would be removed.

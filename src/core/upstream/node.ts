@@ -15,7 +15,7 @@ export class Node {
   isDrained = false;
   /** It has the non-durable topology of this proxy's clients: it has been up, and has missed none of that since. */
   hasTransients = false;
-  /** Purges and removals that were sent to it, and that no client waits for. */
+  /** Unbinds and deletes that were sent to it, and that no client waits for. */
   lateRemovals = 0;
   readonly habits: Habits = new Habits();
   /** The fleet's generation of it. */

@@ -33,10 +33,6 @@ export class Mailboxes {
     this.#run = run;
   }
 
-  get isOpen(): boolean {
-    return [...this.#running.values()].some(({ mailbox }) => mailbox.isOpen);
-  }
-
   /** Opens and closes them as brokers come and go, and as the config changes. */
   follow(node: NodeConfig, probe: Probe): void {
     const isBalanced = probe.cluster?.silenceMs !== undefined;

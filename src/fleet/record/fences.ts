@@ -1,10 +1,9 @@
 /** What the shared values say of one node: who has fenced it, what it owes, and which version it should have. No I/O. */
 
 import type { Entry, Row, Shared, Table } from "../peers/shared.ts";
-import { type Change, deletesOf, destroys, keyOf, type Missed } from "./missed.ts";
+import { type Change, deletesOf, keyOf, type Missed } from "./missed.ts";
 
-/** Of purges and deletes, and again of all other changes. */
-export const MAX_MISSED = 5000;
+const MAX_MISSED = 5000;
 const MAX_FRAME_LENGTH = 4096;
 const MAX_REPLACED = 8;
 
@@ -14,25 +13,30 @@ export interface Fence {
   readonly why: string;
 }
 
+/** Everything, all of a vhost, or what one route reaches. Names are in wire form. */
+export type Holding = readonly [vhost?: string, route?: string];
+
 export interface Owed {
-  readonly table: Table<Missed>;
   readonly key: string;
   readonly entry: Entry<Missed>;
 }
 
-/** Whether the horizon voids a table's values: an ancient purge must not come back from an old disk. */
+/** Whether the horizon voids a table's values: an ancient change must not come back from an old disk. */
 export function expires(table: string): boolean {
-  return /^(missed|destroyed)\//.test(table);
+  return table.startsWith("missed/");
 }
 
 export class Fences {
   /** By proxy. */
   readonly fences: Table<Fence>;
-  /** By the change's key. Those that destroy messages are apart from the rest. */
+  /** By the change's key. */
   readonly missed: Table<Missed>;
-  readonly destroyed: Table<Missed>;
-  /** Says which of those two was full. */
+  /** Purges and deletes that 0.2.0 meant to replay. They are only reported. */
+  readonly destroyed: Table<unknown>;
+  /** Has a value if `missed` was full. */
   readonly overflow: Table<true>;
+  /** By proxy: what the node may hold. See `Holdings`. */
+  readonly holds: Table<readonly Holding[]>;
   /** By proxy. Each is written to the node before any other sees it, so a node that lacks one has an old disk. */
   readonly versions: Table<string>;
 
@@ -41,32 +45,26 @@ export class Fences {
     this.missed = shared.table(`missed/${node}`);
     this.destroyed = shared.table(`destroyed/${node}`);
     this.overflow = shared.table(`overflow/${node}`);
+    this.holds = shared.table(`holds/${node}`);
     this.versions = shared.table(`versions/${node}`);
   }
 
   /** It takes no publishes, and cannot become the home. */
   get isFenced(): boolean {
-    return this.fences.live.size > 0 || this.owedCount > 0 || this.lostPurges;
+    return this.fences.live.size > 0 || this.owedCount > 0;
   }
 
   get owedCount(): number {
-    return this.missed.live.size + this.destroyed.live.size;
-  }
-
-  /** It may hold messages that were purged, and nothing says which. */
-  get lostPurges(): boolean {
-    return this.overflow.live.has("destroyed");
+    return this.missed.live.size;
   }
 
   /** Rises with each fence and missed change. A comparison that began at another proves nothing. */
   get revision(): number {
-    return this.fences.writes + this.missed.writes + this.destroyed.writes;
+    return this.fences.writes + this.missed.writes;
   }
 
   owed(): Owed[] {
-    return [this.destroyed, this.missed].flatMap((table) =>
-      [...table.live].map(([key, entry]) => ({ table, key, entry })),
-    );
+    return [...this.missed.live].map(([key, entry]) => ({ key, entry }));
   }
 
   /** Whether a delete that it owes would undo the change with this key, if it took that now. */
@@ -80,22 +78,20 @@ export class Fences {
   }
 
   /** Writes down a change that it missed. Returns the row, unless that merged with one it has or found no room. */
-  add(missed: Missed, stamp: number): Row | undefined {
-    const key = keyOf(missed.change);
-    const table = destroys(key) ? this.destroyed : this.missed;
+  add(change: Change, stamp: number): Row | undefined {
+    const key = keyOf(change);
+    const table = this.missed;
     const earlier = table.live.get(key);
     const isRepeat =
       earlier &&
       deletesOf(key).length > 0 &&
-      JSON.stringify(earlier.value!.change) === JSON.stringify(missed.change);
-    if (isRepeat && !this.isVoid({ table, key, entry: earlier })) return undefined;
-    const { change } = missed;
+      JSON.stringify(earlier.value!.change) === JSON.stringify(change);
+    if (isRepeat && !this.isVoid({ key, entry: earlier })) return undefined;
     // There are no more removed definitions than the node had definitions.
     const fits = earlier || table.live.size < MAX_MISSED || (change.kind === "definition" && !change.digest);
     if (fits && (change.kind !== "method" || change.frame.length <= MAX_FRAME_LENGTH))
-      return table.set(key, { ...missed, change: following(earlier?.value!.change, change) }, stamp);
-    const name = table === this.destroyed ? "destroyed" : "missed";
-    return this.overflow.live.has(name) ? undefined : this.overflow.set(name, true);
+      return table.set(key, { change: following(earlier?.value!.change, change) }, stamp);
+    return this.overflow.live.has("missed") ? undefined : this.overflow.set("missed", true);
   }
 
   /** Lifts every fence as it is now. One that another proxy sets meanwhile stays. */
@@ -105,9 +101,7 @@ export class Fences {
   }
 
   #lastDelete(key: string): number | undefined {
-    const stamps = deletesOf(key).flatMap(
-      (other) => (this.destroyed.live.get(other) ?? this.missed.live.get(other))?.stamp ?? [],
-    );
+    const stamps = deletesOf(key).flatMap((other) => this.missed.live.get(other)?.stamp ?? []);
     return stamps.length > 0 ? Math.max(...stamps) : undefined;
   }
 }

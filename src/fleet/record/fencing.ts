@@ -1,14 +1,12 @@
 /** This proxy's own fences, and the wait after which every proxy that is not apart obeys one. */
 
 import { UserError } from "../../support/errors.ts";
-import { sleep } from "../host.ts";
+import type { Snapshot } from "../definitions/definitions.ts";
 import { LEASE_MS } from "../peers/registry.ts";
 import type { Row } from "../peers/shared.ts";
 import { within } from "../wakeup.ts";
-import { Apart } from "./apart.ts";
 import { exchange, hearRecord, storeShared } from "./keeper.ts";
 import type { Contact, Member } from "./member.ts";
-import { queuesIn } from "./missed.ts";
 import { type FleetRecord, setMark } from "./record.ts";
 import type { Roster } from "./roster.ts";
 import { renewVersion } from "./versions.ts";
@@ -18,9 +16,6 @@ const TOPIC = "fences";
 const WRITE_MS = 1000;
 /** A lease may have begun this long before the clock here said so. */
 const LEASE_MARGIN_MS = 50;
-/** For consumers to leave a queue that a node is to be purged of, after which the node's links are dropped. */
-const WITHHOLD_MS = 2000;
-const POLL_MS = 10;
 
 interface News {
   readonly record: FleetRecord | undefined;
@@ -30,24 +25,28 @@ interface News {
   readonly isLone?: boolean;
 }
 
+interface Held {
+  readonly done: Promise<unknown>;
+  obeyedAtMs?: number;
+  /** The home's, first read after that. The node has had no publish for a queue that came later. */
+  definitions?: Snapshot;
+}
+
 export class Fencing {
   readonly #roster: Roster;
-  readonly #apart: Apart;
   /** Why a node that is sent changes is fenced all the same, for each piece of work that needs it so. */
   readonly #holds = new Map<string, string[]>();
   /** This proxy's held fences, each with the wait for the others to obey it. */
-  readonly #held = new Map<string, { obeyed: boolean; done: Promise<unknown> }>();
+  readonly #held = new Map<string, Held>();
 
   /** Those whose config has one node, so that they send the others nothing. */
   #lonePeers = new Set<string>();
 
   constructor(roster: Roster) {
     this.#roster = roster;
-    this.#apart = new Apart(roster.shared, roster.registry, roster.peers.self);
-    roster.peers.answer<News>(TOPIC, async (news) => {
+    roster.peers.answer<News>(TOPIC, (news) => {
       this.#hear(news);
-      await this.#withheld();
-      return this.#news([]);
+      return this.#news();
     });
   }
 
@@ -56,17 +55,19 @@ export class Fencing {
     return [...new Set([...this.#ownNodes(), ...this.#roster.registry.nodes()])];
   }
 
-  /** One that has not been read yet may hold a purge from the time when it was not heard. */
-  heard(): string[] {
-    const { lease } = this.#roster;
-    return this.#roster
-      .contacts()
-      .flatMap((contact) => (contact.id && contact.informed && lease.hears(contact) ? contact.id : []));
-  }
-
   /** Whether every proxy that is not apart already keeps publishes from the node, and will until this one says. */
   isObeyed(id: string): boolean {
-    return this.#held.get(id)?.obeyed === true;
+    return this.#held.get(id)?.obeyedAtMs !== undefined;
+  }
+
+  /** The home's definitions from when the node had just been fenced, if they are known. */
+  definitionsAtFence(id: string): Snapshot | undefined {
+    return this.#held.get(id)?.definitions;
+  }
+
+  homeRead(definitions: Snapshot, beganAtMs: number): void {
+    for (const held of this.#held.values())
+      if (beganAtMs >= (held.obeyedAtMs ?? Infinity)) held.definitions ??= definitions;
   }
 
   /** Why the node's fence cannot be lifted yet. */
@@ -122,18 +123,20 @@ export class Fencing {
   }
 
   /**
-   * Resolves once every proxy that is not apart has this one's fences and these rows, or has no lease. The
+   * Resolves once every proxy that is not apart has this one's fences, or has no lease. The
    * result says whether another proxy has a home.
    */
-  async settle(rows: readonly Row[] = []): Promise<{ othersServe: boolean }> {
+  async settle(): Promise<{ othersServe: boolean }> {
     const roster = this.#roster;
     const { peers, registry } = roster;
     // A proxy registers before it reads, and this one reads after it writes, so one of them sees the other.
     await this.write((contact) => exchange(roster, contact));
-    const [{ answers }] = await Promise.all([
-      peers.ask<News>(TOPIC, this.#news(rows), LEASE_MS + LEASE_MARGIN_MS, registry.others()),
-      this.#withheld(),
-    ]);
+    const { answers } = await peers.ask<News>(
+      TOPIC,
+      this.#news(),
+      LEASE_MS + LEASE_MARGIN_MS,
+      registry.others(),
+    );
     for (const news of answers.values()) this.#hear(news);
     this.#lonePeers = new Set([...answers].flatMap(([peer, { isLone }]) => (isLone ? peer : [])));
     return { othersServe: [...answers.values()].some(({ serves }) => serves) };
@@ -146,19 +149,10 @@ export class Fencing {
       throw new UserError("this proxy was stalled");
   }
 
-  /** Before an election: registers, and gives up the purges that must not be replayed. */
+  /** Before an election. */
   prepare(): void {
-    const roster = this.#roster;
     // The others may have lifted this proxy's fences.
-    if (roster.registry.register(this.#ownNodes())) this.#held.clear();
-    for (const id of this.targets()) {
-      const spared = this.#apart.spare(id, roster.fencesOf(id));
-      if (spared.length === 0) continue;
-      const name = roster.members.find((member) => roster.idOf(member) === id)?.name ?? id;
-      const queues = spared.map(({ key }) => `kept ${JSON.stringify(queuesIn(key))}`);
-      const message = `node ${name} may have served apart, so it keeps what was purged or deleted without it`;
-      roster.journal.note("warn", name, message, queues);
-    }
+    if (this.#roster.registry.register(this.#ownNodes())) this.#held.clear();
   }
 
   /** After an election: holds a fence on each node that this proxy's clients go without. */
@@ -177,20 +171,6 @@ export class Fencing {
       } else if (!own?.held || !this.#held.has(id)) this.#hold(id, why);
       else if (own.why !== why) fences.set(self, { held: true, why });
     }
-    const heard = this.heard();
-    const using = roster.source
-      ? roster.contacts().filter(({ id }) => id && !roster.fencesOf(id).isFenced)
-      : [];
-    this.#apart.note(
-      targets.filter((id) => !heard.includes(id)).sort(),
-      using.map(({ id }) => id!),
-    );
-    const isGone = (proxy: string): boolean => !roster.registry.has(proxy);
-    this.#apart.forget(
-      isGone,
-      roster.contacts().flatMap((each) => (roster.lease.answers(each) ? each.id! : [])),
-      targets,
-    );
   }
 
   /** Resolves once a copy of a node's disk from before the changes so far would show as old. Polls do that a second later. */
@@ -210,8 +190,8 @@ export class Fencing {
     roster.fencesOf(id).fences.set(roster.peers.self, { held: true, why });
     // A proxy that starts, or is of the first release, goes by the record.
     if (id !== roster.record!.home.node) roster.keep(setMark(roster.record!, id, "stale", true));
-    const held = { obeyed: false, done: Promise.resolve().then(() => this.settle()) };
-    void held.done.then(() => (held.obeyed = true));
+    const held: Held = { done: Promise.resolve().then(() => this.settle()) };
+    void held.done.then(() => roster.source?.wantSync((held.obeyedAtMs = roster.clock.nowMs())));
     this.#held.set(id, held);
   }
 
@@ -227,7 +207,7 @@ export class Fencing {
     // Under an alarm a broker runs what a link had sent, even one that is gone, once the alarm clears.
     contact.owesRemoval =
       traffic.owesRemoval(contact.name) || (contact.owesRemoval && contact.alarm !== undefined);
-    return contact.owesRemoval ? "it has yet to answer a purge or a removal" : undefined;
+    return contact.owesRemoval ? "it has yet to answer an unbind or a delete" : undefined;
   }
 
   /** A node whose id is not known here may be any that the record has and no other node accounts for. */
@@ -241,17 +221,19 @@ export class Fencing {
     return [...new Set([...ids, ...newest.values()])];
   }
 
-  #news(rows: readonly Row[]): News {
+  #news(): News {
     const roster = this.#roster;
     const { self } = roster.peers;
     const own = (roster.record ? this.targets() : []).flatMap((id): Row[] => {
-      const { fences } = roster.fencesOf(id);
-      return fences.all.has(self) ? [[fences.name, self, fences.all.get(self)!]] : [];
+      const { fences, holds } = roster.fencesOf(id);
+      return [fences, holds].flatMap(({ name, all }): Row[] =>
+        all.has(self) ? [[name, self, all.get(self)!]] : [],
+      );
     });
     const registration = roster.registry.own ? [roster.registry.own] : [];
     return {
       record: roster.record,
-      rows: [...registration, ...own, ...rows],
+      rows: [...registration, ...own],
       serves: !roster.lone && roster.source !== undefined,
       isLone: roster.lone,
     };
@@ -263,20 +245,5 @@ export class Fencing {
     roster.shared.merge(rows);
     if (record) hearRecord(roster, record);
     roster.decide();
-  }
-
-  /** Resolves once no client here can be handed what a node is yet to be purged of. */
-  async #withheld(): Promise<void> {
-    const roster = this.#roster;
-    const deadlineMs = roster.clock.nowMs() + WITHHOLD_MS;
-    for (const contact of roster.contacts()) {
-      while (roster.traffic.handsOutWithheld(contact.name) && roster.clock.nowMs() < deadlineMs)
-        await sleep(roster.clock, POLL_MS);
-      if (!roster.traffic.handsOutWithheld(contact.name)) continue;
-      contact.advance("detach", "it holds messages that were purged");
-      contact.replayed = false;
-      contact.replayWakeup.wake();
-      roster.decide();
-    }
   }
 }

@@ -55,13 +55,6 @@ export class Lease {
     return asked !== undefined && this.#ranMs - asked.ranMs <= PATIENCE_MS;
   }
 
-  /** Whether a fence that is written to the node, or announced through it, reaches this proxy in time. */
-  hears(contact: Contact): boolean {
-    return (
-      this.answers(contact) || (contact.mailboxes.isOpen && contact.member.probe.responsive && !contact.alarm)
-    );
-  }
-
   /** With no node to ask, this proxy is apart from all others. */
   untilMs(contacts: readonly Contact[]): number {
     const times = contacts

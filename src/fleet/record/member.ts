@@ -95,7 +95,7 @@ export class Contact {
   replayTrouble: string | undefined;
   /** It answers far later than the home. */
   isSlow = false;
-  /** A client's purge or removal was sent to it, and may yet land. */
+  /** A client's unbind or delete was sent to it, and may yet land. */
   owesRemoval = false;
   /** Rises with each disagreement that a client meets. A comparison that began earlier proves nothing. */
   repairs = 0;

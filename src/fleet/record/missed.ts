@@ -9,8 +9,6 @@ export type TopologyMethod = Method<
   | "queue.declare"
   | "queue.bind"
   | "queue.unbind"
-  | "queue.purge"
-  | "queue.delete"
   | "exchange.declare"
   | "exchange.bind"
   | "exchange.unbind"
@@ -21,7 +19,8 @@ export type TopologyMethod = Method<
 export type Change =
   /** `frame` is the method's own bytes, in base64. */
   | { readonly kind: "method"; readonly vhost: string; readonly frame: string }
-  | { readonly kind: "deleted vhost"; readonly vhost: string }
+  /** A queue was deleted, or with no `queue` a vhost. Its replay destroys no message. */
+  | { readonly kind: "deletion"; readonly vhost: string; readonly queue?: string | undefined }
   | DefinitionChange;
 
 /**
@@ -39,9 +38,6 @@ export interface DefinitionChange {
 
 export interface Missed {
   readonly change: Change;
-  /** The proxy that made it, and the nodes that this heard at the time. */
-  readonly by: string;
-  readonly heard: readonly string[];
 }
 
 export const ABSENT = "";
@@ -67,10 +63,13 @@ export function methodOf({ frame }: { readonly frame: string }): TopologyMethod 
   return decodeMethod(Buffer.from(frame, "base64"), 0) as TopologyMethod;
 }
 
-/** A change takes the place of an earlier one with its key. A declare, a purge and a delete each have their own. */
+/** A change takes the place of an earlier one with its key. A declare and a delete each have their own. */
 export function keyOf(change: Change): string {
   if (change.kind === "definition") return JSON.stringify(["definition", change.of, change.key]);
-  if (change.kind === "deleted vhost") return JSON.stringify(["vhost.delete", change.vhost]);
+  if (change.kind === "deletion") {
+    const { vhost, queue } = change;
+    return JSON.stringify(queue === undefined ? ["vhost.delete", vhost] : ["queue.delete", vhost, queue]);
+  }
   const method = methodOf(change);
   if (!("routingKey" in method))
     return JSON.stringify([method.name, change.vhost, "queue" in method ? method.queue : method.exchange]);
@@ -100,22 +99,11 @@ export function objectsIn(key: string): [kind: string, vhost: string, name: stri
 
 /** The keys of the deletes that would take with them what this key makes. */
 export function deletesOf(key: string): string[] {
-  if (destroys(key) || key.startsWith('["exchange.delete"')) return [];
+  if (/^\["\w+\.delete"/.test(key)) return [];
   return objectsIn(key).flatMap(([kind, vhost, name]) => [
     JSON.stringify([`${kind}.delete`, vhost, name]),
     JSON.stringify(["vhost.delete", vhost]),
   ]);
-}
-
-/** Whether its replay destroys messages. */
-export function destroys(key: string): boolean {
-  return /^\["(queue\.purge|queue\.delete|vhost\.delete)"/.test(key);
-}
-
-/** What a change that destroys messages names: one queue, or all of a vhost. */
-export function queuesIn(key: string): { vhost: string; queue: string | undefined } {
-  const [, vhost = "", queue] = JSON.parse(key) as string[];
-  return { vhost, queue };
 }
 
 /** Removals, then declares, then bindings, each in the order made. So a repeat need not keep its first place. */

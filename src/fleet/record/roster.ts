@@ -8,7 +8,7 @@ import type { Clock, FleetHost } from "../host.ts";
 import { Peers } from "../peers/peers.ts";
 import { Registry } from "../peers/registry.ts";
 import { Shared, type Table } from "../peers/shared.ts";
-import { mayHoldMessages, type QueueDepth } from "../rabbit/depths.ts";
+import { mayHoldMessages } from "../rabbit/depths.ts";
 import { Wakeup } from "../wakeup.ts";
 import type { Snapshot } from "../definitions/definitions.ts";
 import type { Journal } from "../journal.ts";
@@ -16,10 +16,10 @@ import type { Loops } from "../loops.ts";
 import { Election } from "./election.ts";
 import { expires, Fences } from "./fences.ts";
 import { Fencing } from "./fencing.ts";
+import { Holdings } from "./holdings.ts";
 import { storeShared } from "./keeper.ts";
 import { Lease } from "./lease.ts";
 import { hashId, type Member, type Contact } from "./member.ts";
-import { queuesIn } from "./missed.ts";
 import { entryOf, has, setMark, type FleetRecord, type MarkName } from "./record.ts";
 import type { Traffic } from "../traffic.ts";
 
@@ -65,6 +65,7 @@ export class Roster {
   readonly lease: Lease;
   readonly election: Election;
   readonly fencing: Fencing;
+  readonly holdings: Holdings;
   /** Former homes that may hold direct edits. `by` names the only proxy that can tell which. */
   readonly deposed: Table<{ readonly epoch: number; readonly by?: string }>;
   /** For each former home, the epoch up to which its direct edits have been carried forward. */
@@ -76,8 +77,6 @@ export class Roster {
   readonly traffic: Traffic;
   readonly #published: () => void;
   readonly #fences = new Map<string, Fences>();
-  /** What the core was last told to withhold, by node. */
-  readonly #withheld = new Map<string, string>();
   #forgetsAt: number;
   #openedAt: number | undefined;
   #open = false;
@@ -118,6 +117,7 @@ export class Roster {
     this.lease = new Lease(host.clock);
     this.election = new Election(this);
     this.fencing = new Fencing(this);
+    this.holdings = new Holdings(this);
     this.#forgetsAt = host.clock.nowMs() + REMEMBER_MS;
     this.journal = journal;
     this.#loops = loops;
@@ -199,8 +199,9 @@ export class Roster {
   }
 
   /** A node's definitions have been read. */
-  read(contact: Contact, definitions: Snapshot): void {
+  read(contact: Contact, definitions: Snapshot, ageMs: number): void {
     if (contact === this.source) {
+      this.fencing.homeRead(definitions, this.clock.nowMs() - ageMs);
       if (definitions !== this.homeDefinitions) this.changeCount++;
       this.homeDefinitions = definitions;
     }
@@ -224,13 +225,30 @@ export class Roster {
       for (const { id } of this.record.nodes) if (!targets.includes(id)) this.#forget(id);
       this.shared.forgetBefore(this.clock.wallMs() - REMEMBER_MS);
     }
+    for (const member of this.members) this.#reportMissedPurges(member);
     this.decide();
+  }
+
+  /** Taking them off the nodes also keeps a proxy that is yet to be upgraded from carrying them out. */
+  #reportMissedPurges(member: Member): void {
+    const { destroyed, overflow } = this.fencesOf(this.idOf(member) ?? "");
+    overflow.remove("destroyed");
+    if (destroyed.live.size === 0) return;
+    const keys = [...destroyed.live.keys()];
+    for (const key of keys) destroyed.remove(key);
+    const message = `node ${member.name} missed purges or deletes, which are not made later: it keeps those messages`;
+    this.journal.note(
+      "warn",
+      member.name,
+      message,
+      keys.map((key) => `not carried out: ${toText(key)}`),
+    );
   }
 
   /** It was wiped, or removed from every config. */
   #forget(id: string): void {
-    const { fences, missed, destroyed, overflow, versions } = this.fencesOf(id);
-    for (const table of [fences, missed, destroyed, overflow, versions])
+    const { fences, missed, overflow, holds, versions } = this.fencesOf(id);
+    for (const table of [fences, missed, overflow, holds, versions])
       for (const key of table.live.keys()) table.remove(key);
     this.deposed.remove(id);
     this.carried.remove(id);
@@ -256,6 +274,7 @@ export class Roster {
       this.#serve();
       if (this.record) {
         this.fencing.update();
+        this.holdings.follow();
         this.#obey();
       }
       this.#publish();
@@ -308,7 +327,6 @@ export class Roster {
       const isNews = contact.revision !== fences.revision;
       contact.revision = fences.revision;
       if (isNews && fences.owedCount > 0) contact.replayWakeup.wake();
-      if (fences.lostPurges) contact.advance("detach");
       if (contact === this.source || contact.stage !== "admitted") continue;
       // A fence that came and went unseen also says that it missed something.
       if (!isNews && !fences.isFenced && !has(this.record!, contact.id, "stale")) continue;
@@ -319,11 +337,12 @@ export class Roster {
 
   #serve(): void {
     const { source, home } = this;
-    source?.advance("admit");
+    source?.advance(this.lone && this.#open ? "serve" : "admit");
     if (source && !this.#open) {
       this.#openedAt ??= this.clock.nowMs();
       const late = this.clock.nowMs() - this.#openedAt > OPENING_MS;
-      this.#open = late || this.contacts().every(({ tried, stage }) => tried || stage === "admitted");
+      this.#open =
+        (late && !this.lone) || this.contacts().every(({ tried, stage }) => tried || stage === "admitted");
     }
     // While clients are being attached to a new home, the last one goes on if it still can.
     const stays = source && home?.member.contact === home && home?.stage === "admitted";
@@ -361,28 +380,10 @@ export class Roster {
         cluster: member.probe.cluster,
       })),
     };
-    for (const member of this.members) this.#withhold(member);
     const text = JSON.stringify(view);
     if (text !== this.#lastView) this.traffic.setFleet(view);
     this.#lastView = text;
     this.traffic.setLease(this.record ? this.lease.untilMs(this.contacts()) : Infinity);
     this.#published();
-  }
-
-  /** Tells the core which of the node's queues are yet to be purged, and takes them out of its last count. */
-  #withhold(member: Member): void {
-    const id = this.idOf(member);
-    const destroyed = id === undefined ? undefined : this.fencesOf(id).destroyed;
-    const state = destroyed?.live.size ? `${id} ${destroyed.writes} ${destroyed.live.size}` : "";
-    if (state === (this.#withheld.get(member.name) ?? "")) return;
-    this.#withheld.set(member.name, state);
-    const queues = [...(destroyed?.live.keys() ?? [])].map(queuesIn);
-    this.traffic.withhold(member.name, queues);
-    const names = new Set(
-      queues.map(({ vhost, queue }) => JSON.stringify([toText(vhost), queue && toText(queue)])),
-    );
-    const stays = ({ vhost, name }: QueueDepth): boolean =>
-      !names.has(JSON.stringify([vhost, name])) && !names.has(JSON.stringify([vhost, undefined]));
-    member.depths &&= { ...member.depths, queues: member.depths.queues.filter(stays) };
   }
 }

@@ -67,11 +67,11 @@ export async function carryForward(
 }
 
 /** Whether a change made through a proxy, which is then the later one, names the item. */
-function touches({ missed, destroyed }: Fences, sinceStamp: number, { kind, key, row }: Item): boolean {
-  const keys = [...missed.all, ...destroyed.all]
+function touches({ missed }: Fences, sinceStamp: number, { kind, key, row }: Item): boolean {
+  const keys = [...missed.all]
     .filter(([, { stamp, removedAt }]) => stamp >= sinceStamp || removedAt === undefined)
     .map(([each]) => each);
-  if (row.vhost !== undefined && keys.includes(keyOf({ kind: "deleted vhost", vhost: fromText(row.vhost) })))
+  if (row.vhost !== undefined && keys.includes(keyOf({ kind: "deletion", vhost: fromText(row.vhost) })))
     return true;
   if (!isTopology(kind))
     return keys.includes(keyOf({ kind: "definition", of: kind, key, digest: undefined, over: [] }));

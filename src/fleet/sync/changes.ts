@@ -1,14 +1,11 @@
 /** Sees to it that every node has a change, or is fenced with the change written down, before a client hears of it. */
 
-import { toText } from "../../amqp/text.ts";
 import type { AcceptedChange } from "../../core/host.ts";
-import { queueKey } from "../definitions/definitions.ts";
 import type { Row } from "../peers/shared.ts";
 import type { Contact, Member } from "../record/member.ts";
 import {
   type Change,
   deletesOf,
-  destroys,
   keyOf,
   methodChange,
   type TopologyMethod,
@@ -23,59 +20,41 @@ const REMEMBERED_CHANGES = 10_000;
 export class Changes {
   readonly #roster: Roster;
   readonly #made = new Set<string>();
-  /** The nodes that answered while each temporary queue was declared. */
-  readonly #holders = new Map<string, Set<Member>>();
 
   constructor(roster: Roster) {
     this.#roster = roster;
   }
 
-  /** A client's change. What is temporary needs a fence and no replay, unless the node may hold its messages. */
+  /** A client's change. What is temporary needs a fence and no replay, and a purge needs neither. */
   accepted({ vhost, method, life, home, takers }: AcceptedChange): Promise<boolean> | undefined {
-    const contactOf = (name: string): Contact | undefined =>
-      this.#roster.contacts().find((each) => each.name === name);
-    const contacts = takers.flatMap((name) => contactOf(name) ?? []);
-    const queue = "queue" in method ? queueKey(toText(vhost), toText(method.queue)) : "";
-    const destructive = method.name === "queue.purge" || method.name === "queue.delete";
-    const holders = this.#holders.get(queue);
-    if (method.name === "queue.declare" && life === "temporary") {
-      if (this.#holders.size >= REMEMBERED_CHANGES) this.#holders.delete(this.#holders.keys().next().value!);
-      this.#holders.set(
-        queue,
-        new Set([...(holders ?? []), ...this.#roster.contacts().map(({ member }) => member)]),
-      );
-    }
-    if (method.name === "queue.delete") this.#holders.delete(queue);
-    const isWritten = life === "lasting" || (life === "temporary" && destructive);
-    const neverHadIt = (member: Member): boolean =>
-      holders?.has(member) === false &&
-      !member.contact &&
-      member.base?.definitions.queues.has(queue) === false;
-    const spared = destructive ? this.#roster.members.filter(neverHadIt).map(({ lastId }) => lastId) : [];
+    if (method.name === "queue.purge" && life !== "exclusive") return undefined;
+    const change = (): Change =>
+      method.name === "queue.delete"
+        ? { kind: "deletion", vhost, queue: method.queue }
+        : methodChange(vhost, method as TopologyMethod);
     return this.made(
-      isWritten ? [methodChange(vhost, method as TopologyMethod)] : [],
+      life === "lasting" ? [change()] : [],
       this.#roster.members.find(({ name }) => name === home),
-      contacts,
-      spared,
+      this.#roster.contacts().filter(({ name }) => takers.includes(name)),
     );
   }
 
   /**
-   * Nothing is written down for the nodes in `spared`. Returns nothing if the client may
-   * be answered at once. Otherwise it resolves to whether the change stands: if not, the home has moved meanwhile.
+   * Returns nothing if the client may be answered at once. Otherwise it resolves to whether the change stands: if not,
+   * the home has moved meanwhile.
    */
   made(
     changes: readonly Change[],
     home: Member | undefined,
     takers: readonly Contact[],
-    spared: readonly (string | undefined)[] = [],
   ): Promise<boolean> | undefined {
     const roster = this.#roster;
     const { record, fencing, shared } = roster;
     if (roster.lone || !record) return undefined;
     const keys = changes.map(keyOf);
     this.#count(keys);
-    const [heard, rows, missing] = [fencing.heard(), [] as Row[], [] as string[]];
+    for (const change of changes) roster.holdings.changed(change);
+    const [rows, missing] = [[] as Row[], [] as string[]];
     const stamps = changes.map(() => shared.nextStamp());
     for (const [index, change] of changes.entries()) {
       if (change.kind === "definition" && change.digest)
@@ -92,23 +71,21 @@ export class Changes {
       }
       missing.push(id);
       // One that has never joined holds no messages, and is filled by comparison.
-      if (!hasJoined(record, id) || spared.includes(id)) continue;
+      if (!hasJoined(record, id)) continue;
       changes.forEach((change, index) => {
-        const row = fences.add({ change, by: roster.peers.self, heard }, stamps[index]!);
+        const row = fences.add(change, stamps[index]!);
         if (row) rows.push(row);
       });
     }
     if (missing.length === 0) return undefined;
-    const destructive = rows.some(([, key]) => destroys(key));
-    const isQuick = !destructive && missing.every((id) => fencing.isObeyed(id));
+    const isQuick = missing.every((id) => fencing.isObeyed(id));
     if (isQuick && (changes.length === 0 || this.#isStored())) return undefined;
 
     // The home may have moved while the other nodes were waited for, and more than once.
     const { trail, ...latest } = record.home;
     const { epoch = -Infinity } = [latest, trail.at(-1)].find((term) => term?.node === home?.lastId) ?? {};
     fencing.announce(rows);
-    const write = (obeyed: Promise<unknown>): Promise<unknown> =>
-      Promise.all([obeyed, destructive ? fencing.settle(rows) : fencing.write()]);
+    const write = (obeyed: Promise<unknown>): Promise<unknown> => Promise.all([obeyed, fencing.write()]);
     const written = fencing.whileFenced(missing, "it missed a change", write);
     // Under another home, sync may have taken it from the nodes that had it.
     return written.then(

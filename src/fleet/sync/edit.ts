@@ -1,25 +1,19 @@
 /** A write through `managementListen`: made on the home, and then on every other node, or written down for it. */
 
-import { fromText, toText } from "../../amqp/text.ts";
-import type { QueueName } from "../../core/layout.ts";
+import { fromText } from "../../amqp/text.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
 import { type Items, type Kind, KINDS, SHAPES, type Snapshot } from "../definitions/definitions.ts";
-import { bindingOf, declareOf, exchangeDelete, queueDelete } from "../definitions/methods.ts";
+import { bindingOf, declareOf, exchangeDelete } from "../definitions/methods.ts";
 import { compare, type Difference, isAccess, isLasting, isTopology, itemOf } from "../definitions/plan.ts";
-import { ChannelClosed } from "../rabbit/byte-channel.ts";
-import { countOverAmqp } from "../rabbit/depths.ts";
-import { type Management, path } from "../rabbit/management.ts";
+import type { Management } from "../rabbit/management.ts";
 import { exchange } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
-import { type Change, digestOf, methodChange, methodOf } from "../record/missed.ts";
+import { type Change, digestOf, methodChange } from "../record/missed.ts";
 import type { Roster } from "../record/roster.ts";
-import { within } from "../wakeup.ts";
+import { checkAccess } from "./access.ts";
 import type { Changes } from "./changes.ts";
+import { completeRemoval, holdsReady, prepareRemoval, type Removal } from "./edit-removal.ts";
 import { flush } from "./flush.ts";
-import { withLock } from "./lock.ts";
-
-/** For a node to take a purge or a delete, after which it is written down for it. */
-const REMOVAL_MS = 5000;
 
 const ACCESS = ["users", "permissions", "topic_permissions"] as const;
 /** What a write can change, by the first segment of its path. */
@@ -60,15 +54,10 @@ export interface Edit {
   finish(accepted: boolean): Promise<void>;
 }
 
-interface Purges {
-  /** Undefined if one purge of every node is enough, and otherwise when to purge again. */
-  again(queue: QueueName): Promise<unknown> | undefined;
-}
-
+/** Throws a UserError if the write must not be made now. */
 export async function beginEdit(
   roster: Roster,
   changes: Changes,
-  purges: Purges,
   source: () => Contact,
   request: Request,
 ): Promise<Edit> {
@@ -77,118 +66,62 @@ export async function beginEdit(
   const home = source();
   const { management } = home;
   if (roster.lone) return { management, finish: async () => {} };
-  const [first = ""] = request.segments;
-  const kinds = Object.hasOwn(KINDS_AT, first) ? KINDS_AT[first]! : [];
-  const read = async (): Promise<Partial<Record<Kind, Items>>> =>
-    Object.fromEntries(
-      await Promise.all(kinds.map(async (kind) => [kind, await home.reader.reread(kind, SHAPES[kind].list)])),
+  const [first = "", ...names] = request.segments;
+  const removal = removalIn(request);
+  const kinds = Object.hasOwn(KINDS_AT, first) && !removal?.isPurge ? KINDS_AT[first]! : [];
+  const read = async (): Promise<Snapshot> => {
+    const lists = await Promise.all(
+      kinds.map(async (kind): Promise<[Kind, Items]> => [
+        kind,
+        await home.reader.reread(kind, SHAPES[kind].list),
+      ]),
     );
-  const before = await read();
+    return { ...home.reader.last, ...Object.fromEntries(lists) };
+  };
+  const was = await read();
+  const others = removal ? await prepareRemoval(roster, home, removal) : [];
 
   const tell = async (made: readonly Change[], takers: readonly Contact[]): Promise<void> => {
     const stands = (await changes.made(made, home.member, [home, ...takers])) ?? roster.source === home;
     if (!stands) throw new UserError("the home moved during this write, which may be lost: repeat it");
   };
   const finish = async (accepted: boolean): Promise<void> => {
-    const removal = accepted ? removalIn(request) : undefined;
-    if (removal) await tell([removal], await removeEverywhere(roster, purges, home, removal));
-    const after = await read().catch((error: unknown) => {
+    if (accepted && removal) {
+      const takers = await completeRemoval(roster, home, others, removal);
+      if (removal.isPurge) return;
+      const { vhost, queue } = removal;
+      await tell([{ kind: "deletion", vhost: fromText(vhost), queue: queue && fromText(queue) }], takers);
+    }
+    const is = await read().catch((error: unknown) => {
       throw new UserError(`this write may be on the home alone, so repeat it: ${messageOf(error)}`);
     });
-    const [was, is] = [before, after].map((lists) => ({ ...home.reader.last, ...lists })) as [
-      Snapshot,
-      Snapshot,
-    ];
     const differences = kinds.flatMap((kind) => compare(kind, is, was));
-    const revoked = differences.filter(
-      ({ kind, node }) => isAccess(kind) && node && (kind !== "vhosts" || removal),
-    );
-    const { unsynced, homeTrouble } = await flush(roster, home, revoked.length > 0);
-    const takers = roster.contacts().filter(({ member }) => !unsynced.includes(member));
+    const concernsAccess = kinds.some(isAccess);
+    const { unsynced, homeTrouble } = await flush(roster, home, concernsAccess);
+    const compared = roster.contacts().filter(({ member }) => !unsynced.includes(member));
     // With no difference there is nothing that a node could have missed.
     const made = differences.flatMap((difference) => changeOf(difference, is, request));
-    if (differences.length > 0 || roster.source !== home) await tell(made, takers);
+    if (differences.length > 0 || roster.source !== home) await tell(made, compared);
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
-    if (revoked.length > 0) await roster.fencing.writeVersions();
-    checkMajority(roster, home, revoked);
+    if (!concernsAccess) return;
+    await roster.fencing.writeVersions();
+    const isAboutAll = first === "definitions" || names[0] === "bulk-delete";
+    const named = isAboutAll ? [] : names.slice(0, first === "user-limits" ? 1 : undefined);
+    checkAccess(roster, home, { kinds, names: named, was, is, compared });
   };
-  return { management, finish, refusal: await whyNotEmpty(roster, home, request) };
+  const isFull = removal?.ifEmpty && (await holdsReady(others, removal));
+  const refusal = isFull ? `queue '${removal.queue}' in vhost '${removal.vhost}' not empty` : undefined;
+  return { management, finish, refusal };
 }
 
-/** The home checks its own copy of the queue. */
-async function whyNotEmpty(
-  roster: Roster,
-  home: Contact,
-  { method, segments, ifEmpty }: Request,
-): Promise<string | undefined> {
-  const [kind, vhost, name] = segments;
-  if (method !== "DELETE" || kind !== "queues" || segments.length !== 3 || !ifEmpty) return undefined;
-  for (const member of roster.members) {
-    if (member.contact === home || member.isNew || !roster.idOf(member) || roster.isDrained(member)) continue;
-    const queue = `queue '${name}' in vhost '${vhost}'`;
-    if (!member.contact)
-      return `${queue} may not be empty: node ${member.name} is away, and may hold its messages`;
-    // A count that fails must not tell a stranger anything. The node keeps the condition when it deletes.
-    const counts = await countOverAmqp(member.contact.endpoint, vhost!, [name!]).catch(() => undefined);
-    if (counts?.get(name!)?.ready) return `${queue} not empty`;
-  }
-  return undefined;
-}
-
-/** What comparing cannot show. */
-function removalIn({ method, segments, ifEmpty }: Request): Change | undefined {
-  const [kind, vhost = "", name = "", part] = segments;
-  if (method !== "DELETE") return undefined;
-  if (kind === "vhosts" && segments.length === 2) return { kind: "deleted vhost", vhost: fromText(vhost) };
-  if (kind === "exchanges" && segments.length === 3)
-    return methodChange(fromText(vhost), exchangeDelete(name));
-  if (kind !== "queues") return undefined;
-  if (segments.length === 3) return methodChange(fromText(vhost), queueDelete(name, ifEmpty));
-  const purge = { name: "queue.purge", ticket: 0, queue: fromText(name), nowait: false } as const;
-  return part === "contents" ? methodChange(fromText(vhost), purge) : undefined;
-}
-
-/** Resolves to the other nodes that took it. */
-async function removeEverywhere(
-  roster: Roster,
-  purges: Purges,
-  home: Contact,
-  removal: Change,
-): Promise<Contact[]> {
-  const others = roster
-    .contacts()
-    .filter((each) => each !== home && each.id && each.stage !== "detached" && !each.isSlow);
-  let takers = await removeFrom(roster, others, removal);
-  if (removal.kind !== "method") return takers;
-  const method = methodOf(removal);
-  const again =
-    method.name === "queue.purge" &&
-    purges.again({ vhost: toText(removal.vhost), name: toText(method.queue) });
-  if (again) {
-    await again;
-    takers = await removeFrom(roster, [home, ...takers], removal);
-  }
-  if ("queue" in method) roster.traffic.purged(removal.vhost, method.queue);
-  return takers.filter((each) => each !== home);
-}
-
-/** Resolves to those that took it in time. */
-async function removeFrom(roster: Roster, contacts: readonly Contact[], removal: Change): Promise<Contact[]> {
-  const takers: Contact[] = [];
-  const vhost = "vhost" in removal ? toText(removal.vhost) : "";
-  const remove = async (contact: Contact): Promise<void> => {
-    if (removal.kind !== "method") await contact.management.call("DELETE", path`/vhosts/${vhost}`);
-    else {
-      const method = methodOf(removal);
-      const answer = await withLock(contact, vhost, (channel) =>
-        channel.attempt(method, `${method.name}-ok`),
-      );
-      if (answer instanceof ChannelClosed) return;
-    }
-    takers.push(contact);
-  };
-  await within(roster.clock, Promise.allSettled(contacts.map(remove)), REMOVAL_MS);
-  return [...takers];
+/** What destroys messages, which comparing never does. */
+function removalIn({ method, segments, ifEmpty = false }: Request): Removal | undefined {
+  const [kind, vhost = "", queue, part] = segments;
+  const isVhost = kind === "vhosts" && segments.length === 2;
+  const isPurge = kind === "queues" && segments.length === 4 && part === "contents";
+  const isQueue = kind === "queues" && segments.length === 3;
+  if (method !== "DELETE" || !(isVhost || isPurge || isQueue)) return undefined;
+  return { vhost, queue, isPurge, ifEmpty: ifEmpty && isQueue };
 }
 
 /** Clients change topology meanwhile, so only what this write can have done is taken for its own. */
@@ -202,28 +135,12 @@ function changeOf(difference: Difference, now: Snapshot, { method, segments }: R
     return method !== "DELETE" && isLasting(made, now)
       ? [methodChange(fromText(row.vhost), declareOf(made))]
       : [];
+  if (kind === "exchanges" && method === "DELETE" && row.vhost === segments[1] && row.name === segments[2])
+    return [methodChange(fromText(row.vhost), exchangeDelete(row.name))];
   const isThis =
     kind === "bindings" &&
     method === "DELETE" &&
     row.source === segments[3] &&
     row.destination === segments[5];
   return isThis ? [methodChange(fromText(row.vhost), bindingOf(row, "unbind"))] : [];
-}
-
-/** A proxy starts on half of the nodes, so more than half must have a removal of access before it is promised. */
-function checkMajority(roster: Roster, home: Contact, revoked: readonly Difference[]): void {
-  if (revoked.length === 0) return;
-  const members = roster.members.filter(
-    (member) => !member.isNew && roster.idOf(member) && !roster.has(member, "draining"),
-  );
-  const hasIt = (contact: Contact | undefined): boolean =>
-    contact === home ||
-    (contact?.comparedAt !== undefined &&
-      revoked.every(({ kind, key, node }) => contact.reader.last[kind].get(key)?.content !== node!.content));
-  const lacking = members.filter(({ contact }) => !hasIt(contact)).map(({ name }) => name);
-  if (lacking.length * 2 < members.length) return;
-  throw new UserError(
-    `this removal of access is on only ${members.length - lacking.length} of ${members.length} nodes, and more than half are needed ` +
-      `to promise it. It holds on those, and reaches ${lacking.join(" and ")} once they answer`,
-  );
 }

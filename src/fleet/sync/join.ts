@@ -3,7 +3,6 @@
 import { UserError } from "../../support/errors.ts";
 import { abridge } from "../../support/text.ts";
 import { isoTime } from "../host.ts";
-import { MAX_MISSED } from "../record/fences.ts";
 import { acceptDisk } from "../record/versions.ts";
 import type { Stage } from "../stages.ts";
 import { within } from "../wakeup.ts";
@@ -12,7 +11,7 @@ import { strangeTo } from "../record/founding.ts";
 import { diskId, enlist, exchangeAll, whyStranger } from "../record/keeper.ts";
 import { attach } from "./attach.ts";
 import { carryForward } from "./carry-forward.ts";
-import { readDialect, refusalsBy } from "./newcomer.ts";
+import { readDialect, refusalsBy, serveAlone } from "./newcomer.ts";
 import type { Contact } from "../record/member.ts";
 import { isTopology, itemOf, type Step } from "../definitions/plan.ts";
 import { NOTHING } from "../definitions/reader.ts";
@@ -97,6 +96,7 @@ export class Joiner {
     const roster = this.#roster;
     const contact = this.#contact;
     const { source } = roster;
+    if (roster.lone) return serveAlone(contact);
     if (!source) {
       contact.reason = whyStranger(roster, contact) ?? "there is no home to compare it with";
       await standIn(roster, contact);
@@ -108,22 +108,16 @@ export class Joiner {
       const { blind } = roster;
       // Read before any client is served. A home that cannot be read must serve all the same.
       if (blind && !roster.home) blind.definitions ??= await contact.reader.snapshot().catch(() => NOTHING);
-      if (roster.lone || contact.reader.last === NOTHING) await readDialect(contact);
+      if (contact.reader.last === NOTHING) await readDialect(contact);
       if (contact.stage !== "admitted") await attach(roster, contact);
       // The core places publishes by the home's topology.
-      else if (!roster.lone) await contact.reader.snapshot(notBefore);
+      else await contact.reader.snapshot(notBefore);
       return true;
     }
     if (contact.trouble) throw new UserError(contact.trouble);
     if (!roster.record || !contact.found || (!contact.id && !(await this.#enrol(source)))) return false;
 
     const id = contact.id!;
-    if (roster.fencesOf(id).lostPurges) {
-      contact.reason =
-        `it missed over ${MAX_MISSED} purges and deletes, and may hold their messages: ` +
-        `\`warren adopt ${contact.name}\` lets it join with them`;
-      return false;
-    }
     if (!contact.replayed) {
       contact.reason = contact.replayTrouble ?? "catching up on what it missed";
       return false;

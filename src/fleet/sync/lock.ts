@@ -22,38 +22,38 @@ export class LockTaken extends AmqpError {}
 export class NoSuchVhost extends AmqpError {}
 
 /** The lock is an exclusive queue, so it ends with the connection that the work is done on. */
-export async function withLock<T>(
+export function withLock<T>(
   node: Lockable,
   vhost: string,
   work: (channel: ByteChannel) => Promise<T>,
 ): Promise<T> {
-  const options = {
-    vhost,
-    purpose: "sync",
-    heartbeatS: HEARTBEAT_S,
-    timeoutMs: TIMEOUT_MS,
-    signal: node.signal,
-  };
-  const locked = (): Promise<T> =>
-    withChannel(node.endpoint, options, async (channel) => {
-      const declare = { ...passiveDeclare(LOCK_QUEUE), passive: false, exclusive: true, arguments: CLASSIC };
-      await channel.call(declare, "queue.declare-ok").catch((error: AmqpError) => {
-        if (error.replyCode === 403)
-          throw new AmqpError(`${error.message}: ${grantAdvice(node.endpoint.node, vhost)}`);
-        throw error.replyCode === 405 ? new LockTaken("another proxy is working on it") : error;
-      });
-      return work(channel);
+  return inVhost(node, vhost, async (channel) => {
+    const declare = { ...passiveDeclare(LOCK_QUEUE), passive: false, exclusive: true, arguments: CLASSIC };
+    await channel.call(declare, "queue.declare-ok").catch((error: AmqpError) => {
+      if (error.replyCode === 403)
+        throw new AmqpError(`${error.message}: ${grantAdvice(node.endpoint.node, vhost)}`);
+      throw error.replyCode === 405 ? new LockTaken("another proxy is working on it") : error;
     });
+    return work(channel);
+  });
+}
+
+export async function inVhost<T>(
+  node: Lockable,
+  vhost: string,
+  work: (channel: ByteChannel) => Promise<T>,
+): Promise<T> {
+  const { management, endpoint, signal } = node;
+  const options = { vhost, purpose: "sync", heartbeatS: HEARTBEAT_S, timeoutMs: TIMEOUT_MS, signal };
   try {
-    return await locked();
+    return await withChannel(endpoint, options, work);
   } catch (error) {
     if (!(error instanceof LoginRefused) || error.replyCode !== 530) throw error;
-    const { management, endpoint } = node;
     const permission = path`/permissions/${vhost}/${endpoint.node.username}`;
     if (!(await management.get(path`/vhosts/${vhost}`))) throw new NoSuchVhost(error.message);
     if (await management.get(permission)) throw error;
     // A vhost that someone else made gives this login no permission, and the node must not stay out for that.
     await management.call("PUT", permission, { body: { configure: ".*", write: ".*", read: ".*" } });
-    return locked();
+    return withChannel(endpoint, options, work);
   }
 }

@@ -1,24 +1,34 @@
 /** What a node must show before clients depend on it: how it takes declares, and that it serves them all. */
 
-import { isAtLeast, UNKNOWN } from "../../translation/dialect.ts";
 import type { Drift } from "../definitions/definitions.ts";
-import { NOTHING } from "../definitions/reader.ts";
 import type { Contact } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import { within } from "../wakeup.ts";
 
-/** How long a home's first clients wait for its dialect. On RabbitMQ 3 few declares need translating. */
-const FIRST_READ_MS = { version3: 1000, version4: 10_000 };
+/** How long a home's first clients wait for its management API to answer at all, and then for its definitions. */
+const ANSWER_MS = 1000;
+const FIRST_READ_MS = 10_000;
 const TOPIC = "refusal";
 const PEERS_MS = 500;
 
 /** A home whose management API is out of reach serves all the same, with declares as they come. */
 export async function readDialect(home: Contact): Promise<void> {
-  const isFirst = home.reader.last === NOTHING && home.stage !== "admitted";
+  const { clock } = home.host;
   const read = home.reader.snapshot().catch(() => {});
-  const isVersion4 = isAtLeast({ ...UNKNOWN.broker, version: home.member.probe.version }, 4);
-  if (isFirst)
-    await within(home.host.clock, read, FIRST_READ_MS[isVersion4 ? "version4" : "version3"], home.signal);
+  if (home.stage === "admitted") return;
+  let waitMs = 0;
+  const overview = home.management
+    .get("/overview?columns=rabbitmq_version")
+    .then(() => (waitMs = FIRST_READ_MS));
+  await within(clock, overview, ANSWER_MS, home.signal);
+  await within(clock, read, waitMs, home.signal);
+}
+
+/** A lone node serves as soon as it answers, but for the wait at the proxy's start. No client waits for another. */
+export async function serveAlone(contact: Contact): Promise<true> {
+  await readDialect(contact);
+  contact.advance("serve");
+  return true;
 }
 
 export function answerRefusals({ peers, traffic }: Roster): void {

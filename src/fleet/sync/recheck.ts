@@ -19,10 +19,13 @@ const BETWEEN_LOOKS_MS = 30;
 /** Past this many things, reading their whole list is cheaper than asking about each. */
 const MAX_SINGLE_READS = 30;
 
+/** What a node is made like. */
+export type Source = Pick<Reader, "snapshot" | "reread">;
+
 /** The steps that every further look at both nodes agrees with. There is always at least one look. */
 export async function recheck(
   steps: readonly Step[],
-  home: Reader,
+  home: Source,
   node: Reader,
   clock: Clock,
 ): Promise<Step[]> {
@@ -39,7 +42,7 @@ export async function recheck(
   return [...(await look(rest, home, node)), ...topology];
 }
 
-async function look(steps: readonly Step[], home: Reader, node: Reader): Promise<Step[]> {
+async function look(steps: readonly Step[], home: Source, node: Reader): Promise<Step[]> {
   const counts = new Map<Kind, number>();
   for (const { kind } of steps) counts.set(kind, (counts.get(kind) ?? 0) + 1);
   const reads = new Map<string, [Items, Items]>();

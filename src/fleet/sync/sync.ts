@@ -3,8 +3,8 @@
 import { bindingOf, exchangeDelete, queueDelete } from "../definitions/methods.ts";
 import { type Clock, sleep } from "../host.ts";
 import { ChannelClosed } from "../rabbit/byte-channel.ts";
-import { type Lockable, withLock } from "./lock.ts";
-import { recheck } from "./recheck.ts";
+import { inVhost, type Lockable, withLock } from "./lock.ts";
+import { recheck, type Source } from "./recheck.ts";
 import { deniedIn } from "../../translation/dialect.ts";
 import { translateItem } from "../definitions/dialects.ts";
 import { grantAdvice } from "../rabbit/connect.ts";
@@ -51,7 +51,7 @@ export interface Target extends Lockable {
 }
 
 export interface Job {
-  readonly home: Reader;
+  readonly home: Source;
   readonly diverged: boolean;
   /** The first pass may use a read of the home that began at this time or later. */
   readonly notBefore: number;
@@ -281,7 +281,7 @@ export class Sync {
         : kind === "exchanges"
           ? exchangeDelete(row.name)
           : bindingOf(row, "unbind");
-    const answer = await withLock(this.#target, row.vhost, (channel) =>
+    const answer = await inVhost(this.#target, row.vhost, (channel) =>
       channel.attempt(method, `${method.name}-ok`),
     );
     if (answer instanceof ChannelClosed) throw new ManagementError(answer.message, 400);

@@ -1,0 +1,169 @@
+/** Purges and deletes of queues. They happen while the client waits, on every node that may hold the messages, or not at all. */
+
+import { type Method, idOf } from "../../amqp/methods.ts";
+import { isSureCount } from "../../amqp/passive.ts";
+import { Refusal, refuse } from "../../amqp/refusal.ts";
+import { fromText } from "../../amqp/text.ts";
+import { dropsConditions } from "../../translation/methods.ts";
+import type { Call, Task } from "../upstream/call.ts";
+import type { Node } from "../upstream/node.ts";
+import { answerTo, askHome, askOthers } from "./ask.ts";
+import type { Channel } from "./channel.ts";
+import {
+  applyEverywhere,
+  change,
+  clean,
+  consumerCount,
+  inspect,
+  queueNamed,
+  totalMessages,
+} from "./topology-methods.ts";
+
+const COUNT_TRIES = 5;
+
+type Removal = Method<"queue.purge" | "queue.delete">;
+
+export function* purgeQueue(channel: Channel, method: Method<"queue.purge">): Task<Method> {
+  const resolved = { ...method, queue: queueNamed(channel, method), nowait: false };
+  return { name: "queue.purge-ok", messageCount: yield* remove(channel, resolved, resolved) };
+}
+
+export function* deleteQueue(channel: Channel, method: Method<"queue.delete">): Task<Method> {
+  const resolved = { ...method, queue: clean(queueNamed(channel, method)), nowait: false };
+  if (method.ifEmpty || method.ifUnused) yield* checkDeletable(channel, resolved);
+  const messageCount = yield* remove(channel, resolved, { ...resolved, ifUnused: false });
+  return { name: "queue.delete-ok", messageCount };
+}
+
+/** Returns how many messages went. Parked ones go last: their credit would otherwise draw new ones out first. */
+function* remove(channel: Channel, method: Removal, onOthers: Removal): Task<number> {
+  const { hub, client } = channel;
+  const queue = hub.catalog.queue(client.vhost, method.queue);
+  const mayExpire = queue !== undefined && (queue.autoDelete || queue.expiresMs < Infinity);
+  let removed = 0;
+  yield* change(channel, method, onOthers, function* (life) {
+    // Clients delete temporary queues as they close, and must not fail over that.
+    const isNeverRefused =
+      life === "exclusive" || (method.name === "queue.delete" && (life === "temporary" || mayExpire));
+    const calls = yield* isNeverRefused
+      ? applyEverywhere(channel, method, onOthers, life)
+      : removeTogether(channel, method, onOthers);
+    removed += totalMessages(calls) + hub.queues.purgeParked(client.vhost, method.queue);
+    return calls;
+  });
+  return removed;
+}
+
+/** Decides before it touches any node, waits for each node that it has touched, and sends none of them a second. */
+function* removeTogether(channel: Channel, method: Removal, onOthers: Removal): Task<Call[]> {
+  const { hub, client } = channel;
+  const roundTrip = { name: "channel.flow", active: true } as const;
+  const { lane: home } = yield* askHome(channel, roundTrip);
+  const others = (yield* askOthers(channel, home.node, roundTrip)).map(({ lane }) => lane);
+  const fail = (what: string, why: string): never =>
+    refuse(
+      "PRECONDITION_FAILED",
+      `queue '${method.queue}' in vhost '${client.vhost}' ${what}: ${fromText(why)}`,
+      idOf(method.name),
+    );
+  const verb = method.name === "queue.purge" ? "purged" : "deleted";
+  const refusal = yield* whyRefused(
+    channel,
+    method,
+    [home, ...others].map(({ node }) => node),
+  );
+  if (refusal) fail(`was not ${verb}`, refusal);
+  // A node that has failed since is no longer among those that were decided on.
+  if (hub.home !== home.node || [home, ...others].some(({ state }) => state !== "open"))
+    return yield* removeTogether(channel, method, onOthers);
+
+  const first = home.call(method);
+  first.decisive = true;
+  yield* answerTo(first);
+  if (first.refusal) throw new Refusal(first.refusal);
+  if (first.reply) client.accepted(method);
+  const calls = first.reply
+    ? others.flatMap((lane) => (lane.state === "open" ? lane.call(onOthers) : []))
+    : [];
+  for (const call of calls) yield* answerTo(call);
+  // A queue whose broker is down is also "not found", in other words.
+  const done = [first, ...calls].filter((call) => call.reply ?? call.refusal?.replyText.includes("no queue"));
+  if (done.length <= others.length) {
+    const why = yield* whyRefused(
+      channel,
+      method,
+      done.map(({ lane }) => lane.node),
+    );
+    if (why ?? !first.reply)
+      fail(`may be only partly ${verb}`, why ?? `node ${home.node.name} did not answer`);
+  }
+  return done.filter(({ reply }) => reply);
+}
+
+function* whyRefused(
+  channel: Channel,
+  { name, queue }: Removal,
+  nodes: readonly Node[],
+): Task<string | undefined> {
+  const { hub, client } = channel;
+  if (!hub.host.checkRemoval) return undefined;
+  let answer: { refusal: string | undefined } | undefined;
+  const removal = {
+    vhost: client.vhost,
+    queue,
+    isPurge: name === "queue.purge",
+    nodes: nodes.map((node) => node.name),
+  };
+  hub.host.checkRemoval(removal, (refusal) => {
+    answer = { refusal };
+    client.links.wake();
+  });
+  while (!answer) yield;
+  return answer.refusal;
+}
+
+/**
+ * The home checks its own copy when it deletes, unless translation has made that a quorum queue, which takes
+ * no conditions. The other copies are checked first, while nothing is lost by refusing.
+ */
+function* checkDeletable(channel: Channel, method: Method<"queue.delete">): Task {
+  const { hub, client, publisher } = channel;
+  const isUnguarded = (node: Node): boolean =>
+    dropsConditions(method, client.vhost, node.habits.dialect, (hub.home ?? node).habits.dialect);
+  if (hub.nodes.length === 1 && !hub.nodes.some(isUnguarded)) return;
+  // Until it is confirmed, a publish may not have reached its queue.
+  while (publisher.pending > 0) yield;
+  const calls: Call[] = [];
+  for (const node of hub.nodes) {
+    if (node.isDrained) continue;
+    const call = yield* (isUnguarded(node) ? inspectSurely : inspect)(channel, node, method.queue);
+    if (call?.reply) calls.push(call);
+    else if (!call?.refusal && node.mode !== "down" && !node.isNew && isUnguarded(node)) {
+      const text = `queue '${method.queue}' in vhost '${client.vhost}' cannot be checked on node ${node.name}`;
+      refuse("PRECONDITION_FAILED", text, idOf(method.name));
+    }
+  }
+  const others = calls.filter(({ lane: { node } }) => node !== hub.home || isUnguarded(node));
+  const inUse = (some: Call[]): boolean => method.ifUnused && some.some((call) => consumerCount(call) > 0);
+  const notEmpty = (some: Call[]): boolean =>
+    method.ifEmpty && totalMessages(some) + hub.queues.parked(client.vhost, method.queue) > 0;
+  if (!notEmpty(others) && (!inUse(others) || inUse(calls.filter((call) => !others.includes(call))))) return;
+  const problem = notEmpty(calls) ? "not empty" : "in use";
+  refuse(
+    "PRECONDITION_FAILED",
+    `queue '${method.queue}' in vhost '${client.vhost}' ${problem}`,
+    idOf(method.name),
+  );
+}
+
+/** As `inspect`, but a late count of nothing is asked for again, and in the end is no answer. */
+function* inspectSurely(channel: Channel, node: Node, queue: string): Task<Call | undefined> {
+  const { host } = channel.hub;
+  for (let tries = 0; tries < COUNT_TRIES; tries++) {
+    const askedAtMs = host.clockMs();
+    const call = yield* inspect(channel, node, queue);
+    if (call?.reply?.name !== "queue.declare-ok" || isSureCount(call.reply, host.clockMs() - askedAtMs))
+      return call;
+  }
+  return undefined;
+}

@@ -1,0 +1,70 @@
+/** A proxy starts on half of the nodes, so more than half must have a removal of access before it is promised. */
+
+import { UserError } from "../../support/errors.ts";
+import { type Item, type Kind, type Snapshot } from "../definitions/definitions.ts";
+import { isAccess } from "../definitions/plan.ts";
+import type { Contact, Member } from "../record/member.ts";
+import { ABSENT, digestOf, keyOf } from "../record/missed.ts";
+import type { Roster } from "../record/roster.ts";
+
+export interface Write {
+  readonly kinds: readonly Kind[];
+  /** The users and vhosts in its path. With none, it may concern any. */
+  readonly names: readonly string[];
+  /** The home's definitions, before it and after. */
+  readonly was: Snapshot;
+  readonly is: Snapshot;
+  /** The nodes that have been compared with the home since. */
+  readonly compared: readonly Contact[];
+}
+
+/**
+ * Throws a UserError unless enough nodes hold the home's form of all that the write names, or nothing of it. What the
+ * write changed on the home does not come into it, since the repeat of a write changes nothing there.
+ */
+export function checkAccess(roster: Roster, home: Contact, write: Write): void {
+  const voters = roster.members.filter(
+    (member) => !member.isNew && roster.idOf(member) && !roster.has(member, "draining"),
+  );
+  const lacking = voters.filter((member) => member.contact !== home && mayGrantMore(roster, member, write));
+  if (lacking.length === 0 || lacking.length * 2 < voters.length) return;
+  const isOwnLogin = lacking.every(({ config }) => write.names.includes(config.username));
+  throw new UserError(
+    `this change of access is on only ${voters.length - lacking.length} of ${voters.length} nodes, and more than half are needed to promise it. ` +
+      (isOwnLogin
+        ? "Warren never changes its own login on another node: make the change there directly"
+        : `It holds on those, and reaches ${lacking.map(({ name }) => name).join(" and ")} once they have caught up`),
+  );
+}
+
+function mayGrantMore(roster: Roster, member: Member, { kinds, names, was, is, compared }: Write): boolean {
+  const { contact, base } = member;
+  const isCompared = contact !== undefined && compared.includes(contact);
+  const seen = isCompared ? contact.reader.last : base?.definitions;
+  const { missed, overflow } = roster.fencesOf(roster.idOf(member)!);
+  const isNamed = (key: string): boolean =>
+    names.every((name) => (JSON.parse(key) as string[]).includes(name));
+
+  /** The digests of the forms that it may hold, or undefined if there is no telling. */
+  const formsOf = (kind: Kind, key: string): readonly string[] | undefined => {
+    const owed = missed.get(
+      keyOf({ kind: "definition", of: kind, key, digest: undefined, over: [] }),
+    )?.change;
+    if (!isCompared && overflow.live.size > 0) return undefined;
+    if (!isCompared && owed?.kind === "definition") return owed.over;
+    return seen && [digestOf(seen[kind].get(key))];
+  };
+  const owedKeys = (kind: Kind): string[] =>
+    [...missed.live.values()].flatMap(({ value }) =>
+      value!.change.kind === "definition" && value!.change.of === kind ? value!.change.key : [],
+    );
+  // A vhost gives no access without permissions, which go with it.
+  return kinds
+    .filter((kind) => isAccess(kind) && kind !== "vhosts")
+    .some((kind) =>
+      [...was[kind].keys(), ...(seen?.[kind].keys() ?? []), ...owedKeys(kind)].filter(isNamed).some((key) => {
+        const wanted: Item | undefined = is[kind].get(key);
+        return formsOf(kind, key)?.some((form) => form !== ABSENT && form !== digestOf(wanted)) ?? true;
+      }),
+    );
+}
