@@ -5,10 +5,13 @@ import { codeOf, messageOf, UserError } from "../support/errors.ts";
 import { printable } from "../support/text.ts";
 import { addBrokerOptions, addDedupOptions, type BrokerFlags, withClient } from "./broker.ts";
 import { example, integerOption } from "./options.ts";
+import { isWatchablePipe, untilRead, write } from "./pipe.ts";
 import { addQueueOptions, type QueueFlags, queueOptions } from "./queue-flags.ts";
 import { stopRequested } from "./signals.ts";
 
 const PREFETCH = 100;
+/** A quorum queue counts every message that goes back, as those in hand do each time a reader ends. */
+const PIPE_PREFETCH = 2;
 const NEWLINE = Buffer.from("\n");
 
 interface Flags extends BrokerFlags, QueueFlags {
@@ -20,10 +23,13 @@ export function addConsume(program: Command): void {
   const command = program
     .command("consume")
     .summary("print a queue's messages")
-    .description("Print each message's body on a line of its own, and ack it once it is written.")
+    .description(
+      "Print each message's body and a newline, and then ack it. " +
+        "In a pipe, a message is acked and the next is printed only once the reader has read it.",
+    )
     .argument("<queue>")
     .option("-n, --count <n>", "stop after this many", integerOption(1, Number.MAX_SAFE_INTEGER))
-    .option("--json", "print a JSON object for each, with its id, attempt and properties");
+    .option("--json", "print one line of JSON for each, with its id, attempt and properties");
   addDedupOptions(addBrokerOptions(addQueueOptions(command)))
     .addHelpText("after", example("warren consume orders", "warren consume orders.dead --json --count 1"))
     .action(async (queue: string, flags: Flags) => {
@@ -35,11 +41,11 @@ export function addConsume(program: Command): void {
 
 async function consume(client: Client, queue: string, flags: Flags): Promise<void> {
   const { count = Infinity, json } = flags;
-  const { unpack } = await import("../sdk/base/body.ts");
   const { RequeueError } = await import("../sdk/index.ts");
+  const isPipe = isWatchablePipe();
   let left = count;
-  let finish!: (error?: Error) => void;
-  const finished = new Promise<Error | undefined>((resolve) => (finish = resolve));
+  let finish!: (error?: unknown) => void;
+  const finished = new Promise<unknown>((resolve) => (finish = resolve));
   void stopRequested().then(() => finish());
   // Each failed write is told to its own callback.
   process.stdout.on("error", () => {});
@@ -51,33 +57,43 @@ async function consume(client: Client, queue: string, flags: Flags): Promise<voi
 
   const print = async (message: Message): Promise<void> => {
     if (left === 0) throw new RequeueError();
-    // To look at a message must not dead-letter it.
-    const body = flags.unpack
-      ? await unpack(message.raw, message.properties.contentEncoding).catch((error: unknown) => {
-          console.error(`${messageOf(error)}; it is printed as it is`);
-          return message.raw;
-        })
-      : message.raw;
+    const { raw, properties } = flags.unpack === false ? message : await unpacked(message);
     const line = json
-      ? `${JSON.stringify({ ...describe(message), ...bodyOf(body) })}\n`
-      : Buffer.concat([shown(body), NEWLINE]);
-    const error = await new Promise<Error | null | undefined>((resolve) =>
-      process.stdout.write(line, resolve),
-    );
-    left = error ? 0 : left - 1;
-    if (left === 0) finish(error ?? undefined);
-    if (error) throw new RequeueError();
+      ? `${JSON.stringify({ ...describe(message), properties, ...bodyOf(raw) })}\n`
+      : Buffer.concat([shown(raw), NEWLINE]);
+    try {
+      await write(line);
+      if (isPipe) await untilRead();
+    } catch (error) {
+      left = 0;
+      finish(error);
+      throw new RequeueError();
+    }
+    if (--left === 0) finish();
   };
   // A slow reader, such as a pager, is no failure of the message.
   const options = {
     decode: "bytes",
     timeout: "24d",
-    prefetch: Math.min(count, PREFETCH),
+    prefetch: Math.min(count, isPipe ? PIPE_PREFETCH : PREFETCH),
     ...queueOptions(flags),
   } as const;
   await client.consumeMessage(queue, print, options);
   const error = await finished;
   if (error && codeOf(error) !== "EPIPE") throw new UserError(`cannot write the output: ${messageOf(error)}`);
+}
+
+type Content = Pick<Message, "raw" | "properties">;
+
+/** It never fails: to look at a message must not dead-letter it. */
+export async function unpacked({ raw, properties }: Content): Promise<Content> {
+  if (!properties.contentEncoding) return { raw, properties };
+  const { unpack } = await import("../sdk/base/body.ts");
+  const body = await unpack(raw, properties.contentEncoding).catch((error: unknown) => {
+    console.error(`${messageOf(error)}; it is printed as it is`);
+    return raw;
+  });
+  return { raw: body, properties: body === raw ? properties : { ...properties, contentEncoding: undefined } };
 }
 
 /** A pipe or a file gets the bytes themselves. */
@@ -86,8 +102,8 @@ export function shown(raw: Buffer): Buffer {
 }
 
 function describe(message: Message): object {
-  const { messageId, attempt, redelivered, exchange, routingKey, key, topic, properties } = message;
-  return { messageId, attempt, redelivered, exchange, routingKey, key, topic, properties };
+  const { messageId, attempt, redelivered, exchange, routingKey, key, topic } = message;
+  return { messageId, attempt, redelivered, exchange, routingKey, key, topic };
 }
 
 export function bodyOf(raw: Buffer): { body?: string; bodyBase64?: string } {

@@ -1,8 +1,9 @@
 /** Standard input, as people save it. */
 
-import { UserError } from "../support/errors.ts";
+import { messageOf, UserError } from "../support/errors.ts";
 import { encodingOf } from "../support/text.ts";
 import { MiB } from "../support/units.ts";
+import { SpanningJson } from "./spanning-json.ts";
 
 /** RabbitMQ 3's own default limit. */
 const MAX_BODY_BYTES = 128 * MiB;
@@ -42,8 +43,46 @@ function decode(read: () => string, encoding: string): string {
   }
 }
 
+export interface Entry {
+  readonly text: string;
+  /** Where it starts, from 1. */
+  readonly line: number;
+}
+
+/** A fault in the input, which names its line. */
+export class LineError extends UserError {
+  readonly line: number;
+
+  constructor(line: number, cause: unknown) {
+    super(messageOf(cause));
+    this.line = line;
+  }
+}
+
+/** Each line that is not blank. With `joinsJson`, a JSON object or array that spans lines is one entry. */
+export async function* entries(input: AsyncIterable<Buffer>, joinsJson: boolean): AsyncGenerator<Entry> {
+  /** Where the next entry starts. */
+  let line = 1;
+  let json: SpanningJson | undefined;
+  try {
+    for await (const bytes of lines(utf8(input))) {
+      const text = textOf(bytes).replace(/\r$/, "");
+      if (json) json.add(text);
+      else if (joinsJson) json = SpanningJson.startedBy(text);
+      checkSize(json?.length ?? 0);
+      if (json?.isClosed === false) continue;
+      if (text.trim() !== "") yield { text: json?.text() ?? text, line };
+      line += json?.lines ?? 1;
+      json = undefined;
+    }
+    if (json) yield { text: json.text(), line };
+  } catch (error) {
+    throw new LineError(line, error);
+  }
+}
+
 /** `readline` has no limit on a line's length, and replaces bytes that are not UTF-8. */
-export async function* lines(input: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
+async function* lines(input: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
   let parts: Buffer[] = [];
   let sizeBytes = 0;
   for await (let chunk of input) {

@@ -26,7 +26,8 @@ export function addQueueOptions(command: Command): Command {
   command
     .option("--topic <topic>", "also receive this topic; repeatable", listOption)
     .option("--bind <exchange[=key]>", "bind the queue to an exchange; repeatable", bindingsOption)
-    .option("--unpack", "unpack bodies that are packed with gzip, deflate or br");
+    .addOption(new Option("--unpack").hideHelp())
+    .option("--no-unpack", "leave bodies packed that are packed with gzip, deflate or br");
   return addDeclareOptions(command);
 }
 

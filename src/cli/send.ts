@@ -4,8 +4,8 @@ import { messageOf, UserError } from "../support/errors.ts";
 import { TRACE_FIELDS } from "../support/trace.ts";
 import { MiB } from "../support/units.ts";
 import { addBrokerOptions, type BrokerFlags, withClient } from "./broker.ts";
-import { shown } from "./consume.ts";
-import { lines, readWhole, textOf, utf8 } from "./input.ts";
+import { shown, unpacked } from "./consume.ts";
+import { entries, LineError, readWhole, textOf, utf8 } from "./input.ts";
 import { example, type Pair, pairsOption } from "./options.ts";
 import { addDeclareOptions, type DeclareFlags, declareOptions } from "./queue-flags.ts";
 
@@ -23,6 +23,7 @@ interface Flags
   readonly id?: string;
   readonly header?: readonly Pair[];
   readonly json?: boolean;
+  readonly lines?: boolean;
   readonly whole?: boolean;
   readonly request?: boolean;
 }
@@ -33,7 +34,7 @@ export function addSend(program: Command): void {
     .summary("send messages to a queue")
     .description(
       "Send BODY, or each line of standard input that is not blank, and wait for the confirms. " +
-        "A JSON object or array goes as JSON, and anything else as text.",
+        "A JSON object or array goes as one JSON message, even if it spans lines, and anything else as text.",
     )
     .argument("<queue>")
     .argument("[body]");
@@ -52,6 +53,9 @@ export function addSend(program: Command): void {
     .option("--ttl <duration>", "drop a message that no consumer has taken by then")
     .option("--json", "refuse a body that is not JSON")
     .addOption(new Option("--content-type <type>", "state the content type").conflicts("json"))
+    .addOption(
+      new Option("--lines", "send each line by itself, even of JSON that spans lines").conflicts("whole"),
+    )
     .option("--whole", "send all of standard input as one message, byte for byte")
     .option("--compress", "pack each body with gzip")
     .addOption(
@@ -89,7 +93,7 @@ async function request(
   options: SendOptions,
 ): Promise<void> {
   const { delay: _delay, declare: _declare, queueArguments: _arguments, ...rest } = options;
-  const { raw } = await client.request(queue, body, { ...rest, decode: "bytes" });
+  const { raw } = await unpacked(await client.request(queue, body, { ...rest, decode: "bytes" }));
   process.stdout.write(raw.at(-1) === 0x0a ? shown(raw) : Buffer.concat([shown(raw), Buffer.from("\n")]));
 }
 
@@ -118,7 +122,7 @@ function sendOptions(body: string | Buffer, flags: Flags, messageId: string | un
 function jsonType(body: string | Buffer, { json }: Flags): string | undefined {
   if (!json && (typeof body !== "string" || !/^\s*[[{]/.test(body))) return undefined;
   try {
-    JSON.parse(typeof body === "string" ? body : textOf(body));
+    JSON.parse(typeof body === "string" ? body.replace(/^\uFEFF/, "") : textOf(body));
     return "application/json";
   } catch (error) {
     if (json) throw new UserError(`the body is not JSON: ${messageOf(error)}`);
@@ -130,42 +134,37 @@ function jsonType(body: string | Buffer, { json }: Flags): string | undefined {
 async function sendLines(client: Client, queue: string, flags: Flags): Promise<void> {
   const unconfirmed = new Set<Promise<unknown>>();
   let unconfirmedBytes = 0;
-  let lineNumber = 0;
   let sent = 0;
-  let failure: { readonly at: number; readonly error: unknown } | undefined;
-  const fail = (at: number, error: unknown): void => {
-    if (!failure || at < failure.at) failure = { at, error };
+  let at = 1;
+  let failure: { readonly line: number; readonly error: unknown } | undefined;
+  const fail = (line: number, error: unknown): void => {
+    if (!failure || line < failure.line) failure = { line, error };
     process.stdin.destroy();
   };
   try {
-    for await (const bytes of lines(utf8(process.stdin))) {
+    for await (const { text, line } of entries(process.stdin, !flags.lines)) {
       if (failure) break;
-      const body = textOf(bytes).replace(/\r$/, "");
-      if (body.trim() !== "") {
-        const at = lineNumber + 1;
-        const options = sendOptions(body, flags, flags.id && `${flags.id}-${at}`);
-        const sending = client
-          .sendMessage(queue, body, options)
-          .then(
-            () => sent++,
-            (error: unknown) => fail(at, error),
-          )
-          .finally(() => {
-            unconfirmed.delete(sending);
-            unconfirmedBytes -= bytes.length;
-          });
-        unconfirmed.add(sending);
-        unconfirmedBytes += bytes.length;
-      }
-      lineNumber++;
+      at = line;
+      const sending = client
+        .sendMessage(queue, text, sendOptions(text, flags, flags.id && `${flags.id}-${line}`))
+        .then(
+          () => sent++,
+          (error: unknown) => fail(line, error),
+        )
+        .finally(() => {
+          unconfirmed.delete(sending);
+          unconfirmedBytes -= text.length;
+        });
+      unconfirmed.add(sending);
+      unconfirmedBytes += text.length;
       if (unconfirmed.size >= WINDOW_MESSAGES || unconfirmedBytes >= WINDOW_BYTES)
         await Promise.all(unconfirmed);
     }
   } catch (error) {
-    fail(lineNumber + 1, error);
+    fail(error instanceof LineError ? error.line : at, error);
   }
   await Promise.all(unconfirmed);
   const total = `sent ${sent} message${sent === 1 ? "" : "s"}`;
-  if (failure) throw new UserError(`line ${failure.at}: ${messageOf(failure.error)} (${total} in all)`);
+  if (failure) throw new UserError(`line ${failure.line}: ${messageOf(failure.error)} (${total} in all)`);
   console.log(total);
 }

@@ -46,12 +46,9 @@ export async function runWorker(
 
   try {
     await Promise.race([start(), stopping]);
-    const why = await Promise.race([stopping, worker?.gaveUp ?? stopping]);
-    if (why instanceof Error) log.error({ reason: why.message }, "stopping");
-    else log.info({ signal: why }, "stopping");
+    log.info({ signal: await stopping }, "stopping");
     await worker?.stop(Math.min(flags.grace ?? timeoutMs + GRACE_MARGIN_MS, MAX_GRACE_MS));
     log.info("stopped");
-    if (why instanceof Error) throw why;
   } finally {
     await supervisor.close();
     await log.drain();
@@ -65,10 +62,7 @@ function optionsOf(flags: WorkerFlags): Omit<WorkerOptions, "queue" | "protocol"
     timeoutMs: flags.timeout,
     maxOutputBytes: flags.maxOutput,
     dedup: flags.dedup !== false,
-    // A requester is waiting to hear of the failure.
-    keepsGoing: flags.keepGoing === true || reply === true,
-    // No tuple can hold packed bytes.
-    unpacks: flags.unpack === true || flags.protocol === "multilang",
+    unpacks: flags.unpack !== false,
     consume: {
       ...queueOptions(flags),
       retry: { attempts, delay: flags.retryDelay, ordered },

@@ -15,7 +15,6 @@ export interface WorkerFlags extends BrokerFlags, QueueFlags {
   readonly retryDelay: number;
   readonly ordered?: boolean;
   readonly rate?: { readonly max: number; readonly per: number };
-  readonly keepGoing?: boolean;
   readonly timeout: number;
   readonly cpu?: number;
   readonly memory?: number;
@@ -48,7 +47,6 @@ const CONSUMER_ONLY = [
   "retryDelay",
   "ordered",
   "rate",
-  "keepGoing",
   "topic",
   "bind",
   "unpack",
@@ -83,7 +81,7 @@ export function addWorker(program: Command): void {
       "start at most so many handlers in that time, such as 10/s or 100/5m",
       rateOption,
     )
-    .option("--keep-going", "retry and dead-letter even if the handler has never succeeded");
+    .addOption(new Option("--keep-going").hideHelp());
   addQueueOptions(command);
   addDedupOptions(addBrokerOptions(command.optionsGroup("Connection:")))
     .optionsGroup("Supervision:")
@@ -138,7 +136,8 @@ export function addWorker(program: Command): void {
 }
 
 /** An option that would be ignored is a mistake, such as emits that the user expects to be published. */
-function refuseMisplaced(command: Command, { protocol, spout, autoAck, publish }: WorkerFlags): void {
+function refuseMisplaced(command: Command, flags: WorkerFlags): void {
+  const { protocol, spout, autoAck, publish, unpack } = flags;
   const refuse = (names: readonly string[], reason: string): void => {
     const given = command.options.find(
       (option) =>
@@ -149,6 +148,7 @@ function refuseMisplaced(command: Command, { protocol, spout, autoAck, publish }
   };
   if (protocol === "exec") refuse(MULTILANG_ONLY, "needs --protocol multilang");
   else refuse(EXEC_ONLY, "needs --protocol exec; multilang has --emit");
+  if (protocol !== "exec" && unpack === false) command.error("error: --no-unpack needs --protocol exec");
   if (publish === undefined) refuse(["publishType"], "needs --publish");
   if (spout) refuse([...BOLT_ONLY, ...CONSUMER_ONLY], "does not apply to a spout");
   if (autoAck) refuse(["maxPending"], "does not go with --auto-ack, which gives one tuple at a time");

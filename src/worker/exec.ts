@@ -31,6 +31,7 @@ export class ExecRunner implements MessageRunner {
   readonly capacity: number;
   readonly #context: Context;
   readonly #options: ExecOptions;
+  readonly #handlers = new Set<HandlerProcess>();
   #startable = true;
 
   constructor(context: Context, options: ExecOptions) {
@@ -45,7 +46,12 @@ export class ExecRunner implements MessageRunner {
 
   async start(): Promise<void> {}
 
-  drain(): void {}
+  /** The stop's signal may have reached a descendant that was still writing, and nothing would tell of it. */
+  drain(): void {
+    for (const handler of this.#handlers) {
+      if (handler.lingering) handler.kill("aborted", "was stopped with the worker");
+    }
+  }
 
   async close(): Promise<void> {}
 
@@ -69,12 +75,16 @@ export class ExecRunner implements MessageRunner {
     });
 
     const timer = setTimeout(() => {
-      if (handler.running) handler.kill("timeout", `ran longer than --timeout ${formatDuration(timeoutMs)}`);
+      const what = handler.lingering ? "exited, but left a process that kept its stdout open" : "ran";
+      if (!handler.running) return;
+      handler.kill("timeout", `${what} longer than --timeout ${formatDuration(timeoutMs)}`);
     }, timeoutMs);
     const abort = (): void => handler.kill("aborted", `was stopped: ${messageOf(message.signal.reason)}`);
     // The signal is made on first use, at a tenth of the cost of a quick handler's whole run.
     const watch = setTimeout(() => addAbortListener(message.signal, abort), QUICK_RUN_MS);
+    this.#handlers.add(handler);
     const ending = this.#excuse(await handler.ended, handler.stderr.tail);
+    this.#handlers.delete(handler);
     clearTimeout(watch);
     clearTimeout(timer);
 

@@ -16,8 +16,8 @@ export const CAUSES = [
 /** Why a message was not handled. It is a log field, a metric label and a header of the dead letter. */
 export type Cause = (typeof CAUSES)[number];
 
-/** `wait` is for a message that is not at fault: it comes again without spending an attempt. `stop` is for a handler that can never succeed as it is run. */
-export type NextStep = "retry" | "dead" | "wait" | "stop";
+/** `wait` is for a message that is not at fault: it comes again without spending an attempt. */
+export type NextStep = "retry" | "dead" | "wait";
 
 export class HandlerFailure extends Error {
   override readonly name: string = "HandlerFailure";

@@ -3,11 +3,12 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { closeSync } from "node:fs";
 import type { Socket } from "node:net";
+import { setTimeout as sleep } from "node:timers/promises";
 import type { Logger } from "pino";
 import { messageOf } from "../support/errors.ts";
 import { type Launch, limitedCommand } from "./command.ts";
 import { type Cause, formatSize } from "./failure.ts";
-import { KILL_TIMEOUT_MS, LINGER_MS, QUICK_RUN_MS } from "./limits.ts";
+import { KILL_TIMEOUT_MS, LINGER_MS, QUICK_RUN_MS, STOP_SIGNAL_WAIT_MS } from "./limits.ts";
 import { OutputLog } from "./output.ts";
 import type { OutputPipe } from "./output-pipe.ts";
 import type { Scratch } from "./scratch.ts";
@@ -16,12 +17,16 @@ import type { Scratch } from "./scratch.ts";
 const OUT_OF_MEMORY =
   /MemoryError|out of memory|(cannot|could not|failed to) allocate|allocation.* failed|bad_alloc|out of space|memory exhausted/i;
 
+/** SIGHUP, SIGINT and SIGTERM, by name and as the exit codes that shells and runtimes make of them. */
+const STOP_SIGNALS = new Set(["SIGHUP", "SIGINT", "SIGTERM", 129, 130, 143]);
+
 export interface Ending {
   readonly cause: Cause;
   /** Continues "the handler ...". */
   readonly detail: string;
   /** Present if it exited by itself. */
   readonly code?: number;
+  readonly signal?: string | null;
 }
 
 export interface ProcessOptions {
@@ -46,6 +51,8 @@ export class HandlerProcess {
   readonly pid: number | undefined;
   readonly stdin: Socket | undefined;
   readonly stderr: OutputLog;
+  /** It has exited with 0, and a descendant may still add to the output that is its result. */
+  lingering = false;
   /** Settles once it has ended and its output has been read. It never rejects. */
   readonly ended: Promise<Ending>;
   readonly #host: ProcessHost;
@@ -65,7 +72,7 @@ export class HandlerProcess {
     this.#stdoutLog = new OutputLog(log, stdoutFields);
     this.stderr = new OutputLog(log, stderrFields);
     this.ended = new Promise<Ending>((resolve) => (this.#onExit = resolve)).then((exit) =>
-      this.#finish(exit),
+      this.#finish(exit, files !== undefined && onStdout !== undefined),
     );
 
     const stdio: number[] = [];
@@ -128,24 +135,32 @@ export class HandlerProcess {
     child.on("exit", (code, signal) =>
       this.#onExit(
         code === null
-          ? { cause: "signal", detail: `was killed by ${signal}` }
+          ? { cause: "signal", detail: `was killed by ${signal}`, signal }
           : { cause: "exit", detail: `exited with code ${code}`, code },
       ),
     );
   }
 
-  async #finish(exit: Ending): Promise<Ending> {
+  async #finish(exit: Ending, stdoutIsResult: boolean): Promise<Ending> {
+    const [stdout] = this.#outputs;
+    clearTimeout(this.#watchLater);
+    for (const output of this.#outputs) output.finish();
+    if (stdoutIsResult && exit.code === 0 && this.running && stdout?.closed === false) {
+      // Only its end shows that the output is whole. Until then the handler counts as running, within its limits.
+      this.lingering = true;
+      await new Promise<unknown>((resolve) => (this.#onExit = stdout.onClose = () => resolve(undefined)));
+      this.lingering = false;
+    }
     this.#exited = true;
     clearTimeout(this.#giveUp);
-    clearTimeout(this.#watchLater);
     this.stdin?.destroy();
-    for (const output of this.#outputs) output.finish();
     const drained = await this.#drained();
     this.#host.sweep(this, drained && exit.code === 0 && !this.stdin ? "soon" : "now");
     if (!drained) await this.#drained();
     for (const output of this.#outputs) output.destroy();
     this.#stdoutLog.end();
     this.stderr.end();
+    if (STOP_SIGNALS.has(exit.signal ?? exit.code ?? 0)) await sleep(STOP_SIGNAL_WAIT_MS);
     return this.#killedFor ?? this.#explain(exit);
   }
 

@@ -10,15 +10,9 @@ export const MAX_ENVIRONMENT_VALUE_BYTES = 4 * KiB;
 /** The W3C's limit for `baggage`. */
 export const MAX_TRACE_FIELD_BYTES = 8 * KiB;
 
-/** The messages that may fail, beyond the prefetch, before a handler that has never succeeded is given up. */
-export const TRIAL_MESSAGES = 100;
-/** The wait for another message to try, and between the runs of the first. */
-export const TRIAL_PAUSE_MS = 1000;
-export const MAX_TRIAL_RUNS = 5;
-/** No further message is tried after this, well within the broker's consumer timeout of 30 minutes. */
-export const MAX_TRIAL_MS = 600_000;
-
-/** How long a descendant, such as a shell's `>(filter)`, may go on writing after the handler has exited. */
+/** A signal for a whole service reaches its processes in any order. The worker waits this long for its own. */
+export const STOP_SIGNAL_WAIT_MS = 500;
+/** How long a descendant, such as a shell's `>(filter)`, may go on writing to the log after the handler has exited. */
 export const LINGER_MS = 250;
 /** A process in uninterruptible sleep outlasts SIGKILL, and must not hold its message for ever. */
 export const KILL_TIMEOUT_MS = 5000;

@@ -12,8 +12,6 @@ export interface Context {
   readonly maxOutputBytes: number;
   /** Duplicates are skipped, so two runs for the same message are a rerun. */
   readonly dedup: boolean;
-  /** The worker goes on even with a handler that has never succeeded. */
-  readonly keepsGoing: boolean;
   readonly supervisor: Supervisor;
   readonly client: Pick<Client, "sendMessage">;
   readonly counts: WorkerCounts;

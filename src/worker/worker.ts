@@ -5,18 +5,15 @@ import type { Logger } from "pino";
 import { unpack } from "../sdk/base/body.ts";
 import { DeadLetterError, HandlerError, RequeueError } from "../sdk/base/errors.ts";
 import type { Client, ConsumeOptions, Consumer, Message, Outcome } from "../sdk/base/types.ts";
-import { type ConsumerSettings, consumerSettings } from "../sdk/consume/settings.ts";
-import { messageOf, UserError } from "../support/errors.ts";
+import { messageOf } from "../support/errors.ts";
 import { WorkerCounts } from "./counts.ts";
 import { type ExecOptions, ExecRunner } from "./exec.ts";
 import { HandlerFailure } from "./failure.ts";
-import { MAX_TRIAL_MS, TRIAL_MESSAGES } from "./limits.ts";
 import { BoltPool } from "./multilang/pool.ts";
 import { SpoutRunner } from "./multilang/spout.ts";
 import { type MultilangOptions, Topology } from "./multilang/topology.ts";
 import type { Context, MessageRunner } from "./runner.ts";
 import type { Supervisor } from "./supervisor.ts";
-import { Held, Trial } from "./trial.ts";
 
 /** Runners keep the deadlines, since only they know whether a message is at work or waiting its turn. */
 const SDK_TIMEOUT = "24d";
@@ -31,7 +28,7 @@ export type Protocol =
 
 export interface WorkerOptions extends Pick<
   Context,
-  "queue" | "concurrency" | "timeoutMs" | "maxOutputBytes" | "dedup" | "keepsGoing"
+  "queue" | "concurrency" | "timeoutMs" | "maxOutputBytes" | "dedup"
 > {
   readonly protocol: Protocol;
   /** Handlers get compressed bodies unpacked. */
@@ -44,13 +41,9 @@ export class Worker {
   readonly counts = new WorkerCounts();
   readonly client: Client;
   readonly supervisor: Supervisor;
-  /** Resolves to why the worker should be stopped, if its handler proves never to work. */
-  readonly gaveUp: Promise<UserError>;
   readonly #options: WorkerOptions;
   readonly #log: Logger;
   readonly #runner: MessageRunner | SpoutRunner;
-  #giveUp!: (reason: UserError) => void;
-  #consuming: Promise<Consumer> | undefined;
   #consumer: Consumer | undefined;
   #stopping = false;
 
@@ -59,7 +52,6 @@ export class Worker {
     const context: Context = { ...options, client, supervisor, log, counts: this.counts };
     this.client = client;
     this.supervisor = supervisor;
-    this.gaveUp = new Promise((resolve) => (this.#giveUp = resolve));
     this.#options = options;
     this.#log = log;
     if (protocol.type === "exec") this.#runner = new ExecRunner(context, protocol);
@@ -95,44 +87,24 @@ export class Worker {
     const runner = this.#runner;
     await runner.start();
     if (runner instanceof SpoutRunner || this.#stopping) return;
-    const { queue, keepsGoing, unpacks } = this.#options;
-    const options: ConsumeOptions = {
-      ...this.#options.consume,
+    const { queue, consume } = this.#options;
+    this.#consumer = await this.client.consumeMessage(queue, (message) => this.#handle(runner, message), {
+      ...consume,
       concurrency: runner.capacity,
       timeout: SDK_TIMEOUT,
       decode: "bytes",
-    };
-    const run = async (message: Message): Promise<unknown> => {
-      try {
-        return await runner.handle(
-          unpacks && message.properties.contentEncoding ? await unpacked(message) : message,
-        );
-      } catch (error) {
-        if (error instanceof HandlerFailure) this.counts.failures[error.cause]++;
-        throw error;
-      }
-    };
-    const trial = keepsGoing ? undefined : this.#startTrial(consumerSettings(queue, options));
-    const handle = (message: Message): Promise<unknown> =>
-      (trial ? trial.handle(message, run) : run(message)).catch((error: unknown) => {
-        throw this.#toSdkError(error);
-      });
-    this.#consuming = this.client.consumeMessage(queue, handle, options);
-    this.#consumer = await this.#consuming;
+    });
   }
 
-  #startTrial({ attempts, prefetch, rateLimit }: ConsumerSettings<unknown>): Trial {
-    const trial = new Trial({
-      attempts,
-      patienceMs: Math.min(rateLimit?.perMs ?? 0, MAX_TRIAL_MS),
-      widen: async (isWide) => {
-        const consumer = await this.#consuming?.catch(() => undefined);
-        await consumer?.setPrefetch(Math.max(prefetch, isWide ? TRIAL_MESSAGES : 0));
-      },
-      convict: (reason) => this.#giveUp(new UserError(reason)),
-    });
-    this.client.on("status", ({ type }) => type === "consumer-interrupted" && trial.forgetHeld());
-    return trial;
+  async #handle(runner: MessageRunner, message: Message): Promise<unknown> {
+    try {
+      const unpacks = this.#options.unpacks && message.properties.contentEncoding;
+      return await runner.handle(unpacks ? await unpacked(message) : message);
+    } catch (error) {
+      if (!(error instanceof HandlerFailure)) throw error;
+      this.counts.failures[error.cause]++;
+      throw this.#toSdkError(error);
+    }
   }
 
   /** Handlers that have not finished in time are killed, and their messages go back to the queue. */
@@ -147,19 +119,17 @@ export class Worker {
     await this.client.close({ timeout: graceMs });
   }
 
-  #toSdkError(error: unknown): unknown {
-    if (!(error instanceof HandlerFailure)) return error;
-    const details = { reason: error.cause, stderr: error.stderr || undefined };
-    if (error.nextStep === "dead") return new DeadLetterError(error.message, details);
-    if (error.nextStep !== "wait") return new HandlerError(error.message, details);
-    return new RequeueError(error.message, { cause: error, delay: this.#stopping ? 0 : REQUEUE_DELAY_MS });
+  #toSdkError(failure: HandlerFailure): Error {
+    const { message, cause, nextStep, stderr } = failure;
+    // The signal that stops the worker may have reached the handler too, which can then fail in any way.
+    if (this.#stopping || nextStep === "wait") {
+      return new RequeueError(message, { cause: failure, delay: REQUEUE_DELAY_MS });
+    }
+    const details = { reason: cause, stderr: stderr || undefined };
+    return nextStep === "dead" ? new DeadLetterError(message, details) : new HandlerError(message, details);
   }
 
   #onOutcome({ type, messageId, attempt, error }: Outcome): void {
-    if (error instanceof Held) {
-      if (!(error.cause instanceof HandlerFailure)) return;
-      return this.#log.warn({ messageId, attempt, outcome: "held", cause: error.cause.cause }, error.message);
-    }
     this.counts.outcomes[type]++;
     if (type === "duplicate" || type === "expired") {
       return this.#log.info({ messageId, attempt, outcome: type }, SKIPS[type]);
@@ -168,7 +138,8 @@ export class Worker {
     const failure = error instanceof RequeueError && error.cause instanceof HandlerFailure && error.cause;
     const cause = failure ? failure.cause : error instanceof HandlerError ? error.reason : undefined;
     // On a stop, the messages that only waited go back as a matter of course.
-    const level = type === "dead-lettered" ? "error" : this.#stopping && failure ? "debug" : "warn";
+    const level =
+      type === "dead-lettered" ? "error" : this.#stopping && cause === "aborted" ? "debug" : "warn";
     this.#log[level]({ messageId, attempt, outcome: type, cause }, messageOf(error));
   }
 }

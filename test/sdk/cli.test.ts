@@ -74,6 +74,23 @@ describe("commands", () => {
     expect((await broker.take(queue)).content).toEqual(bytes);
   });
 
+  test("send takes JSON that spans lines as one message, unless --lines", async () => {
+    const queue = freshName();
+    const json = '{\n  "id": 1234567890123456789\n}';
+    for (const args of [[], ["--json"]]) {
+      expect((await warren(["send", queue, ...args], `${json}\n`)).stdout).toBe("sent 1 message\n");
+      expect(await broker.take(queue)).toMatchObject({
+        content: Buffer.from(json),
+        properties: { contentType: "application/json" },
+      });
+    }
+    expect(await warren(["send", queue], json.slice(0, -1))).toMatchObject({
+      code: 1,
+      stderr: expect.stringMatching(/^error: line 1: .*not JSON.*sent 0 messages/),
+    });
+    expect((await warren(["send", queue, "--lines"], json)).stdout).toBe("sent 3 messages\n");
+  });
+
   test("send reads UTF-16, as PowerShell saves it", async () => {
     const queue = freshName();
     // The second byte of "Ċ" is that of a newline.

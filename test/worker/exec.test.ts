@@ -4,11 +4,10 @@ import { join } from "node:path";
 import { beforeAll, describe, expect, test } from "vitest";
 import { startRedis } from "../../src/dev/redis.ts";
 import { ADMIN, isRunning, onCleanup, until } from "../support/index.ts";
-import { type Broker, pathTo, pythonEnv, Scene, startBroker, untilAllDead } from "./harness.ts";
+import { type Broker, pathTo, pythonEnv, Scene, sh, startBroker, untilAllDead } from "./harness.ts";
 
 const FAMILY = pathTo("handlers/family.sh");
 const MiB = 2 ** 20;
-const sh = (script: string) => ["/bin/sh", "-c", script];
 
 let broker: Broker;
 beforeAll(async () => {
@@ -179,10 +178,10 @@ describe.concurrent("descendants", () => {
     const scene = await Scene.create(broker);
     const bodies = Array.from({ length: 20 }, (_, index) => `message ${index}`);
     await scene.send(["stray", ...bodies]);
-    // With no session, mark or parent to give it away, this one escapes. It holds the first message's pipe.
+    // With no session, mark or parent to give it away, this one escapes. It holds the first message's pipes.
     const stray = `trap "" PIPE; echo $$ >>pids; until [ -e go ]; do sleep 0.02; done; for i in $(seq 100); do echo junk; sleep 0.01; done`;
     const script = `body=$(cat)
-      if [ "$body" = stray ]; then (setsid env -i sh -c '${stray}' &); until [ -e pids ]; do sleep 0.02; done
+      if [ "$body" = stray ]; then (setsid env -i sh -c '${stray}' &); until [ -e pids ]; do sleep 0.02; done; exit 65
       else touch go; sleep 0.02; printf %s "$body"; fi`;
     const worker = await scene.start(["--publish", scene.out], sh(script));
     expect(await scene.texts(scene.out, bodies.length)).toEqual(bodies);

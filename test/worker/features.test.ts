@@ -1,10 +1,8 @@
 import { gzipSync } from "node:zlib";
 import { beforeAll, describe, expect, test } from "vitest";
 import { ADMIN, CLI, runCli, until } from "../support/index.ts";
-import { type Broker, pathTo, Scene, startBroker } from "./harness.ts";
+import { BOLT, type Broker, Scene, sh, startBroker } from "./harness.ts";
 
-const BOLT = [process.execPath, pathTo("handlers/bolt.js")];
-const sh = (script: string) => ["/bin/sh", "-c", script];
 const TRACE = {
   traceparent: "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01",
   tracestate: "shop=7",
@@ -157,7 +155,7 @@ describe.concurrent("the commands", () => {
     })) {
       await scene.send([body], { messageId });
     }
-    const worker = await scene.start(["--attempts", "1", "--keep-going"], ["sh"]);
+    const worker = await scene.start(["--attempts", "1"], ["sh"]);
     await until(async () => (await scene.count(scene.dead)) === 3);
     await worker.stop();
 

@@ -9,13 +9,18 @@ import { CLI, isRunning, onCleanup, type Rabbit, startNode, tempDir, until } fro
 
 export const pathTo = (relative: string) => fileURLToPath(new URL(relative, import.meta.url));
 
+export const BOLT = [process.execPath, pathTo("handlers/bolt.js")];
+export const sh = (script: string) => ["/bin/sh", "-c", script];
+export const numbered = (prefix: string, count: number) =>
+  Array.from({ length: count }, (_, i) => `${prefix} ${i}`);
+
 export interface Broker {
   node: Rabbit;
   channel: ConfirmChannel;
 }
 
-export async function startBroker(): Promise<Broker> {
-  const node = await startNode("a", { management: false });
+export async function startBroker({ management = false } = {}): Promise<Broker> {
+  const node = await startNode("a", { management });
   const connection = await amqp.connect(node.url);
   onCleanup(() => connection.close());
   return { node, channel: await connection.createConfirmChannel() };
@@ -33,11 +38,16 @@ export class Scene {
   readonly dead = `${this.queue}.dead`;
   readonly dir = tempDir();
 
-  constructor(readonly broker: Broker) {}
+  /** Workers connect to `url`. */
+  constructor(
+    readonly broker: Broker,
+    readonly url: string,
+  ) {}
 
-  static async create(broker: Broker) {
-    const scene = new Scene(broker);
-    for (const queue of [scene.queue, scene.out, scene.dead]) await broker.channel.assertQueue(queue);
+  static async create(broker: Broker, { type = "classic", url = broker.node.url } = {}) {
+    const scene = new Scene(broker, url);
+    await broker.channel.assertQueue(scene.queue, { arguments: { "x-queue-type": type } });
+    for (const queue of [scene.out, scene.dead]) await broker.channel.assertQueue(queue);
     return scene;
   }
 
@@ -98,7 +108,7 @@ export class Scene {
 
   /** Its working folder is the scene's. */
   launch(args: string[], command: string[], { env = {}, queue = this.queue } = {}) {
-    const url = args.includes("--url") || "WARREN_URL" in env ? [] : ["--url", this.broker.node.url];
+    const url = args.includes("--url") || "WARREN_URL" in env ? [] : ["--url", this.url];
     return new TestWorker([queue, ...url, ...args, "--", ...command], this.dir, env);
   }
 

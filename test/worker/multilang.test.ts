@@ -6,9 +6,17 @@ import { beforeAll, describe, expect, test } from "vitest";
 import { run } from "../../src/dev/child.ts";
 import { listen } from "../../src/support/listen.ts";
 import { isRunning, until } from "../support/index.ts";
-import { type Broker, pathTo, pythonEnv, Scene, startBroker, untilAllDead } from "./harness.ts";
+import {
+  BOLT,
+  type Broker,
+  numbered,
+  pathTo,
+  pythonEnv,
+  Scene,
+  startBroker,
+  untilAllDead,
+} from "./harness.ts";
 
-const BOLT = [process.execPath, pathTo("handlers/bolt.js")];
 const SPOUT = [process.execPath, pathTo("handlers/spout.js")];
 const MULTILANG = ["--protocol", "multilang"];
 const MiB = 2 ** 20;
@@ -22,7 +30,6 @@ const startBolt = (scene: Scene, ...args: string[]) =>
   scene.start([...MULTILANG, "--emit", `default=${scene.out}`, "--admin", "0", ...args], BOLT);
 const firstValues = async (scene: Scene, count: number) =>
   (await scene.texts(scene.out, count)).map((text) => JSON.parse(text)[0]);
-const numbered = (prefix: string, count: number) => Array.from({ length: count }, (_, i) => `${prefix} ${i}`);
 
 async function fullQueue(scene: Scene, maxLength: number) {
   await broker.channel.assertQueue(`${scene.queue}-full`, { maxLength, overflow: "reject-publish" });

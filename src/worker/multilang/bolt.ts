@@ -29,8 +29,6 @@ interface Tuple<J> {
 }
 
 export class Bolt<J extends Job> extends Component {
-  /** It has acked or failed a tuple. */
-  hasSettled = false;
   /** In the order they were given. */
   readonly #tuples = new Map<string, Tuple<J>>();
   readonly #onRoom: () => void;
@@ -44,9 +42,8 @@ export class Bolt<J extends Job> extends Component {
   #ticks = 0;
   #tickedAtMs = performance.now();
   #lastError: string | undefined;
-  #hasEmitted = false;
-  /** A heartbeat sent behind its first tuples, while it has settled none. */
-  #probe: "unsent" | "sent" | "answered" = "unsent";
+  /** It has acked or failed a tuple. */
+  #hasSettled = false;
 
   constructor(topology: Topology, task: number, onRoom: () => void) {
     super(topology, task);
@@ -67,11 +64,6 @@ export class Bolt<J extends Job> extends Component {
     return this.#givenSinceIdle === 1 && this.#tuples.size === 1;
   }
 
-  /** It has read past its tuples and is well, and seems to be done with them without saying so. */
-  get neverAcks(): boolean {
-    return !this.hasSettled && this.#probe === "answered" && (this.#hasEmitted || this.#tuples.size > 1);
-  }
-
   /**
    * A process that has just settled its last tuple may be about to exit over it, as pystorm does. So a
    * tuple that is to run alone waits until the process has answered a heartbeat.
@@ -90,6 +82,8 @@ export class Bolt<J extends Job> extends Component {
     this.#tuples.set(id, { job, awaited: 1, emits: 0 });
     this.#exclusive = exclusive;
     this.#idle = false;
+    // Even if it dies of this tuple: bad messages must not keep good ones waiting for restarts.
+    this.worked = true;
     this.#givenSinceIdle++;
     this.send(`{"id":"${id}",${job.members}}`);
     // A bolt that works through its input in order has finished the tuple when it answers this.
@@ -119,15 +113,11 @@ export class Bolt<J extends Job> extends Component {
     const { heartbeatTimeoutMs, tickMs, autoAck } = this.topology.options;
     if (tickMs !== undefined && performance.now() - this.#tickedAtMs >= tickMs) this.#sendTick(tickMs);
     if (this.busy) {
-      const mayNeverAck = !this.hasSettled && !autoAck;
-      if (mayNeverAck && this.#probe === "unsent" && waitedMs > timeoutMs / 4) {
-        this.#probe = "sent";
-        this.#sendHeartbeat();
-      }
       if (waitedMs <= timeoutMs) return;
-      const hint = mayNeverAck
-        ? " (a bolt that never acks needs --auto-ack, and one that acks in batches --tick)"
-        : "";
+      const hint =
+        !this.#hasSettled && !autoAck
+          ? " (a bolt that never acks needs --auto-ack, and one that acks in batches --tick)"
+          : "";
       this.timeOut(`neither acked nor failed a tuple within --timeout ${formatDuration(timeoutMs)}${hint}`);
     } else if (this.#unansweredHeartbeats > 0) {
       if (waitedMs <= heartbeatTimeoutMs) return;
@@ -159,7 +149,6 @@ export class Bolt<J extends Job> extends Component {
   #onSync(): void {
     // pystorm also sends one unasked, after an error.
     if (this.#unansweredHeartbeats === 0 || --this.#unansweredHeartbeats > 0) return;
-    if (this.#probe === "sent") this.#probe = "answered";
     if (this.topology.options.autoAck) for (const id of this.#tuples.keys()) this.#settle("ack", id);
     if (this.busy) return;
     this.#progress();
@@ -182,7 +171,6 @@ export class Bolt<J extends Job> extends Component {
     // An emit with no anchor stems from some tuple in hand, and would be lost if that were acked first.
     const anchors =
       ids.length > 0 ? ids.map((id) => this.#find("anchored to", id)) : [...this.#tuples.values()];
-    this.#hasEmitted ||= this.busy;
     const answer = this.emit(frame, this.#lineageOf(anchors, ids.length > 0));
     if (!answer) return;
     for (const tuple of anchors) tuple.awaited++;
@@ -217,13 +205,10 @@ export class Bolt<J extends Job> extends Component {
     if (tuple === this.#tuples.values().next().value) this.sinceMs = performance.now();
     this.cpuForgiven = true;
     this.#tuples.delete(id as string);
-    this.hasSettled = true;
+    this.#hasSettled = true;
     const reason = this.#lastError ? `: ${this.#lastError}` : "";
     this.#lastError = undefined;
-    if (command === "ack") {
-      this.worked = true;
-      return advance(tuple, undefined);
-    }
+    if (command === "ack") return advance(tuple, undefined);
     // What it printed before failing comes by another pipe, which is read later in this turn.
     setImmediate(() => {
       const stderr = this.process.stderr.tail;

@@ -24,7 +24,7 @@ export abstract class Component {
   /** Resolves once it is fit for work. It never does if the process ends first. */
   readonly started: Promise<void>;
   readonly ended: Promise<Ending>;
-  /** It got some work done, so its crash starts the backoff afresh. */
+  /** It got as far as its work, so its crash starts the backoff afresh. */
   worked = false;
   protected readonly topology: Topology;
   /** The time of the last progress. It moves on while the delay is not the handler's doing. */

@@ -27,13 +27,10 @@ export class BoltPool implements MessageRunner {
   readonly #waiting: Waiting[] = [];
   /** The ids of messages that crashed a process, so that their next attempt takes no others with it. */
   readonly #culprits = new Set<string>();
-  /** Until a tuple has been settled. With one at a time, a single bad message could look the same. */
-  #mayNeverAck: boolean;
   #watchingOutage = false;
 
   constructor(topology: Topology) {
     this.capacity = topology.context.concurrency * topology.options.maxPending;
-    this.#mayNeverAck = !topology.context.keepsGoing && topology.options.maxPending > 1;
     this.#components = new Components(
       topology.context,
       (task) => new Bolt<Waiting>(topology, task, () => this.#dispatch()),
@@ -102,11 +99,7 @@ export class BoltPool implements MessageRunner {
   #onEnd(bolt: Bolt<Waiting>, { cause, detail }: Ending): void {
     const { jobs } = bolt;
     const [oldest] = jobs;
-    if ([bolt, ...this.#components.members].some(({ hasSettled }) => hasSettled)) this.#mayNeverAck = false;
-    if (this.#mayNeverAck && cause === "timeout" && bolt.neverAcks) {
-      // Each further run would only repeat its emits.
-      for (const job of jobs) job.reject(new HandlerFailure(cause, `it ${detail}`, { nextStep: "stop" }));
-    } else if (oldest && bolt.alone && cause !== "aborted") {
+    if (oldest && bolt.alone && cause !== "aborted") {
       this.#remember(oldest.message.messageId);
       oldest.reject(new HandlerFailure(cause, `the handler ${detail}`, { stderr: bolt.process.stderr.tail }));
     } else {
