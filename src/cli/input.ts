@@ -59,21 +59,26 @@ export class LineError extends UserError {
   }
 }
 
-/** Each line that is not blank. With `joinsJson`, a JSON object or array that spans lines is one entry. */
-export async function* entries(input: AsyncIterable<Buffer>, joinsJson: boolean): AsyncGenerator<Entry> {
+/**
+ * Each line that is not blank. Unless it `isLiteral`, a JSON object or array that spans lines is one entry, and a
+ * lone carriage return ends a line too.
+ */
+export async function* entries(input: AsyncIterable<Buffer>, isLiteral: boolean): AsyncGenerator<Entry> {
   /** Where the next entry starts. */
   let line = 1;
   let json: SpanningJson | undefined;
   try {
     for await (const bytes of lines(utf8(input))) {
-      const text = textOf(bytes).replace(/\r$/, "");
-      if (json) json.add(text);
-      else if (joinsJson) json = SpanningJson.startedBy(text);
-      checkSize(json?.length ?? 0);
-      if (json?.isClosed === false) continue;
-      if (text.trim() !== "") yield { text: json?.text() ?? text, line };
-      line += json?.lines ?? 1;
-      json = undefined;
+      const whole = textOf(bytes).replace(/\r$/, "");
+      for (const text of isLiteral ? [whole] : whole.split("\r")) {
+        if (json) json.add(text);
+        else if (!isLiteral) json = SpanningJson.startedBy(text);
+        checkSize(json?.length ?? 0);
+        if (json?.isClosed === false) continue;
+        if (text.trim() !== "") yield { text: json?.text() ?? text, line };
+        line += json?.lines ?? 1;
+        json = undefined;
+      }
     }
     if (json) yield { text: json.text(), line };
   } catch (error) {

@@ -54,7 +54,9 @@ export function addSend(program: Command): void {
     .option("--json", "refuse a body that is not JSON")
     .addOption(new Option("--content-type <type>", "state the content type").conflicts("json"))
     .addOption(
-      new Option("--lines", "send each line by itself, even of JSON that spans lines").conflicts("whole"),
+      new Option("--lines", "end a message at each newline, even inside JSON, and nowhere else").conflicts(
+        "whole",
+      ),
     )
     .option("--whole", "send all of standard input as one message, byte for byte")
     .option("--compress", "pack each body with gzip")
@@ -142,7 +144,7 @@ async function sendLines(client: Client, queue: string, flags: Flags): Promise<v
     process.stdin.destroy();
   };
   try {
-    for await (const { text, line } of entries(process.stdin, !flags.lines)) {
+    for await (const { text, line } of entries(process.stdin, flags.lines === true)) {
       if (failure) break;
       at = line;
       const sending = client

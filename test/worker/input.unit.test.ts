@@ -2,12 +2,12 @@ import fc from "fast-check";
 import { expect, test } from "vitest";
 import { entries } from "../../src/cli/input.ts";
 
-async function read(input: string | Buffer, joinsJson = true) {
+async function read(input: string | Buffer, isLiteral = false) {
   const found: [number, string][] = [];
   const chunks = (async function* () {
     yield Buffer.from(input);
   })();
-  for await (const { line, text } of entries(chunks, joinsJson)) found.push([line, text]);
+  for await (const { line, text } of entries(chunks, isLiteral)) found.push([line, text]);
   return found;
 }
 
@@ -15,7 +15,7 @@ test("a stream of JSON values reads the same however it is indented or saved", a
   const values = fc.array(fc.jsonValue({ maxDepth: 3 }));
   const indents = fc.constantFrom<string | number>(0, 2, "\t");
   await fc.assert(
-    fc.asyncProperty(values, indents, fc.constantFrom("\n", "\r\n"), async (all, indent, eol) => {
+    fc.asyncProperty(values, indents, fc.constantFrom("\n", "\r\n", "\r"), async (all, indent, eol) => {
       const texts = all.map((value) => JSON.stringify(value, null, indent));
       const found = await read(`\uFEFF${texts.join("\n\n").replaceAll("\n", eol)}`);
       expect(found.map(([, text]) => text)).toEqual(texts);
@@ -31,7 +31,7 @@ test("text with brackets stays lines, and each entry knows where it starts", asy
     [3, '{"a"\n: 1\n\n, "b": "]"}'],
     [7, "{braces} ["],
   ]);
-  expect(await read("{\n}", false)).toHaveLength(2);
+  expect(await read("{\n\r}", true)).toHaveLength(2);
 });
 
 test.for([
@@ -51,5 +51,5 @@ test("a cut line of an endless stream is refused without waiting for the rest", 
     yield Buffer.from('{"a": "cu\n{"a": 2}\n');
     await new Promise(() => {});
   })();
-  await expect(entries(endless, true).next()).rejects.toMatchObject({ line: 1 });
+  await expect(entries(endless, false).next()).rejects.toMatchObject({ line: 1 });
 });
