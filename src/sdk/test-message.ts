@@ -19,6 +19,7 @@ export function testMessage<Body>(body: Body, fields: Partial<Omit<Message, "bod
     raw: content,
     messageId,
     fingerprint: messageId,
+    identity: messageId,
     queue,
     exchange: topic === undefined ? "" : TOPICS,
     routingKey: topic ?? queue,

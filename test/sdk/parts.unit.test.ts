@@ -9,7 +9,7 @@ import { encodeBody } from "../../src/sdk/base/body.ts";
 import { Topology } from "../../src/sdk/connection/topology.ts";
 import { connect, testMessage, WarrenError } from "../../src/sdk/index.ts";
 import { MAX_DELAY_MS, NAME_BYTES } from "../../src/sdk/base/limits.ts";
-import { RecentIds } from "../../src/sdk/dedup/recent-ids.ts";
+import { Recent } from "../../src/sdk/dedup/recent.ts";
 import { queueRoute, rungOf } from "../../src/sdk/base/routes.ts";
 import { Acks } from "../../src/sdk/consume/acks.ts";
 import { consumerSettings, heartbeatFor } from "../../src/sdk/consume/settings.ts";
@@ -71,14 +71,14 @@ test("text is cut between characters, within its limit", () => {
 });
 
 test("remembered ids are bounded in number and in age", async () => {
-  const ids = new RecentIds(100, 3_600_000);
-  for (const n of range(10_000)) ids.add(String(n));
-  ids.add("9900");
-  ids.add("new");
-  expect(range(10_000).filter((n) => ids.has(String(n)))).toEqual([9900, ...range(98).map((n) => 9902 + n)]);
-  const brief = new RecentIds(100, 5);
-  brief.add("a");
-  await until(() => !brief.has("a"));
+  const ids = new Recent<true>(100);
+  for (const id of [...range(10_000), 9900, "new"]) ids.set(String(id), true, 3_600_000);
+  expect(range(10_000).filter((n) => ids.get(String(n)))).toEqual([9900, ...range(98).map((n) => 9902 + n)]);
+  ids.set("brief", true, 5);
+  await until(() => !ids.get("brief"));
+  const replies = new Recent<string>(5, ({ length }) => length);
+  for (const reply of ["a", "bb", "too long", "ccc", "dd", "e"]) replies.set(reply, reply, 3_600_000);
+  expect(["a", "bb", "too long", "ccc", "dd", "e"].filter((id) => replies.get(id))).toEqual(["dd", "e"]);
 });
 
 test("URLs are read as people write them", () => {

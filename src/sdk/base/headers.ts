@@ -1,5 +1,6 @@
 /** The headers that the SDK writes. They are a stored format. */
 
+import { crc32 } from "node:zlib";
 import { invalid } from "./checks.ts";
 import { HEADER_BYTES, HEADER_DEPTH, SHORT_STRING_BYTES } from "./limits.ts";
 import { DELAY_HEADER } from "./routes.ts";
@@ -8,8 +9,10 @@ import type { Headers } from "./types.ts";
 export const FORMAT_VERSION = 1;
 
 export const HEADER = {
-  /** On every message that has any of the others, except for `key` alone. */
+  /** On every message that has any of the others, except for `key` and `seal` alone. */
   format: "x-warren-format",
+  /** On all that the SDK sends: see `sealOf`. */
+  seal: "x-warren-seal",
   key: "x-warren-key",
   topic: "x-warren-topic",
   expiresAt: "x-warren-expires-at",
@@ -63,6 +66,11 @@ const OF_ONE_JOURNEY = new Set<string>([
   ),
   ...FAILURE_FIELDS.flatMap((field) => [FIRST + field, LATER + field]),
 ]);
+
+/** It no longer fits once another program has passed the headers on with an id or a body of its own. */
+export function sealOf(messageId: string, content: Buffer): number {
+  return crc32(content, crc32(messageId)) >>> 1;
+}
 
 /** The headers of a new message. A handler may be forwarding those of the one it got. */
 export function ownHeaders(given: Headers): Record<string, unknown> {

@@ -97,6 +97,8 @@ export const MAX_RETENTION_MS: number = 365 * DAY_MS;
 export const REMEMBERED_IDS = 200_000;
 /** A `Map` holds 2^24 entries, deleted ones included until it is rebuilt. */
 export const MAX_REMEMBERED_IDS = 8_000_000;
+/** Replies kept in memory for requests that come again. */
+export const REMEMBERED_REPLY_BYTES: number = 64 * MiB;
 export const LEASE_MS = 30_000;
 export const MIN_LEASE_MS = 500;
 export const REDIS_TIMEOUT_MS = 2000;

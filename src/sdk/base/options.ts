@@ -1,6 +1,7 @@
 /** What callers pass to the SDK. */
 
 import type { RenewOptions, TlsOptions } from "../../certs/options.ts";
+import type { Message } from "./types.ts";
 
 export type { RenewOptions, TlsOptions };
 
@@ -78,7 +79,7 @@ export interface SentinelOptions {
 export type Headers = Readonly<Record<string, unknown>>;
 
 export interface SendOptions {
-  /** Messages with the same id, route and content are duplicates. A random UUID by default. */
+  /** Messages with the same id and route are duplicates, whatever they hold. A random UUID by default. */
   readonly messageId?: string | undefined;
   /** Messages of one key stay on one node, and a consumer handles them one at a time. */
   readonly key?: string | undefined;
@@ -167,8 +168,12 @@ export interface ConsumeOptions<Body = unknown> extends BodyOptions<Body> {
   readonly declare?: boolean | undefined;
   /** Topics whose messages this queue also gets. `*` stands for one word and `#` for any number. */
   readonly topics?: readonly string[] | undefined;
-  /** `false` turns duplicate suppression off for this consumer, as it is for a `.dead` queue. */
-  readonly dedup?: boolean | undefined;
+  /**
+   * What counts as a duplicate. By default a repeated id, if this SDK sent it. "id" trusts any producer's ids,
+   * "content" wants the same id and content, and a function names the message. `false` on a `.dead` queue.
+   */
+  readonly dedup?:
+    boolean | "id" | "content" | ((message: Message<Body>) => string | number | undefined) | undefined;
 }
 
 /** The part of https://standardschema.dev that the SDK uses. */

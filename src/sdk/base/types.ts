@@ -51,8 +51,10 @@ export interface Envelope {
 export interface Message<Body = unknown> extends Envelope {
   readonly body: Body;
   readonly queue: string;
-  /** A digest of its id, route and content, which duplicates and retries share. Absent if it has no id. */
+  /** A digest of its id, route and content, which its retries share. Absent if it has no id. */
   readonly fingerprint: string | undefined;
+  /** What it shares with its duplicates, by the consumer's `dedup`. Absent if it is never skipped. */
+  readonly identity: string | undefined;
   /** From 1. */
   readonly attempt: number;
   /** The broker has delivered this attempt before. */

@@ -34,6 +34,7 @@ export class Delivery extends Received implements Claimant {
   readonly feed: Feed;
   attempt: number;
   durationMs = 0;
+  identity: string | undefined;
   token: string | undefined;
   isAcked = false;
   /** No other handler of its consumer may run beside its own. */

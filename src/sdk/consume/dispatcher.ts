@@ -2,13 +2,16 @@
 
 import { Fifo } from "../../support/fifo.ts";
 import { parseDurationMs } from "../../support/units.ts";
+import { type Encoded, readBody } from "../base/body.ts";
 import { DeadLetterError, HandlerAbortedError, RequeueError } from "../base/errors.ts";
 import { HEADER, isFromLaterVersion } from "../base/headers.ts";
 import { CLAIM_RETRY_MS, MAX_TIMEOUT_MS, REQUEUE_DELAY_MS } from "../base/limits.ts";
 import type { Handler } from "../base/types.ts";
 import { pause, pauseUntil, Slots, Tally } from "../base/waits.ts";
 import { type Claim, type Dedup, NO_CLAIM } from "../dedup/dedup.ts";
+import { chosenIdentity, identityOf } from "./identity.ts";
 import type { Delivery, Host } from "./delivery.ts";
+import { messageFor } from "./message.ts";
 import { RateLimit } from "./pace.ts";
 import { type Result, Run } from "./run.ts";
 import type { ConsumerSettings } from "./settings.ts";
@@ -94,7 +97,13 @@ export class Dispatcher<Body> {
       }
       if (feed.stopped.aborted) return;
       await this.#slots.take(slots);
-      const claim = await this.#claim(delivery);
+      const claim = await this.#claim(delivery).catch((error: unknown) => ({ error }));
+      if (typeof claim === "object" && "error" in claim) {
+        this.#slots.give(slots);
+        hold = await settler.fail(delivery, claim.error);
+        if (hold === undefined) return;
+        continue;
+      }
       if (typeof claim === "string") {
         this.#slots.give(slots);
         if (claim === "duplicate" || claim === "expired") return settler.ack(delivery, claim);
@@ -105,8 +114,9 @@ export class Dispatcher<Body> {
       const result = await this.#run(delivery, claim);
       this.#slots.give(slots);
       if (result.ok) {
-        // Before the record, since a duplicate is not answered.
-        if (result.reply) await settler.reply(delivery, result.reply);
+        // Before the record, so that a duplicate finds the reply.
+        if (result.reply)
+          await Promise.all([settler.reply(delivery, result.reply), this.#keep(delivery, result.reply)]);
         if (!(await claim.complete())) {
           this.#host.report({ type: "repeat-possible", queue: this.#settings.queue, messageId: messageId! });
         }
@@ -123,11 +133,25 @@ export class Dispatcher<Body> {
   /** It keeps its slot while Redis is away, so that the deliveries start in order when Redis is back. */
   async #claim(delivery: Delivery): Promise<Claim | "duplicate" | "expired" | "later"> {
     const { feed, headers, attempt } = delivery;
+    const { dedup: rule, replies, queue } = this.#settings;
     const expiresAt = headers[HEADER.expiresAt];
+    if (this.#dedup && typeof rule === "function") {
+      const body = await readBody(delivery.raw, delivery.properties, this.#settings);
+      delivery.identity = chosenIdentity(
+        rule(messageFor(delivery, queue, body as never, new AbortController())),
+      );
+    } else if (this.#dedup && typeof rule === "string") {
+      delivery.identity = identityOf(delivery, rule, replies);
+    }
     while (!feed.stopped.aborted) {
       if (typeof expiresAt === "number" && attempt === 1 && Date.now() > expiresAt) return "expired";
-      const claim = this.#dedup ? await this.#dedup.claim(this.#scope, delivery) : NO_CLAIM;
-      if (claim === "done") return "duplicate";
+      let claim = this.#dedup ? await this.#dedup.claim(this.#scope, delivery) : NO_CLAIM;
+      if (claim === "done") {
+        if (!replies || !delivery.properties.replyTo) return "duplicate";
+        const reply = await this.#dedup!.keptReply(this.#scope, delivery.identity!);
+        if (reply) return this.#settler.reply(delivery, reply).then(() => "duplicate");
+        claim = NO_CLAIM;
+      }
       if (claim === "busy") break;
       if (claim === "unknown") {
         await pause(CLAIM_RETRY_MS, feed.stopped);
@@ -142,6 +166,13 @@ export class Dispatcher<Body> {
       await claim.release();
     }
     return "later";
+  }
+
+  /** A request with no id of its own comes again only while its requester waits. */
+  async #keep({ identity, properties }: Delivery, reply: Encoded): Promise<void> {
+    const { messageId, correlationId, expiration } = properties;
+    const keepMs = (messageId === correlationId && Number(expiration)) || undefined;
+    if (identity !== undefined) await this.#dedup?.keepReply(this.#scope, identity, reply, keepMs);
   }
 
   async #run(delivery: Delivery, claim: Claim): Promise<Result> {

@@ -3,22 +3,30 @@
 import type { Message } from "../base/types.ts";
 import type { Delivery } from "./delivery.ts";
 
-/** Node makes a controller's signal at its first use, and that costs more than the rest of a message. */
-class LazySignal {
-  declare readonly signal: AbortSignal;
+/** A signal and a fingerprint each cost more than the rest of a message, so they are made at their first use. */
+class Lazy {
+  readonly #delivery: Delivery;
   readonly #controller: AbortController;
 
-  /** An own property, so that `{ ...message }` has it. */
-  static readonly #property: PropertyDescriptor = {
+  /** Own properties, so that `{ ...message }` has them. */
+  static readonly #signal: PropertyDescriptor = {
     enumerable: true,
-    get(this: LazySignal) {
+    get(this: Lazy) {
       return this.#controller.signal;
     },
   };
+  static readonly #fingerprint: PropertyDescriptor = {
+    enumerable: true,
+    get(this: Lazy) {
+      return this.#delivery.fingerprint;
+    },
+  };
 
-  constructor(controller: AbortController) {
+  constructor(delivery: Delivery, controller: AbortController) {
+    this.#delivery = delivery;
     this.#controller = controller;
-    Object.defineProperty(this, "signal", LazySignal.#property);
+    Object.defineProperty(this, "signal", Lazy.#signal);
+    Object.defineProperty(this, "fingerprint", Lazy.#fingerprint);
   }
 }
 
@@ -28,13 +36,13 @@ export function messageFor<Body>(
   body: Body,
   controller: AbortController,
 ): Message<Body> {
-  const message = new LazySignal(controller) as unknown as {
+  const message = new Lazy(delivery, controller) as unknown as {
     -readonly [Field in keyof Message<Body>]: Message<Body>[Field];
   };
   message.body = body;
   message.raw = delivery.raw;
   message.messageId = delivery.messageId;
-  message.fingerprint = delivery.fingerprint;
+  message.identity = delivery.identity;
   message.queue = queue;
   message.exchange = delivery.exchange;
   message.routingKey = delivery.routingKey;

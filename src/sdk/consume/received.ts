@@ -1,6 +1,6 @@
-/** What the SDK reads from a delivery: its id, its route, and what makes it the same as another. */
+/** What the SDK reads from a delivery: its id, its route and its fingerprint. */
 
-import { createHash, hash } from "node:crypto";
+import { createHash } from "node:crypto";
 import type { Message as Delivered } from "amqplib";
 import {
   type Changes,
@@ -27,9 +27,6 @@ const INCIDENTAL = new RegExp(
   ].join("|")})$`,
   "i",
 );
-
-/** Small messages are hashed in one call, which costs half as much as a stream. */
-const scratch = Buffer.allocUnsafeSlow(16_384);
 
 export class Received implements Envelope {
   readonly delivered: Delivered;
@@ -129,12 +126,6 @@ export class Received implements Envelope {
     const outline =
       JSON.stringify([id, this.exchange, this.routingKey, user, headers]) +
       (contentType + contentEncoding + correlationId + replyTo + type + appId);
-    const { raw } = this;
-    if (3 * outline.length + raw.length > scratch.length) {
-      return createHash("sha256").update(outline).update(raw).digest("base64url");
-    }
-    const outlineBytes = scratch.write(outline);
-    scratch.set(raw, outlineBytes);
-    return hash("sha256", scratch.subarray(0, outlineBytes + raw.length), "base64url");
+    return createHash("sha256").update(outline).update(this.raw).digest("base64url");
   }
 }

@@ -9,6 +9,7 @@ import {
   integer,
   invalid,
   list,
+  oneOf,
   optionalText,
   queueName,
   routingKey,
@@ -17,6 +18,7 @@ import { optionalArguments } from "../base/headers.ts";
 import * as limits from "../base/limits.ts";
 import { consumerNeeds, isDeadQueue, type Need, type Route, undeclared } from "../base/routes.ts";
 import type * as api from "../base/types.ts";
+import type { Rule } from "./identity.ts";
 
 export interface ConsumerSettings<Body> extends BodySettings<Body> {
   readonly queue: string;
@@ -32,7 +34,7 @@ export interface ConsumerSettings<Body> extends BodySettings<Body> {
   readonly retryDelayMs: (attempt: number) => number;
   readonly keepsOrder: boolean;
   readonly replies: boolean;
-  readonly dedup: boolean;
+  readonly dedup: Rule | ((message: api.Message<never>) => unknown) | false;
 }
 
 const CONSUME_KEYS = {
@@ -58,9 +60,11 @@ export function consumerSettings<Body>(
   clientDeclares = true,
 ): ConsumerSettings<Body> {
   checkKeys("consumeMessage", options, CONSUME_KEYS);
-  const { retry = {}, rateLimit } = options;
-  checkKeys("retry", retry, { attempts: true, delay: true, factor: true, maxDelay: true, ordered: true });
   const queue = queueName(name);
+  // A message that is replayed and dies again is news to a reader of dead letters.
+  const { retry = {}, rateLimit, dedup = !isDeadQueue(queue) } = options;
+  if (typeof dedup !== "function") oneOf("dedup", dedup, [true, false, "id", "content"]);
+  checkKeys("retry", retry, { attempts: true, delay: true, factor: true, maxDelay: true, ordered: true });
   const replies = flag("reply", options.reply, false);
   const keepsOrder = flag("retry.ordered", retry.ordered, false);
   const declares = flag("declare", options.declare, clientDeclares);
@@ -93,8 +97,7 @@ export function consumerSettings<Body>(
     retryDelayMs: (attempt) => delayMs && Math.round(Math.min(maxDelayMs, delayMs * factor ** (attempt - 1))),
     keepsOrder,
     replies,
-    // A message that is replayed and dies again is news to a reader of dead letters.
-    dedup: flag("dedup", options.dedup, !isDeadQueue(queue)),
+    dedup: dedup === true ? "content" : dedup,
   };
 }
 

@@ -5,21 +5,32 @@
  */
 
 import { randomUUID } from "node:crypto";
+import type { Encoded } from "../base/body.ts";
 import { head } from "../base/headers.ts";
-import { CLAIM_RETRY_MS, SHORT_STRING_BYTES } from "../base/limits.ts";
-import { RecentIds } from "./recent-ids.ts";
+import {
+  CLAIM_RETRY_MS,
+  REMEMBERED_REPLY_BYTES,
+  SEND_OVERHEAD_BYTES,
+  SHORT_STRING_BYTES,
+} from "../base/limits.ts";
+import { Recent } from "./recent.ts";
 import type { DedupSettings } from "./settings.ts";
 import { pause } from "../base/waits.ts";
 
 /** What consumers in several processes share. A rejection means that the result is unknown. */
 export interface Store {
   readonly connected: boolean;
-  /** Also renews. What stands under `formerKey` counts too. */
-  claim(key: string, formerKey: string, token: string): Promise<"claimed" | "busy" | "done">;
+  /** Also renews. It writes the first key, and what stands under the others counts too. */
+  claim(keys: Keys, token: string): Promise<"claimed" | "busy" | "done">;
   complete(key: string, token: string): Promise<"ok" | "already" | "lease-lost">;
   release(key: string, token: string): Promise<unknown>;
+  set(key: string, value: Buffer, keepMs: number): Promise<unknown>;
+  get(key: string): Promise<Buffer | null>;
   close(): void;
 }
+
+/** A message's key, then those under which 0.2.0 and 0.1.0 knew it: by id and content, and by id alone. */
+export type Keys = readonly [string, string, string];
 
 /** The right to handle one id. It ends with `complete` or `release`, which never reject. */
 export interface Claim {
@@ -38,6 +49,7 @@ export const NO_CLAIM: Claim = { complete: () => true, release: () => {} };
 /** One delivery. */
 export interface Claimant {
   readonly messageId: string | undefined;
+  readonly identity: string | undefined;
   readonly fingerprint: string | undefined;
   readonly topic: string | undefined;
   /** Its name on a lease. Its next try finds a claim whose answer was lost to be its own. */
@@ -56,21 +68,22 @@ export class Dedup {
   readonly #shared: Shared | undefined;
   readonly #origin: () => string;
   readonly #vhost: string;
-  readonly #formerKeyPrefix: string;
-  readonly #done: RecentIds;
+  readonly #done: Recent<true>;
+  readonly #replies = new Recent<Buffer>(
+    REMEMBERED_REPLY_BYTES,
+    ({ length }) => length + SEND_OVERHEAD_BYTES,
+  );
   readonly #held = new Set<string>();
   readonly #closing = new AbortController();
   readonly #name = randomUUID();
   #tokens = 0;
 
   constructor(settings: DedupSettings, { origin, vhost }: Place, store: Store | undefined) {
-    const { prefix, hasOwnPrefix } = settings;
     this.#settings = settings;
     this.#shared = store && { settings, store, closing: this.#closing.signal };
-    this.#origin = () => (hasOwnPrefix ? "" : encodeURIComponent(origin()));
+    this.#origin = () => (settings.hasOwnPrefix ? "" : encodeURIComponent(origin()));
     this.#vhost = encodeURIComponent(vhost);
-    this.#formerKeyPrefix = `${prefix}:v1:${this.#vhost}:`;
-    this.#done = new RecentIds(settings.maxIds, settings.retentionMs);
+    this.#done = new Recent(settings.maxIds);
   }
 
   get connected(): boolean {
@@ -79,33 +92,61 @@ export class Dedup {
 
   /** `scope` is the queue's name, percent-encoded so that it holds no colon. */
   claim(scope: string, claimant: Claimant): ClaimResult | Promise<ClaimResult> {
-    const { messageId, fingerprint, topic } = claimant;
-    if (fingerprint === undefined) return NO_CLAIM;
-    const id = `${scope}:${fingerprint}`;
-    if (this.#done.has(id)) return "done";
+    if (claimant.identity === undefined) return NO_CLAIM;
+    const id = `${scope}:${claimant.identity}`;
+    if (this.#done.get(id)) return "done";
     if (this.#held.has(id)) return "busy";
     this.#held.add(id);
     const local = {
       complete: () => {
-        this.#done.add(id);
+        this.#done.set(id, true, this.#settings.retentionMs);
         return this.#held.delete(id);
       },
       release: () => void this.#held.delete(id),
     };
     if (!this.#shared) return local;
-    const formerScope =
-      topic === undefined ? scope : `${scope}/${encodeURIComponent(head(topic, SHORT_STRING_BYTES))}`;
-    return this.#claimShared(this.#shared, {
-      key: `${this.#settings.prefix}:v2:${this.#origin()}:${this.#vhost}:${scope}:${messageId}:${fingerprint}`,
-      formerKey: `${this.#formerKeyPrefix}${formerScope}:${messageId}`,
-      token: (claimant.token ??= `${this.#name}.${this.#tokens++}`),
-      local,
-    });
+    const token = (claimant.token ??= `${this.#name}.${this.#tokens++}`);
+    return this.#claimShared(this.#shared, { keys: this.#keysOf(scope, claimant), token, local });
+  }
+
+  /** A reply that cannot be kept only makes a repeat of its request run again. */
+  async keepReply(
+    scope: string,
+    identity: string,
+    reply: Encoded,
+    keepMs = this.#settings.retentionMs,
+  ): Promise<void> {
+    const key = `${this.#keyOf(scope, identity)}:reply`;
+    const bytes = Buffer.concat([Buffer.from(`${reply.contentType}\n`), reply.content]);
+    if (this.#shared) await this.#shared.store.set(key, bytes, keepMs).catch(() => {});
+    else this.#replies.set(key, bytes, keepMs);
+  }
+
+  async keptReply(scope: string, identity: string): Promise<Encoded | undefined> {
+    const key = `${this.#keyOf(scope, identity)}:reply`;
+    const bytes = this.#shared ? await this.#shared.store.get(key).catch(() => null) : this.#replies.get(key);
+    if (!bytes) return undefined;
+    const end = bytes.indexOf("\n");
+    return { contentType: bytes.toString("utf8", 0, end), content: bytes.subarray(end + 1) };
   }
 
   close(): void {
     this.#closing.abort();
     this.#shared?.store.close();
+  }
+
+  #keyOf(scope: string, identity: string): string {
+    return `${this.#settings.prefix}:v2:${this.#origin()}:${this.#vhost}:${scope}:${identity}`;
+  }
+
+  #keysOf(scope: string, { identity, messageId, fingerprint, topic }: Claimant): Keys {
+    const key = this.#keyOf(scope, identity!);
+    // A consumer's own function overrules the id.
+    if (!identity!.startsWith(`${messageId}:`)) return [key, key, key];
+    const firstScope =
+      topic === undefined ? scope : `${scope}/${encodeURIComponent(head(topic, SHORT_STRING_BYTES))}`;
+    const firstKey = `${this.#settings.prefix}:v1:${this.#vhost}:${firstScope}:${messageId}`;
+    return [key, this.#keyOf(scope, `${messageId}:${fingerprint}`), firstKey];
   }
 
   async #claimShared(shared: Shared, terms: LeaseTerms): Promise<ClaimResult> {
@@ -131,18 +172,16 @@ interface Shared {
 }
 
 interface LeaseTerms {
-  readonly key: string;
-  /** Of the first stored format, which knew a message by its id alone. It is read, and never written. */
-  readonly formerKey: string;
+  readonly keys: Keys;
   readonly token: string;
   readonly local: LocalClaim;
 }
 
 function ask(
   { store }: Shared,
-  { key, formerKey, token }: LeaseTerms,
+  { keys, token }: LeaseTerms,
 ): Promise<"claimed" | "busy" | "done" | "unknown"> {
-  return store.claim(key, formerKey, token).catch(() => "unknown");
+  return store.claim(keys, token).catch(() => "unknown");
 }
 
 class Lease implements Claim {
@@ -164,13 +203,13 @@ class Lease implements Claim {
   /** It keeps trying for one lease. After that the message is acked anyway: putting it back would repeat it. */
   async complete(): Promise<boolean> {
     const { store, settings, closing } = this.#shared;
-    const { key, token, local } = this.#terms;
+    const { keys, token, local } = this.#terms;
     this.#end();
     local.complete();
     const deadlineMs = performance.now() + settings.leaseMs;
     for (let isRetry = false; ; isRetry = true) {
       try {
-        const answer = await store.complete(key, token);
+        const answer = await store.complete(keys[0], token);
         return answer === "ok" || (answer === "already" && isRetry);
       } catch {
         if (settings.handlesWithoutStore || closing.aborted || performance.now() >= deadlineMs) return false;
@@ -180,12 +219,12 @@ class Lease implements Claim {
   }
 
   async release(): Promise<void> {
-    const { key, token, local } = this.#terms;
+    const { keys, token, local } = this.#terms;
     this.#end();
     // A renewal that arrived after the release would take the lease again.
     await this.#renewing;
     // If this fails, the next attempt waits for the lease to run out.
-    await this.#shared.store.release(key, token).catch(() => {});
+    await this.#shared.store.release(keys[0], token).catch(() => {});
     local.release();
   }
 

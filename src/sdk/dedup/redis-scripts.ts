@@ -6,10 +6,11 @@ import { REDIS_BATCH } from "../base/limits.ts";
 /** Each is run for `KEYS[i]` and its `lease`, and gives an `answer`. */
 const STEPS = {
   claim: `
-    local held = redis.call('GET', KEYS[2 * i - 1]) or redis.call('GET', KEYS[2 * i])
+    local key = KEYS[3 * i - 2]
+    local held = redis.call('GET', key) or redis.call('GET', KEYS[3 * i - 1]) or redis.call('GET', KEYS[3 * i])
     if held == 'done' then answer = 'done'
     elseif held and held ~= lease then answer = 'busy'
-    else redis.call('SET', KEYS[2 * i - 1], lease, 'PX', ARGV[1]) answer = 'claimed' end`,
+    else redis.call('SET', key, lease, 'PX', ARGV[1]) answer = 'claimed' end`,
   // It writes even if the lease is gone, because the work was done.
   complete: `
     local held = redis.call('GET', KEYS[i])

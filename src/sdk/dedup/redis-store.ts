@@ -6,7 +6,7 @@ import { checkServerIdentity, connect, type ConnectionOptions, type PeerCertific
 import { Redis, type RedisOptions } from "ioredis";
 import { formatAddress } from "../../support/address.ts";
 import { messageOf } from "../../support/errors.ts";
-import type { Store } from "./dedup.ts";
+import type { Keys, Store } from "./dedup.ts";
 import { WarrenError } from "../base/errors.ts";
 import { type ScriptName, Scripts } from "./redis-scripts.ts";
 import type { DedupSettings, RedisTarget } from "./settings.ts";
@@ -111,8 +111,8 @@ export class RedisStore implements Store {
     }
   }
 
-  claim(key: string, formerKey: string, token: string): ReturnType<Store["claim"]> {
-    return this.#run("claim", [key, formerKey], token);
+  claim(keys: Keys, token: string): ReturnType<Store["claim"]> {
+    return this.#run("claim", keys, token);
   }
 
   complete(key: string, token: string): ReturnType<Store["complete"]> {
@@ -121,6 +121,14 @@ export class RedisStore implements Store {
 
   release(key: string, token: string): Promise<unknown> {
     return this.#run("release", [key], token);
+  }
+
+  set(key: string, value: Buffer, keepMs: number): Promise<unknown> {
+    return this.#redis.set(key, value, "PX", keepMs);
+  }
+
+  get(key: string): Promise<Buffer | null> {
+    return this.#redis.getBuffer(key);
   }
 
   close(): void {

@@ -42,15 +42,13 @@ export class Requests {
     const { decode, schema, maxUnpackedBytes, ...sending } = options;
     const reading = bodySettings({ decode, schema, maxUnpackedBytes });
     const timeoutMs = durationMs("timeout", options.timeout ?? this.#timeoutMs);
-    const addressing = {
-      ttl: options.ttl ?? timeoutMs,
-      correlationId: randomUUID(),
-      replyTo: DIRECT_REPLY_TO,
-    };
+    const correlationId = randomUUID();
+    const { ttl = timeoutMs, messageId = correlationId } = options;
+    const addressing = { ttl, messageId, correlationId, replyTo: DIRECT_REPLY_TO };
     const message = newMessage(name, body, { ...sending, ...addressing }, SENDER);
     let problem: string | undefined;
     try {
-      const reply = await this.#exchange(message, addressing.correlationId, timeoutMs, options.signal);
+      const reply = await this.#exchange(message, correlationId, timeoutMs, options.signal);
       const raw = reply.content;
       const properties: Properties = reply.properties;
       const { headers = {} } = properties;
