@@ -1,7 +1,7 @@
 /** What the core is told about the fleet. The fleet decides; the core only follows. */
 
 export type NodeMode =
-  /** No links. Those that exist are dropped, and their unconfirmed publishes replayed elsewhere. */
+  /** No links. Those that exist are dropped, and their publishes replayed elsewhere, unless it is the only node. */
   | "down"
   /** Links, topology and consumers, but no publishes: it may not yet route as the home does. */
   | "joining"
@@ -28,9 +28,18 @@ export interface NodeView {
   readonly cluster?: ClusterView | undefined;
 }
 
+export interface BrokerView {
+  readonly address: string;
+  /** Changes when it may have restarted. */
+  readonly run: number;
+  /** It is alive and not cut off from its cluster. */
+  readonly isUsable: boolean;
+  /** It answered a moment ago. */
+  readonly isResponsive: boolean;
+}
+
 export interface ClusterView {
-  /** Those that links may use. `run` changes when the links of that one must move. */
-  readonly brokers: readonly { readonly address: string; readonly run: number }[];
+  readonly brokers: readonly BrokerView[];
   /** Some broker is left out that has not said so or closed its sockets, so its peers may not know yet. */
   readonly hasSilent: boolean;
   /** Set when an address may lead to any of several brokers: how long a link may then be silent. */

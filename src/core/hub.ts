@@ -49,6 +49,8 @@ export class Hub implements ClientHub {
   rules: readonly Rule[];
   nodes: readonly Node[] = [];
   home: Node | undefined;
+  isLone = false;
+  isOut = true;
   /** Nodes that are not down. */
   reachableCount = 0;
   /** The index of the node that last took a `by: message` publish. */
@@ -106,7 +108,7 @@ export class Hub implements ClientHub {
   }
 
   get outageMs(): number {
-    return this.home ? 0 : this.nowMs - this.outage.sinceMs;
+    return this.isOut ? this.nowMs - this.outage.sinceMs : 0;
   }
 
   outageReason(): CloseReason {
@@ -116,31 +118,26 @@ export class Hub implements ClientHub {
   setFleet(view: FleetView): void {
     const known = new Map(this.nodes.map((node) => [node.name, node]));
     const failed: Node[] = [];
-    this.nodes = view.nodes.map(
-      ({ name, id, mode, generation, isNew, isSlow = false, isDrained = false }) => {
-        const node = known.get(name) ?? new Node(name);
-        known.delete(name);
-        if (node.mode !== "down" && (mode === "down" || generation !== node.generation)) failed.push(node);
-        return Object.assign(node, {
-          id,
-          seed: hashOf(id),
-          mode,
-          generation,
-          isNew: isNew === true,
-          isSlow,
-          isDrained,
-        });
-      },
-    );
+    const wasOut = this.isOut;
+    this.isOut = view.home === undefined;
+    this.isLone = view.nodes.length === 1 && view.id === undefined;
+    this.nodes = view.nodes.map((each) => {
+      const { name, id, generation, isNew = false, isSlow = false, isDrained = false } = each;
+      const node = known.get(name) ?? new Node(name);
+      known.delete(name);
+      const hasFailed = node.mode !== "down" && (each.mode === "down" || generation !== node.generation);
+      if (hasFailed && this.isLone) node.absences++;
+      else if (hasFailed) failed.push(node);
+      node.brokers.update(each, this.nowMs);
+      const mode = this.isLone && this.isOut ? "up" : each.mode;
+      return Object.assign(node, { id, seed: hashOf(id), mode, generation, isNew, isSlow, isDrained });
+    });
     for (const removed of known.values()) failed.push(Object.assign(removed, { mode: "down" }));
-    const failedBrokers = this.nodes.flatMap((node, index) =>
-      node.brokers.update(view.nodes[index]!.cluster, this.nowMs),
-    );
     this.reachableCount = this.nodes.filter((node) => node.mode !== "down").length;
     this.fleetId = view.id;
     const previous = this.home;
-    this.home = this.nodes.find((node) => node.name === view.home);
-    this.outage = { sinceMs: previous ? this.nowMs : this.outage.sinceMs, text: view.reason };
+    this.home = this.nodes.find((node) => this.isLone || node.name === view.home);
+    this.outage = { sinceMs: wasOut ? this.outage.sinceMs : this.nowMs, text: view.reason };
     for (const node of failed) node.hasTransients = false;
     const forgotTransient = !previous && this.home?.hasTransients === false;
     if (this.home) for (const node of this.nodes) node.hasTransients ||= node.takesPublishes;
@@ -155,11 +152,11 @@ export class Hub implements ClientHub {
           );
         }
         client.links.drop(failed);
+        if (this.isLone && this.isOut !== wasOut) client.links.outageChanged();
         for (const { consumers } of client.channels) consumers.fleetChanged(failed);
         client.wake();
       });
     }
-    for (const broker of failedBrokers) broker.endLinks();
   }
 
   setTopology(topology: Topology, ageMs: number): void {
@@ -231,7 +228,9 @@ export class Hub implements ClientHub {
     let unconfirmed = 0;
     for (const client of this.clients) {
       for (const channel of client.channels) unconfirmed += channel.publisher.pending;
-      for (const { wire } of [client, ...client.links.all()]) wire.destroy();
+      // After a plain close a blocked broker still reads what it was sent, and no other node can have overtaken that.
+      for (const { wire } of client.links.all()) wire[this.isLone ? "end" : "destroy"]();
+      client.wire.destroy();
     }
     this.clients.clear();
     for (const node of this.nodes) this.pool.drop(node);
@@ -249,7 +248,7 @@ export class Hub implements ClientHub {
     this.budget.departed = 0;
     for (const client of this.clients) {
       try {
-        if (hasGivenUp && !client.handshake) client.abandon(this.outageReason());
+        if (hasGivenUp && !client.handshake && client.isStranded) client.abandon(this.outageReason());
         if (this.stopping) windDownClient(client, (this.nowMs - this.stop.fromMs) / this.stop.withinMs);
         client.tick();
       } catch (error) {

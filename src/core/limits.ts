@@ -18,7 +18,7 @@ export const LINK_FRAME_MAX = 8192;
 /** Offered in place of a node's "no limit". */
 export const DEFAULT_FRAME_MAX = 128 * KiB;
 
-/** A close is answered by then, even if its publishes still wait for a node. They stay held. */
+/** A close waits for a node to have its publishes, and this long for all else. */
 export const CLOSE_MS = 5000;
 /** How long a peer has to answer our close, or to read our last bytes. */
 export const FAREWELL_MS = 2000;
@@ -29,6 +29,11 @@ export const YOUNG_CLIENT_MS = 1000;
 export const LINK_REUSE_MS = 1000;
 export const LINK_HEARTBEAT_S = 20;
 export const LINK_RETRY_MS = 200;
+/** The same while the fleet cannot reach the only node either. */
+export const OUTAGE_RETRY_MS = 1000;
+/** How often a link in doubt is asked for a sign of life, and how long it has for one once its broker is back. */
+export const DOUBT_PING_MS = 1000;
+export const RETURN_MS = 2000;
 /** Logins under way on a node, past which those that no client waits for take turns. */
 export const BACKGROUND_LOGINS = 16;
 /** A link that breaks this often within `ATTACH_MS`, while its node stays up, closes its client. */
@@ -129,6 +134,10 @@ export const TRANSACTION_BYTES = 256 * MiB;
 
 /** Shared transient queues and exchanges remembered per client, oldest forgotten first. */
 export const REMEMBERED_DECLARES = 10_000;
+/** A client's latest other declares, which are checked when its link to the only node is rebuilt. */
+export const CHECKED_DECLARES = 100;
+/** How long the client waits for that check if a silent broker may hold it up. */
+export const CHECK_WAIT_MS = 300;
 /** Entries in each cache of placement decisions or polling turns, and in the list of fresh declares. */
 export const CACHE_ENTRIES = 50_000;
 

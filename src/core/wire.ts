@@ -68,6 +68,8 @@ export class Wire {
   heartbeatMs = 0;
   /** Set by the owner on input, and read by `tick`: cheaper than a clock. */
   heard = true;
+  /** As of the last tick. */
+  heardAtMs = 0;
   /** Its input is not read, for either of the reasons below. */
   paused = false;
   private isAhead = false;
@@ -79,7 +81,6 @@ export class Wire {
   private listed = false;
   private open = true;
   private wrote = false;
-  private heardAtMs = 0;
   private wroteAtMs = 0;
   /** The last frame of the output, when that is a settlement that a later one may absorb. */
   private settlement = { end: -1, channel: 0, tag: 0, disposition: "ack" as Disposition };

@@ -272,9 +272,11 @@ describe("node states", () => {
     await fleet.synced();
     expect(await names(b, "/policies")).toEqual(["later"]);
     const [was, ...since] = fleet.views.slice(before);
-    const brokers = was.nodes[0].cluster!.brokers.filter(({ address }) => !address.endsWith(`:${port}`));
-    const moved = { ...was.nodes[0], cluster: { brokers, hasSilent: true } };
-    expect(since).toEqual([{ ...was, nodes: [moved, was.nodes[1]] }]);
+    const apartFromBrokers = (view) => ({ ...view, nodes: view.nodes.map((node) => ({ ...node, cluster: undefined })) });
+    for (const view of since) expect(apartFromBrokers(view)).toEqual(apartFromBrokers(was));
+    const { brokers, hasSilent } = since.at(-1)!.nodes[0].cluster!;
+    expect(hasSilent).toBe(true);
+    for (const { address, isUsable } of brokers) expect(isUsable).toBe(!address.endsWith(`:${port}`));
   });
 
   test("a node that one proxy cannot reach is fenced for all, and a proxy that is left with none stops serving", async () => {

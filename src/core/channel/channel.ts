@@ -74,6 +74,10 @@ export class Channel implements LaneOwner {
     return !!this.task || this.commands.length > 0 || (publisher.confirming && publisher.pending > 0);
   }
 
+  get hasPendingPublishes(): boolean {
+    return this.publisher.pending > 0 || this.commands.length > 0;
+  }
+
   reply(method: Method): void {
     if (this.deferredCancels && method.name === "basic.cancel") this.deferredCancels.push(method);
     else if (this.writable) this.client.wire.method(this.number, method);
@@ -316,7 +320,7 @@ export class Channel implements LaneOwner {
     for (const consumer of deliveries.congested) returnStaleParked(consumer);
     for (const lane of this.lanes.values()) lane.sendLateAck();
     consumers.tick();
-    if (this.hub.nowMs >= this.answerByMs) this.answerClose();
+    if (this.hub.nowMs >= this.answerByMs && (this.failure || !this.hasPendingPublishes)) this.answerClose();
     if (consumers.incomplete || !this.isIdle || this.order.isHolding || deliveries.suspects.isDeciding)
       this.wake();
   }

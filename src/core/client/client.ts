@@ -77,6 +77,17 @@ export class Client implements Peer, CommandSink {
     return !this.handshake && !this.leaving && this.closing.stage === "open";
   }
 
+  /** No node can serve it. */
+  get isStranded(): boolean {
+    const { isOut, home } = this.hub;
+    return isOut && !(home && this.links.usable(home));
+  }
+
+  /** No node has confirmed some of its publishes, or been sent them. */
+  get hasPendingPublishes(): boolean {
+    return [...this.channels].some((channel) => channel.hasPendingPublishes);
+  }
+
   get isYoung(): boolean {
     return this.hub.nowMs - this.openedAtMs < YOUNG_CLIENT_MS;
   }
@@ -297,7 +308,7 @@ export class Client implements Peer, CommandSink {
 
   private tellBlocked(): void {
     if (!this.isRunning) return;
-    const blocked = this.hub.home ? this.links.blockedReason() : "no node is up";
+    const blocked = this.isStranded ? "no node is up" : this.links.blockedReason();
     if (this.toldBlocked === (blocked !== undefined)) return;
     this.toldBlocked = blocked !== undefined;
     if (!this.can("connection.blocked")) return;
@@ -312,7 +323,8 @@ export class Client implements Peer, CommandSink {
   tick(): void {
     this.wire.recount();
     this.closing.tick(this.wire.paused && this.heldBytes > 0);
-    if (this.closing.stage === "open" && !this.wire.tick(this.hub.nowMs)) {
+    // One that awaits its close-ok still needs heartbeats, and may have stopped its own.
+    if (this.writable && !this.wire.tick(this.hub.nowMs) && this.closing.stage === "open") {
       this.hub.host.log("warn", this.describe(), "client missed its heartbeats");
       this.closed();
     }

@@ -13,6 +13,7 @@ type Stage =
 interface ClosingClient {
   readonly hub: { readonly nowMs: number };
   readonly wire: Wire;
+  readonly hasPendingPublishes: boolean;
   /** Nothing more may be sent on its channels. */
   silenced(): void;
   /** Nothing more will be read. */
@@ -52,7 +53,9 @@ export class Closing {
 
   send(closeReason: CloseReason): void {
     this.client.wire.method(0, { ...closeReason, name: "connection.close" });
-    if (this.stage === "close-received") this.answer();
+    // A client that gets a close-ok takes its publishes for delivered.
+    const wouldMislead = closeReason.replyCode === 320 && this.client.hasPendingPublishes;
+    if (this.stage === "close-received" && !wouldMislead) this.answer();
     else this.enter("close-sent", FAREWELL_MS);
   }
 
@@ -90,7 +93,8 @@ export class Closing {
     // Its answer lies behind publishes that it will never send again, and hanging up would lose those.
     if (isHeldBack && this.stage === "close-sent") this.deadlineMs += nowMs - this.tickedAtMs;
     this.tickedAtMs = nowMs;
-    if (nowMs < this.deadlineMs) return;
+    if (nowMs < this.deadlineMs || (this.stage === "close-received" && this.client.hasPendingPublishes))
+      return;
     if (this.stage === "close-received") this.answer();
     else if (this.stage === "hung-up") this.closed();
     else this.hangUp();

@@ -30,14 +30,16 @@ export class Handshake {
   /** Commands that came ahead of their turn. */
   readonly early: { readonly channel: number; readonly bytes: Buffer }[] = [];
   private readonly client: Client;
-  private readonly deadlineMs: number;
+  private readonly startedAtMs: number;
+  private deadlineMs: number;
   private header = "";
   private receivedBytes = 0;
   private offered = { channelMax: 0, frameMax: 0, heartbeat: 0 };
 
   constructor(client: Client) {
     this.client = client;
-    this.deadlineMs = client.hub.nowMs + HANDSHAKE_MS;
+    this.startedAtMs = client.hub.nowMs;
+    this.deadlineMs = this.startedAtMs + HANDSHAKE_MS;
   }
 
   /** Returns how much of the chunk was the protocol header. Anything else gets ours, as the protocol asks. */
@@ -70,9 +72,12 @@ export class Handshake {
   }
 
   tick(): void {
-    if (this.client.hub.nowMs < this.deadlineMs) return this.advance();
-    if (this.stage === "header") return this.client.hangUp();
+    const { nowMs, isOut, isLone, settings } = this.client.hub;
     const waitsForNode = ["greeting", "authenticating", "opening"].includes(this.stage);
+    if (waitsForNode && isLone && isOut && nowMs - this.startedAtMs < settings.holdForMs)
+      this.deadlineMs = nowMs + HANDSHAKE_MS;
+    if (nowMs < this.deadlineMs) return this.advance();
+    if (this.stage === "header") return this.client.hangUp();
     const text = waitsForNode ? "the home node did not accept the connection in time" : "handshake timed out";
     this.client.close(reason("CONNECTION_FORCED", text));
   }
@@ -94,12 +99,12 @@ export class Handshake {
     // The home that this proxy knows of may have missed the removal of this user.
     if (!hub.lease.isHeld) return false;
     const { home } = hub;
-    if (!home) {
-      if (hub.outageMs < NO_HOME_REFUSAL_MS) return false;
+    if (hub.outageMs >= NO_HOME_REFUSAL_MS && (!home || client.links.isFailing(home))) {
       if (this.stage === "greeting") return this.greet(hub.serverProperties ?? OWN_PROPERTIES);
       client.close(hub.outageReason());
       return false;
     }
+    if (!home) return false;
     if (this.stage === "greeting") {
       // The home's own properties pass through: clients choose features by them.
       if (!hub.serverProperties) client.links.ensure(home, true);
@@ -157,7 +162,11 @@ export class Handshake {
       this.stage = "open";
     } else if (method.name === "connection.open") {
       client.vhost = method.vhost;
-      client.session = { vhost: method.vhost, frameMax: client.frameMax };
+      client.session = {
+        vhost: method.vhost,
+        frameMax: client.frameMax,
+        heartbeatMs: client.wire.heartbeatMs,
+      };
       this.stage = "opening";
     }
     for (const link of client.links.all()) link.advance();

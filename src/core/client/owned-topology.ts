@@ -1,13 +1,13 @@
 import type { Method } from "../../amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
-import type { CloseReason } from "../../amqp/refusal.ts";
+import { type CloseReason, reason } from "../../amqp/refusal.ts";
 import { findField } from "../../amqp/tables.ts";
 import { askAside } from "../channel/ask.ts";
 import type { AcceptedChange } from "../host.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Client } from "./client.ts";
 import type { Consumer } from "../consume/consumer.ts";
-import { REMEMBERED_DECLARES } from "../limits.ts";
+import { CHECK_WAIT_MS, CHECKED_DECLARES, REMEMBERED_DECLARES } from "../limits.ts";
 import type { Link } from "../upstream/link.ts";
 
 type Binding = Method<"queue.bind" | "exchange.bind">;
@@ -34,7 +34,8 @@ export class OwnedTopology {
   private readonly exclusive = new Map<string, Declared<Method<"queue.declare">>>();
   private readonly shared = new Map<string, Declared<Method<"queue.declare">>>();
   private readonly exchanges = new Map<string, Declared<Method<"exchange.declare">>>();
-
+  /** A passive declare for each queue and exchange that it lately declared, and so takes to exist. */
+  private readonly checks = new Map<string, Method>();
   private exclusiveChanges = 0;
 
   constructor(client: Client) {
@@ -47,12 +48,19 @@ export class OwnedTopology {
 
   /** Whether a broker deletes one of its queues, messages and all, when its link breaks. */
   get diesWithLink(): boolean {
-    return this.hasExclusive || this.consumedShared().some(({ method }) => method.autoDelete);
+    const { hub, vhost, consumedQueues } = this.client;
+    const isAutoDelete = (queue: string): boolean | undefined =>
+      this.shared.get(queue)?.method.autoDelete ?? hub.catalog.queue(vhost, queue)?.autoDelete;
+    return this.hasExclusive || consumedQueues.some(isAutoDelete);
   }
 
-  /** Whether the failure of one broker of a cluster may take one of its queues. */
-  get diesWithBroker(): boolean {
-    return this.hasExclusive || this.consumedShared().length > 0;
+  /** What the client loses with its link, with that link's broker of a cluster, or with all of the node. */
+  lostWith(failure: "link" | "broker" | "node"): string | undefined {
+    if (this.diesWithLink) return "deleted this connection's exclusive and auto-delete queues there";
+    if ([...this.client.channels].some(({ consumers }) => consumers.all.some(({ noAck }) => noAck)))
+      return "may have lost messages on their way to a no_ack consumer";
+    const isForgotten = failure === "node" ? this.hasTransient : failure === "broker" && this.shared.size > 0;
+    return isForgotten ? "may mean a restart: declare non-durable topology again" : undefined;
   }
 
   private consumedShared(): Declared<Method<"queue.declare">>[] {
@@ -67,6 +75,7 @@ export class OwnedTopology {
   accepted(method: Method): void {
     if (this.lifeOf(method) === "exclusive" && !("passive" in method && method.passive))
       this.exclusiveChanges++;
+    if (this.client.hub.isLone) this.noteBelief(method);
     switch (method.name) {
       case "queue.declare":
         if (method.passive || (method.durable && !method.exclusive && !method.autoDelete)) return;
@@ -93,6 +102,35 @@ export class OwnedTopology {
       }
       default:
     }
+  }
+
+  private noteBelief(method: Method): void {
+    const { checks } = this;
+    if (method.name === "queue.declare") checks.set(`q${method.queue}`, passiveDeclare(method.queue));
+    else if (method.name === "exchange.declare")
+      checks.set(`x${method.exchange}`, passiveExchange(method.exchange));
+    else if (method.name === "queue.delete") checks.delete(`q${method.queue}`);
+    else if (method.name === "exchange.delete") checks.delete(`x${method.exchange}`);
+    if (checks.size > CHECKED_DECLARES) checks.delete(checks.keys().next().value!);
+  }
+
+  /** What lasts may have gone too: it expired, its broker is away, or that came back with an empty disk. */
+  private *checkBeliefs(link: Link): Task {
+    const { client } = this;
+    const wake = (): void => client.wake();
+    const lane = this.checks.size > 0 ? link.openLane(0xffff, { wake }) : undefined;
+    if (!lane) return;
+    let awaited = this.checks.size;
+    for (const check of this.checks.values()) {
+      lane.call(check, ({ refusal }) => {
+        if (refusal?.replyCode === 404)
+          client.dismiss(reason("CONNECTION_FORCED", `declare again what has gone: ${refusal.replyText}`));
+        if (--awaited === 0) lane.close({ wake });
+      });
+    }
+    const { nowMs } = client.hub;
+    const untilMs = link.node.brokers.mayAwaitSilent(nowMs) ? nowMs + CHECK_WAIT_MS : Infinity;
+    while (lane.state === "open" && client.hub.nowMs < untilMs) yield;
   }
 
   private remember<Declare>(all: Map<string, Declared<Declare>>, name: string, method: Declare): void {
@@ -142,6 +180,7 @@ export class OwnedTopology {
     if (!this.queue(queue)?.method.autoDelete || this.client.consumes(queue)) return;
     this.exclusive.delete(queue);
     this.shared.delete(queue);
+    this.checks.delete(`q${queue}`);
   }
 
   /** A client does not wait for a slow node, so it may declare more meanwhile. */
@@ -156,10 +195,11 @@ export class OwnedTopology {
    * Declares it on a new link, and returns the node's refusal if there is one. Sync brings shared queues
    * to the other nodes, from the home; only the home itself, on a new broker of its cluster, needs them from here.
    */
-  *restore(link: Link): Task<CloseReason | undefined> {
+  *restore(link: Link, isRebuilt: boolean): Task<CloseReason | undefined> {
     const { hub, links, writable } = this.client;
     // The link of a client that has gone only carries its last publishes.
     if (!writable) return undefined;
+    if (isRebuilt && hub.isLone) return void (yield* this.checkBeliefs(link));
     const wake = (): void => this.client.wake();
     const isGoneFromHome = function* (check: Method): Task<boolean> {
       const home = hub.home && hub.home !== link.node ? links.usable(hub.home) : undefined;

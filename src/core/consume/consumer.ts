@@ -38,6 +38,8 @@ export class Place {
   gaveBackAtMs = -Infinity;
   /** It has no seat until the client has room, so that the node's messages go to other consumers. */
   sitsOut = false;
+  /** Its seat went with a link, and it has had none since. */
+  wasCut = false;
   /** The node has refused or cancelled the consumer. */
   failure: Failure | undefined;
 

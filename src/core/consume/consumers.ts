@@ -130,7 +130,10 @@ export class Consumers {
 
   laneLost(lane: Lane): void {
     this.incomplete = this.plan.isStale = true;
-    for (const seat of this.on(lane).values()) seat.end();
+    for (const seat of this.on(lane).values()) {
+      seat.place.wasCut ||= lane.link.stage === "gone";
+      seat.end();
+    }
   }
 
   private fit(place: Place, lane: Lane): void {
@@ -185,7 +188,7 @@ export class Consumers {
         reply?.name === "queue.declare-ok" && !(consumer.method.exclusive && reply.consumerCount > 0);
       client.links.wake();
       if (refusal?.replyCode !== 404) return;
-      if (node === hub.home) this.cancelForClient(consumer);
+      if (node === hub.home) this.queueGone(consumer.place(node), refusal.replyText);
       else hub.disagree(node, `it lacks a queue that a client consumes: ${toText(refusal.replyText)}`);
     });
   }
@@ -204,18 +207,25 @@ export class Consumers {
     const call = new Seat(place, seats, tag, share, hub.nowMs).start(({ reply, refusal, decisive }) => {
       if (reply) {
         place.failure = undefined;
+        place.wasCut = false;
         this.incomplete ||= !consumer.isProven && consumer !== this.starting;
         consumer.isProven = true;
       } else if (refusal && decisive) {
         // While the client waits for the answer, the method itself reports it.
         if (consumer !== this.starting) this.channel.fail(refusal);
       } else if (refusal) {
-        if (refusal.replyCode === 404 && node === hub.home) this.cancelForClient(consumer);
+        if (refusal.replyCode === 404 && node === hub.home) this.queueGone(place, refusal.replyText);
         else this.failed(place, refusal.replyText);
       }
     });
     call.decisive = !consumer.isProven && node === hub.home;
     return call;
+  }
+
+  /** Few clients declare again after a cancel, and all that reconnect do. */
+  private queueGone({ consumer, wasCut }: Place, text: string): void {
+    if (!wasCut || consumer.state !== "active") return this.cancelForClient(consumer);
+    this.channel.client.dismiss(reason("CONNECTION_FORCED", `declare again what has gone: ${text}`));
   }
 
   private failed(place: Place, text: string): void {

@@ -20,6 +20,10 @@ export class Attachment {
   lastBroker: Broker | undefined;
   /** An open link was lost. If the next one opens, the node as a whole had not failed. */
   broke = false;
+  /** With it went the answer to a `basic.get` that needs no ack. */
+  lostMessage = false;
+  /** `Node.absences` when its last link opened. */
+  absences = 0;
   breaks = 0;
   brokeAtMs = 0;
   lockout: Lockout | undefined;
@@ -31,16 +35,4 @@ export class Attachment {
   refusal: { readonly text: string; readonly atMs: number } | undefined;
   /** Set once there will be no further attempt. */
   final: CloseReason | undefined;
-}
-
-/** Whether the broker closed a link over its own state, and not over the client. */
-export function isNodeFailure({ replyCode, replyText }: CloseReason, wasOpen: boolean): boolean {
-  if (replyCode === 320)
-    return /with reason 'shutdown'|put into maintenance mode|vhost '.*' is down/.test(replyText);
-  return replyCode === 541 && !wasOpen;
-}
-
-/** From RabbitMQ 4.2.6, a broker closes a connection whose OAuth 2 token has run out. */
-export function hasExpired({ replyText }: CloseReason): boolean {
-  return /(credential|token)[^']* expired/i.test(replyText) && !/secret/i.test(replyText);
 }

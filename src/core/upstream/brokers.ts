@@ -1,35 +1,55 @@
 import type { CloseReason } from "../../amqp/refusal.ts";
-import type { ClusterView } from "../fleet-view.ts";
-import { ELECTIONS_MS } from "../limits.ts";
+import type { BrokerView, NodeView } from "../fleet-view.ts";
+import { ELECTIONS_MS, STALL_MS } from "../limits.ts";
 
-/** One run of one broker of a cluster, for as long as the fleet lets links use it. */
+/** One address of a node, with the fleet's word on the broker there. */
 export class Broker {
-  readonly address: string;
-  readonly run: number;
-  readonly links = new Set<{ closed(cause: string): void }>();
+  /** Undefined for a node that is a single broker. */
+  readonly address: string | undefined;
+  /** Changes when it may be another process than before. */
+  run = -1;
+  isUsable = false;
+  isResponsive = false;
+  /** When `run` or `isUsable` last changed. */
+  changedAtMs = 0;
+  links = 0;
 
-  constructor(address: string, run: number) {
+  constructor(address?: string) {
     this.address = address;
-    this.run = run;
   }
 
-  endLinks(): void {
-    for (const link of this.links) link.closed(`its broker at ${this.address} failed`);
+  get rank(): number {
+    return 2 * Number(this.isUsable) + Number(this.isResponsive);
+  }
+
+  /** True if it has failed since the last word. */
+  update({ run, isUsable, isResponsive }: Omit<BrokerView, "address">, nowMs: number): boolean {
+    const hasChanged = run !== this.run || isUsable !== this.isUsable;
+    const hasFailed = hasChanged && this.isUsable;
+    if (hasChanged) this.changedAtMs = nowMs;
+    Object.assign(this, { run, isUsable, isResponsive });
+    return hasFailed;
   }
 }
 
-/** The brokers of a node that is a cluster. A node that is a single broker has none here. */
+/** The brokers of a node. */
 export class Brokers {
   /** Set when one address may lead to any broker, so that only a link can tell that its own has failed. */
   silenceMs: number | undefined;
   /** When one last failed. */
   lostAtMs = -Infinity;
   private leftSilentAtMs = -Infinity;
-  private usable: Broker[] = [];
+  private readonly single = new Broker();
+  private listed: Broker[] = [];
   private turn = 0;
 
   get isCluster(): boolean {
-    return this.usable.length > 0;
+    return this.listed.length > 0;
+  }
+
+  /** Brokers that fail together are found out one by one, and the last is no place to go. */
+  get hasResponsive(): boolean {
+    return (this.isCluster ? this.listed : [this.single]).some((each) => each.isUsable && each.isResponsive);
   }
 
   /** When one may last have fallen silent. Behind a balancer, that is any failure. */
@@ -40,6 +60,10 @@ export class Brokers {
   /** The queues that a failed broker led may still be without a leader. */
   areElecting(nowMs: number): boolean {
     return nowMs - this.lostAtMs < ELECTIONS_MS;
+  }
+
+  mayHaveStuckLanes(nowMs: number): boolean {
+    return nowMs - this.lostAtMs <= ELECTIONS_MS + STALL_MS;
   }
 
   /** A broker closes a whole connection with 541 when one of its channels cannot reach a queue's leader. */
@@ -58,30 +82,34 @@ export class Brokers {
     return this.silenceMs !== undefined || nowMs - this.leftSilentAtMs < ELECTIONS_MS;
   }
 
-  /** Takes the fleet's word, and returns the brokers that are no longer in it. */
-  update(view: ClusterView | undefined, nowMs: number): Broker[] {
-    const before = this.usable;
-    this.silenceMs = view?.silenceMs;
-    this.usable = (view?.brokers ?? []).map(
-      ({ address, run }) =>
-        before.find((known) => known.address === address && known.run === run) ?? new Broker(address, run),
-    );
-    const failed = before.filter((broker) => !this.usable.includes(broker));
-    if (failed.length > 0) this.lostAtMs = nowMs;
-    if (failed.length > 0 && view?.hasSilent) this.leftSilentAtMs = nowMs;
-    return failed;
+  update({ mode, generation, cluster }: NodeView, nowMs: number): void {
+    const isUsable = mode !== "down";
+    this.single.update({ run: generation, isUsable, isResponsive: isUsable }, nowMs);
+    this.silenceMs = cluster?.silenceMs;
+    const before = new Map(this.listed.map((broker) => [broker.address, broker]));
+    let hasFailed = false;
+    this.listed = (cluster?.brokers ?? []).map((view) => {
+      const broker = before.get(view.address) ?? new Broker(view.address);
+      before.delete(view.address);
+      hasFailed = broker.update(view, nowMs) || hasFailed;
+      return broker;
+    });
+    for (const removed of before.values())
+      removed.update({ run: -1, isUsable: false, isResponsive: false }, nowMs);
+    if (hasFailed) this.lostAtMs = nowMs;
+    if (hasFailed && cluster?.hasSilent) this.leftSilentAtMs = nowMs;
   }
 
-  /** The one with fewest links, ties in rotation, and `avoided` only if there is no other. */
-  choose(avoided: Broker | undefined): Broker | undefined {
-    const { usable } = this;
+  /** Of the fittest, the one with fewest links, ties in rotation, and `avoided` only if there is no other. */
+  choose(avoided: Broker | undefined): Broker {
+    const { listed } = this;
+    const rankOf = (broker: Broker): number => 2 * broker.rank + Number(broker !== avoided);
     this.turn++;
     let best: Broker | undefined;
-    for (let step = 0; step < usable.length; step++) {
-      const broker = usable[(this.turn + step) % usable.length]!;
-      if (!best || best === avoided || (broker !== avoided && broker.links.size < best.links.size))
-        best = broker;
+    for (let step = 0; step < listed.length; step++) {
+      const broker = listed[(this.turn + step) % listed.length]!;
+      if (!best || (rankOf(broker) - rankOf(best) || best.links - broker.links) > 0) best = broker;
     }
-    return best;
+    return best ?? this.single;
   }
 }

@@ -228,6 +228,10 @@ export class Lane {
     return this.state === "open" && this.publishes.size + this.calls.length > 0;
   }
 
+  get awaitsUnacked(): boolean {
+    return this.calls.some(({ method }) => method.name === "basic.get" && method.noAck);
+  }
+
   /** Whether it may be given up while its broker runs, and may yet carry out all that it was sent. */
   get isReplaceable(): boolean {
     return !this.mustStay && this.calls.every((call) => call.isHarmless);

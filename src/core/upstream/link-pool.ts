@@ -66,7 +66,8 @@ export class LinkPool implements LinkOwner {
   }
 
   private isFit(link: Link): boolean {
-    return link.blocked === undefined && this.hub.host.clockMs() - link.loginAtMs < LINK_REUSE_MS;
+    const isFresh = this.hub.host.clockMs() - link.loginAtMs < LINK_REUSE_MS;
+    return isFresh && link.blocked === undefined && !link.isInDoubt;
   }
 
   private remove(link: Link): void {
@@ -96,6 +97,10 @@ export class LinkPool implements LinkOwner {
   linkLost(link: Link): void {
     this.remove(link);
     this.closing.delete(link);
+  }
+
+  canDoWithout(): boolean {
+    return true;
   }
 
   linkChanged(): void {}

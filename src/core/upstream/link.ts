@@ -12,6 +12,7 @@ import { Lane, type LaneOwner } from "./lane.ts";
 import { Leaders } from "./leaders.ts";
 import {
   BACKGROUND_LOGINS,
+  DOUBT_PING_MS,
   ELECTIONS_MS,
   FAREWELL_MS,
   HANDSHAKE_MS,
@@ -22,14 +23,14 @@ import {
   SMALLEST_FRAME_MAX,
   STALL_MS,
 } from "../limits.ts";
-import type { Node } from "./node.ts";
+import { givesUp } from "./loss.ts";
+import type { Node, Nodes } from "./node.ts";
 import { Scout } from "./scout.ts";
 import { mayBlockLink, Stalls } from "./stalls.ts";
 import { type Outbox, Wire } from "../wire.ts";
 
-export interface LinkHub extends Context {
+export interface LinkHub extends Context, Pick<Nodes, "home" | "isLone"> {
   readonly outbox: Outbox;
-  readonly home: Node | undefined;
   /** The home's, as last seen. */
   serverProperties: Buffer | undefined;
 }
@@ -45,12 +46,15 @@ export interface LinkLogin {
 export interface Session {
   readonly vhost: string;
   readonly frameMax: number;
+  readonly heartbeatMs: number;
 }
 
 export interface LinkOwner {
   readonly login: LinkLogin | undefined;
   readonly session: Session | undefined;
   readonly origin?: Origin;
+  /** Whether another link would do as well as this one. */
+  canDoWithout(link: Link): boolean;
   /** It moved a stage on, was blocked or unblocked, or has an answer to `update-secret`. */
   linkChanged(link: Link): void;
   /** Called before its lanes end. `reason` is the node's, if it gave one. */
@@ -78,8 +82,7 @@ const LARGEST_FRAME_BYTES = 128 * 1024 * 1024;
 /** One client's connection to one node. Its handshake goes as far as the client's own has. */
 export class Link implements Peer, CommandSink {
   readonly node: Node;
-  /** Undefined unless the node is a cluster. */
-  readonly broker: Broker | undefined;
+  readonly broker: Broker;
   readonly wire: Wire;
   readonly intake: Intake;
   readonly reader: CommandReader = new CommandReader(this, LARGEST_FRAME_BYTES, Infinity);
@@ -104,6 +107,9 @@ export class Link implements Peer, CommandSink {
   private side: Lane | undefined;
   private sideUsedAtMs = 0;
   private loginBytes = 0;
+  /** The run of its broker that it is known to lead to. */
+  private run: number;
+  private doubt: { readonly sinceMs: number; ping?: Lane | undefined; pingAtMs: number } | undefined;
   private deadlineMs: number;
   /** It counts among its node's logins under way. */
   private loggingIn: boolean;
@@ -114,12 +120,13 @@ export class Link implements Peer, CommandSink {
     this.owner = owner;
     this.deadlineMs = hub.nowMs + (node.brokers.silenceMs ?? HANDSHAKE_MS);
     this.broker = node.brokers.choose(avoided);
-    this.broker?.links.add(this);
+    this.broker.links++;
+    this.run = this.broker.run;
     this.loggingIn = owner.session !== undefined;
     if (this.loggingIn) node.logins++;
     node.links++;
     hub.stats.linksOpened++;
-    const route = { broker: this.broker?.address, origin: owner.origin };
+    const route = { broker: this.broker.address, origin: owner.origin };
     this.wire = new Wire(hub.host.connect(node.name, this, route), hub.outbox, hub.budget.inbound.backlog);
     this.intake = new Intake(hub.budget, hub.budget.outbound, this.reader, this.wire);
     this.wire.raw(PROTOCOL_HEADER);
@@ -132,6 +139,15 @@ export class Link implements Peer, CommandSink {
   /** Whether a lane number is about to come free. */
   get hasClosingLane(): boolean {
     return [...this.lanes.values()].some((lane) => lane.state === "closing");
+  }
+
+  /** Whether a node may have taken a message from a queue for it, and would not put that back. */
+  get awaitsUnacked(): boolean {
+    return [...this.lanes.values()].some((lane) => lane.awaitsUnacked);
+  }
+
+  get isInDoubt(): boolean {
+    return !this.broker.isUsable || this.broker.run !== this.run;
   }
 
   /** Takes the client's own number where it can, which spares rewriting frames. Undefined if none is free. */
@@ -149,7 +165,7 @@ export class Link implements Peer, CommandSink {
   }
 
   /** An alarm, or a client that is behind in reading, explains a lane's silence too. */
-  replaceStuckLanes(mayBreak: boolean): void {
+  replaceStuckLanes(): void {
     const { nowMs } = this.hub;
     const isExcused = this.stage !== "open" || this.blocked !== undefined || this.wire.paused;
     if (this.hasScouts && !isExcused)
@@ -158,7 +174,7 @@ export class Link implements Peer, CommandSink {
     if (isExcused || nowMs - silentAtMs > ELECTIONS_MS + STALL_MS) return void (this.stalls = undefined);
     const stalled = (this.stalls ??= new Stalls()).find(this.lanes.values(), silentAtMs, nowMs);
     if (!stalled.some(mayBlockLink)) for (const lane of stalled) lane.replace();
-    else if (mayBreak && [...this.lanes.values()].every((lane) => lane.isReplaceable))
+    else if (this.owner.canDoWithout(this) && [...this.lanes.values()].every((lane) => lane.isReplaceable))
       this.drop("it waits for a queue's leader that has fallen silent");
   }
 
@@ -300,7 +316,9 @@ export class Link implements Peer, CommandSink {
       );
       // A peer is given up after two and a half heartbeats.
       const { silenceMs } = this.node.brokers;
-      const heartbeat = silenceMs === undefined ? LINK_HEARTBEAT_S : Math.ceil(silenceMs / 1000);
+      // The only node must not end a link sooner than it would the client's own connection.
+      const usualMs = Math.max(LINK_HEARTBEAT_S * 1000, this.hub.isLone ? session.heartbeatMs : 0);
+      const heartbeat = Math.ceil((silenceMs ?? usualMs) / 1000);
       this.wire.heartbeatMs = heartbeat * 1000;
       this.wire.method(0, {
         name: "connection.tune-ok",
@@ -343,8 +361,36 @@ export class Link implements Peer, CommandSink {
 
   tick(): void {
     if (this.side && this.hub.nowMs - this.sideUsedAtMs > 2 * LOOK_MS) this.closeSideLane();
-    if (this.hub.nowMs >= this.deadlineMs) this.drop("it did not answer in time");
-    else if (!this.wire.tick(this.hub.nowMs)) this.closed("it missed its heartbeats");
+    const isMute = !this.wire.tick(this.hub.nowMs);
+    // Behind a balancer, short heartbeats stand in for the fleet's word on the broker.
+    if (isMute && this.node.brokers.silenceMs === undefined) this.closed("it missed its heartbeats");
+    else if ((isMute || this.isInDoubt) && this.stage !== "closing") this.weighDoubt();
+    else if (this.hub.nowMs >= this.deadlineMs) this.drop("it did not answer in time");
+    else this.doubt = undefined;
+  }
+
+  private weighDoubt(): void {
+    const { broker, hub, wire, owner } = this;
+    const { nowMs } = hub;
+    const isOpen = this.stage === "open";
+    const doubt = (this.doubt ??= { sinceMs: nowMs, pingAtMs: nowMs });
+    // Under an alarm it would answer no ping.
+    const heardAtMs = this.blocked === undefined ? wire.heardAtMs : nowMs;
+    if (isOpen && broker.isUsable && broker.run !== this.run && heardAtMs > broker.changedAtMs)
+      return void (this.run = broker.run);
+    const isGivenUp = givesUp({
+      isOpen,
+      hasBetter: this.node.brokers.hasResponsive,
+      backMs: broker.isUsable ? nowMs - broker.changedAtMs : undefined,
+      silentMs: nowMs - Math.max(heardAtMs, doubt.sinceMs),
+      isMovable: owner.canDoWithout(this),
+      heartbeatMs: owner.session?.heartbeatMs ?? 0,
+      holdForMs: hub.settings.holdForMs,
+    });
+    if (isGivenUp) return this.drop("its broker failed");
+    if (!isOpen || nowMs < doubt.pingAtMs || doubt.ping?.state === "closing") return;
+    doubt.pingAtMs = nowMs + DOUBT_PING_MS;
+    (doubt.ping = this.openLane(0xffff, { wake() {} }))?.close();
   }
 
   /** The socket has ended. RabbitMQ hangs up on a login that is too large, and says why only in its log. */
@@ -371,7 +417,7 @@ export class Link implements Peer, CommandSink {
     this.reader.stop();
     this.intake.update();
     this.node.links--;
-    this.broker?.links.delete(this);
+    this.broker.links--;
     const owner = this.owner;
     try {
       owner.linkLost(this, closeReason, cause);

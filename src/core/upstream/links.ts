@@ -2,7 +2,7 @@ import type { Method } from "../../amqp/methods.ts";
 import { type CloseReason, reason } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
 import type { Origin } from "../host.ts";
-import { Attachment, hasExpired, isNodeFailure } from "./attachment.ts";
+import { Attachment } from "./attachment.ts";
 import type { Task } from "./call.ts";
 import type { Lane, LaneOwner } from "./lane.ts";
 import {
@@ -16,10 +16,12 @@ import {
   LOCKOUT_MS,
   LOGIN_SYNC_MS,
   NEW_NODE_RETRY_MS,
+  OUTAGE_RETRY_MS,
 } from "../limits.ts";
 import { Link, type LinkHub, type LinkLogin, type LinkOwner, type Session } from "./link.ts";
 import type { LinkPool } from "./link-pool.ts";
 import { type LockedOutClient, Lockout } from "./lockout.ts";
+import { outcomeOf } from "./loss.ts";
 import type { Node, Nodes } from "./node.ts";
 
 export interface LinksHub extends LinkHub, Nodes {
@@ -39,8 +41,8 @@ export interface LinkedClient extends LockedOutClient {
   readonly owned: {
     readonly hasExclusive: boolean;
     readonly diesWithLink: boolean;
-    readonly diesWithBroker: boolean;
-    restore(link: Link): Task<CloseReason | undefined>;
+    lostWith(failure: "link" | "broker" | "node"): string | undefined;
+    restore(link: Link, isRebuilt: boolean): Task<CloseReason | undefined>;
   };
   describe(): object;
   wake(): void;
@@ -97,7 +99,7 @@ export class Links implements LinkOwner {
     // After a failure only a new link shows that the node is alive.
     attachment.link = attachment.failingSinceMs === undefined ? this.hub.pool.take(node, this) : undefined;
     if (attachment.link) this.opened(attachment, attachment.link);
-    else if (urgent || node.logins < BACKGROUND_LOGINS)
+    else if (urgent || this.hub.isLone || node.logins < BACKGROUND_LOGINS)
       attachment.link = new Link(this.hub, node, this, attachment.lastBroker);
     else node.awaitingLogin.add(this);
     if (attachment.link) node.awaitingLogin.delete(this);
@@ -135,6 +137,17 @@ export class Links implements LinkOwner {
   /** Why there will be no link to the node. The client has been closed with it. */
   gaveUpOn(node: Node): CloseReason | undefined {
     return this.attachments.get(node)?.final;
+  }
+
+  /** Its last attempt at a link has failed. */
+  isFailing(node: Node): boolean {
+    return this.attachments.get(node)?.failingSinceMs !== undefined;
+  }
+
+  canDoWithout(link: Link): boolean {
+    return (
+      !link.awaitsUnacked && !this.client.owned.lostWith(link.node.brokers.isCluster ? "broker" : "node")
+    );
   }
 
   isRestored(node: Node): boolean {
@@ -213,19 +226,23 @@ export class Links implements LinkOwner {
     attachment.lockout = undefined;
     attachment.silentLogins = 0;
     this.acceptedBy.add(link.node);
-    const { owned } = this.client;
-    const { isNew, brokers } = link.node;
-    if (attachment.broke && !isNew && (brokers.isCluster ? owned.diesWithBroker : owned.diesWithLink)) {
-      const kinds = brokers.isCluster
-        ? "exclusive, auto-delete and non-durable"
-        : "exclusive and auto-delete";
-      const lost = `which deleted this connection's ${kinds} queues there`;
-      this.client.dismiss(reason("CONNECTION_FORCED", `the link to node ${link.node.name} broke, ${lost}`));
-    }
-    attachment.broke = false;
+    this.tellOfLoss(link.node, attachment);
+    attachment.restoring = this.client.owned.restore(link, attachment.broke);
+    attachment.broke = attachment.lostMessage = false;
+    attachment.absences = link.node.absences;
     this.failing(attachment, "it did not answer", 0);
-    attachment.restoring = this.client.owned.restore(link);
     this.restore(attachment, link);
+  }
+
+  /** A broken link is hidden only from a client that would then be right in all that it believes. */
+  private tellOfLoss(node: Node, { broke, lostMessage, absences }: Attachment): void {
+    if (!broke || node.isNew || !this.client.writable) return;
+    const wasAway = this.hub.isLone && (this.hub.isOut || absences !== node.absences);
+    const lost = lostMessage
+      ? "may have lost the message of a basic.get with no_ack"
+      : this.client.owned.lostWith(wasAway ? "node" : node.brokers.isCluster ? "broker" : "link");
+    if (lost)
+      this.client.dismiss(reason("CONNECTION_FORCED", `the link to node ${node.name} broke, which ${lost}`));
   }
 
   private restore(attachment: Attachment, link: Link): void {
@@ -286,49 +303,70 @@ export class Links implements LinkOwner {
     if (this.released) return;
     const wasOpen = link.stage === "open";
     const metElection = wasOpen && !!closeReason && node.brokers.blamesElection(closeReason, hub.nowMs);
-    const isFailure = !closeReason || metElection || isNodeFailure(closeReason, wasOpen);
-    const hasOtherBroker = isFailure && node.brokers.isCluster && attachment.failingSinceMs === undefined;
-    this.failing(attachment, toText(cause), hasOtherBroker || (wasOpen && !closeReason) ? 0 : LINK_RETRY_MS);
+    const isSilent = !closeReason && link.stage === "authenticating" && !link.isInDoubt;
+    const isDenied = !!closeReason && node.habits.learnFrom(closeReason.replyText);
+    const outcome = outcomeOf({
+      closeReason,
+      wasOpen,
+      metElection,
+      keepsSilent: isSilent && ++attachment.silentLogins > 1,
+      wasDenied: isDenied && attachment.denials++ < DENIED_FEATURES,
+      wasRenewing: link.secretsPending > 0,
+      isNewNode: node.isNew,
+      isHome: node === hub.home,
+      isConnected: client.openedAtMs < Infinity,
+    });
+    const hasOtherBroker = node.brokers.isCluster && attachment.failingSinceMs === undefined;
+    const isPrompt = (wasOpen && !closeReason) || link.isInDoubt || hasOtherBroker;
+    const retryInMs = outcome === "failure" && isPrompt ? 0 : LINK_RETRY_MS;
+    this.failing(attachment, toText(cause), hub.isOut && !wasOpen ? OUTAGE_RETRY_MS : retryInMs);
+    attachment.lostMessage ||= link.awaitsUnacked;
 
-    // It greets and then falls silent each time, as when its authentication backend hangs.
-    const isSilent = !closeReason && link.stage === "authenticating" && ++attachment.silentLogins > 1;
-    if (isSilent && !node.isNew && client.openedAtMs < Infinity) {
-      this.lockOut(node, attachment, cause);
-    } else if (isFailure) {
-      attachment.lastBroker = link.broker;
-      if (wasOpen && node.brokers.isCluster) node.brokers.lostAtMs = hub.nowMs;
-      hub.host.suspect(node.name);
-      if (!wasOpen) return;
-      attachment.broke = true;
-      attachment.breaks = hub.nowMs - attachment.brokeAtMs < ATTACH_MS ? attachment.breaks + 1 : 1;
-      if (attachment.breaks === 1) attachment.brokeAtMs = hub.nowMs;
-      // Every broker would say the same until there is a leader, and the tries must outlast that.
-      if (metElection) attachment.retryAtMs = hub.nowMs + attachment.breaks * ELECTION_RETRY_MS;
-      if (attachment.breaks < LINK_BREAKS) return;
-      this.giveUp(
-        node,
-        reason("CONNECTION_FORCED", `the link to node ${node.name} keeps breaking: ${cause}`),
-      );
-    } else if (node.habits.learnFrom(closeReason.replyText) && attachment.denials++ < DENIED_FEATURES) {
-      // The next link is asked in a form that the node permits.
-      attachment.broke = true;
-    } else if (node.isNew) {
-      this.keepOut(node, closeReason);
-    } else if (wasOpen && hasExpired(closeReason) && link.secretsPending > 0) {
-      // The client renewed its token in time, and the node had not read that yet.
-      attachment.broke = true;
-    } else if (wasOpen) {
-      link.poisoned = closeReason.replyCode !== 320 && !hasExpired(closeReason);
-      if (link.poisoned) {
-        // A new link would only be asked the same thing again.
+    switch (outcome) {
+      case "failure":
+        attachment.lastBroker = link.broker;
+        hub.host.suspect(node.name);
+        if (wasOpen) this.countBreak(node, attachment, metElection, cause);
+        break;
+      case "rebuild":
+        attachment.broke = true;
+        break;
+      case "keep-out":
+        return this.keepOut(node, closeReason!);
+      case "lock-out":
+        return this.lockOut(node, attachment, cause);
+      case "refusal":
+        return this.giveUp(node, closeReason!);
+      case "fault":
+        link.poisoned = true;
         attachment.final = closeReason;
         client.dropCommands();
-      }
-      client.close(closeReason);
-    } else if (node === hub.home && client.openedAtMs === Infinity) {
-      this.giveUp(node, closeReason);
-    } else {
-      this.lockOut(node, attachment, closeReason.replyText);
+        return client.close(closeReason!);
+      case "close":
+        return client.close(closeReason!);
+    }
+    // Among several nodes, the fleet may yet say that this one has failed, and the others have the client's queues.
+    if (hub.isLone) this.tellOfLoss(node, attachment);
+  }
+
+  private countBreak(node: Node, attachment: Attachment, metElection: boolean, cause: string): void {
+    const { nowMs } = this.hub;
+    if (node.brokers.isCluster) node.brokers.lostAtMs = nowMs;
+    attachment.broke = true;
+    attachment.breaks = nowMs - attachment.brokeAtMs < ATTACH_MS ? attachment.breaks + 1 : 1;
+    if (attachment.breaks === 1) attachment.brokeAtMs = nowMs;
+    // Every broker would say the same until there is a leader, and the tries must outlast that.
+    if (metElection) attachment.retryAtMs = nowMs + attachment.breaks * ELECTION_RETRY_MS;
+    if (attachment.breaks < LINK_BREAKS) return;
+    this.giveUp(node, reason("CONNECTION_FORCED", `the link to node ${node.name} keeps breaking: ${cause}`));
+  }
+
+  /** The only node has gone away, or is back. The time between is for `health.holdFor` to limit. */
+  outageChanged(): void {
+    for (const [node, attachment] of this.attachments) {
+      if (attachment.failingSinceMs === undefined || attachment.lockout) continue;
+      attachment.failingSinceMs = attachment.retryAtMs = this.hub.nowMs;
+      this.tellOfLoss(node, attachment);
     }
   }
 
@@ -373,19 +411,23 @@ export class Links implements LinkOwner {
     for (const [node, attachment] of this.attachments) {
       attachment.link?.tick();
       // Closing a lane deletes the auto-delete queues that it consumes.
-      if (node.brokers.isCluster && !client.owned.diesWithLink)
-        attachment.link?.replaceStuckLanes(!client.owned.diesWithBroker);
+      if (node.brokers.mayHaveStuckLanes(hub.nowMs) && !client.owned.diesWithLink)
+        attachment.link?.replaceStuckLanes();
       if (attachment.failingSinceMs === undefined || attachment.final || this.released) continue;
       if (attachment.lockout) {
         // One that has left cannot be told to publish again, so its login is tried for as long as a node is waited for.
         const waits = !client.writable && hub.nowMs - attachment.failingSinceMs < hub.settings.holdForMs;
         attachment.final = waits ? undefined : attachment.lockout.verdict();
         if (attachment.final) client.dismiss(attachment.final);
-      } else if (!node.isNew && hub.nowMs - attachment.failingSinceMs >= ATTACH_MS) {
+      } else if (
+        !node.isNew &&
+        !(hub.isLone && hub.isOut) &&
+        hub.nowMs - attachment.failingSinceMs >= ATTACH_MS
+      ) {
         const text = `cannot attach to node ${node.name}: ${attachment.problem}`;
         this.giveUp(node, reason("CONNECTION_FORCED", text));
       } else if (attachment.link?.stage === "open" && hub.nowMs >= attachment.retryAtMs) {
-        attachment.restoring ??= client.owned.restore(attachment.link);
+        attachment.restoring ??= client.owned.restore(attachment.link, false);
       }
       due = true;
     }

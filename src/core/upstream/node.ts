@@ -20,6 +20,8 @@ export class Node {
   readonly habits: Habits = new Habits();
   /** The fleet's generation of it. */
   generation = -1;
+  /** How often the only node has been away, and so may have restarted. */
+  absences = 0;
   readonly brokers = new Brokers();
   /** Publishes sent and not yet settled. */
   unconfirmed = 0;
@@ -54,6 +56,10 @@ export class Node {
 export interface Nodes {
   readonly nodes: readonly Node[];
   readonly home: Node | undefined;
+  /** There is one node, which is the home whatever the fleet says: only a client's own link can show otherwise. */
+  readonly isLone: boolean;
+  /** The fleet knows of no node that can serve. */
+  readonly isOut: boolean;
   /** Nodes that are not down. */
   readonly reachableCount: number;
   /** A node does not match the home. It takes no publishes from this moment until the fleet says so. */

@@ -77,9 +77,11 @@ export class Probe {
     const { balanced } = this.#cluster;
     if (this.#brokers.length === 1 && !balanced) return undefined;
     return {
-      brokers: this.#usable().map(({ address, incarnation }) => ({
-        address: formatAddress(address),
-        run: incarnation,
+      brokers: this.#brokers.map((broker) => ({
+        address: formatAddress(broker.address),
+        run: broker.incarnation,
+        isUsable: this.#whyUnused(broker) === undefined,
+        isResponsive: broker.responsive,
       })),
       hasSilent: this.#brokers.some((broker) => broker.silent || this.#cluster.isCutOff(broker)),
       silenceMs: balanced ? this.#downAfterMs() : undefined,

@@ -174,17 +174,20 @@ describe("public reports", () => {
     }
   });
 
-  test("amqplib#744: connection.close while blocked is answered, with no false ack", async () => {
+  test("amqplib#744: connection.close while blocked is answered once a node has the publishes", async () => {
     const channel = await open();
     const queue = await declare(channel, "plain");
     const clear = await raiseAlarm(await home());
     for (const index of range(20)) channel.publish(queue, String(index));
     await channel.client.control.next("connection.blocked");
-    await channel.client.close();
+    let isAnswered = false;
+    const closed = channel.client.close().then(() => (isAnswered = true));
     const held = sum(await depths(queue));
     expect(held).toBeLessThan(20);
     expect(channel.acked.size).toBeLessThanOrEqual(held);
+    expect(isAnswered).toBe(false);
     await clear();
-    await expect.poll(async () => sum(await depths(queue))).toBe(20);
+    await closed;
+    expect(sum(await depths(queue))).toBe(20);
   });
 });
