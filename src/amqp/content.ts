@@ -16,6 +16,7 @@ import {
 } from "./frames.ts";
 import { type Method, encodeMethod } from "./methods.ts";
 import { type Field, findField } from "./tables.ts";
+import { shortStringAt } from "./text.ts";
 
 export const BODY_SIZE_OFFSET: number = PAYLOAD_OFFSET + 4;
 export const FLAGS_OFFSET: number = PAYLOAD_OFFSET + 12;
@@ -27,6 +28,7 @@ const PRIORITY = 0x0800;
 const CORRELATION_ID = 0x0400;
 const REPLY_TO = 0x0200;
 const TIMESTAMP = 0x0040;
+export const USER_ID = 0x0010;
 export const CLUSTER_ID = 0x0004;
 
 /** Where the headers property is, or would be, in the header frame at `header`. */
@@ -75,14 +77,28 @@ export function replyToOffset(bytes: Buffer, start: number): number {
 export function clusterIdOffset(bytes: Buffer, header: number): number {
   const flags = readShort(bytes, header + FLAGS_OFFSET);
   const end = frameEnd(bytes, header) - 1;
+  const offset = lateOffset(bytes, header, flags, CLUSTER_ID, end);
+  return offset <= end && offset + (flags & CLUSTER_ID ? 1 + bytes[offset]! : 0) === end ? offset : -1;
+}
+
+/** In wire form, of a message that a broker sent. */
+export function userIdOf(bytes: Buffer, start: number): string | undefined {
+  const header = frameEnd(bytes, start);
+  const flags = readShort(bytes, header + FLAGS_OFFSET);
+  if (!(flags & USER_ID)) return undefined;
+  return shortStringAt(bytes, lateOffset(bytes, header, flags, USER_ID, frameEnd(bytes, header) - 1));
+}
+
+/** Where a property that follows the priority is, or would be. */
+function lateOffset(bytes: Buffer, header: number, flags: number, property: number, end: number): number {
   let offset = headersOffset(bytes, header, flags);
   if (flags & HEADERS) offset += 4 + readLong(bytes, offset);
   if (flags & DELIVERY_MODE) offset += 1;
   if (flags & PRIORITY) offset += 1;
-  for (let flag = CORRELATION_ID; flag > CLUSTER_ID && offset <= end; flag >>= 1) {
+  for (let flag = CORRELATION_ID; flag > property && offset <= end; flag >>= 1) {
     if (flags & flag) offset += flag === TIMESTAMP ? 8 : 1 + bytes[offset]!;
   }
-  return offset <= end && offset + (flags & CLUSTER_ID ? 1 + bytes[offset]! : 0) === end ? offset : -1;
+  return offset;
 }
 
 /** A copy of a message that has a `reply_to`, with another value there. */

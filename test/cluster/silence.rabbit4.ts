@@ -8,7 +8,12 @@ let brokers: Rabbit[];
 let queues: string[];
 beforeAll(async () => {
   // So long that a channel which waits for a frozen leader outlasts the test.
-  brokers = await startCluster(3, { extraConfig: "net_ticktime = 300" });
+  const patient = "net_ticktime = 300";
+  // Proxies must hear each other though the brokers add to what they say.
+  const stamping = ["timestamp", "routing_node"].map(
+    (what) => `message_interceptors.incoming.set_header_${what}.overwrite = true`,
+  );
+  brokers = await startCluster(3, { extraConfig: [patient, ...stamping].join("\n") });
 });
 afterEach(async () => {
   for (const broker of brokers) broker.thaw();
@@ -43,7 +48,7 @@ test.each(["own", "balanced"])(
     await (kind === "own" ? untilAllUsed(warren) : untilBalanced(warren));
     const subscribers: Awaited<ReturnType<typeof namedClient>>[] = [];
     while (subscribers.length < 6)
-      subscribers.push(await namedClient(warren.url, `${kind}${subscribers.length}`));
+      subscribers.push(await namedClient(`${warren.url}?heartbeat=4`, `${kind}${subscribers.length}`));
     for (const { channel } of subscribers) await channel.assertQueue("", { exclusive: true });
     const links = await linksOf(brokers[0], kind, subscribers.length);
     const ledger = newLedger();

@@ -27,6 +27,8 @@ export class ModelClient {
   /** With both of these, Warren has to close it, since its queue went while no node failed or none was left. */
   lostLinks = false;
   askedForExclusive = false;
+  /** The same goes for messages that no node would put back. */
+  askedForNoAck = false;
   private reader = new CommandReader(this, FRAME_MAX, Infinity);
 
   constructor(
@@ -42,6 +44,7 @@ export class ModelClient {
 
   send(channel: number, method: Method) {
     this.world.note(`${this.name} →`, channel, method);
+    this.askedForNoAck ||= "noAck" in method && method.noAck;
     this.endpoint.write(encodeMethod(channel, method));
   }
 
@@ -103,6 +106,9 @@ export class ModelClient {
         else {
           this.world.check(
             (this.lostLinks && this.askedForExclusive) ||
+              (this.lostLinks && this.askedForNoAck && method.replyText.includes("no_ack")) ||
+              // Its own delete was carried out, and the answer went with the link.
+              (this.lostLinks && /has gone: NOT_FOUND - no \w+ 'scratch/.test(method.replyText)) ||
               this.state === "opening" ||
               /^CONNECTION_FORCED.*refuses this login/.test(method.replyText),
             `${this.name} was closed: ${method.replyText}`,

@@ -1,5 +1,6 @@
 /** This proxy's presence on one broker: an exclusive queue, and a way to write to the other proxies' queues. */
 
+import { USER_ID, userIdOf } from "../../amqp/content.ts";
 import {
   BODY_FRAME,
   frame,
@@ -11,6 +12,7 @@ import {
 import { EMPTY, encodeMethod, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
 import { encodeTable, stringField } from "../../amqp/tables.ts";
+import { fromText } from "../../amqp/text.ts";
 import { MiB } from "../../support/units.ts";
 import { PEER_EXCHANGE, PEER_QUEUE_PREFIX } from "../own.ts";
 import type { Endpoint } from "../host.ts";
@@ -31,7 +33,6 @@ const FOREVER_MS = 2 ** 30;
 const GOODBYE_MS = 250;
 /** Past this, messages are dropped: a peer that misses one counts as silent. */
 const MAX_BACKLOG_BYTES = 8 * MiB;
-const USER_ID_FLAG = 0x0010;
 /** The class, weight and body size, which come before a header frame's properties. */
 const HEADER_START_BYTES = 12;
 
@@ -85,7 +86,7 @@ export class Mailbox {
       this.#ended.wake();
     };
     const take = ({ method, bytes }: Command): boolean => {
-      if (method.name === "basic.deliver") this.#delivered(method, bytes, properties);
+      if (method.name === "basic.deliver") this.#delivered(method, bytes);
       else if (method.name === "basic.cancel" || method.name === "channel.close") end();
       return method.name === "basic.deliver";
     };
@@ -185,10 +186,9 @@ export class Mailbox {
   }
 
   /** RabbitMQ checks `user_id` against the sender's login, so a client of the vhost cannot pose as a proxy. */
-  #delivered({ exchange, routingKey }: Method<"basic.deliver">, bytes: Buffer, properties: Buffer): void {
-    const header = frameEnd(bytes, 0);
-    let at = frameEnd(bytes, header);
-    if (!bytes.subarray(header + PAYLOAD_OFFSET + HEADER_START_BYTES, at - 1).equals(properties)) return;
+  #delivered({ exchange, routingKey }: Method<"basic.deliver">, bytes: Buffer): void {
+    if (userIdOf(bytes, 0) !== fromText(this.#endpoint.node.username)) return;
+    let at = frameEnd(bytes, frameEnd(bytes, 0));
     if (exchange === PEER_EXCHANGE) this.#learn(routingKey);
     const pieces: Buffer[] = [];
     for (; at < bytes.length; at = frameEnd(bytes, at))
@@ -199,5 +199,5 @@ export class Mailbox {
 
 function propertiesOf(username: string): Buffer {
   const name = Buffer.from(username);
-  return Buffer.concat([Buffer.from([0, USER_ID_FLAG, name.length]), name]);
+  return Buffer.concat([Buffer.from([0, USER_ID, name.length]), name]);
 }

@@ -8,6 +8,7 @@ import type { Transport } from "../../core/host.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
 import { Fifo } from "../../support/fifo.ts";
 import { MiB } from "../../support/units.ts";
+import { VERSION } from "../../support/version.ts";
 import type { Endpoint } from "../host.ts";
 import { grantAdvice } from "./connect.ts";
 
@@ -113,6 +114,9 @@ export class ByteChannel {
     this.serverProperties = (await this.expect("connection.start")).method.properties;
     const response = Buffer.from(`\0${node.username}\0${node.password}`);
     const properties = encodeTable([
+      ["product", stringField("Warren")],
+      ["version", stringField(VERSION)],
+      ["platform", stringField("Node.js")],
       ["connection_name", stringField(`warren ${purpose}`)],
       ["capabilities", { type: "F", value: CAPABILITIES }],
     ]);

@@ -1,0 +1,195 @@
+/** One broker, in front of which Warren must do no worse than a byte proxy. */
+
+import { afterEach, beforeAll, beforeEach, describe, expect, test } from "vitest";
+import { Relay } from "../fleet/relay.ts";
+import { freshVhost, type Rabbit, startNode, startWarren, until, type Warren } from "../support/index.ts";
+import type { RawChannel, RawOptions } from "../support/raw-client.ts";
+import {
+  declare,
+  declareFanout,
+  drain,
+  fill,
+  inspect,
+  open,
+  range,
+  receives,
+  roundTrip,
+  setMemoryAlarm,
+} from "./fleet.ts";
+
+const HEALTH = { downAfter: "500ms" };
+
+let broker: Rabbit;
+let relay: Relay;
+let warren: Warren;
+let vhost: string;
+
+beforeAll(async () => {
+  broker = await startNode();
+  relay = await Relay.to(broker);
+});
+beforeEach(async () => {
+  vhost = await freshVhost(broker);
+});
+afterEach(async () => {
+  broker.thaw();
+  relay.heal();
+  expect(warren.logs.filter(({ msg }) => msg === "broken invariant")).toEqual([]);
+  await warren.kill();
+});
+
+async function start(entry: object = relay.entry, health: object = HEALTH) {
+  warren = await startWarren({ nodes: [entry], health }, { waitFor: "ready" });
+}
+
+const client = (options?: RawOptions) => open({ vhost, ...options }, warren.port);
+const direct = () => open({ vhost }, broker.port);
+const untilDown = () => warren.untilState(broker.name, "down");
+const told = ({ inbox, client: { control } }: RawChannel) =>
+  [...inbox, ...control.inbox, control.closedBy].filter(Boolean);
+
+describe("a broker that pauses is waited for", () => {
+  test("by consumers of temporary queues, by a no_ack consumer that is behind, and with no management API", async () => {
+    relay.api.cut();
+    await start();
+    const [shared, owner, behind, other] = [await client(), await client(), await client(), await direct()];
+    const autoDelete = await declare(other, "shared", { autoDelete: true });
+    const exclusive = await declare(owner, "own", { exclusive: true });
+    const backlog = await declare(other, "backlog");
+    await drain(shared, autoDelete);
+    await drain(owner, exclusive);
+    for (const index of range(3000)) other.publish(backlog, String(index).padEnd(4096), { persistent: true });
+    await other.confirmed();
+    await behind.call("basic.consume", { queue: backlog, noAck: true });
+    behind.client.socket.pause();
+    await until(async () => (await inspect(other, backlog)).messageCount < 2500);
+
+    broker.freeze();
+    await untilDown();
+    shared.publish(autoDelete, "meanwhile");
+    owner.publish(exclusive, "meanwhile");
+    broker.thaw();
+    behind.client.socket.resume();
+    await Promise.all([
+      receives(shared, ["meanwhile"]),
+      receives(owner, ["meanwhile"]),
+      behind.delivered(3000),
+    ]);
+    await roundTrip((await client()).client);
+    expect([shared, owner, behind].flatMap(told)).toEqual([]);
+  });
+
+  test("by a new client, and past holdFor by one whose heartbeat allows that", async () => {
+    await start(relay.entry, { ...HEALTH, holdFor: "2500ms" });
+    const [patient, hasty] = [await client({ heartbeat: 60 }), await client()];
+    broker.freeze();
+    const late = client({ heartbeat: 60 });
+    expect(await hasty.client.closed()).toMatchObject({
+      replyCode: 320,
+      replyText: expect.stringContaining("no node is up"),
+    });
+    broker.thaw();
+    await roundTrip(patient.client);
+    await roundTrip((await late).client);
+  });
+});
+
+describe("after a broker has been away", () => {
+  async function awayWhile(change: () => Promise<unknown> = async () => {}) {
+    relay.refuse();
+    await untilDown();
+    await change();
+    relay.heal();
+  }
+
+  test("a client that lost nothing goes on, with what it published meanwhile", async () => {
+    await start();
+    const channel = await client();
+    const queue = await declare(channel, "lasting");
+    await channel.call("queue.delete", { queue: await declare(channel, "deleted") });
+    await drain(channel, queue);
+    await awayWhile(async () => channel.publish(queue, "meanwhile"));
+    await receives(channel, ["meanwhile"]);
+    await channel.confirmed();
+  });
+
+  test("a client that may have lost something is closed at once", async () => {
+    await start();
+    const [noAck, queueMaker, exchangeMaker, sharer] = [
+      await client(),
+      await client(),
+      await client(),
+      await client(),
+    ];
+    await noAck.call("basic.consume", { queue: await declare(noAck, "lasting"), noAck: true });
+    await declare(queueMaker, "transient", { durable: false });
+    await exchangeMaker.call("exchange.declare", { exchange: "transient", type: "fanout" });
+    await drain(sharer, await declare(await client(), "shared", { autoDelete: true }));
+    relay.refuse();
+    const closes = await Promise.all(
+      [noAck, queueMaker, exchangeMaker, sharer].map((each) => each.client.closed()),
+    );
+    expect(closes).toMatchObject(
+      [/no_ack/, /non-durable/, /non-durable/, /auto-delete/].map((text) => ({
+        replyCode: 320,
+        replyText: expect.stringMatching(text),
+      })),
+    );
+  });
+
+  test("a client whose queue or exchange has gone is closed, and nothing that it published is confirmed", async () => {
+    await start();
+    const [consumer, toQueue, toExchange, other] = [
+      await client(),
+      await client(),
+      await client(),
+      await direct(),
+    ];
+    const [queue, exchange] = [await declare(toQueue, "lasting"), await declareFanout(toExchange, "lasting")];
+    await drain(consumer, queue);
+    await awayWhile(async () => {
+      await until(async () => (await inspect(other, queue)).consumerCount === 0);
+      await other.call("queue.delete", { queue });
+      await other.call("exchange.delete", { exchange });
+      toQueue.publish(queue, "meanwhile");
+    });
+    for (const each of [consumer, toQueue, toExchange])
+      expect(await each.client.closed()).toMatchObject({
+        replyCode: 320,
+        replyText: expect.stringContaining("has gone"),
+      });
+    expect(toQueue.acked.size).toBe(0);
+  });
+});
+
+test("under an alarm a close gets no answer, and the publishes before it arrive though the proxy stops", async () => {
+  warren = await startWarren({ nodes: [broker], shutdownTimeout: "8s" });
+  const other = await direct();
+  const queue = await declare(other, "lasting");
+  const channel = await (await client()).client.channel();
+  await setMemoryAlarm(broker, true);
+  try {
+    channel.publish(queue, "first");
+    await channel.client.control.next("connection.blocked");
+    for (const index of range(4)) channel.publish(queue, String(index));
+    const closes = Promise.allSettled([channel.close(), channel.client.close()]);
+    await warren.stop();
+    expect((await closes).map(({ status }) => status)).toEqual(["rejected", "rejected"]);
+  } finally {
+    await setMemoryAlarm(broker, false);
+  }
+  await expect.poll(async () => (await inspect(other, queue)).messageCount).toBe(5);
+});
+
+test("Warren's own connections have the client properties that tools expect", async () => {
+  await start();
+  await fill(await client(), "nowhere", 1);
+  const own = await until(async () =>
+    (await broker.api<any[]>("GET", "/connections")).find((row) => row.user_provided_name === "warren probe"),
+  );
+  expect(own.client_properties).toMatchObject({
+    product: "Warren",
+    platform: "Node.js",
+    version: expect.any(String),
+  });
+});
