@@ -272,7 +272,10 @@ describe("node states", () => {
     await fleet.synced();
     expect(await names(b, "/policies")).toEqual(["later"]);
     const [was, ...since] = fleet.views.slice(before);
-    const apartFromBrokers = (view) => ({ ...view, nodes: view.nodes.map((node) => ({ ...node, cluster: undefined })) });
+    const apartFromBrokers = (view) => ({
+      ...view,
+      nodes: view.nodes.map((node) => ({ ...node, cluster: undefined })),
+    });
     for (const view of since) expect(apartFromBrokers(view)).toEqual(apartFromBrokers(was));
     const { brokers, hasSilent } = since.at(-1)!.nodes[0].cluster!;
     expect(hasSilent).toBe(true);

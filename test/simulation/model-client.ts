@@ -104,6 +104,8 @@ export class ModelClient {
       case "connection.close":
         if (method.replyText.includes("shutting down")) this.checkShutdown();
         else {
+          // The links of a lone node break before the fleet has seen it fail.
+          this.lostLinks ||= !this.world.steady && method.replyText.includes("the link to node a broke");
           this.world.check(
             (this.lostLinks && this.askedForExclusive) ||
               (this.lostLinks && this.askedForNoAck && method.replyText.includes("no_ack")) ||

@@ -115,7 +115,7 @@ export class OwnedTopology {
   }
 
   /** What lasts may have gone too: it expired, its broker is away, or that came back with an empty disk. */
-  private *checkBeliefs(link: Link): Task {
+  private *checkBeliefs(link: Link): Task<undefined> {
     const { client } = this;
     const wake = (): void => client.wake();
     const lane = this.checks.size > 0 ? link.openLane(0xffff, { wake }) : undefined;
@@ -199,7 +199,8 @@ export class OwnedTopology {
     const { hub, links, writable } = this.client;
     // The link of a client that has gone only carries its last publishes.
     if (!writable) return undefined;
-    if (isRebuilt && hub.isLone) return void (yield* this.checkBeliefs(link));
+    // A client of the only node that would have something to restore has been closed instead.
+    if (isRebuilt && hub.isLone) return yield* this.checkBeliefs(link);
     const wake = (): void => this.client.wake();
     const isGoneFromHome = function* (check: Method): Task<boolean> {
       const home = hub.home && hub.home !== link.node ? links.usable(hub.home) : undefined;
