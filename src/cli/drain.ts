@@ -39,6 +39,7 @@ export function addDrain(program: Command): void {
       const node = await runAndFollow(options, name, "drain", { vhost, to, move }, (now) => {
         if (vhost === undefined ? !now.draining : !progress(now))
           throw new UserError(`node ${name} was undrained before it was empty`);
+        if (progress(now)?.missing) throw new UserError(printable(progress(now)!.problem!));
         if (vhost === undefined && now.home) return "still the home, until another node is up";
         if (now.state === "down" || now.state === "syncing")
           return `is ${now.state} (${now.reason}); waiting for it`;

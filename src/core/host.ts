@@ -65,8 +65,6 @@ export interface AcceptedChange {
   readonly home: string;
   /** The nodes that took it, the home among them. */
   readonly takers: readonly string[];
-  /** It is being made again, as the fleet asked. */
-  readonly isRepeat: boolean;
 }
 
 export interface Host {
@@ -89,6 +87,8 @@ export interface Host {
   hasReady?(node: string, vhost: string, queue: string): boolean;
   /** Whether no other proxy serves the fleet, so that every client's publish passes through this one. */
   isAlone?(): boolean;
+  /** Calls `ready` later, when a purge may begin or with why it may not. Returns what ends it. */
+  beginPurge?(vhost: string, queue: string, ready: (refusal: string | undefined) => void): () => void;
   /**
    * Whether it is written down that a node other than the home may hold this route's messages, or with no route any of
    * the vhost's. If not, that begins, and the clients are woken when it is done.

@@ -15,6 +15,8 @@ export interface DrainProgress {
   readonly messages: number;
   /** Carried to other nodes. */
   readonly moved: number;
+  /** Left the node in a carry and reached no other. `problem` says more. */
+  readonly missing?: number | undefined;
   /** The fullest queues. */
   readonly queues: readonly WaitingQueue[];
   readonly problem?: string;

@@ -4,7 +4,7 @@ import { UserError } from "../support/errors.ts";
 import type { VhostDrain } from "./drain-progress.ts";
 import type { Moves } from "./move/moves.ts";
 import { checkDrain, withDrain, withHomeNamed, withoutDrain } from "./move/orders.ts";
-import { keyOf } from "./move/site.ts";
+import { keyOf, until } from "./move/site.ts";
 import { recordedId, successor } from "./operator.ts";
 import { save } from "./record/keeper.ts";
 import type { Member } from "./record/member.ts";
@@ -13,7 +13,6 @@ import type { Roster } from "./record/roster.ts";
 
 /** A drain answers once publishes have switched, unless that takes longer than this. */
 const SWITCH_MS = 10_000;
-const SWITCH_POLL_MS = 20;
 
 export interface DrainOptions {
   readonly move?: boolean | undefined;
@@ -70,20 +69,13 @@ export async function drain(
       await save(roster);
     },
   );
-  const deadlineMs = site.nowMs() + SWITCH_MS;
-  while (
-    !move &&
-    member.contact &&
-    site.wanted()?.sendsTo(vhost, node) !== false &&
-    site.nowMs() < deadlineMs
-  )
-    await site.sleep(SWITCH_POLL_MS);
+  if (move) return;
+  await until(site, () => !member.contact || site.wanted()?.sendsTo(vhost, node) === false, SWITCH_MS);
   // The other proxies follow the switch a moment after this one.
-  if (!move)
-    await moves.sharing
-      .term()
-      ?.settle()
-      .catch(() => {});
+  await moves.sharing
+    .term()
+    ?.settle()
+    .catch(() => {});
 }
 
 export async function undrain(
@@ -132,9 +124,11 @@ export function vhostDrainsOf(roster: Roster, { layout, report, site }: Moves, m
   const returns = layout.returns
     .filter((back) => back.node === node)
     .map(({ vhost, to }) => {
-      const stuck = [...report.notes].find(
-        ([key, { remedy }]) => remedy && key.startsWith(keyOf({ vhost, name: "" })),
-      )?.[1];
+      const stuck =
+        layout.failed.find((each) => each.vhost === vhost && each.remedy) ??
+        [...report.notes].find(
+          ([key, { remedy }]) => remedy && key.startsWith(keyOf({ vhost, name: "" })),
+        )?.[1];
       const problem = report.problem ?? (stuck && `${stuck.note}: ${stuck.remedy}`);
       const moved = to ? report.moved(to, vhost) : 0;
       return {

@@ -1,7 +1,7 @@
 import { isDeepStrictEqual } from "node:util";
-import { toText } from "../amqp/text.ts";
 import type { Config, NodeAddress, NodeConfig } from "../config/config.ts";
 import type { AcceptedChange, Removal } from "../core/host.ts";
+import type { QueueName } from "../core/layout.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
 import type { Clock, FleetHost } from "./host.ts";
@@ -25,6 +25,7 @@ import { Member, Contact } from "./record/member.ts";
 import { adopt, promote, type Adoption } from "./operator.ts";
 import { drain, type DrainOptions, undrain, vhostDrainsOf } from "./drains.ts";
 import { Moves } from "./move/moves.ts";
+import type { Purge } from "./move/purges.ts";
 import type { BusyGroup } from "./move/report.ts";
 import { dialectOf } from "./definitions/dialects.ts";
 import { topologyOf } from "./definitions/reader.ts";
@@ -304,8 +305,24 @@ export class Fleet {
   }
 
   /** The home's management API, for a write. */
-  edit(request: Request): Promise<Edit> {
-    return beginEdit(this.#roster, this.#changes, () => this.#source(), request);
+  async edit(request: Request): Promise<Edit> {
+    const [kind, vhost = "", name = "", part] = request.segments;
+    const isPurge = request.method === "DELETE" && kind === "queues" && part === "contents";
+    const purge = isPurge ? this.beginPurge({ vhost, name }) : undefined;
+    try {
+      const refusal = await purge?.refusal;
+      if (refusal) throw new UserError(refusal);
+      const edit = await beginEdit(this.#roster, this.#changes, () => this.#source(), request);
+      return { ...edit, finish: (accepted) => edit.finish(accepted).finally(purge?.end) };
+    } catch (error) {
+      purge?.end();
+      throw error;
+    }
+  }
+
+  /** Stops a carry of the queue, and keeps one from starting until the purge has ended. */
+  beginPurge(queue: QueueName): Purge {
+    return this.#moves.purges.begin(queue);
   }
 
   /** As `Host.mayPublish`. */
@@ -321,12 +338,7 @@ export class Fleet {
 
   /** As `Host.changed`. */
   changed(change: AcceptedChange): Promise<boolean> | undefined {
-    if (this.#roster.lone) return undefined;
-    const { vhost, method, isRepeat } = change;
-    const stands = this.#changes.accepted(change);
-    if (method.name !== "queue.purge" || isRepeat) return stands;
-    const again = this.#moves.purges.again({ vhost: toText(vhost), name: toText(method.queue) });
-    return again ? Promise.all([stands, again]).then(() => false) : stands;
+    return this.#roster.lone ? undefined : this.#changes.accepted(change);
   }
 
   #source(): Contact {

@@ -148,6 +148,12 @@ export class Driver implements Host, Traffic {
     void this.fleet.whyRefused(removal).then(done);
   }
 
+  beginPurge(vhost: string, queue: string, ready: (refusal: string | undefined) => void): () => void {
+    const { refusal, end } = this.fleet.beginPurge({ vhost: toText(vhost), name: toText(queue) });
+    void refusal.then(ready);
+    return end;
+  }
+
   changed(change: AcceptedChange, done: (stands: boolean) => void): boolean {
     const fenced = this.fleet.changed(change);
     void fenced?.then(done);

@@ -2,7 +2,7 @@ import { createServer } from "node:http";
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { listen } from "../../src/support/listen.ts";
 import { startBrowser } from "../admin/browser.ts";
-import { ADMIN, type Rabbit, runCli, startNodes, until, type Warren } from "../support/index.ts";
+import { ADMIN, type Rabbit, runCli, startNode, until, type Warren } from "../support/index.ts";
 import {
   addUser,
   afterTest,
@@ -15,11 +15,12 @@ import {
   reset,
   startProxy,
 } from "./harness.ts";
+import { allUp, depthOn, startBehindRelays, takeAll } from "./relayed.ts";
 
 let a: Rabbit, b: Rabbit;
 
 beforeAll(async () => {
-  [a, b] = await startNodes(2);
+  [a, b] = await Promise.all([startNode("a"), startNode("b", { extraConfig: "max_message_size = 524288" })]);
 });
 
 afterEach(async () => {
@@ -93,6 +94,117 @@ test("--move carries what no one consumes to the home as it was, and says why wh
     counts[queue] = (await onB.checkQueue(queue)).messageCount;
   expect(counts).toEqual({ copied: 0, bulk: 1000, signed: 2 });
   expect((await names(b, "/exchanges")).filter((name) => name.startsWith("warren."))).toEqual([]);
+});
+
+const logged = (warren: Warren, pattern: RegExp) => warren.logs.filter(({ msg }) => pattern.test(msg));
+const drainWithMove = (warren: Warren) =>
+  fetch(`${warren.adminUrl}/api/nodes/a/drain?move=true`, { method: "POST" });
+const waiting = async (warren: Warren) => (await warren.nodes())[0].drain?.queues[0];
+const quorum = (limit: number) => ({ arguments: { "x-queue-type": "quorum", "x-delivery-limit": limit } });
+
+test.each([20, 0])(
+  "a message that the new node refuses stops the carry, and each try keeps all the rest under a delivery limit of %i",
+  async (limit) => {
+    const { channel } = await open(a.url);
+    await channel.assertQueue("jobs", quorum(limit));
+    for (let index = 0; index < 300; index++)
+      channel.sendToQueue("jobs", Buffer.from(String(index).padEnd(index === 20 ? 534_000 : 3)));
+    await channel.waitForConfirms();
+    const warren = await startBehindRelays([a, b]);
+    warren.to.b.delay(2);
+    for (const tries of [1, 2]) {
+      await drainWithMove(warren);
+      await until(() => logged(warren, /was not moved: .*larger than/).length === tries);
+      await expect
+        .poll(() => waiting(warren))
+        .toMatchObject({
+          note: expect.stringMatching(/^not moved: /),
+          remedy: expect.stringMatching(/again/),
+        });
+    }
+    // A new mover does not try again either.
+    await warren.restart("ready");
+    await expect.poll(() => waiting(warren)).toMatchObject({ note: expect.stringMatching(/^not moved: /) });
+    expect(logged(warren, /^carrying/)).toHaveLength(2);
+    const bodies = [];
+    for (const node of [b, a]) bodies.push(...(await takeAll((await open(node.url)).channel, "jobs")));
+    expect(bodies.map(Number)).toEqual(Array.from({ length: 300 }, (_, index) => index));
+  },
+);
+
+test("a drain fails over messages that left the old node and never reached the new one", async () => {
+  await addUser(a, "app", "secret");
+  const { channel } = await open(a.url.replace(`${ADMIN.username}:${ADMIN.password}`, "app:secret"));
+  await channel.assertQueue("signed", quorum(0));
+  // Neither node takes it from Warren's login, and its queue drops it when it is requeued.
+  channel.sendToQueue("signed", Buffer.from("x"), { userId: "app" });
+  await channel.waitForConfirms();
+  for (const node of [a, b])
+    await node.api("PUT", "/users/warren", { password: ADMIN.password, tags: "administrator" });
+  const warren = await startProxy({ nodes: [a, b] });
+  expect(await cli(warren, "drain", "a", "--move")).toMatchObject({
+    code: 1,
+    stderr: expect.stringContaining("1 of its messages left node a without reaching node b"),
+  });
+  expect((await warren.nodes())[0].state).toBe("draining");
+});
+
+test("a carry that breaks twice is not tried again until the command is", async () => {
+  const { channel } = await open(a.url);
+  await channel.assertQueue("jobs", quorum(20));
+  await fill(channel, "jobs", 300);
+  const warren = await startBehindRelays([a, b]);
+  await b.api("PUT", "/permissions/%2F/warren", { configure: "^(?!warren.move)", write: ".*", read: ".*" });
+  afterTest(() => b.api("PUT", "/permissions/%2F/warren", { configure: ".*", write: ".*", read: ".*" }));
+  await drainWithMove(warren);
+  await expect
+    .poll(() => waiting(warren))
+    .toMatchObject({ note: expect.stringMatching(/ACCESS_REFUSED/), remedy: expect.stringMatching(/twice/) });
+  expect(logged(warren, /^carrying/)).toHaveLength(2);
+  await b.api("PUT", "/permissions/%2F/warren", { configure: ".*", write: ".*", read: ".*" });
+  expect(await cli(warren, "drain", "a", "--move")).toMatchObject({ code: 0 });
+  expect(await depthOn(b, "jobs")).toBe(300);
+});
+
+test("a purge that cannot stop a carry to a slow node is refused, and takes no newer message later", async () => {
+  const onA = (await open(a.url)).channel;
+  await onA.assertQueue("jobs");
+  await fill(onA, "jobs", 10_000);
+  const warren = await startBehindRelays([a, b], { health: { downAfter: "60s", slowAfter: "60s" } });
+  const { channel: purger } = await open(warren.url);
+  warren.to.b.amqp.delay(50);
+  await drainWithMove(warren);
+  await until(async () => (await depthOn(b, "jobs")) > 0, { intervalMs: 5 });
+  warren.to.b.cut();
+  const [overApi] = await Promise.all([
+    warren.api("DELETE", "/queues/%2F/jobs/contents"),
+    expect(purger.purgeQueue("jobs")).rejects.toThrow(/406.*was not purged/),
+  ]);
+  expect(overApi.status).toBe(503);
+  warren.to.b.delay(0);
+  warren.to.b.heal();
+  await fill((await open(warren.url)).channel, "jobs", 100);
+  await warren.untilState("a", "drained");
+  expect(await depthOn(b, "jobs")).toBe(10_100);
+});
+
+test("a carry stops while the new node is fenced, and goes on afterwards with no duplicate", async () => {
+  const onA = (await open(a.url)).channel;
+  await onA.assertQueue("jobs");
+  await fill(onA, "jobs", 20_000);
+  const warren = await startBehindRelays([a, b], { health: { downAfter: "60s", slowAfter: "500ms" } });
+  await allUp(warren);
+  warren.to.b.amqp.delay(20);
+  await fetch(`${warren.adminUrl}/api/nodes/a/drain?move=true&vhost=%2F`, { method: "POST" });
+  await until(async () => (await depthOn(b, "jobs")) > 0, { intervalMs: 5 });
+  warren.to.b.delay(1000);
+  await (await open(warren.url)).channel.assertQueue("missed");
+  await warren.untilState("b", "syncing");
+  await until(async () => (await onA.checkQueue("jobs")).consumerCount === 0);
+  expect(await depthOn(a, "jobs")).toBeGreaterThan(0);
+  warren.to.b.delay(0);
+  expect(await cli(warren, "drain", "a", "--vhost", "/")).toMatchObject({ code: 0 });
+  expect(await depthOn(b, "jobs")).toBe(20_000);
 });
 
 test("status, promote and adopt say what they do and why they will not", async () => {

@@ -215,6 +215,52 @@ test.each(["AMQP", "managementListen"])(
   },
 );
 
+test("copies of one publish that were carried and then dead-lettered into one queue are all redelivered", async () => {
+  const { vhost, from, setup } = await newVhost();
+  const into = (queue: string) => ({ deadLetterExchange: "", deadLetterRoutingKey: queue });
+  await setup.assertQueue("last");
+  await setup.assertQueue("joined", into("last"));
+  for (const queue of ["left", "right"]) {
+    await setup.assertQueue(queue, { ...into("joined"), maxLength: 0 });
+    await setup.bindQueue(queue, "amq.fanout", "");
+  }
+  for (const number of range(0, 20)) setup.publish("amq.fanout", "", Buffer.from(String(number)));
+  const holds = (queue: string) => until(async () => (await setup.checkQueue(queue)).messageCount === 40);
+  await holds("joined");
+  expect(await cli(first, "drain", "a", "--vhost", vhost, "--move")).toMatchObject(done);
+  const onB = await open(`${b.url}/${vhost}`);
+  for (const _ of range(0, 40)) {
+    const message = await onB.channel.get("joined");
+    expect(message && message.properties.clusterId).toBeUndefined();
+    onB.channel.reject(message as never, false);
+  }
+  await holds("last");
+  for (const _ of range(0, 40)) await onB.channel.get("last");
+  await onB.connection.close();
+  const { channel } = await open(from);
+  let count = 0;
+  await channel.prefetch(1);
+  await channel.consume("last", (message) => (count++, channel.ack(message!)));
+  await expect.poll(() => count).toBe(40);
+});
+
+test("a mover that is frozen in mid-carry loses nothing, and an event says that order may be lost", async () => {
+  const { vhost, into, from, setup, drainOf } = await newVhost();
+  await setup.assertQueue("idle");
+  const idle = await (await Sequence.open(into, { routingKey: "idle" })).send(20_000);
+  const onB = (await open(`${b.url}/${vhost}`)).channel;
+  await command(first, `a/drain?vhost=${vhost}&move=true`);
+  await until(async () => (await onB.checkQueue("idle")).messageCount > 0, { intervalMs: 5 });
+  first.child.signal("SIGSTOP");
+  await until(() => second.logs.some(({ msg }) => /^order may be lost: a proxy went away/.test(msg))).finally(
+    () => first.child.signal("SIGCONT"),
+  );
+  await until(async () => (await drainOf(second, "a"))?.drained);
+  await idle.consume(from, "idle", { prefetch: 500 });
+  expect(await idle.finish()).toMatchObject({ lost: 0, errors: [] });
+  for (const { logs } of [first, second]) logs.splice(0);
+});
+
 test("a drain that cannot be is refused with the reason", async () => {
   const { vhost } = await newVhost();
   const refusal = async (path: string) => (await (await command(first, path)).json()).error;

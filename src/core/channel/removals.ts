@@ -25,7 +25,19 @@ type Removal = Method<"queue.purge" | "queue.delete">;
 
 export function* purgeQueue(channel: Channel, method: Method<"queue.purge">): Task<Method> {
   const resolved = { ...method, queue: queueNamed(channel, method), nowait: false };
-  return { name: "queue.purge-ok", messageCount: yield* remove(channel, resolved, resolved) };
+  const { hub, client } = channel;
+  let answer: { refusal: string | undefined } | undefined;
+  const end = hub.host.beginPurge?.(client.vhost, resolved.queue, (refusal) => {
+    answer = { refusal };
+    client.links.wake();
+  });
+  try {
+    if (end) while (!answer) yield;
+    if (answer?.refusal) refuse("PRECONDITION_FAILED", fromText(answer.refusal), idOf(method.name));
+    return { name: "queue.purge-ok", messageCount: yield* remove(channel, resolved, resolved) };
+  } finally {
+    end?.();
+  }
 }
 
 export function* deleteQueue(channel: Channel, method: Method<"queue.delete">): Task<Method> {

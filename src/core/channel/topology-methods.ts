@@ -74,7 +74,7 @@ export function* change(
       wake();
     };
     const made = { vhost: client.vhost, method: onOthers, life, home: takers[0]!, takers };
-    if (hub.host.changed({ ...made, isRepeat: calls !== first }, done)) break;
+    if (hub.host.changed(made, done)) break;
     while (stands === undefined) yield;
   } while (!stands);
   yield* hub.streams.share(client.vhost, method, wake);

@@ -3,7 +3,7 @@
 import { EMPTY, encodeMethod, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { Fifo } from "../../support/fifo.ts";
-import { type ByteChannel, CHANNEL } from "../rabbit/byte-channel.ts";
+import { type ByteChannel, CHANNEL, type Command } from "../rabbit/byte-channel.ts";
 
 /** Shared among the queues. It bounds what a failure in mid-move can duplicate. */
 export const PREFETCH = 2000;
@@ -16,7 +16,19 @@ export interface CarriedQueue {
   readonly exchange: string;
   /** It is read with basic.get, because the end of a consumer would delete it with what is left in it. */
   readonly polled: boolean;
-  refused: boolean;
+  readonly deliveryLimit: number;
+  mayExpire: boolean;
+  /** How many were ready at the start. */
+  found: number;
+  fetched: number;
+  confirmed: number;
+  /** Why no more of it is carried. A refusal has a remedy, and an error has none. */
+  stop?: { readonly why: string; readonly remedy?: string | undefined };
+}
+
+export interface Fetched {
+  readonly queue: CarriedQueue;
+  readonly delivery: Command<"basic.deliver">;
 }
 
 export type Counts = Method<"queue.declare-ok">;
@@ -53,7 +65,8 @@ export class CarryFrom {
       "basic.qos-ok",
     );
     this.#queues.forEach((queue, index) => {
-      if (queue.polled) return;
+      this.count(queue, ({ messageCount }) => (queue.found = messageCount));
+      if (queue.polled || queue.stop) return;
       const flags = { noLocal: false, noAck: false, exclusive: false, nowait: false };
       this.#channel.send({
         name: "basic.consume",
@@ -87,9 +100,9 @@ export class CarryFrom {
     this.#channel.send({ name: "basic.cancel", consumerTag, nowait: false });
   }
 
-  ack(tags: readonly number[], multiple: boolean): void {
-    const acks = (multiple ? tags.slice(-1) : tags).map((deliveryTag) =>
-      encodeMethod(CHANNEL, { name: "basic.ack", deliveryTag, multiple }),
+  ack(messages: readonly Fetched[], multiple: boolean): void {
+    const acks = (multiple ? messages.slice(-1) : messages).map(({ delivery }) =>
+      encodeMethod(CHANNEL, { name: "basic.ack", deliveryTag: delivery.method.deliveryTag, multiple }),
     );
     this.#channel.write(Buffer.concat(acks));
   }

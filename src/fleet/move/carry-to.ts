@@ -1,91 +1,82 @@
-/** The new node's end of a carry: it publishes the messages, and says which of them the node has taken. */
+/** The receiving end of a carry: it publishes the messages, and says which of them the node has taken. */
 
 import { EMPTY, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
-import { UserError } from "../../support/errors.ts";
+import { NORMAL_CLOSE } from "../../amqp/refusal.ts";
+import { messageOf } from "../../support/errors.ts";
 import { Fifo } from "../../support/fifo.ts";
 import { MiB } from "../../support/units.ts";
-import { type ByteChannel, ChannelClosed, type Command } from "../rabbit/byte-channel.ts";
+import { type ByteChannel, ChannelClosed } from "../rabbit/byte-channel.ts";
 import { shellWord } from "../rabbit/connect.ts";
-import type { CarriedQueue } from "./carry-from.ts";
-import { republished } from "./republish.ts";
+import type { CarriedQueue, Fetched } from "./carry-from.ts";
+import type { CarrySignal } from "./carry-signal.ts";
+import { bodyBytes, hasUserId, republished } from "./republish.ts";
 
 const UNCONFIRMED_BYTES = 4 * MiB;
 
-/** The new node will not take one queue's messages. */
-export class CarryRefused extends UserError {
-  readonly queue: string;
-  readonly remedy: string;
-
-  constructor(queue: string, why: string, remedy: string) {
-    super(why);
-    this.queue = queue;
-    this.remedy = remedy;
-  }
-}
-
 export interface CarryOwner {
-  /** The login on the new node. */
-  readonly username: string;
-  /** The id of the old node. */
+  /** The id of the node that the messages came from. */
   readonly from: string;
-  /** The old node's delivery tags, in order. */
-  confirmed(tags: readonly number[]): void;
-  refused(queue: CarriedQueue, refusal: CarryRefused): void;
-  changed(): void;
+  readonly signal: CarrySignal;
+  /** In the order of sending. */
+  confirmed(messages: readonly Fetched[]): void;
+  /** The node has not taken it, or not surely. */
+  declined(message: Fetched): void;
+  /** None of the queue's messages is sent from now on. Without a remedy, it is an error and no refusal. */
+  stopped(queue: CarriedQueue, why: string, remedy?: string): void;
 }
 
 interface Sent {
-  readonly queue: CarriedQueue;
-  readonly deliveryTag: number;
+  readonly message: Fetched;
   readonly sequence: number;
-  readonly sizeBytes: number;
-  outcome?: "confirmed" | "refused";
+  isTaken?: boolean;
 }
 
 export class CarryTo {
-  /** How many messages it has been given. */
+  /** How many messages it has sent. */
   published = 0;
-  readonly #channel: ByteChannel;
+  hasEnded = false;
+  readonly channel: ByteChannel;
   readonly #queues: readonly CarriedQueue[];
   readonly #owner: CarryOwner;
   readonly #sent = new Fifo<Sent>();
   readonly #unconfirmed = new Map<number, Sent>();
+  readonly #stopped = new Set<CarriedQueue>();
   #output: Buffer[] = [];
   #sequence = 0;
   #sentBytes = 0;
-  /** The channel is being opened again. */
-  #mending = false;
+  #largestTaken = -1;
+  #isReopening = false;
 
   constructor(channel: ByteChannel, queues: readonly CarriedQueue[], owner: CarryOwner) {
-    this.#channel = channel;
+    this.channel = channel;
     this.#queues = queues;
     this.#owner = owner;
   }
 
-  /** How many of them, from the first on, the node has confirmed or refused. */
+  /** How many of them, from the first on, the node has confirmed or declined. */
   get settled(): number {
     return this.published - this.#sent.length;
   }
 
   get isStill(): boolean {
-    return !this.#mending && this.#sent.length === 0;
+    return !this.#isReopening && this.#sent.length === 0;
   }
 
-  get hasRoom(): boolean {
-    return !this.#mending && this.#sentBytes < UNCONFIRMED_BYTES;
-  }
-
-  async prepare(): Promise<void> {
-    const channel = this.#channel;
-    for (const { name, wire } of this.#queues) {
-      await channel.call(passiveDeclare(wire), "queue.declare-ok").catch((error: unknown) => {
-        if (!(error instanceof ChannelClosed)) throw error;
-        const why = `the new node has no such queue (${error.message})`;
-        throw new CarryRefused(name, why, "declare it there, or purge it");
-      });
-    }
-    for (const { wire, exchange } of this.#queues) {
+  async open(vhost: string): Promise<void> {
+    const { channel } = this;
+    await channel.open(vhost);
+    for (const queue of this.#queues) {
+      const { wire, exchange } = queue;
+      const found = await channel.attempt(passiveDeclare(wire), "queue.declare-ok");
+      if (found instanceof ChannelClosed) {
+        this.#stop(
+          queue,
+          `the new node has no such queue (${found.message})`,
+          "declare it there, or purge it",
+        );
+        continue;
+      }
       const common = { ticket: 0, exchange, nowait: false, arguments: EMPTY };
       const flags = { passive: false, durable: false, autoDelete: true, internal: false };
       await channel.call(
@@ -95,67 +86,91 @@ export class CarryTo {
       await channel.call({ name: "queue.bind", ...common, queue: wire, routingKey: "" }, "queue.bind-ok");
     }
     await channel.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
+    void this.#listen().catch((error: unknown) => this.#lost(messageOf(error)));
   }
 
-  removeExchanges(): void {
+  /** A connection that closes does not wait for its channel. */
+  closeChannel(): void {
     for (const { exchange } of this.#queues)
-      this.#channel.send({ name: "exchange.delete", ticket: 0, exchange, ifUnused: false, nowait: true });
+      this.channel.send({ name: "exchange.delete", ticket: 0, exchange, ifUnused: false, nowait: true });
+    this.channel.send({ name: "channel.close", ...NORMAL_CLOSE });
   }
 
-  /** It goes out with the next `flush`. */
-  publish(queue: CarriedQueue, delivery: Command<"basic.deliver">): void {
-    this.#output.push(republished(delivery, queue.exchange, this.#owner.from, this.#channel.frameMax));
-    const { deliveryTag } = delivery.method;
-    const sent = { queue, deliveryTag, sequence: ++this.#sequence, sizeBytes: delivery.bytes.length };
+  /**
+   * Goes out with the next `flush`. A publish that closes the channel takes the confirms of those before it along,
+   * so one goes alone if it is of a kind that the node has not yet taken.
+   */
+  async send(message: Fetched): Promise<void> {
+    const { queue, delivery } = message;
+    const isAlone = bodyBytes(delivery.bytes) > this.#largestTaken || hasUserId(delivery.bytes);
+    const mayGo = (): boolean =>
+      isAlone ? this.isStill : !this.#isReopening && this.#sentBytes < UNCONFIRMED_BYTES;
+    if (!mayGo()) await this.#flushUntil(mayGo);
+    if (this.#stopped.has(queue)) return this.#owner.declined(message);
+    this.#output.push(republished(delivery, queue.exchange, this.#owner.from, this.channel.frameMax));
+    const sent = { message, sequence: ++this.#sequence };
     this.#sent.push(sent);
     this.#unconfirmed.set(sent.sequence, sent);
-    this.#sentBytes += sent.sizeBytes;
+    this.#sentBytes += delivery.bytes.length;
     this.published++;
+    if (isAlone) await this.#flushUntil(mayGo);
   }
 
   flush(): void {
     const output = this.#output;
     this.#output = [];
-    if (output.length > 0) this.#channel.write(output.length === 1 ? output[0]! : Buffer.concat(output));
+    if (output.length > 0) this.channel.write(output.length === 1 ? output[0]! : Buffer.concat(output));
   }
 
-  /** Reads the node until the channel is closed. */
-  async listen(): Promise<void> {
-    for (; ; this.#owner.changed()) {
+  #flushUntil(test: () => boolean): Promise<boolean> {
+    this.flush();
+    return this.#owner.signal.until(test);
+  }
+
+  async #listen(): Promise<void> {
+    for (; !this.hasEnded; this.#owner.signal.changed()) {
       try {
-        for (const { method } of await this.#channel.batch()) {
-          if (method.name === "channel.close-ok") return;
-          if (method.name === "basic.return") this.#returned(method);
+        for (const { method } of await this.channel.batch()) {
+          if (method.name === "channel.close-ok") this.hasEnded = true;
+          else if (method.name === "basic.return") this.#returned(method);
           else if (method.name === "basic.ack" || method.name === "basic.nack") this.#answered(method);
         }
         this.#settle();
       } catch (error) {
         // Only a publish that went alone is known to be the one that was refused.
         if (!(error instanceof ChannelClosed) || this.#unconfirmed.size !== 1) throw error;
-        await this.#mend(error);
+        await this.#reopen(error);
       }
     }
   }
 
-  async #mend({ message }: ChannelClosed): Promise<void> {
-    const { queue, sequence } = [...this.#unconfirmed.values()][0]!;
+  async #reopen({ message }: ChannelClosed): Promise<void> {
     const remedy = /user_id property/.test(message)
-      ? `run rabbitmqctl set_user_tags ${shellWord(this.#owner.username)} administrator impersonator on the new node`
+      ? `run rabbitmqctl set_user_tags ${shellWord(this.channel.username)} administrator impersonator on the new node`
       : "let the new node take it, or consume it";
-    this.#refuse(queue, message, remedy);
-    this.#mending = true;
-    this.#answered({ name: "basic.nack", deliveryTag: sequence, multiple: false, requeue: false });
+    for (const sent of this.#unconfirmed.values()) this.#stop(sent.message.queue, message, remedy);
+    this.#isReopening = true;
+    this.#unconfirmed.clear();
     this.#settle();
-    await this.#channel.openChannel();
-    await this.#channel.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
-    [this.#sequence, this.#mending] = [0, false];
+    await this.channel.openChannel();
+    await this.channel.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
+    [this.#sequence, this.#isReopening] = [0, false];
+  }
+
+  #lost(why: string): void {
+    for (const queue of this.#queues) this.#stop(queue, why);
+    this.channel.destroy(why);
+    this.#unconfirmed.clear();
+    this.#settle();
+    [this.hasEnded, this.#isReopening] = [true, false];
+    this.#owner.signal.changed();
   }
 
   /** A return does not say which publish it is for, so none of its queue's that are still open may be acked. */
   #returned(method: Method<"basic.return">): void {
     const queue = this.#queues.find(({ exchange }) => exchange === method.exchange)!;
-    for (const sent of this.#unconfirmed.values()) if (sent.queue === queue) sent.outcome = "refused";
-    this.#refuse(queue, "the queue was deleted on the new node", "declare it again, or purge it");
+    for (const sent of this.#unconfirmed.values()) if (sent.message.queue === queue) sent.isTaken = false;
+    this.#stop(queue, "the queue was deleted on the new node", "declare it again, or purge it");
   }
 
   #answered({ name, deliveryTag, multiple }: Method<"basic.ack" | "basic.nack">): void {
@@ -163,27 +178,31 @@ export class CarryTo {
       if (sequence > deliveryTag) break;
       const sent = this.#unconfirmed.get(sequence)!;
       this.#unconfirmed.delete(sequence);
-      sent.outcome ??= name === "basic.ack" ? "confirmed" : "refused";
+      sent.isTaken ??= name === "basic.ack";
       if (name === "basic.nack")
-        this.#refuse(sent.queue, "the new node's queue is full, or refuses publishes", "make room there");
+        this.#stop(
+          sent.message.queue,
+          "the new node's queue is full, or refuses publishes",
+          "make room there",
+        );
     }
   }
 
   #settle(): void {
-    const tags: number[] = [];
-    for (
-      let sent = this.#sent.peek();
-      sent && !this.#unconfirmed.has(sent.sequence);
-      sent = this.#sent.peek()
-    ) {
-      this.#sent.shift();
-      this.#sentBytes -= sent.sizeBytes;
-      if (sent.outcome === "confirmed") tags.push(sent.deliveryTag);
+    const taken: Fetched[] = [];
+    while (this.#sent.length > 0 && !this.#unconfirmed.has(this.#sent.peek()!.sequence)) {
+      const { message, isTaken } = this.#sent.shift()!;
+      this.#sentBytes -= message.delivery.bytes.length;
+      if (isTaken) {
+        taken.push(message);
+        this.#largestTaken = Math.max(this.#largestTaken, bodyBytes(message.delivery.bytes));
+      } else this.#owner.declined(message);
     }
-    if (tags.length > 0) this.#owner.confirmed(tags);
+    if (taken.length > 0) this.#owner.confirmed(taken);
   }
 
-  #refuse(queue: CarriedQueue, why: string, remedy: string): void {
-    this.#owner.refused(queue, new CarryRefused(queue.name, why, remedy));
+  #stop(queue: CarriedQueue, why: string, remedy?: string): void {
+    if (!this.#stopped.has(queue)) this.#owner.stopped(queue, why, remedy);
+    this.#stopped.add(queue);
   }
 }

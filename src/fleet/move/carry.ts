@@ -4,20 +4,21 @@ import { isSureCount } from "../../amqp/passive.ts";
 import { NORMAL_CLOSE } from "../../amqp/refusal.ts";
 import { fromText } from "../../amqp/text.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
-import { MiB } from "../../support/units.ts";
 import { MOVE_EXCHANGE_PREFIX } from "../own.ts";
 import type { ByteChannel, Command } from "../rabbit/byte-channel.ts";
 import { hashId } from "../record/member.ts";
-import { type CarriedQueue, CarryFrom, type Counts, PREFETCH } from "./carry-from.ts";
-import { CarrySignal, SILENCE_MS } from "./carry-signal.ts";
-import { type CarryRefused, CarryTo } from "./carry-to.ts";
-import { hasUserId } from "./republish.ts";
-import type { Clock } from "./site.ts";
+import { type CarriedQueue, CarryFrom, type Counts, type Fetched, PREFETCH } from "./carry-from.ts";
+import { CarrySignal } from "./carry-signal.ts";
+import { type CarryOwner, CarryTo } from "./carry-to.ts";
+import { deliveryCount, hasExpiration } from "./republish.ts";
+import type { Site } from "./site.ts";
 
 const GETS_AT_ONCE = 200;
 const COUNT_EVERY_MS = { near: 5, far: 50 };
 /** Spent in full only if a client consumes the queue too. */
 const ACKS_MS = 2000;
+const SILENCE_MS = 30_000;
+const WATCH_MS = 1000;
 
 export interface Load {
   readonly from: string;
@@ -26,118 +27,147 @@ export interface Load {
   readonly queues: readonly string[];
 }
 
-export interface Ends {
-  readonly from: ByteChannel;
-  readonly to: ByteChannel;
-  /** The login on the node that takes the messages. */
-  readonly username: string;
-  /** Whether the queue would be deleted with its last consumer. */
-  isAutoDelete(queue: string): boolean;
-  moved(count: number): void;
-  closed(): void;
-}
-
 export class Carrier {
   readonly load: Load;
-  readonly #ends: Ends;
-  readonly #clock: Clock;
-  readonly #queues: readonly CarriedQueue[];
+  readonly queues: readonly CarriedQueue[];
+  readonly #site: Site;
   readonly #signal: CarrySignal;
+  readonly #source: ByteChannel;
   readonly #from: CarryFrom;
   readonly #to: CarryTo;
+  /** Publishes the `#spent` to the queues that they came from. */
+  #back: CarryTo | undefined;
+  /** Declined messages that their queue would drop if they were requeued. */
+  readonly #spent: Fetched[] = [];
   #opened: Promise<void> | undefined;
   #closed: Promise<void> | undefined;
-  #loopsEnded = 0;
-  #refusal: CarryRefused | undefined;
+  /** Undefined once it has closed. */
+  #closeByMs: number | undefined = Infinity;
+  #hasEnded = false;
+  #hasDeclined = false;
 
-  constructor(load: Load, ends: Ends, clock: Clock) {
+  constructor(load: Load, site: Site, moved: (count: number) => void) {
     this.load = load;
-    this.#ends = ends;
-    this.#clock = clock;
-    // A move that is taken up again finds the exchange that was left, and removes it.
-    this.#queues = load.queues.map((name) => ({
-      name,
-      wire: fromText(name),
-      exchange: MOVE_EXCHANGE_PREFIX + hashId(`${load.from} ${name}`),
-      polled: ends.isAutoDelete(name),
-      refused: false,
-    }));
-    // What a node under an alarm has not read, it takes later. Giving up on it would carry that twice.
-    this.#signal = new CarrySignal(clock, () => ends.to.blocked);
-    this.#from = new CarryFrom(ends.from, this.#queues);
-    this.#to = new CarryTo(ends.to, this.#queues, {
-      username: ends.username,
-      from: load.from,
-      confirmed: (tags) => {
-        // After a refusal, one ack for many would also cover messages that were not carried.
-        this.#from.ack(tags, !this.#refusal);
-        ends.moved(tags.length);
+    this.#site = site;
+    this.queues = load.queues.map((name) => {
+      const queue = site.queue({ vhost: load.vhost, name });
+      return {
+        name,
+        wire: fromText(name),
+        // A move that is taken up again finds the exchange that was left, and removes it.
+        exchange: MOVE_EXCHANGE_PREFIX + hashId(`${load.from} ${name}`),
+        polled: queue?.autoDelete ?? true,
+        deliveryLimit: queue?.deliveryLimit ?? Infinity,
+        mayExpire: queue?.ttlMs !== Infinity,
+        found: 0,
+        fetched: 0,
+        confirmed: 0,
+      };
+    });
+    this.#signal = new CarrySignal(site);
+    this.#source = site.connect(load.from);
+    this.#from = new CarryFrom(this.#source, this.queues);
+    this.#to = this.#publisher(load.to, {
+      confirmed: (messages) => {
+        // One ack for many would also cover those that were declined.
+        this.#from.ack(messages, !this.#hasDeclined);
+        for (const { queue } of messages) queue.confirmed++;
+        moved(messages.length);
       },
-      refused: (queue, refusal) => {
-        this.#refusal ??= refusal;
-        queue.refused = true;
+      declined: (message) => {
+        this.#hasDeclined = true;
+        if (deliveryCount(message.delivery.bytes) >= message.queue.deliveryLimit) this.#spent.push(message);
+      },
+      stopped: (queue, why, remedy) => {
+        queue.stop ??= { why, remedy };
         this.#from.cancel(queue);
       },
-      changed: () => this.#signal.changed(),
     });
+  }
+
+  #publisher(node: string, owner: Omit<CarryOwner, "from" | "signal">): CarryTo {
+    const { from } = this.load;
+    return new CarryTo(this.#site.connect(node), this.queues, { ...owner, from, signal: this.#signal });
+  }
+
+  /** It carries no more, or not all of its queues. */
+  get isStopped(): boolean {
+    return this.#closed !== undefined || this.queues.some(({ stop }) => stop);
   }
 
   /**
    * Resolves to true once the old node has had at most `most` messages ready, and the new one has confirmed all
-   * before those. Carrying goes on after that, until `close`.
+   * before those; to false if it is late or stopped first. Carrying goes on after that, until `close`.
    */
   async catchUp(most: number, isLate: () => boolean): Promise<boolean> {
-    await (this.#opened ??= this.#open());
-    for (;;) {
-      const counts = await this.#count(isLate);
-      if (!counts) return false;
-      const ready = counts.reduce((sum, count) => sum + count, 0);
-      if (ready <= most) break;
-      const polled = this.#queues.filter((queue, index) => queue.polled && counts[index]! > 0);
-      for (const queue of polled)
-        this.#from.get(queue, Math.min(counts[this.#queues.indexOf(queue)]!, GETS_AT_ONCE));
-      if (polled.length === 0)
-        await this.#clock.sleep(ready > PREFETCH ? COUNT_EVERY_MS.far : COUNT_EVERY_MS.near);
+    const isOver = (): boolean => this.isStopped || isLate();
+    try {
+      if (!isOver()) await (this.#opened ??= this.#open());
+      for (;;) {
+        const counts = await this.#count(isOver);
+        if (!counts) return false;
+        const ready = counts.reduce((sum, count) => sum + count, 0);
+        if (ready <= most) break;
+        const polled = this.queues.filter((queue, index) => queue.polled && counts[index]! > 0);
+        for (const queue of polled)
+          this.#from.get(queue, Math.min(counts[this.queues.indexOf(queue)]!, GETS_AT_ONCE));
+        if (polled.length === 0)
+          await this.#site.sleep(ready > PREFETCH ? COUNT_EVERY_MS.far : COUNT_EVERY_MS.near);
+      }
+      // A queue's last deliveries can come behind the count that no longer includes them, but not behind the next.
+      if (!(await this.#count(isOver))) return false;
+      const { published } = this.#to;
+      return (await this.#signal.until(() => this.#to.settled >= published, isOver)) && !this.isStopped;
+    } catch (error) {
+      return this.#failed(error);
     }
-    // A queue's last deliveries can come behind the count that no longer includes them, but not behind the next.
-    if (!(await this.#count(isLate))) return false;
-    const { published } = this.#to;
-    const done = await this.#signal.until(() => this.#to.settled >= published || !!this.#refusal, isLate);
-    if (this.#refusal) throw this.#refusal;
-    return done;
-  }
-
-  /** Resolves once all that has been fetched so far lies in a queue again, or carrying has failed. */
-  async landed(): Promise<void> {
-    const isClosing = (): boolean => this.#closed !== undefined;
-    if (!isClosing()) await this.catchUp(Infinity, isClosing).catch(() => {});
-    await this.#closed;
   }
 
   /** Carries what has been fetched, so that nothing goes back to its queue out of order or twice. */
   close(): Promise<void> {
-    return (this.#closed ??= this.#close().finally(() => this.#ends.closed()));
+    return (this.#closed ??= this.#close());
   }
 
   async #close(): Promise<void> {
-    const { from, to } = this.#ends;
-    const deadlineMs = this.#clock.nowMs() + SILENCE_MS;
-    const isLate = (): boolean => this.#clock.nowMs() > deadlineMs;
+    const signal = this.#signal;
+    this.#closeByMs = this.#site.nowMs() + SILENCE_MS;
+    const ends = (): CarryTo[] => (this.#back ? [this.#to, this.#back] : [this.#to]);
+    const channels = (): ByteChannel[] => [this.#source, ...ends().map(({ channel }) => channel)];
     try {
+      if (!this.#opened) return;
       await this.#opened;
-      for (const queue of this.#queues) this.#from.cancel(queue);
-      if (await this.#signal.until(() => this.#from.isStill && this.#to.isStill, isLate)) {
-        await this.#letAcksLand();
-        this.#to.removeExchanges();
-        // A connection that closes does not wait for its channel.
-        for (const channel of [from, to]) channel.send({ name: "channel.close", ...NORMAL_CLOSE });
-        await this.#signal.until(() => this.#loopsEnded === 2, isLate);
-      }
+      for (const queue of this.queues) this.#from.cancel(queue);
+      await signal.until(() => this.#from.isStill && this.#to.isStill);
+      await this.#putBack();
+      await signal.until(() => this.#back?.isStill ?? true);
+      await this.#letAcksLand();
+      for (const end of ends()) end.closeChannel();
+      this.#source.send({ name: "channel.close", ...NORMAL_CLOSE });
+      await signal.until(() => this.#hasEnded && ends().every(({ hasEnded }) => hasEnded));
+      await Promise.all(channels().map((channel) => channel.close()));
     } catch (error) {
-      if (!(error instanceof UserError)) throw error;
+      this.#failed(error);
     } finally {
-      if (this.#loopsEnded === 2) await Promise.all([from.close(), to.close()]);
-      else for (const channel of [from, to]) channel.destroy("the move has ended");
+      this.#closeByMs = undefined;
+      for (const channel of channels()) channel.destroy("the move has ended");
+    }
+  }
+
+  #failed(error: unknown): false {
+    if (!(error instanceof UserError)) throw error;
+    for (const queue of this.queues) queue.stop ??= { why: error.message };
+    return false;
+  }
+
+  /** Gives up on the end that does not answer. What a node under an alarm has not read, it takes later. */
+  async #watch(): Promise<void> {
+    const [site, signal, to] = [this.#site, this.#signal, this.#to];
+    const why = `no answer in ${SILENCE_MS / 1000} s`;
+    for (; this.#closeByMs !== undefined; await site.sleep(WATCH_MS)) {
+      if (to.channel.blocked && !to.hasEnded) signal.changedAtMs = site.nowMs();
+      const isSilent = site.nowMs() - signal.changedAtMs > SILENCE_MS;
+      if (!to.isStill && (isSilent || site.nowMs() > this.#closeByMs)) to.channel.destroy(why);
+      else if (isSilent) signal.fail(why);
     }
   }
 
@@ -146,84 +176,73 @@ export class Carrier {
    * cancelled consumer until it has them all.
    */
   async #letAcksLand(): Promise<void> {
-    const deadlineMs = this.#clock.nowMs() + ACKS_MS;
-    const isLate = (): boolean => this.#clock.nowMs() > deadlineMs;
-    for (const queue of this.#queues.filter(({ refused }) => !refused)) {
+    const site = this.#site;
+    const deadlineMs = site.nowMs() + ACKS_MS;
+    const isLate = (): boolean => site.nowMs() > deadlineMs;
+    for (const queue of this.queues.filter(({ fetched }) => fetched > 0)) {
       while (!isLate()) {
-        const askedAtMs = this.#clock.nowMs();
+        const askedAtMs = site.nowMs();
         let counts: Counts | undefined;
         this.#from.count(queue, (answer) => (counts = answer));
         await this.#signal.until(() => counts !== undefined, isLate);
-        if (counts?.consumerCount === 0 && isSureCount(counts, this.#clock.nowMs() - askedAtMs)) break;
-        await this.#clock.sleep(COUNT_EVERY_MS.far);
+        if (counts?.consumerCount === 0 && isSureCount(counts, site.nowMs() - askedAtMs)) break;
+        await site.sleep(COUNT_EVERY_MS.far);
       }
     }
   }
 
   async #open(): Promise<void> {
-    const { from, to } = this.#ends;
-    try {
-      await Promise.all([from.open(this.load.vhost), to.open(this.load.vhost)]);
-      await this.#to.prepare();
-      await this.#from.start();
-    } catch (error) {
-      throw error instanceof UserError ? error : new UserError(`cannot carry messages: ${messageOf(error)}`);
-    }
-    for (const loop of [this.#fetch(), this.#to.listen()]) {
-      void loop.then(
-        () => (this.#loopsEnded++, this.#signal.changed()),
-        (error: unknown) => this.#signal.fail(messageOf(error)),
-      );
-    }
+    const { vhost } = this.load;
+    await Promise.all([this.#source.open(vhost), this.#to.open(vhost)]);
+    await this.#from.start();
+    void this.#fetch().catch((error: unknown) => this.#signal.fail(messageOf(error)));
     this.#signal.changed();
-    await this.#signal.until(
-      () => !this.#from.isStarting,
-      () => false,
-    );
+    void this.#watch();
+    await this.#signal.until(() => !this.#from.isStarting);
   }
 
   /** What each queue has ready. Undefined if it is late. */
   async #count(isLate: () => boolean): Promise<number[] | undefined> {
-    for (;;) {
+    while (!isLate()) {
       const all: Counts[] = [];
-      for (const queue of this.#queues) this.#from.count(queue, (counts) => all.push(counts));
-      await this.#signal.until(() => all.length === this.#queues.length || !!this.#refusal, isLate);
-      if (this.#refusal) throw this.#refusal;
-      if (all.length < this.#queues.length || isLate()) return undefined;
+      for (const queue of this.queues) this.#from.count(queue, (counts) => all.push(counts));
+      if (!(await this.#signal.until(() => all.length === this.queues.length, isLate)) || isLate()) break;
       // A quorum queue that is slow to answer reads as empty, and as having no consumer though it has this one.
       const isTrue = (queue: CarriedQueue, index: number): boolean =>
         !this.#from.consumes(queue) || all[index]!.consumerCount > 0;
-      if (this.#queues.every(isTrue)) return all.map(({ messageCount }) => messageCount);
-      await this.#clock.sleep(COUNT_EVERY_MS.near);
+      if (this.queues.every(isTrue)) return all.map(({ messageCount }) => messageCount);
+      await this.#site.sleep(COUNT_EVERY_MS.near);
     }
+    return undefined;
   }
 
   /** Reads the old node, and only as fast as the new one confirms. */
   async #fetch(): Promise<void> {
-    const [from, to] = [this.#from, this.#to];
-    for (; ; this.#signal.changed()) {
-      for (const command of await this.#ends.from.batch()) {
+    for (; !this.#hasEnded; this.#signal.changed()) {
+      for (const command of await this.#source.batch()) {
         const { method, bytes } = command;
-        if (method.name === "channel.close-ok") return;
-        if (method.name !== "basic.deliver" && method.name !== "basic.get-ok") {
-          from.heard(method);
-          continue;
+        if (method.name === "channel.close-ok") this.#hasEnded = true;
+        else if (method.name === "basic.deliver" || method.name === "basic.get-ok") {
+          const queue = this.#from.queueOf(method);
+          queue.fetched++;
+          queue.mayExpire ||= hasExpiration(bytes);
+          await this.#to.send({ queue, delivery: command as Command<"basic.deliver"> });
+          if (this.#spent.length > 0) await this.#putBack();
         }
-        const queue = from.queueOf(method);
-        // A publish that closes the channel takes the confirms of those before it along, which would duplicate them.
-        const alone = bytes.length > MiB || hasUserId(bytes);
-        const mayGo = (): boolean => (alone ? to.isStill : to.hasRoom);
-        if (!mayGo()) await this.#flushUntil(mayGo);
-        if (!queue.refused) to.publish(queue, command as Command<"basic.deliver">);
-        from.heard(method);
-        if (alone) await this.#flushUntil(mayGo);
+        this.#from.heard(method);
       }
-      to.flush();
+      this.#to.flush();
     }
   }
 
-  #flushUntil(test: () => boolean): Promise<boolean> {
-    this.#to.flush();
-    return this.#signal.until(test);
+  /** They lose their place in the queue, and begin their count again. */
+  async #putBack(): Promise<void> {
+    if (this.#spent.length > 0 && !this.#back) {
+      const confirmed = (messages: readonly Fetched[]): void => this.#from.ack(messages, false);
+      this.#back = this.#publisher(this.load.from, { confirmed, declined: () => {}, stopped: () => {} });
+      await this.#back.open(this.load.vhost);
+    }
+    for (const message of this.#spent.splice(0)) await this.#back!.send(message);
+    this.#back?.flush();
   }
 }

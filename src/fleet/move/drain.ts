@@ -14,10 +14,10 @@ import { POLL_MS } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import type { Groups } from "./groups.ts";
-import { gateOf } from "./layout.ts";
+import { failureOf, gateOf, lossIn } from "./layout.ts";
 import type { Moves } from "./moves.ts";
 import type { Note } from "./report.ts";
-import { keyOf } from "./site.ts";
+import { describeQueue, keyOf } from "./site.ts";
 import { SHORT_TTL_MS } from "./transfer.ts";
 import type { Wanted } from "./wanted.ts";
 
@@ -130,7 +130,9 @@ export class Drainer {
       const isGated = this.#moves.layout.vhosts.some(
         ({ name, gates }) => isIn(name) && gates.some(({ first }) => first === node),
       );
-      const isEmpty = holding.length === 0 && settled.includes(vhost) && isHandedOver(vhost) && !isGated;
+      const loss = lossIn(this.#moves.layout, vhost);
+      const isEmpty =
+        holding.length === 0 && !loss && settled.includes(vhost) && isHandedOver(vhost) && !isGated;
       const watch = this.#watches.get(vhost)!;
       watch.emptySinceMs = isEmpty ? (watch.emptySinceMs ?? beganMs) : undefined;
       const progress: DrainProgress = {
@@ -140,6 +142,10 @@ export class Drainer {
         moved,
         queues,
         ...(report.problem !== undefined && !isEmpty && { problem: report.problem }),
+        ...(loss && {
+          missing: loss.missing,
+          problem: `${describeQueue(loss)} was ${loss.note}: ${loss.remedy}`,
+        }),
       };
       if (vhost !== undefined && progress.drained && !contact.drains.get(vhost)?.drained)
         this.#roster.journal.note(
@@ -153,8 +159,14 @@ export class Drainer {
 
   /** The fullest, and first those that an operator must act on. */
   async #explain(holding: readonly QueueDepth[]): Promise<WaitingQueue[]> {
-    const { site, report, sharing } = this.#moves;
-    const isStuck = (queue: QueueDepth): boolean => report.notes.get(keyOf(queue))?.remedy !== undefined;
+    const { site, report, sharing, layout } = this.#moves;
+    const carried = new Set(layout.carrying.map(keyOf));
+    const noteOn = (queue: QueueDepth): Note | undefined => {
+      if (carried.has(keyOf(queue))) return { note: "it is being carried" };
+      const { note, remedy } = failureOf(layout, queue) ?? {};
+      return note && remedy ? { note, remedy } : report.notes.get(keyOf(queue));
+    };
+    const isStuck = (queue: QueueDepth): boolean => noteOn(queue)?.remedy !== undefined;
     const shown = [...holding.filter(isStuck), ...holding.filter((queue) => !isStuck(queue))].slice(
       0,
       MAX_QUEUES_SHOWN,
@@ -167,7 +179,7 @@ export class Drainer {
     ]);
     return shown.map((queue) => ({
       ...queue,
-      ...(report.notes.get(keyOf(queue)) ?? this.#why(queue, consumed.has(keyOf(queue)), wanted, groups)),
+      ...(noteOn(queue) ?? this.#why(queue, consumed.has(keyOf(queue)), wanted, groups)),
     }));
   }
 

@@ -6,6 +6,8 @@ import { settingsOf } from "../../translation/policies.ts";
 
 /** How many rows are worked on before traffic gets the event loop back. */
 const SLICE_ROWS = 500;
+/** Of a quorum queue on RabbitMQ 4. */
+const DEFAULT_DELIVERY_LIMIT = 20;
 
 export interface GroupQueue {
   readonly name: string;
@@ -14,6 +16,8 @@ export interface GroupQueue {
   readonly limited: boolean;
   /** How long a message can wait in it. */
   readonly ttlMs: number;
+  /** How often a message can be requeued. */
+  readonly deliveryLimit: number;
   readonly autoDelete: boolean;
   readonly expires: boolean;
 }
@@ -90,11 +94,15 @@ export async function findGroups(
     const routes = routesIn(vhost);
     const policy = settingsOf(policiesIn(vhost), row.type ?? "classic", name);
     const setting = (key: string): unknown => row.arguments[`x-${key}`] ?? policy[key];
+    const limits = [row.arguments["x-delivery-limit"], policy["delivery-limit"]].flatMap((limit) =>
+      limit === undefined ? [] : [Number(limit) < 0 ? Infinity : Number(limit)],
+    );
     routes.queues.set(name, {
       name,
       stream: row.type === "stream",
       limited: ["max-length", "max-length-bytes", "max-priority"].some((key) => setting(key) !== undefined),
       ttlMs: Number(setting("message-ttl") ?? Infinity),
+      deliveryLimit: limits.length > 0 ? Math.min(...limits) : DEFAULT_DELIVERY_LIMIT,
       autoDelete: row.auto_delete === true,
       expires: setting("expires") !== undefined,
     });

@@ -3,7 +3,7 @@
 import type { Gate, Place, QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
-import type { Carrier } from "./carry.ts";
+import type { Carries, CatchUp } from "./carries.ts";
 import type { Group } from "./groups.ts";
 import { editPlaces, isPartlyListed, type Scope, withGates, withoutGates } from "./layout.ts";
 import type { Edit, Term } from "./sharing.ts";
@@ -32,7 +32,7 @@ export interface Handover {
   readonly scopes: readonly Scope[];
   /** The queues that are read from `from` until it has handed out what it has. No name means the rest of a vhost. */
   readonly queues: readonly { readonly vhost: string; readonly name?: string }[];
-  /** Those whose messages go ahead of the switch, all of one vhost. */
+  /** Those whose messages go ahead of the switch. */
   readonly carried: readonly Carried[];
   readonly change: (place: Place, vhost: string) => Place;
 }
@@ -41,9 +41,11 @@ export class Handovers {
   /** Gates that must stay, since more is still to come on their first node. */
   readonly busy = new Set<Gate>();
   readonly #site: Site;
+  readonly #carries: Carries;
 
-  constructor(site: Site) {
+  constructor(site: Site, carries: Carries) {
     this.#site = site;
+    this.#carries = carries;
   }
 
   /**
@@ -63,22 +65,13 @@ export class Handovers {
       const { gates } = await this.#shut(term, carried, to, from);
       // One that came just before holds the oldest of them, which the carried ones would overtake.
       if ((await term.heldBack(carried)).size > 0) return false;
-      const carrier = this.#site.carrier({
-        from,
-        to,
-        vhost: carried[0]!.vhost,
-        queues: carried.map(({ name }) => name),
-      });
-      try {
-        await carrier.catchUp(TAIL_MESSAGES, () => term.isOver());
+      return await this.#carries.run(term, handover, carried, async (catchUp) => {
+        await catchUp(TAIL_MESSAGES);
         const { loose } = await this.#shut(term, queues, from, to);
-        await this.#carryTail(term, handover, carrier, loose, (layout) =>
+        await this.#carryTail(term, handover, catchUp, loose, (layout) =>
           withoutGates(switched(layout), gates),
         );
-      } finally {
-        await carrier.close();
-      }
-      return true;
+      });
     } finally {
       this.busy.clear();
     }
@@ -132,7 +125,7 @@ export class Handovers {
   async #carryTail(
     term: Term,
     { from, to, carried }: Handover,
-    carrier: Carrier,
+    catchUp: CatchUp,
     loose: boolean,
     switched: Edit,
   ): Promise<void> {
@@ -142,18 +135,22 @@ export class Handovers {
         throw new UserError(`node ${site.nameOf(to)} cannot take publishes now`);
       const pauseMs = Math.min(PAUSE_MS * 2 ** Math.floor(tries / TRIES_AT_ONE_PAUSE), LONGEST_PAUSE_MS);
       const deadlineMs = site.nowMs() + pauseMs;
-      const isLate = (): boolean => term.isOver() || site.nowMs() > deadlineMs;
+      const isLate = (): boolean => site.nowMs() > deadlineMs;
       const done = await term.holding(switched, pauseMs, async () => {
-        const wait = { vhosts: [carried[0]!.vhost], nodes: [from], withinMs: pauseMs };
+        const wait = {
+          vhosts: [...new Set(carried.map(({ vhost }) => vhost))],
+          nodes: [from],
+          withinMs: pauseMs,
+        };
         const { settled } = await term.settle({ ...wait, for: "publishes" });
-        if (!settled || !(await carrier.catchUp(0, isLate))) return false;
+        if (!settled || !(await catchUp(0, isLate))) return false;
         if (loose) await term.settle({ ...wait, for: "deliveries", withinMs: PAUSE_MS / 8 });
         await term.commit(switched);
         return true;
       });
       if (done) return;
       await site.sleep(AFTER_PAUSE_MS);
-      await carrier.catchUp(TAIL_MESSAGES, () => term.isOver());
+      await catchUp(TAIL_MESSAGES);
     }
   }
 

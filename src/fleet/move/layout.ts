@@ -19,6 +19,14 @@ export interface Drain {
   readonly move: boolean;
 }
 
+export interface FailedCarry extends QueueName {
+  readonly note: string;
+  /** With one, the queue is not carried until an operator gives a command. Without, it is tried once more. */
+  readonly remedy?: string | undefined;
+  /** How many of its messages are on neither node. */
+  readonly missing?: number | undefined;
+}
+
 export interface SharedLayout extends Layout {
   /** Rises when another proxy takes over. The highest stands, and then the highest `edit`. */
   readonly term: number;
@@ -28,6 +36,9 @@ export interface SharedLayout extends Layout {
   readonly drains: readonly Drain[];
   /** Vhosts that were undrained, until their publishes are back. */
   readonly returns: readonly (Drain & { readonly vhost: string })[];
+  /** The queues that the mover may have fetched messages of. */
+  readonly carrying: readonly QueueName[];
+  readonly failed: readonly FailedCarry[];
 }
 
 /** A part of one vhost: these routes, or else all that are in no listed group. */
@@ -44,6 +55,8 @@ export const NO_LAYOUT: SharedLayout = {
   vhosts: [],
   drains: [],
   returns: [],
+  carrying: [],
+  failed: [],
 };
 
 export const queueName: z.ZodType<QueueName> = z.object({ vhost: z.string(), name: z.string() });
@@ -63,6 +76,13 @@ const drain = z.object({
   to: z.string().optional(),
   move: z.boolean(),
 });
+const failedCarry = z.object({
+  vhost: z.string(),
+  name: z.string(),
+  note: z.string(),
+  remedy: z.string().optional(),
+  missing: z.number().optional(),
+});
 const stored = z.object({
   term: z.int(),
   edit: z.int(),
@@ -78,6 +98,8 @@ const stored = z.object({
   ),
   drains: z.array(drain),
   returns: z.array(drain.extend({ vhost: z.string() })),
+  carrying: z.array(queueName).default([]),
+  failed: z.array(failedCarry).default([]),
 });
 
 export function parseLayout(value: unknown): SharedLayout | undefined {
@@ -240,6 +262,25 @@ export function withoutGates(layout: SharedLayout, gates: ReadonlySet<Gate>): Sh
   return { ...layout, vhosts };
 }
 
+export function failureOf({ failed }: SharedLayout, { vhost, name }: QueueName): FailedCarry | undefined {
+  return failed.find((each) => each.vhost === vhost && each.name === name);
+}
+
+/** In one vhost, or in all. */
+export function lossIn({ failed }: SharedLayout, vhost: string | undefined): FailedCarry | undefined {
+  return failed.find((each) => each.missing && (vhost ?? each.vhost) === each.vhost);
+}
+
+/** A queue's second error stops it as a refusal does. */
+export function withFailures(layout: SharedLayout, failures: readonly FailedCarry[]): SharedLayout {
+  const before = failures.map((failure) => failureOf(layout, failure));
+  const added = failures.map((failure, index) => {
+    const remedy = failure.remedy ?? (before[index] && "it has failed twice, so mend the cause");
+    return { ...failure, remedy: remedy && `${remedy}, then run the command again` };
+  });
+  return { ...layout, failed: [...layout.failed.filter((each) => !before.includes(each)), ...added] };
+}
+
 /** Leaves out what changes nothing, and what no longer exists. */
 export function compact(
   layout: SharedLayout,
@@ -256,5 +297,6 @@ export function compact(
     if (!differs && routes.length + vhost.gates.length === 0) return [];
     return [{ ...vhost, place: differs ? own : undefined, groups: byPlace(routes) }];
   });
-  return { ...layout, vhosts };
+  const failed = layout.failed.filter(({ vhost, name }) => exists(vhost, queueRoute(name)));
+  return { ...layout, vhosts, failed };
 }

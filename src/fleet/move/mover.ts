@@ -10,6 +10,7 @@ import {
   editPlaces,
   gateOf,
   isPartlyListed,
+  lossIn,
   placeOf,
   placesIn,
   samePlace,
@@ -18,7 +19,7 @@ import {
 } from "./layout.ts";
 import type { Edit, Term } from "./sharing.ts";
 import type { Site } from "./site.ts";
-import { Sweeper } from "./sweep.ts";
+import type { Sweeper } from "./sweep.ts";
 import type { Transfer, Transfers } from "./transfer.ts";
 import type { Step, Wanted } from "./wanted.ts";
 
@@ -37,11 +38,11 @@ export class Mover {
   /** What the last turn that could do nothing began with, and when to try that again. */
   #idle: { state: string; restMs: number; untilMs: number } | undefined;
 
-  constructor(site: Site, handovers: Handovers, transfers: Transfers, balancer: Balancer) {
+  constructor(site: Site, handovers: Handovers, transfers: Transfers, sweeper: Sweeper, balancer: Balancer) {
     this.#site = site;
     this.#handovers = handovers;
     this.#transfers = transfers;
-    this.#sweeper = new Sweeper(site, transfers);
+    this.#sweeper = sweeper;
     this.#balancer = balancer;
   }
 
@@ -132,7 +133,7 @@ export class Mover {
     const before = term.layout();
     let isBusy = transfers.size > 0;
     for (const node of new Set(before.drains.flatMap((drain) => (drain.move ? [drain.node] : [])))) {
-      if (wanted.facts(node) && !site.isAbsent(node))
+      if (wanted.facts(node)?.serves)
         isBusy = (await this.#sweeper.sweep(term, wanted, groups, node)) || isBusy;
       // A group that has come back must leave again before anything else is done with it.
       if (!samePlaces(before, term.layout())) return true;
@@ -168,7 +169,7 @@ export class Mover {
   async #tidy(term: Term, wanted: Wanted, groups: Groups, unfinished: ReadonlySet<string>): Promise<void> {
     const { home } = wanted;
     const isBack = ({ vhost }: { vhost: string }): boolean =>
-      !unfinished.has(vhost) && !gateOf(term.layout(), vhost);
+      !unfinished.has(vhost) && !gateOf(term.layout(), vhost) && !lossIn(term.layout(), vhost);
     const back = term.layout().returns.filter(isBack);
     // A place that names no node follows each proxy's own idea of the home.
     const namesHome =

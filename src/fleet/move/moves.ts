@@ -12,14 +12,25 @@ import { save } from "../record/keeper.ts";
 import type { Roster } from "../record/roster.ts";
 import { Wakeup, within } from "../wakeup.ts";
 import { Balancer, type Loads } from "./balancer.ts";
+import { Carries } from "./carries.ts";
 import { Gates } from "./gates.ts";
 import { Handovers } from "./handover.ts";
-import { isHandingOver, isNewer, ownKeys, parseLayout, type SharedLayout } from "./layout.ts";
+import {
+  isHandingOver,
+  isNewer,
+  NO_LAYOUT,
+  ownKeys,
+  parseLayout,
+  type SharedLayout,
+  withFailures,
+} from "./layout.ts";
 import { Mover } from "./mover.ts";
 import { Purges } from "./purges.ts";
 import { Report } from "./report.ts";
 import { RosterSite } from "./roster-site.ts";
 import { Deposed, type Edit, Sharing, type Term } from "./sharing.ts";
+import { describeQueue } from "./site.ts";
+import { Sweeper } from "./sweep.ts";
 import { Transfers } from "./transfer.ts";
 
 const LAYOUT = "layout";
@@ -45,7 +56,6 @@ export class Moves {
   readonly #roster: Roster;
   readonly #peers: Peers;
   readonly #stored: Table<SharedLayout>;
-  readonly #transfers: Transfers;
   readonly #mover: Mover;
   readonly #gates: Gates;
   readonly #moverWakeup: Wakeup;
@@ -69,23 +79,24 @@ export class Moves {
     const site = (this.site = new RosterSite(roster, {
       layout: () => this.layout,
       isBalancing: () => this.balance,
-      report,
     }));
-    this.purges = new Purges(peers, roster.clock, site.carriers);
+    this.purges = new Purges(peers, site, () => (roster.lone ? NO_LAYOUT : this.layout));
     this.sharing = new Sharing(peers, roster.traffic.steering, site, {
       home: () => roster.home && roster.tagOf(roster.home.member),
       changed: () => this.#changed(),
       store: (layout) => this.#store(layout),
       stopped: () => this.stopped(),
     });
-    const handovers = new Handovers(site);
-    this.#transfers = new Transfers(site, handovers, report);
+    const carries = new Carries(site, this.purges, report);
+    const handovers = new Handovers(site, carries);
+    const transfers = new Transfers(site, handovers, report);
     const loads: Loads = { isOn: () => this.balance, gather: () => this.#gather() };
     this.#mover = new Mover(
       site,
       handovers,
-      this.#transfers,
-      new Balancer(site, loads, handovers, this.#transfers, report),
+      transfers,
+      new Sweeper(site, transfers, carries),
+      new Balancer(site, loads, handovers, transfers, report),
     );
     this.#gates = new Gates(site, this.sharing, handovers.busy);
     roster.isHandingOver = (node) => isHandingOver(this.layout, node);
@@ -150,10 +161,18 @@ export class Moves {
 
   async #takeOver(edit: Edit): Promise<void> {
     const keys = this.layout.rest.keys ?? (await this.#firstKeys());
-    await this.sharing.takeOver((layout) =>
-      edit({ ...layout, rest: { ...layout.rest, keys: layout.rest.keys ?? keys } }),
-    );
-    this.#transfers.refused.clear();
+    await this.sharing.takeOver((layout) => {
+      const { carrying, rest } = layout;
+      const why = "a proxy went away while it was carrying messages";
+      if (carrying.length > 0)
+        this.site.note("warn", undefined, `order may be lost: ${why}`, carrying.map(describeQueue));
+      const failures = carrying.map((queue) => ({ ...queue, note: `not moved: ${why}` }));
+      return edit({
+        ...withFailures(layout, failures),
+        carrying: [],
+        rest: { ...rest, keys: rest.keys ?? keys },
+      });
+    });
     this.report.notes.clear();
   }
 
@@ -227,7 +246,6 @@ export class Moves {
 
   #changed(): void {
     if (this.#signal?.aborted) return;
-    this.purges.follow(this.layout);
     this.#roster.decide();
     this.#gatesWakeup.wake();
     for (const contact of this.#roster.contacts()) contact.drainWakeup.wake();

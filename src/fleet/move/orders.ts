@@ -5,6 +5,11 @@ import { shellWord } from "../rabbit/connect.ts";
 import { type Drain, editEveryPlace, type SharedLayout } from "./layout.ts";
 import type { Wanted } from "./wanted.ts";
 
+/** A command has what was not carried tried again. */
+function failedOutside({ failed }: SharedLayout, vhost: string | undefined): SharedLayout["failed"] {
+  return failed.filter((each) => (vhost ?? each.vhost) !== each.vhost);
+}
+
 /** A drain that is given again keeps what it had, and gains what is new. */
 export function withDrain(layout: SharedLayout, drain: Drain): SharedLayout {
   const isSame = ({ node, vhost }: Drain): boolean => node === drain.node && vhost === drain.vhost;
@@ -17,6 +22,7 @@ export function withDrain(layout: SharedLayout, drain: Drain): SharedLayout {
     );
   return {
     ...layout,
+    failed: failedOutside(layout, drain.vhost),
     drains: [...others, { ...drain, to: drain.to ?? before?.to, move: drain.move || before?.move === true }],
     returns: layout.returns.filter(
       ({ node, vhost }) => node !== drain.node || (drain.vhost ?? vhost) !== vhost,
@@ -31,6 +37,7 @@ export function withoutDrain(layout: SharedLayout, node: string, vhost: string |
   );
   return {
     ...layout,
+    failed: failedOutside(layout, vhost),
     drains: layout.drains.filter((drain) => !ended.includes(drain)),
     returns: [
       ...layout.returns,

@@ -1,48 +1,84 @@
-/** A purge misses what a carry has fetched from one node and not yet given to the other, so it is made again. */
+/**
+ * A purge would miss what a carry has fetched from one node and not yet given to the other, so the two never
+ * overlap. A purge is noted here and then looks in the layout; a carry is put in the layout and then asks here.
+ */
 
+import { z } from "zod";
 import type { QueueName } from "../../core/layout.ts";
-import type { Clock } from "../host.ts";
 import type { Peers } from "../peers/peers.ts";
-import { within } from "../wakeup.ts";
-import type { Carrier } from "./carry.ts";
 import { queueName, type SharedLayout } from "./layout.ts";
+import { type Clock, keyOf, until } from "./site.ts";
 
-const TOPIC = "moves.purge";
-const LANDING_MS = 2500;
-/** A carry may end between a purge's arrival on one node and its answer from the last. */
-const LINGER_MS = 5000;
+const STOP = "moves.stop";
+const PURGING = "moves.purging";
+const ASK_MS = 1000;
+const STOP_MS = 4000;
+/** A purge whose client has left never ends. */
+const FORGET_MS = 30_000;
+
+export interface Purge {
+  /** Resolves to why it must be refused, or to nothing once it may be made. */
+  readonly refusal: Promise<string | undefined>;
+  readonly end: () => void;
+}
 
 export class Purges {
   readonly #peers: Peers;
   readonly #clock: Clock;
-  readonly #carriers: ReadonlySet<Carrier>;
-  #mayCarryUntilMs = -Infinity;
+  readonly #layout: () => SharedLayout;
+  readonly #open = new Set<{ readonly key: string; readonly untilMs: number }>();
+  #stopCarry = (): unknown => undefined;
 
-  /** `carriers` are this proxy's own, while they run. */
-  constructor(peers: Peers, clock: Clock, carriers: ReadonlySet<Carrier>) {
+  constructor(peers: Peers, clock: Clock, layout: () => SharedLayout) {
     this.#peers = peers;
     this.#clock = clock;
-    this.#carriers = carriers;
-    peers.answer(TOPIC, (queue) => this.#landedHere(queueName.parse(queue)));
+    this.#layout = layout;
+    peers.answer(STOP, (queue) => this.#stopHere(keyOf(queueName.parse(queue))));
+    peers.answer(PURGING, (queues) => this.#isPurgingHere(z.array(queueName).parse(queues)));
   }
 
-  /** Nothing is carried but behind a gate, or from a node that is drained with `--move`. */
-  follow({ drains, vhosts }: SharedLayout): void {
-    const mayCarry = drains.some(({ move }) => move) || vhosts.some(({ gates }) => gates.length > 0);
-    this.#mayCarryUntilMs = mayCarry
-      ? Infinity
-      : Math.min(this.#mayCarryUntilMs, this.#clock.nowMs() + LINGER_MS);
+  begin(queue: QueueName): Purge {
+    this.#forgetOld();
+    const purge = { key: keyOf(queue), untilMs: this.#clock.nowMs() + FORGET_MS };
+    this.#open.add(purge);
+    return {
+      refusal: this.#isCarried(purge.key) ? this.#stop(queue) : Promise.resolve(undefined),
+      end: () => this.#open.delete(purge),
+    };
   }
 
-  /** For a queue that every node has just purged. Undefined if that is all, and otherwise when to purge it again. */
-  again(queue: QueueName): Promise<unknown> | undefined {
-    if (this.#clock.nowMs() >= this.#mayCarryUntilMs) return undefined;
-    const here = within(this.#clock, this.#landedHere(queue), LANDING_MS);
-    return Promise.all([here, this.#peers.ask(TOPIC, queue, LANDING_MS)]);
+  /** Whether the carry that is in the layout may begin. A purge that comes later calls `stop`. */
+  async admit(queues: readonly QueueName[], stop: () => unknown): Promise<boolean> {
+    this.#stopCarry = stop;
+    const { answers, silent } = await this.#peers.ask<boolean>(PURGING, queues, ASK_MS);
+    return silent.length === 0 && ![this.#isPurgingHere(queues), ...answers.values()].includes(true);
   }
 
-  async #landedHere({ vhost, name }: QueueName): Promise<void> {
-    const some = [...this.#carriers].filter(({ load }) => load.vhost === vhost && load.queues.includes(name));
-    await Promise.all(some.map((carrier) => carrier.landed()));
+  async #stop(queue: QueueName): Promise<string | undefined> {
+    this.#stopHere(keyOf(queue));
+    this.#peers.announce(STOP, queue);
+    if (await until(this.#clock, () => !this.#isCarried(keyOf(queue)), STOP_MS)) return undefined;
+    return `queue '${queue.name}' in vhost '${queue.vhost}' was not purged: a drain has some of its messages between two nodes, so try again`;
+  }
+
+  #stopHere(key: string): void {
+    if (this.#isCarried(key)) this.#stopCarry();
+  }
+
+  #isCarried(key: string): boolean {
+    return this.#layout().carrying.some((queue) => keyOf(queue) === key);
+  }
+
+  #isPurgingHere(queues: readonly QueueName[]): boolean {
+    this.#forgetOld();
+    const keys = new Set(queues.map(keyOf));
+    return [...this.#open].some(({ key }) => keys.has(key));
+  }
+
+  #forgetOld(): void {
+    for (const purge of this.#open) {
+      if (purge.untilMs > this.#clock.nowMs()) return;
+      this.#open.delete(purge);
+    }
   }
 }

@@ -1,6 +1,7 @@
 import { z } from "zod";
+import { fromText } from "../../amqp/text.ts";
 import type { Topology } from "../../core/fleet-view.ts";
-import type { QueueName } from "../../core/layout.ts";
+import { type QueueName, queueRoute } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
 import { abridge } from "../../support/text.ts";
 import { topologyOf } from "../definitions/reader.ts";
@@ -10,10 +11,8 @@ import { ByteChannel } from "../rabbit/byte-channel.ts";
 import { countOverAmqp, type QueueDepth, readDepths } from "../rabbit/depths.ts";
 import type { Contact, Member } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
-import { Carrier, type Load } from "./carry.ts";
 import { findGroups, type GroupQueue, type Groups } from "./groups.ts";
 import type { SharedLayout } from "./layout.ts";
-import type { Report } from "./report.ts";
 import { keyOf, type Site } from "./site.ts";
 import { Wanted } from "./wanted.ts";
 
@@ -36,13 +35,10 @@ const NO_GROUPS = { groups: [], byRoute: new Map(), queues: new Map() };
 export interface SiteOwner {
   layout(): SharedLayout;
   isBalancing(): boolean;
-  readonly report: Report;
 }
 
 /** The real fleet, as moving sees it. */
 export class RosterSite implements Site {
-  /** Those that have not closed. */
-  readonly carriers = new Set<Carrier>();
   readonly #roster: Roster;
   readonly #owner: SiteOwner;
   readonly #seen = new WeakMap<Member, { fitAtMs: number; presentAtMs: number }>();
@@ -84,6 +80,7 @@ export class RosterSite implements Site {
       id: roster.tagOf(member),
       name: member.name,
       drained: roster.has(member, "draining"),
+      serves: /up|blocked/.test(roster.fitness(member)),
       ready: roster.fitness(member) === "up" && !member.leaving,
       lost: this.nowMs() - this.observe(member).fitAtMs > LOST_MS,
     }));
@@ -139,7 +136,7 @@ export class RosterSite implements Site {
       (depth) =>
         depth.type === "quorum" &&
         (depth.counted || !depth.obstacle) &&
-        !(depth.ready > 0 && this.#queue(depth)?.expires),
+        !(depth.ready > 0 && this.queue(depth)?.expires),
     );
     for (const each of new Set(lagging.map((depth) => depth.vhost))) {
       const some = lagging.filter((depth) => depth.vhost === each);
@@ -155,26 +152,26 @@ export class RosterSite implements Site {
   }
 
   async unconsumed(node: string, vhost: string, queues: readonly string[]): Promise<string[]> {
-    if (queues.length === 0) return [];
-    const counts = await countOverAmqp(this.#contact(node).endpoint, vhost, queues);
+    const counts = await this.ask(node, vhost, queues);
     return queues.filter((name) => counts.get(name)?.consumers === 0);
   }
 
-  carrier(load: Load): Carrier {
-    const [from, to] = [this.#contact(load.from), this.#contact(load.to)];
-    const channelTo = ({ endpoint, signal }: Contact): ByteChannel =>
-      new ByteChannel(endpoint, { purpose: "move", signal, heartbeatS: HEARTBEAT_S });
-    const ends = {
-      from: channelTo(from),
-      to: channelTo(to),
-      username: to.member.config.username,
-      isAutoDelete: (name: string) => this.#queue({ vhost: load.vhost, name })?.autoDelete ?? true,
-      moved: (count: number) => this.#owner.report.addMoved(load.from, load.vhost, count),
-      closed: () => this.carriers.delete(carrier),
-    };
-    const carrier: Carrier = new Carrier(load, ends, this);
-    this.carriers.add(carrier);
-    return carrier;
+  async ask(node: string, vhost: string, queues: readonly string[]): ReturnType<Site["ask"]> {
+    return queues.length === 0 ? new Map() : countOverAmqp(this.#contact(node).endpoint, vhost, queues);
+  }
+
+  mayHold(node: string, queues: readonly QueueName[]): boolean {
+    const id = this.#contact(node).id!;
+    const { holdings } = this.#roster;
+    const noted = queues.map(({ vhost, name }) =>
+      holdings.note(id, fromText(vhost), queueRoute(fromText(name))),
+    );
+    return !noted.includes(false);
+  }
+
+  connect(node: string): ByteChannel {
+    const { endpoint, signal } = this.#contact(node);
+    return new ByteChannel(endpoint, { purpose: "move", signal, heartbeatS: HEARTBEAT_S });
   }
 
   note(level: FleetEvent["level"], node: string | undefined, message: string, details?: string[]): void {
@@ -188,7 +185,7 @@ export class RosterSite implements Site {
     });
   }
 
-  #queue({ vhost, name }: QueueName): GroupQueue | undefined {
+  queue({ vhost, name }: QueueName): GroupQueue | undefined {
     return this.#found?.groups.get(vhost)?.queues.get(name);
   }
 

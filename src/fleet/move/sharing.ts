@@ -4,10 +4,9 @@ import { z } from "zod";
 import type { Layout, QueueName, Steering } from "../../core/layout.ts";
 import type { Peers } from "../peers/peers.ts";
 import { isNewer, NO_LAYOUT, parseLayout, queueName, type SharedLayout } from "./layout.ts";
-import { type Clock, keyOf } from "./site.ts";
+import { type Clock, keyOf, until } from "./site.ts";
 
 const TOPIC = "moves";
-const POLL_MS = 5;
 /** For a question and its answer, on top of what the peer is told to wait. */
 const TRAVEL_MS = 1000;
 /** A mover that has been asked to give way gets this long to stop, and then waits this long for its successor. */
@@ -156,6 +155,11 @@ export class Sharing {
         this.adopt({ ...edit(this.layout), edit: this.layout.edit + 1 });
         return (await Promise.all([tell(awaited), this.#owner.store(this.layout)]))[0];
       },
+      conclude: async (edit) => {
+        if (this.layout.term !== term || this.layout.mover !== this.#peers.self) return;
+        this.adopt({ ...edit(this.layout), edit: this.layout.edit + 1 });
+        await Promise.all([this.#settling({ layout: this.layout }, 0), this.#owner.store(this.layout)]);
+      },
       holding: async (edit, forMs, work) => {
         check();
         setHold(edit(this.layout), forMs);
@@ -218,7 +222,7 @@ export class Sharing {
       this.#pausedUntilMs = Math.max(this.#pausedUntilMs, nowMs + 2 * YIELD_MS);
       let stopped = false;
       void this.#owner.stopped().then(() => (stopped = true));
-      await this.#until(() => stopped, YIELD_MS);
+      await until(this.#clock, () => stopped, YIELD_MS);
     }
     let settled = !told || told.term >= this.layout.term;
     let queues = [
@@ -227,26 +231,17 @@ export class Sharing {
     ];
     if (awaited?.for === "deliveries") {
       const behind = steering.watchDeliveries(awaited.vhosts, awaited.nodes);
-      await this.#until(() => behind().length === 0, awaited.withinMs);
+      await until(this.#clock, () => behind().length === 0, awaited.withinMs);
       queues = behind();
     } else if (awaited) {
       const test =
         awaited.for === "shut"
           ? () => steering.isShutTight()
           : steering.watchPublishes(awaited.vhosts, awaited.nodes);
-      settled &&= await this.#until(test, awaited.withinMs);
+      settled &&= await until(this.#clock, test, awaited.withinMs);
     }
     const loose = awaited?.for === "shut" && steering.hasLooseConsumers();
     return { settled, loose, queues, home: this.#owner.home(), layout: giveWay ? this.layout : undefined };
-  }
-
-  async #until(test: () => boolean, withinMs: number): Promise<boolean> {
-    const deadlineMs = this.#clock.nowMs() + withinMs;
-    for (let gapMs = POLL_MS; !test(); gapMs = Math.min(gapMs + POLL_MS, 10 * POLL_MS)) {
-      if (this.#clock.nowMs() >= deadlineMs) return false;
-      await this.#clock.sleep(gapMs);
-    }
-    return true;
   }
 
   #apply(): void {
@@ -269,6 +264,8 @@ export interface Term {
   layout(): SharedLayout;
   /** Resolves once every proxy follows the edit and has waited as asked, or is silent. */
   commit(edit: Edit, wait?: Wait): Promise<Settling>;
+  /** Says how work has ended. It holds also while the term is ending, and is dropped once another has begun. */
+  conclude(edit: Edit): Promise<void>;
   settle(wait?: Wait): Promise<Settling>;
   /** Those of the queues, by `keyOf`, whose next messages on a shut node lie in a proxy, where no carry finds them. */
   heldBack(queues: readonly QueueName[]): Promise<ReadonlySet<string>>;

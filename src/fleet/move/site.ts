@@ -2,10 +2,12 @@
 
 import type { QueueName } from "../../core/layout.ts";
 import type { FleetEvent } from "../journal.ts";
+import type { ByteChannel } from "../rabbit/byte-channel.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
-import type { Carrier, Load } from "./carry.ts";
-import type { Groups } from "./groups.ts";
+import type { GroupQueue, Groups } from "./groups.ts";
 import type { Wanted } from "./wanted.ts";
+
+const POLL_MS = { first: 5, longest: 50 };
 
 export interface Clock {
   nowMs(): number;
@@ -24,12 +26,42 @@ export interface Site extends Clock {
   count(node: string, asked: (queue: QueueName) => boolean): Promise<Map<string, QueueDepth>>;
   /** Those of the queues that have no consumer on the node. */
   unconsumed(node: string, vhost: string, queues: readonly string[]): Promise<string[]>;
-  carrier(load: Load): Carrier;
+  /** Asks over AMQP, and leaves out the queues that are gone. */
+  ask(
+    node: string,
+    vhost: string,
+    queues: readonly string[],
+  ): Promise<Map<string, { ready: number; consumers: number }>>;
+  /** As of the last `groups`. */
+  queue(name: QueueName): GroupQueue | undefined;
+  /** Whether it is written down that the node may hold their messages. If not, that begins. */
+  mayHold(node: string, queues: readonly QueueName[]): boolean;
+  connect(node: string): ByteChannel;
   note(level: FleetEvent["level"], node: string | undefined, message: string, details?: string[]): void;
 }
 
 export function keyOf({ vhost, name }: QueueName): string {
   return `${vhost.length} ${vhost}${name}`;
+}
+
+export function byVhost(queues: readonly QueueName[]): Map<string, string[]> {
+  const names = new Map<string, string[]>();
+  for (const { vhost, name } of queues) (names.get(vhost) ?? names.set(vhost, []).get(vhost)!).push(name);
+  return names;
+}
+
+/** False if the time is up first. */
+export async function until(
+  clock: Clock,
+  test: () => boolean | Promise<boolean>,
+  withinMs: number,
+): Promise<boolean> {
+  const deadlineMs = clock.nowMs() + withinMs;
+  for (let gapMs = POLL_MS.first; !(await test()); gapMs = Math.min(gapMs + POLL_MS.first, POLL_MS.longest)) {
+    if (clock.nowMs() >= deadlineMs) return false;
+    await clock.sleep(gapMs);
+  }
+  return true;
 }
 
 /** Whether a queue has, or may have, messages that it has not handed out. */

@@ -1,10 +1,11 @@
 /** Under `--move`, carries what is left on a node after its publishes have gone elsewhere. */
 
 import { type QueueName, queueRoute } from "../../core/layout.ts";
+import type { Carries } from "./carries.ts";
 import type { Group, Groups } from "./groups.ts";
-import { gateOf, placeOf } from "./layout.ts";
+import { failureOf, gateOf, placeOf } from "./layout.ts";
 import type { Term } from "./sharing.ts";
-import { describeQueue, keyOf, type Site } from "./site.ts";
+import { keyOf, type Site } from "./site.ts";
 import { isCarriable, type Transfers } from "./transfer.ts";
 import type { Wanted } from "./wanted.ts";
 
@@ -15,9 +16,11 @@ const QUEUES_AT_ONCE = 32;
 export class Sweeper {
   readonly #site: Site;
   readonly #transfers: Transfers;
+  readonly #carries: Carries;
   readonly #unconsumedSince = new Map<string, Map<string, number>>();
 
-  constructor(site: Site, transfers: Transfers) {
+  constructor(site: Site, transfers: Transfers, carries: Carries) {
+    this.#carries = carries;
     this.#site = site;
     this.#transfers = transfers;
   }
@@ -40,7 +43,7 @@ export class Sweeper {
       (depth) =>
         depth.ready + depth.unacked > 0 &&
         isCarriable(depth, groups.get(depth.vhost)?.queues.get(depth.name)) &&
-        !this.#transfers.refused.has(keyOf(depth)),
+        !failureOf(term.layout(), depth)?.remedy,
     );
     const before = this.#unconsumedSince.get(node);
     const since = new Map<string, number>();
@@ -52,15 +55,12 @@ export class Sweeper {
       const due = unconsumed.filter((queue) => site.nowMs() - since.get(keyOf(queue))! >= UNCONSUMED_MS);
       const isGated = ({ name }: { name: string }): boolean =>
         gateOf(term.layout(), vhost, name)?.first === node;
-      // A node that cannot take publishes again cannot put a queue in order either.
-      const mayReturn = wanted.facts(node)?.lost === false;
       await this.#carry(
         term,
         wanted,
         node,
-        due.filter((queue) => !(mayReturn && isGated(queue) && groupOf(queue))),
+        due.filter((queue) => !(isGated(queue) && groupOf(queue))),
       );
-      if (!mayReturn) continue;
 
       // The new node has newer messages of these, and nothing can be put ahead of them. So the group comes back,
       // with those behind the older ones, and then leaves again with all of them.
@@ -88,24 +88,12 @@ export class Sweeper {
   /** For messages that have no order with those on the new node: spread, or dead-lettered since the switch. */
   async #carry(term: Term, wanted: Wanted, from: string, all: readonly QueueName[]): Promise<void> {
     if (all.length === 0) return;
-    const site = this.#site;
     const { vhost } = all[0]!;
     const destination = ({ name }: QueueName): string =>
       placeOf(term.layout(), vhost, queueRoute(name)).node ?? wanted.home;
     const to = destination(all[0]!);
     const queues = all.filter((queue) => destination(queue) === to).slice(0, QUEUES_AT_ONCE);
     if (!wanted.facts(to)?.ready) return;
-    const gated = queues.filter(({ name }) => gateOf(term.layout(), vhost, name)?.first === from);
-    if (gated.length > 0)
-      site.note(
-        "warn",
-        from,
-        `order was lost: node ${wanted.name(from)} cannot take back newer messages`,
-        gated.map(describeQueue),
-      );
-    await this.#transfers.carrying(from, to, queues, async () => {
-      const carrier = site.carrier({ from, to, vhost, queues: queues.map(({ name }) => name) });
-      return carrier.catchUp(0, () => term.isOver()).finally(() => carrier.close());
-    });
+    await this.#carries.run(term, { from, to }, queues, (catchUp) => catchUp(0));
   }
 }

@@ -3,10 +3,9 @@
 import type { Gate, Place, QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
-import { CarryRefused } from "./carry-to.ts";
 import type { Group, GroupQueue } from "./groups.ts";
-import type { Carried, Handover, Handovers } from "./handover.ts";
-import { editPlaces, gateOf, isPartlyListed } from "./layout.ts";
+import type { Carried, Handovers } from "./handover.ts";
+import { editPlaces, failureOf, gateOf, isPartlyListed } from "./layout.ts";
 import type { Note, Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
 import { describeQueue, hasBacklog, keyOf, type Site } from "./site.ts";
@@ -48,8 +47,6 @@ export function isCarriable(depth: QueueDepth, queue: GroupQueue | undefined): b
 }
 
 export class Transfers {
-  /** Queues whose messages a node refused. Fetching them again and again would use up a delivery limit. */
-  readonly refused = new Map<string, Note>();
   readonly #site: Site;
   readonly #handovers: Handovers;
   readonly #report: Report;
@@ -96,7 +93,7 @@ export class Transfers {
     const batch: Group[] = [];
     const names: Carried[] = [];
     for (const [group, some] of carried) {
-      if (batch.length > 0 && (names.length >= QUEUES_AT_ONCE || group.vhost !== batch[0]!.vhost)) break;
+      if (names.length >= QUEUES_AT_ONCE) break;
       batch.push(group);
       names.push(...some);
     }
@@ -104,48 +101,18 @@ export class Transfers {
     const queues = batch.flatMap(queuesOf).filter((queue) => !keys.has(keyOf(queue)));
     const went =
       batch.length > 0 &&
-      (await this.#carry(term, { from, to, change: withKeys, scopes: batch, queues, carried: names }));
+      (await this.#handovers.handOver(term, {
+        from,
+        to,
+        change: withKeys,
+        scopes: batch,
+        queues,
+        carried: names,
+      }));
     return {
       gone: went ? [...plain, ...batch] : plain,
       more: carried.size > 0 || (await this.#unblock(term, wanted, blocked)),
     };
-  }
-
-  #carry(term: Term, handover: Handover): Promise<boolean> {
-    return this.carrying(handover.from, handover.to, handover.carried, () =>
-      this.#handovers.handOver(term, handover),
-    );
-  }
-
-  /** Shows that the queues are being carried, and remembers a refusal. Resolves to whether the work was done. */
-  async carrying(
-    from: string,
-    to: string,
-    queues: readonly QueueName[],
-    work: () => Promise<boolean>,
-  ): Promise<boolean> {
-    const { notes } = this.#report;
-    const [source, target] = [from, to].map((node) => this.#site.nameOf(node));
-    this.#site.note(
-      "info",
-      from,
-      `carrying messages from node ${source} to node ${target}`,
-      queues.map(describeQueue),
-    );
-    for (const queue of queues) notes.set(keyOf(queue), { note: `being carried to node ${target}` });
-    try {
-      return await work();
-    } catch (error) {
-      if (!(error instanceof CarryRefused)) throw error;
-      const queue = { vhost: queues[0]!.vhost, name: error.queue };
-      const note = `not moved: ${error.message}`;
-      this.refused.set(keyOf(queue), { note, remedy: `${error.remedy}, then run the command again` });
-      this.#site.note("warn", from, `${describeQueue(queue)} was ${note}`);
-      return false;
-    } finally {
-      for (const queue of queues) notes.delete(keyOf(queue));
-      for (const [key, note] of this.refused) notes.set(key, note);
-    }
   }
 
   /**
@@ -213,7 +180,7 @@ export class Transfers {
           unconsumed.has(key) ||
           (isBehind && depth && !isHeld && (carries(vhost) !== "none" || (!autoDelete && !hasBacklog(depth))))
         ) {
-          if (this.refused.has(key)) obstacle = WAITS_FOR_GROUP;
+          if (failureOf(layout, { vhost, name })?.remedy) obstacle = WAITS_FOR_GROUP;
           carried.push({ vhost, name, isVacated: !autoDelete });
         } else if (gate) {
           obstacle = {
@@ -226,7 +193,7 @@ export class Transfers {
         }
       }
       for (const key of queuesOf(group).map(keyOf)) {
-        if (obstacle) this.#report.notes.set(key, this.refused.get(key) ?? obstacle);
+        if (obstacle) this.#report.notes.set(key, obstacle);
         else this.#report.notes.delete(key);
       }
       if (obstacle) sorted.waiting.push(group);

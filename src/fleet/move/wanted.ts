@@ -8,7 +8,9 @@ export interface NodeFacts {
   readonly name: string;
   /** An operator has drained all of it. */
   readonly drained: boolean;
-  /** It routes as the home does, and has no alarm. */
+  /** It routes as the home does: it is neither down nor fenced. */
+  readonly serves: boolean;
+  /** It serves, and has no alarm. */
   readonly ready: boolean;
   /** It has not routed as the home does for a while, so its publishes have gone elsewhere. */
   readonly lost: boolean;

@@ -100,6 +100,10 @@ export class ByteChannel {
     if (options.signal?.aborted) this.#abort();
   }
 
+  get username(): string {
+    return this.#endpoint.node.username;
+  }
+
   get backlogBytes(): number {
     return this.#transport.backlogBytes();
   }
