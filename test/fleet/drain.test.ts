@@ -173,9 +173,9 @@ test("a purge that cannot stop a carry to a slow node is refused, and takes no n
   const warren = await startBehindRelays([a, b], { health: { downAfter: "60s", slowAfter: "60s" } });
   const { channel: purger } = await open(warren.url);
   warren.to.b.amqp.delay(50);
-  await drainWithMove(warren);
+  const draining = cli(warren, "drain", "a", "--vhost", "/", "--move");
   await until(async () => (await depthOn(b, "jobs")) > 0, { intervalMs: 5 });
-  warren.to.b.cut();
+  warren.to.b.amqp.cut();
   const [overApi] = await Promise.all([
     warren.api("DELETE", "/queues/%2F/jobs/contents"),
     expect(purger.purgeQueue("jobs")).rejects.toThrow(/406.*was not purged/),
@@ -184,7 +184,7 @@ test("a purge that cannot stop a carry to a slow node is refused, and takes no n
   warren.to.b.delay(0);
   warren.to.b.heal();
   await fill((await open(warren.url)).channel, "jobs", 100);
-  await warren.untilState("a", "drained");
+  expect(await draining).toMatchObject({ code: 0 });
   expect(await depthOn(b, "jobs")).toBe(10_100);
 });
 

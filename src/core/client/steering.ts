@@ -1,6 +1,6 @@
 import { fromText, toText } from "../../amqp/text.ts";
 import type { Channel } from "../channel/channel.ts";
-import type { Place } from "../consume/consumer.ts";
+import type { Consumer, Place } from "../consume/consumer.ts";
 import type { Layout, QueueName, RouteLoad, Steering } from "../layout.ts";
 import type { Call } from "../upstream/call.ts";
 import type { Lane } from "../upstream/lane.ts";
@@ -44,15 +44,15 @@ export class ClientSteering implements Steering {
         return [{ channel, call }];
       },
     );
+    // What is parked goes back to its node if the consumer leaves, so it has not arrived yet.
+    const isParked = ({ parked }: Consumer): boolean =>
+      parked.toArray().some(({ lane }) => nodes.includes(lane.node.id));
     return () =>
-      awaited
-        .filter(({ call }) => !call?.done)
-        .flatMap(({ channel: { client, consumers } }) =>
-          consumers.all.map(({ queue }) => ({
-            vhost: toText(client.vhost),
-            name: toText(queue),
-          })),
-        );
+      awaited.flatMap(({ channel: { client, consumers }, call }) =>
+        consumers.all
+          .filter((consumer) => !call?.done || isParked(consumer))
+          .map(({ queue }) => ({ vhost: toText(client.vhost), name: toText(queue) })),
+      );
   }
 
   isShutTight(): boolean {
