@@ -252,9 +252,9 @@ test("a mover that is frozen in mid-carry loses nothing, and an event says that 
   await command(first, `a/drain?vhost=${vhost}&move=true`);
   await until(async () => (await onB.checkQueue("idle")).messageCount > 0, { intervalMs: 5 });
   first.child.signal("SIGSTOP");
-  await until(() => second.logs.some(({ msg }) => /^order may be lost: a proxy went away/.test(msg))).finally(
-    () => first.child.signal("SIGCONT"),
-  );
+  await until(() =>
+    second.logs.some(({ msg }) => msg.startsWith("order may be lost: a proxy went away")),
+  ).finally(() => first.child.signal("SIGCONT"));
   await until(async () => (await drainOf(second, "a"))?.drained);
   await idle.consume(from, "idle", { prefetch: 500 });
   expect(await idle.finish()).toMatchObject({ lost: 0, errors: [] });
