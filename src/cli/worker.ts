@@ -90,7 +90,10 @@ export function addWorker(program: Command): void {
     .addOption(size("--memory", "of one handler, descendants included", MiB, 4096 * GiB))
     .option("--open-files <n>", "of each process", integerOption(8, 2 ** 30))
     .addOption(
-      size("--max-output", "of a published stdout or a frame", KiB, 128 * MiB).default(16 * MiB, "16M"),
+      size("--max-output", "of a published stdout, a tuple or a frame", KiB, 128 * MiB).default(
+        16 * MiB,
+        "16M",
+      ),
     )
     .addOption(duration("--grace", "for running handlers after SIGTERM (default: --timeout and 5s)"))
     .option("--user <user>", "run handlers as this user")

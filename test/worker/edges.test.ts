@@ -219,6 +219,18 @@ describe.concurrent("a packed body", () => {
     await worker.stop();
   });
 
+  test("that grows too large for a tuple is dead-lettered, and the bolt goes on", async () => {
+    const scene = await Scene.create(broker);
+    // The second is within the limit until each byte is written as six.
+    const bombs = [gzipSync(Buffer.alloc(20 << 20, "x")), gzipSync(Buffer.alloc(3 << 20))];
+    await scene.send([...bombs, gzipSync("good")], { contentEncoding: "gzip" });
+    const worker = await scene.start([...MULTILANG, "--emit", `default=${scene.out}`], BOLT);
+    const error = "as a tuple, the body is larger than --max-output 16M";
+    expect([await scene.deadLetter(), await scene.deadLetter()]).toMatchObject([{ error }, { error }]);
+    expect(await scene.texts(scene.out, 1)).toEqual(['["good"]']);
+    await worker.stop();
+  });
+
   test("stays packed with --no-unpack", async () => {
     const scene = await Scene.create(broker);
     const packed = gzipSync("one");

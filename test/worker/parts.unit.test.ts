@@ -72,7 +72,7 @@ test("a member's text is its value, and stays so as one line of ASCII", () => {
 
 test("a message cannot pass for a heartbeat, add members, or be read in a later format", () => {
   const members = (body: string, headers: object) =>
-    tupleMembers({ queue: "q", raw: Buffer.from(body), headers, properties: {} } as never);
+    tupleMembers({ queue: "q", raw: Buffer.from(body), headers, properties: {} } as never, 1024);
   const tuple = { "x-multilang-tuple": 1 };
   expect(members("[]", { ...tuple, "x-multilang-stream": "__heartbeat", "x-multilang-task": -1 })).toBe(
     '"comp":"q","stream":"default","task":0,"tuple":[]',

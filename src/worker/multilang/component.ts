@@ -17,6 +17,8 @@ const CLOCK_INTERVAL_MS = 50;
 /** A gap this long between two looks at the clock is the worker's own stall, and not the handler's. */
 const STALL_MS = 500;
 const MAX_STREAM_LENGTH = 255;
+/** Large tuples together could pass the longest string that there can be. */
+const MAX_BATCH_CHARACTERS = 2 ** 20;
 const LEVELS = ["trace", "debug", "info", "warn", "error"] as const;
 
 export abstract class Component {
@@ -104,6 +106,7 @@ export abstract class Component {
   protected send(json: string): void {
     if (this.#outgoing === "") process.nextTick(() => this.#flush());
     this.#outgoing += frame(json);
+    if (this.#outgoing.length > MAX_BATCH_CHARACTERS) this.#flush();
   }
 
   /** Returns the broker's answer, or nothing if the stream goes nowhere. */

@@ -23,6 +23,7 @@ interface Waiting extends Job {
 
 export class BoltPool implements MessageRunner {
   readonly capacity: number;
+  readonly #maxTupleBytes: number;
   readonly #components: Components<Bolt<Waiting>>;
   readonly #waiting: Waiting[] = [];
   /** The ids of messages that crashed a process, so that their next attempt takes no others with it. */
@@ -31,6 +32,7 @@ export class BoltPool implements MessageRunner {
 
   constructor(topology: Topology) {
     this.capacity = topology.context.concurrency * topology.options.maxPending;
+    this.#maxTupleBytes = topology.context.maxOutputBytes;
     this.#components = new Components(
       topology.context,
       (task) => new Bolt<Waiting>(topology, task, () => this.#dispatch()),
@@ -50,7 +52,13 @@ export class BoltPool implements MessageRunner {
     return new Promise((resolve, reject) => {
       const suspicion =
         message.messageId !== undefined && this.#culprits.delete(message.messageId) ? SUSPECT : 0;
-      const job = { message, members: tupleMembers(message), suspicion, resolve, reject };
+      const job = {
+        message,
+        members: tupleMembers(message, this.#maxTupleBytes),
+        suspicion,
+        resolve,
+        reject,
+      };
       this.#waiting.push(job);
       this.#dispatch(job);
     });

@@ -7,8 +7,9 @@ import { isUtf8 } from "node:buffer";
 import { JSON_TYPE } from "../../sdk/base/body.ts";
 import type { Message, SendOptions } from "../../sdk/base/types.ts";
 import { messageOf } from "../../support/errors.ts";
-import { HandlerFailure } from "../failure.ts";
+import { formatSize, HandlerFailure } from "../failure.ts";
 import { traceOf } from "../lineage.ts";
+import { excerpt } from "./frames.ts";
 
 /** Marks a body as the JSON array of a tuple's values. Its value is the version of this format. */
 const TUPLE_HEADER = "x-multilang-tuple";
@@ -42,7 +43,12 @@ export function tupleOptions(
 }
 
 /** The members of a bolt's input, but for its id. Throws if no tuple can hold the message. */
-export function tupleMembers(message: Message): string {
+export function tupleMembers(message: Message, maxBytes: number): string {
+  // A small packed body can grow, and grow again as JSON, until the worker has no memory left for the others.
+  const tuple = message.raw.length <= maxBytes ? values(message) : undefined;
+  if (tuple === undefined || tuple.length > maxBytes) {
+    throw undecodable(`as a tuple, the body is larger than --max-output ${formatSize(maxBytes)}`);
+  }
   const { [STREAM_HEADER]: stream, [COMPONENT_HEADER]: component, [TASK_HEADER]: task } = message.headers;
   const trace = traceOf(message);
   return portable(
@@ -50,7 +56,7 @@ export function tupleMembers(message: Message): string {
       `"stream":${JSON.stringify(isUserStream(stream) ? stream : DEFAULT_STREAM)},` +
       `"task":${typeof task === "number" && Number.isInteger(task) && task > 0 ? task : 0},` +
       (trace["traceparent"] ? `"trace":${JSON.stringify(trace)},` : "") +
-      `"tuple":${values(message)}`,
+      `"tuple":${tuple}`,
   );
 }
 
@@ -62,7 +68,7 @@ function isUserStream(stream: unknown): stream is string {
 function values({ raw, headers, properties }: Message): string {
   const version = headers[TUPLE_HEADER];
   if (version !== undefined && version !== TUPLE_VERSION) {
-    throw undecodable(`${TUPLE_HEADER} is ${JSON.stringify(version)}; this worker reads ${TUPLE_VERSION}`);
+    throw undecodable(`${TUPLE_HEADER} is ${excerpt(version)}; this worker reads ${TUPLE_VERSION}`);
   }
   if (!isUtf8(raw)) throw undecodable("the body is not UTF-8 text, and a tuple cannot hold bytes");
   const text = raw.toString().replace(/^\uFEFF/, "");
