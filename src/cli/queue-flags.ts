@@ -12,6 +12,7 @@ export interface DeclareFlags {
 export interface QueueFlags extends DeclareFlags {
   readonly topic?: readonly string[];
   readonly bind?: readonly Binding[];
+  readonly dedupBy?: "id" | "content";
   readonly unpack?: boolean;
 }
 
@@ -27,7 +28,12 @@ export function addQueueOptions(command: Command): Command {
     .option("--topic <topic>", "also receive this topic; repeatable", listOption)
     .option("--bind <exchange[=key]>", "bind the queue to an exchange; repeatable", bindingsOption)
     .addOption(new Option("--unpack").hideHelp())
-    .option("--no-unpack", "leave bodies packed that are packed with gzip, deflate or br");
+    .option("--no-unpack", "leave bodies packed that are packed with gzip, deflate or br")
+    .addOption(
+      new Option("--dedup-by <what>", "skip any producer's repeats, known by their id or by id and content")
+        .choices(["id", "content"])
+        .conflicts("dedup"),
+    );
   return addDeclareOptions(command);
 }
 
@@ -42,8 +48,8 @@ export function declareOptions({
 
 export function queueOptions(
   flags: QueueFlags,
-): Pick<ConsumeOptions, "queueArguments" | "declare" | "topics" | "bindings"> {
-  return { ...declareOptions(flags), topics: flags.topic, bindings: flags.bind };
+): Pick<ConsumeOptions, "queueArguments" | "declare" | "topics" | "bindings" | "dedup"> {
+  return { ...declareOptions(flags), topics: flags.topic, bindings: flags.bind, dedup: flags.dedupBy };
 }
 
 function bindingsOption(text: string, before: readonly Binding[] = []): Binding[] {

@@ -61,7 +61,6 @@ function optionsOf(flags: WorkerFlags): Omit<WorkerOptions, "queue" | "protocol"
     concurrency,
     timeoutMs: flags.timeout,
     maxOutputBytes: flags.maxOutput,
-    dedup: flags.dedup !== false,
     unpacks: flags.unpack !== false,
     consume: {
       ...queueOptions(flags),

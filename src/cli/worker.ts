@@ -53,6 +53,7 @@ const CONSUMER_ONLY = [
   "queueArg",
   "declare",
   "dedup",
+  "dedupBy",
 ];
 
 export function addWorker(program: Command): void {

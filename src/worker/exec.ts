@@ -116,7 +116,7 @@ export class ExecRunner implements MessageRunner {
     const { key, properties } = message;
     const { publish, publishType } = this.#options;
     if (publish === undefined || body.length === 0) return;
-    const { client, counts, dedup } = this.#context;
+    const { client, counts } = this.#context;
     const contentType = publishType ?? (isUtf8(body) ? "text/plain" : "application/octet-stream");
     // Other clients send values that the SDK would refuse, and the handler's work must not fail over them.
     const fittingKey = key && Buffer.byteLength(key) <= KEY_BYTES ? key : undefined;
@@ -126,7 +126,7 @@ export class ExecRunner implements MessageRunner {
         contentType,
         key: fittingKey,
         correlationId,
-        messageId: dedup ? outputId(message, 0) : undefined,
+        messageId: outputId(message),
         headers: traceOf(message),
       });
       counts.emits.confirmed++;

@@ -3,7 +3,7 @@
 import { type ChildProcess, spawn } from "node:child_process";
 import { closeSync } from "node:fs";
 import type { Socket } from "node:net";
-import { setTimeout as sleep } from "node:timers/promises";
+import { setImmediate, setTimeout as sleep } from "node:timers/promises";
 import type { Logger } from "pino";
 import { messageOf } from "../support/errors.ts";
 import { type Launch, limitedCommand } from "./command.ts";
@@ -145,12 +145,8 @@ export class HandlerProcess {
     const [stdout] = this.#outputs;
     clearTimeout(this.#watchLater);
     for (const output of this.#outputs) output.finish();
-    if (stdoutIsResult && exit.code === 0 && this.running && stdout?.closed === false) {
-      // Only its end shows that the output is whole. Until then the handler counts as running, within its limits.
-      this.lingering = true;
-      await new Promise<unknown>((resolve) => (this.#onExit = stdout.onClose = () => resolve(undefined)));
-      this.lingering = false;
-    }
+    if (stdoutIsResult && exit.code === 0 && this.running && stdout?.closed === false)
+      await this.#linger(stdout);
     this.#exited = true;
     clearTimeout(this.#giveUp);
     this.stdin?.destroy();
@@ -162,6 +158,18 @@ export class HandlerProcess {
     this.stderr.end();
     if (STOP_SIGNALS.has(exit.signal ?? exit.code ?? 0)) await sleep(STOP_SIGNAL_WAIT_MS);
     return this.#killedFor ?? this.#explain(exit);
+  }
+
+  /** Only its end shows that the output is whole. Until then the handler counts as running, within its limits. */
+  async #linger(stdout: OutputPipe): Promise<void> {
+    const exitedMs = performance.now();
+    this.lingering = true;
+    await new Promise<void>((resolve) => (this.#onExit = stdout.onClose = () => resolve()));
+    this.#exited = true;
+    // A stop's signal may be what ended the writer. A quick filter is not made to wait long for that news.
+    const waitMs = Math.floor(Math.min(performance.now() - exitedMs, STOP_SIGNAL_WAIT_MS));
+    if (waitMs > 0) await sleep(waitMs).then(() => setImmediate());
+    this.lingering = false;
   }
 
   #explain(exit: Ending): Ending {
@@ -179,7 +187,7 @@ export class HandlerProcess {
     if (done()) return true;
     return new Promise((resolve) => {
       // If the worker itself was stalled, the timer comes first. The immediate lets the pipes be read.
-      const timer = setTimeout(() => setImmediate(() => resolve(done())), LINGER_MS);
+      const timer = setTimeout(() => void setImmediate().then(() => resolve(done())), LINGER_MS);
       for (const output of this.#outputs) {
         output.onClose = () => {
           if (!done()) return;

@@ -16,11 +16,14 @@ export function traceOf({ headers }: Pick<Message, "headers">): Record<string, s
   return trace;
 }
 
-/** The same on every run, so that the next consumer skips what a rerun makes again. */
-export function outputId({ queue, fingerprint }: Message, index: number): string | undefined {
-  if (fingerprint === undefined) return undefined;
+/**
+ * The same on every run, so that the next consumer skips what a rerun makes again. An input that would not be
+ * skipped itself gives none: the next one like it may be another message.
+ */
+export function outputId({ queue, identity }: Message, ...which: (string | number)[]): string | undefined {
+  if (identity === undefined) return undefined;
   return createHash("sha256")
-    .update(JSON.stringify([queue, fingerprint, index]))
+    .update(JSON.stringify([queue, identity, ...which]))
     .digest("hex")
     .slice(0, 32);
 }

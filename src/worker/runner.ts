@@ -8,10 +8,8 @@ export interface Context {
   readonly queue: string;
   readonly concurrency: number;
   readonly timeoutMs: number;
-  /** Of a published standard output, or of one multilang frame. */
+  /** Of a published standard output, or of one multilang frame or tuple. */
   readonly maxOutputBytes: number;
-  /** Duplicates are skipped, so two runs for the same message are a rerun. */
-  readonly dedup: boolean;
   readonly supervisor: Supervisor;
   readonly client: Pick<Client, "sendMessage">;
   readonly counts: WorkerCounts;

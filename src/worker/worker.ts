@@ -28,7 +28,7 @@ export type Protocol =
 
 export interface WorkerOptions extends Pick<
   Context,
-  "queue" | "concurrency" | "timeoutMs" | "maxOutputBytes" | "dedup"
+  "queue" | "concurrency" | "timeoutMs" | "maxOutputBytes"
 > {
   readonly protocol: Protocol;
   /** Handlers get compressed bodies unpacked. */

@@ -19,8 +19,11 @@ export interface Broker {
   channel: ConfirmChannel;
 }
 
-export async function startBroker({ management = false } = {}): Promise<Broker> {
-  const node = await startNode("a", { management });
+let started: Promise<Broker> | undefined;
+export const sharedBroker = () => (started ??= startBroker());
+
+async function startBroker(): Promise<Broker> {
+  const node = await startNode();
   const connection = await amqp.connect(node.url);
   onCleanup(() => connection.close());
   return { node, channel: await connection.createConfirmChannel() };

@@ -171,7 +171,7 @@ export class Bolt<J extends Job> extends Component {
     // An emit with no anchor stems from some tuple in hand, and would be lost if that were acked first.
     const anchors =
       ids.length > 0 ? ids.map((id) => this.#find("anchored to", id)) : [...this.#tuples.values()];
-    const answer = this.emit(frame, this.#lineageOf(anchors, ids.length > 0));
+    const answer = this.emit(frame, (content) => this.#lineageOf(anchors, ids.length > 0, content));
     if (!answer) return;
     for (const tuple of anchors) tuple.awaited++;
     void answer.then((failure) => {
@@ -181,13 +181,14 @@ export class Bolt<J extends Job> extends Component {
   }
 
   /** An emit whose source is only a guess takes nothing from it: a wrong id could get it skipped. */
-  #lineageOf(anchors: readonly Tuple<J>[], isAnchored: boolean): Lineage {
+  #lineageOf(anchors: readonly Tuple<J>[], isAnchored: boolean, content: string): Lineage {
     const [first] = anchors;
-    const { context, options } = this.topology;
+    const { options } = this.topology;
     if (!first || (!isAnchored && anchors.length > 1)) return {};
     const { message } = first.job;
     const isCertain = anchors.length === 1 && (isAnchored || options.autoAck);
-    const messageId = isCertain && context.dedup ? outputId(message, first.emits++) : undefined;
+    // A rerun may emit other tuples, or the same in another order.
+    const messageId = isCertain ? outputId(message, first.emits++, content) : undefined;
     return { messageId, headers: traceOf(message) };
   }
 

@@ -112,7 +112,7 @@ export abstract class Component {
   /** Returns the broker's answer, or nothing if the stream goes nowhere. */
   protected emit(
     { fields, text }: Frame,
-    lineage: Lineage = {},
+    lineageOf: (content: string) => Lineage = () => ({}),
   ): Promise<HandlerFailure | undefined> | undefined {
     const stream = fields["stream"] ?? DEFAULT_STREAM;
     const tuple = Array.isArray(fields["tuple"]) ? rawMember(text, "tuple") : undefined;
@@ -131,7 +131,7 @@ export abstract class Component {
     const body = Buffer.from(tuple);
     this.#countUnconfirmed(1, body.length);
     return this.topology
-      .publish(this.#task, stream, body, targets, lineage)
+      .publish(this.#task, stream, body, targets, lineageOf(stream + tuple))
       .finally(() => this.#countUnconfirmed(-1, -body.length));
   }
 

@@ -120,7 +120,10 @@ for (;;) {
       write(`{"command":"emit","need_task_ids":false,\r\n"tuple":${tuple[0].slice(4)}}\r\nend\r\n`);
       send({ command: "ack", id });
     } else if (word === "loose") emit({ tuple });
-    else {
+    else if (word === "vary") {
+      for (const value of [hoard.push(id), "same"]) emit({ anchors: [id], tuple: [value] });
+      send({ command: "fail", id });
+    } else {
       acts[word]?.(id);
       emit({ anchors: [id], tuple: word === "flood" ? [tuple[0].length] : tuple });
       send({ command: "ack", id });

@@ -3,15 +3,15 @@ import { chmodSync, existsSync, mkdirSync, readdirSync, renameSync, rmSync } fro
 import { join } from "node:path";
 import { beforeAll, describe, expect, test } from "vitest";
 import { startRedis } from "../../src/dev/redis.ts";
-import { ADMIN, isRunning, onCleanup, until } from "../support/index.ts";
-import { type Broker, pathTo, pythonEnv, Scene, sh, startBroker, untilAllDead } from "./harness.ts";
+import { ADMIN, isRunning, onCleanup, runCli, until } from "../support/index.ts";
+import { type Broker, pathTo, pythonEnv, Scene, sh, sharedBroker, untilAllDead } from "./harness.ts";
 
 const FAMILY = pathTo("handlers/family.sh");
 const MiB = 2 ** 20;
 
 let broker: Broker;
 beforeAll(async () => {
-  broker = await startBroker();
+  broker = await sharedBroker();
 });
 
 describe.concurrent("a message", () => {
@@ -50,7 +50,7 @@ describe.concurrent("a message", () => {
     const scene = await Scene.create(broker);
     const script = `read code; echo "$code $WARREN_ATTEMPT" >>runs; echo "why $code" >&2; exit $code`;
     const worker = await scene.start(
-      ["--attempts", "3", "--retry-delay", "10ms", "--admin", "0"],
+      ["--attempts", "3", "--retry-delay", "10ms", "--admin", "0", "--dedup-by", "id"],
       sh(script),
     );
     await scene.send(["0", "0"], { messageId: "twice" });
@@ -295,7 +295,7 @@ describe.concurrent("the worker", () => {
       }
       const env = { WARREN_REDIS_PASSWORD: password, CACHE_URL: redis.url, CACHE_PASSWORD: password };
       for (const outcome of ["handled", "duplicate"]) {
-        await scene.send(["x"], { messageId: "once" });
+        await runCli(["send", scene.queue, "x", "--id", "once", "--url", scene.url]);
         const worker = await scene.start([...args, "--log-level", "debug"], sh("env >>seen"), { env });
         await worker.untilLogged({ outcome });
         await worker.stop();

@@ -1,7 +1,7 @@
 import { gzipSync } from "node:zlib";
 import { beforeAll, describe, expect, test } from "vitest";
 import { ADMIN, CLI, runCli, until } from "../support/index.ts";
-import { BOLT, type Broker, Scene, sh, startBroker } from "./harness.ts";
+import { BOLT, type Broker, Scene, sh, sharedBroker } from "./harness.ts";
 
 const TRACE = {
   traceparent: "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01",
@@ -11,7 +11,7 @@ const TRACE = {
 
 let broker: Broker;
 beforeAll(async () => {
-  broker = await startBroker();
+  broker = await sharedBroker();
 });
 
 const warren = (...args: string[]) => runCli(args, { env: { WARREN_URL: broker.node.url } });
@@ -30,11 +30,21 @@ describe.concurrent("what a handler publishes", () => {
       for (const { properties } of outputs) expect(properties.headers).toMatchObject(TRACE);
       return outputs.map(({ properties }) => properties.messageId);
     };
-    const [created, paid] = await outputOf(["created", "paid"]);
+    const [created, paid] = await outputOf(["created", "paid"], "--dedup-by", "content");
     expect(paid, "another message under the same id has other output").not.toBe(created);
-    expect(await outputOf(["created"])).toEqual([created]);
+    expect(await outputOf(["created"], "--dedup-by", "content")).toEqual([created]);
     expect(new Set([created, ...(await outputOf(["created", "created"], "--no-dedup"))]).size).toBe(3);
     if (command === BOLT) expect(JSON.parse(scene.lines("seen")[0]).trace).toEqual(TRACE);
+  });
+
+  test("has a new id if a bolt's rerun emits something else", async () => {
+    const scene = await Scene.create(broker);
+    await scene.send(["vary"]);
+    const args = ["--protocol", "multilang", "--emit", `default=${scene.out}`, "--dedup-by", "id"];
+    const worker = await scene.start([...args, "--attempts", "2", "--retry-delay", "10ms"], BOLT);
+    const ids = (await scene.take(scene.out, 4)).map(({ properties }) => properties.messageId);
+    expect([ids[2] === ids[0], ids[3] === ids[1]]).toEqual([false, true]);
+    await worker.stop();
   });
 
   test("with warren send stays in the trace too, also on a retry", async () => {
@@ -52,11 +62,15 @@ describe.concurrent("what a handler publishes", () => {
 });
 
 describe.concurrent("the worker", () => {
-  test("skips only the same message, and says so", async () => {
+  test.for([
+    ["content", ["created", "paid", "last"]],
+    ["id", ["created", "last"]],
+  ] as const)("skips repeats with --dedup-by %s, and says so", async ([by, expected]) => {
     const scene = await Scene.create(broker);
     await scene.send(["created", "created", "paid"], { messageId: "order-7" });
-    const worker = await scene.start(["--publish", scene.out], ["cat"]);
-    expect(await scene.texts(scene.out, 2)).toEqual(["created", "paid"]);
+    await scene.send(["last"]);
+    const worker = await scene.start(["--publish", scene.out, "--dedup-by", by], ["cat"]);
+    expect(await scene.texts(scene.out, expected.length)).toEqual(expected);
     await worker.untilLogged({ level: "info", outcome: "duplicate", messageId: "order-7" });
     await worker.stop();
   });
@@ -136,7 +150,7 @@ describe.concurrent("the commands", () => {
       await scene.send(bodies, { messageId: "order-7", contentEncoding: "gzip" });
       return warren("consume", scene.queue, "--unpack", ...args);
     };
-    expect(await consume("-n", "2")).toMatchObject({
+    expect(await consume("-n", "2", "--dedup-by", "content")).toMatchObject({
       stdout: "created\npaid\n",
       stderr: "skipped a repeat of order-7; --no-dedup prints repeats\n",
     });
@@ -144,6 +158,8 @@ describe.concurrent("the commands", () => {
       stdout: "created\ncreated\npaid\n",
       stderr: "",
     });
+    const both = await warren("consume", scene.queue, "--no-dedup", "--dedup-by", "id");
+    expect(both.stderr).toMatch(/--dedup-by.*cannot be used with.*--no-dedup/);
   });
 
   test("dead lists dead letters without taking them, and replay chooses by id or reason", async () => {

@@ -1,11 +1,12 @@
 /** Bad messages, stops, late output and failing readers: on each kind of queue, directly and through the proxy. */
 
 import { readFileSync } from "node:fs";
+import { setTimeout as sleep } from "node:timers/promises";
 import { brotliCompressSync, deflateSync, gzipSync } from "node:zlib";
 import { beforeAll, describe, expect, test } from "vitest";
 import { run } from "../../src/dev/child.ts";
 import { CLI, runCli, startWarren, until } from "../support/index.ts";
-import { BOLT, type Broker, numbered, Scene, sh, startBroker, untilAllDead } from "./harness.ts";
+import { BOLT, type Broker, numbered, Scene, sh, sharedBroker, untilAllDead } from "./harness.ts";
 
 const MULTILANG = ["--protocol", "multilang"];
 const WAYS = [
@@ -18,7 +19,7 @@ const WAYS = [
 let broker: Broker;
 let proxyUrl: string;
 beforeAll(async () => {
-  broker = await startBroker({ management: true });
+  broker = await sharedBroker();
   proxyUrl = (await startWarren({ nodes: [broker.node] })).url;
 });
 
@@ -181,12 +182,10 @@ describe.concurrent("what a handler's child writes after the handler has exited"
     const [pid] = await scene.pids(1);
     const children = `/proc/${worker.child.pid}/task/${worker.child.pid}/children`;
     await until(() => !readFileSync(children, "utf8").split(" ").includes(String(pid)));
+    // The worker waits for its own signal as long as the child outlived the handler.
+    await sleep(500);
+    process.kill(-pid, "SIGTERM");
     worker.child.signal("SIGTERM");
-    try {
-      process.kill(-pid, "SIGTERM");
-    } catch {
-      // The worker was quicker.
-    }
     expect((await worker.child.exited).code).toBe(0);
     await expectUncharged(scene, ["x"]);
   });

@@ -13,7 +13,7 @@ import {
   pathTo,
   pythonEnv,
   Scene,
-  startBroker,
+  sharedBroker,
   untilAllDead,
 } from "./harness.ts";
 
@@ -23,7 +23,7 @@ const MiB = 2 ** 20;
 
 let broker: Broker;
 beforeAll(async () => {
-  broker = await startBroker();
+  broker = await sharedBroker();
 });
 
 const startBolt = (scene: Scene, ...args: string[]) =>
