@@ -3,30 +3,43 @@
 import { EMPTY, type Method } from "../../src/amqp/methods.ts";
 import { passiveDeclare } from "../../src/amqp/passive.ts";
 import { NORMAL_CLOSE } from "../../src/amqp/refusal.ts";
-import { encodeTable, stringField } from "../../src/amqp/tables.ts";
+import { encodeTable, findField, stringField } from "../../src/amqp/tables.ts";
 import { REPLY_QUEUE } from "../../src/core/publish/reply-address.ts";
 import { type contentOf, decodeProperties, encodeMessage, encodeProperties } from "../support/messages.ts";
+import type { Trip } from "./ledger.ts";
 import type { ModelClient } from "./model-client.ts";
 import { Scratch } from "./scratch.ts";
-import { copyName, EXCHANGE, idIn, QUEUES, type Sent, type World } from "./world.ts";
+import { EXCHANGE, idIn, QUEUES, type Sent, type World } from "./world.ts";
 
 type Content = NonNullable<ReturnType<typeof contentOf>>;
 export type Outcome = "ack" | "requeue" | "reject";
 
+interface Consumer {
+  queue: string;
+  prefetch: number;
+  unacked: number;
+  cancelled: boolean;
+  trips: Trip[];
+}
+
 export class ClientChannel {
   closing = false;
   hasFailed = false;
+  globalPrefetch = 0;
   /** Calls without an answer yet. Some clients send several at once. */
   calls: Method[] = [];
   /** Sequence number to message id. */
   unconfirmed = new Map<number, number>();
-  unacked = new Map<number, { copy: string; queue: string; consumer?: { unacked: number } }>();
-  consumers = new Map<string, { queue: string; prefetch: number; unacked: number; cancelled: boolean }>();
+  unacked = new Map<number, { trip: Trip; queue: string; consumer?: Consumer }>();
+  consumers = new Map<string, Consumer>();
+  private readonly trips: Trip[] = [];
+  /** A node that was out of step lacked its scratch queue or exchange. */
+  private hadMishap = false;
+  private readonly endPurges: (() => void)[] = [];
   private confirming = false;
   private sequence = 0;
   private tag = 0;
   private prefetch = 0;
-  private globalPrefetch = 0;
   /** Publishes that wait for a commit. */
   private transaction: { ids: number[] } | undefined;
   private commits = new Map<Method, number[]>();
@@ -46,6 +59,7 @@ export class ClientChannel {
     this.world = client.world;
     this.name = `${client.name}.${client.everyChannel.length}`;
     this.scratch = new Scratch(this.world, this, `scratch ${this.name}`);
+    this.world.onMishap.set(`scratch ${this.name}`, () => (this.hadMishap = true));
     this.usesScratch = this.world.random.chance(0.3);
   }
 
@@ -64,6 +78,12 @@ export class ClientChannel {
   forgive() {
     this.hasFailed = true;
     for (const id of this.published) this.world.mustArrive.delete(id);
+  }
+
+  /** Why a node may have closed it, though it did nothing wrong. It may have left before it could hear. */
+  get misfortune() {
+    if (this.trips.some(({ timedOut }) => timedOut)) return "a delivery that it had timed out";
+    return this.hadMishap ? "a node that was out of step lacked its own queue or exchange" : undefined;
   }
 
   consume(queue: string) {
@@ -151,13 +171,9 @@ export class ClientChannel {
   }
 
   private purge(queue: string) {
-    const { purgedBelow, messages } = this.world;
-    // One purge a queue, so that its answer marks the end.
-    if (purgedBelow.has(queue)) return;
-    purgedBelow.set(queue, Infinity);
-    this.call({ name: "queue.purge", ticket: 0, queue, nowait: false }, () => {
-      if (this.world.steady) purgedBelow.set(queue, messages.length);
-    });
+    const end = this.world.ledger.purgeAsked(queue);
+    this.endPurges.push(end);
+    this.call({ name: "queue.purge", ticket: 0, queue, nowait: false }, end);
   }
 
   /** Sends a command that is refused, and behind it some that must have no effect. */
@@ -261,14 +277,11 @@ export class ClientChannel {
   }
 
   settle(deliveryTag: number, multiple: boolean, outcome: Outcome) {
-    for (const [tag, { copy, consumer }] of this.unacked) {
+    for (const [tag, { trip, consumer }] of this.unacked) {
       if (tag !== deliveryTag && !(multiple && tag < deliveryTag)) continue;
       this.unacked.delete(tag);
       if (consumer) consumer.unacked--;
-      if (outcome === "requeue") this.world.handedTo.delete(copy);
-      else this.world.handedTo.set(copy, { holder: this, isSettled: true });
-      if (outcome === "ack") this.world.ackedByClient.add(copy);
-      if (outcome === "reject") this.world.rejectedByClient.add(copy);
+      trip.outcome = outcome;
     }
     const fields = { deliveryTag, multiple };
     this.client.send(
@@ -293,9 +306,11 @@ export class ClientChannel {
     if (method.name === "basic.ack" || method.name === "basic.nack") return this.confirmed(method, where);
     if (content) this.received(method, content, where);
     if (method.name === "basic.deliver" || method.name === "basic.return") return;
+    if (method.name === "basic.cancel") return this.cancelled(method.consumerTag, where);
     if (method.name === "channel.close") {
-      if (!world.routesAlike && method.replyText.includes("scratch")) world.mishaps++;
-      world.check(this.errs || world.mishaps > 0, `${where} was closed: ${method.replyText}`);
+      world.check(this.errs || this.misfortune, `${where} was closed: ${method.replyText}`);
+      if (!this.errs) world.excuse(`closed channel: ${this.misfortune}`);
+      for (const end of this.endPurges) end();
       this.forgive();
       if (client.state === "open") client.send(this.number, { name: "channel.close-ok" });
       this.calls = this.calls.filter((call) => call.name === "channel.close");
@@ -319,6 +334,7 @@ export class ClientChannel {
         prefetch: this.prefetch,
         unacked: 0,
         cancelled: false,
+        trips: [],
       });
     } else if (call?.name === "basic.cancel") this.consumers.delete(call.consumerTag);
     else if (method.name === "queue.declare-ok" && method.queue.startsWith("warren.gen-")) {
@@ -326,6 +342,13 @@ export class ClientChannel {
     } else if (call?.name === "tx.commit") {
       for (const id of this.commits.get(call)!) world.confirmedToClient(id);
     }
+  }
+
+  private cancelled(consumerTag: string, where: string) {
+    const hasHung = this.consumers.get(consumerTag)?.trips.some(({ timedOut }) => timedOut);
+    this.world.check(hasHung, `${where}: a consumer was cancelled, and nothing that it got had timed out`);
+    this.world.reach("cancelled by a timeout");
+    this.consumers.delete(consumerTag);
   }
 
   private confirmed({ name, deliveryTag, multiple }: Method<"basic.ack" | "basic.nack">, where: string) {
@@ -371,9 +394,13 @@ export class ClientChannel {
       ? { ...consumer, noAck: false }
       : (this.calls[0] as Method<"basic.get">);
     if (noAck) return;
-    const copy = copyName(idIn(content.body), queue, content.properties);
-    world.handOut(idIn(content.body), copy, this);
-    this.unacked.set(method.deliveryTag, { copy, queue, consumer });
+    const number = findField(decodeProperties(content.properties).headers!, "trip")!.value;
+    const trip = world.ledger.trips[Number(number.toString())];
+    world.check(trip.copy.queue === queue, `${where} got message ${trip.copy.name} from ${queue}`);
+    world.ledger.handOut(trip, this);
+    this.trips.push(trip);
+    consumer?.trips.push(trip);
+    this.unacked.set(method.deliveryTag, { trip, queue, consumer });
     if (!consumer) return;
     const { prefetch } = consumer!;
     world.check(

@@ -95,6 +95,7 @@ export class ModelFleet {
       else if (mode === "down" && alive)
         Object.assign(member, { mode: "joining", generation: member.generation + 1, failed: false });
       else if (mode === "joining" && !this.viewIsStale) this.join(member);
+      if (mode !== "down" && member.mode === "down") node.failures++;
       changed ||= mode !== member.mode;
     }
     if (changed) this.publishView();
@@ -137,7 +138,7 @@ export class ModelFleet {
       [1.5, ["under an alarm", () => this.raiseAlarm(node)]],
       [2, ["cut off from one link", () => this.cutLink(node)]],
       [1.5, ["refusing new logins", () => ((node.refusesLogins = true), this.cutLink(node))]],
-      [1, ["timing a consumer out", () => this.timeOut(node)]],
+      [4, ["timing a consumer out", () => this.timeOut(node)]],
     ]);
     world.note(`FAULT: node ${node.name} is ${name}`);
     world.steady = false;
@@ -153,8 +154,10 @@ export class ModelFleet {
 
   private cutLink(node: ModelNode) {
     const { random } = this.world;
-    const endpoint = random.pick([...node.connections])?.endpoint;
-    if (!endpoint) return;
+    const connection = random.pick([...node.connections]);
+    if (!connection) return;
+    const { endpoint } = connection;
+    connection.wasCut = true;
     this.watchers.linksLost();
     // The node may read the rest of the old link after the start of the new one.
     this.world.routesAlike = false;
@@ -163,10 +166,8 @@ export class ModelFleet {
   }
 
   private timeOut(node: ModelNode) {
-    const channel = node.channels.find(({ unacked, closing }) => unacked.size > 0 && !closing);
-    if (!channel || node.frozen) return;
-    this.world.mishaps++;
-    channel.refuse("PRECONDITION_FAILED", "delivery acknowledgement timed out", 0);
+    const channel = this.world.random.pick(node.channels.filter(({ unacked }) => unacked.size > 0));
+    if (!node.frozen) channel?.timeOut();
   }
 
   heal({ node, failed, mode }: Member) {

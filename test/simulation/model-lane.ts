@@ -2,12 +2,15 @@
 
 import { idOf, type Method } from "../../src/amqp/methods.ts";
 import { reason } from "../../src/amqp/refusal.ts";
-import { decodeTable, encodeTable } from "../../src/amqp/tables.ts";
+import { type Field, stringField } from "../../src/amqp/tables.ts";
 import { REPLY_PREFIX, REPLY_QUEUE } from "../../src/core/publish/reply-address.ts";
+import { wordOf } from "../../src/core/stamps/stamp.ts";
 import { type contentOf, decodeProperties, encodeMessage, encodeProperties } from "../support/messages.ts";
+import type { Trip } from "./ledger.ts";
+import { deadLettered, withHeaders } from "./model-detours.ts";
 import type { Connection, ModelNode } from "./model-node.ts";
 import { type Message, putBack, type Queue } from "./model-topology.ts";
-import { copyName, idIn, type World } from "./world.ts";
+import { idIn, QUEUES, type World } from "./world.ts";
 
 type Content = { body: Buffer; properties: Buffer };
 
@@ -17,19 +20,16 @@ interface NodeConsumer {
   queue: Queue;
   prefetch: number;
   unacked: number;
-}
-
-function deadLettered(properties: Buffer) {
-  const fields = decodeProperties(properties);
-  const death = encodeTable([["count", { type: "l", value: Buffer.from("0000000000000001", "hex") }]]);
-  const headers = decodeTable(fields.headers ?? Buffer.of());
-  headers.set("x-death", { type: "A", value: Buffer.concat([Buffer.of(70, 0, 0, 0, death.length), death]) });
-  return encodeProperties({ ...fields, headers: encodeTable(headers) });
+  /** It gets nothing more. */
+  timedOut?: boolean;
 }
 
 export class NodeChannel {
   closing = false;
-  unacked = new Map<number, { queue: Queue; message: Message; consumer?: NodeConsumer }>();
+  unacked = new Map<number, { queue: Queue; message: Message; trip: Trip; consumer?: NodeConsumer }>();
+  /** Tags whose messages a consumer timeout has taken back. Settling one does nothing. */
+  private readonly timedOut = new Set<number>();
+  private readonly failuresBefore: number;
   private consumers = new Map<string, NodeConsumer>();
   /** Answers that come from a queue, and that later ones overtake. */
   private late: Method[] = [];
@@ -49,6 +49,34 @@ export class NodeChannel {
   ) {
     this.node = connection.node;
     this.world = this.node.world;
+    this.failuresBefore = this.node.failures;
+  }
+
+  get proxy() {
+    return this.connection.proxy;
+  }
+
+  /** Its link or its node has failed, or the node has closed it. */
+  get wasLost() {
+    return this.closing || this.connection.wasCut || this.node.failures > this.failuresBefore;
+  }
+
+  /** RabbitMQ 4.3 cancels a quorum queue's consumer, and keeps its channel. Any other timeout closes that. */
+  timeOut() {
+    const { world } = this;
+    const [{ queue, consumer, trip: oldest }] = this.unacked.values();
+    const cancels = consumer && world.quorumQueues.includes(queue.name) && world.random.chance(0.7);
+    if (cancels && (this.late.length > 0 || !queue.consumers.includes(consumer))) return;
+    for (const [tag, held] of this.unacked) {
+      if (cancels && (held.consumer !== consumer || held.trip.atMs > oldest.atMs)) continue;
+      held.trip.timedOut = true;
+      if (!cancels) continue;
+      this.timedOut.add(tag);
+      putBack(queue, this.take(tag).message);
+    }
+    if (!cancels) return this.refuse("PRECONDITION_FAILED", "delivery acknowledgement timed out", 0);
+    consumer.timedOut = true;
+    this.send({ name: "basic.cancel", consumerTag: consumer.tag, nowait: true });
   }
 
   private send(method: Method) {
@@ -78,7 +106,9 @@ export class NodeChannel {
 
   private requeue(tag: number) {
     const { queue, message } = this.take(tag);
-    putBack(queue, message);
+    const { quorumQueues, deliveryLimit, ledger } = this.world;
+    if (quorumQueues.includes(queue.name) && ++message.returns > deliveryLimit) ledger.metDeliveryLimit(message.copy);
+    else putBack(queue, message);
   }
 
   private cancel(tag: string) {
@@ -90,6 +120,7 @@ export class NodeChannel {
 
   hasCredit(consumer: NodeConsumer) {
     return (
+      !consumer.timedOut &&
       (consumer.prefetch === 0 || consumer.unacked < consumer.prefetch) &&
       (this.globalPrefetch === 0 || this.unacked.size < this.globalPrefetch)
     );
@@ -98,7 +129,11 @@ export class NodeChannel {
   deliver(queue: Queue, consumer?: NodeConsumer, noAck = false) {
     const message = queue.ready.shift()!;
     this.tag++;
-    if (!noAck) this.unacked.set(this.tag, { queue, message, consumer });
+    const { ledger } = this.world;
+    const number = ledger.depart(message.copy, this, message.returns);
+    const headers: Record<string, Field> = { trip: stringField(String(number)) };
+    if (message.returns > 0) headers["x-delivery-count"] = { type: "B", value: Buffer.of(message.returns) };
+    if (!noAck) this.unacked.set(this.tag, { queue, message, trip: ledger.trips[number], consumer });
     if (consumer) consumer.unacked++;
     const fields = {
       deliveryTag: this.tag,
@@ -109,7 +144,7 @@ export class NodeChannel {
     const method: Method = consumer
       ? { name: "basic.deliver", consumerTag: consumer.tag, ...fields }
       : { name: "basic.get-ok", ...fields, messageCount: queue.ready.length };
-    this.write(method, message);
+    this.write(method, { body: message.body, properties: withHeaders(message.properties, headers) });
   }
 
   private write(method: Method, { properties, body }: Content) {
@@ -158,10 +193,10 @@ export class NodeChannel {
     let queue: Queue | undefined;
     if ("queue" in method) {
       // Methods do not wait for publishes that an alarm has stopped on another node.
-      world.check(
-        !world.forbidden.has(method.queue) || world.hadAlarm,
-        `${method.queue} was declared behind a refused publish`,
-      );
+      if (world.forbidden.has(method.queue)) {
+        world.check(world.hadAlarm, `${method.queue} was declared behind a refused publish`);
+        world.excuse("method behind a refused publish: there was an alarm");
+      }
       const creates = method.name === "queue.declare" && !method.passive;
       queue = creates
         ? node.declare(method.queue, method.exclusive ? connection : undefined)
@@ -185,6 +220,8 @@ export class NodeChannel {
           consumerCount: queue!.consumers.length,
         });
       case "queue.purge":
+        if (QUEUES.includes(method.queue))
+          for (const { copy, bornAt } of queue!.ready) world.ledger.purged(copy, bornAt, this);
         return this.send({ name: "queue.purge-ok", messageCount: queue!.ready.splice(0).length });
       case "queue.delete":
         node.delete(method.queue);
@@ -238,12 +275,17 @@ export class NodeChannel {
       case "basic.reject":
       case "basic.nack": {
         const last = method.deliveryTag;
-        world.check(this.unacked.has(last), `node ${node.name} got an ack for unknown tag ${last}`);
+        world.check(this.unacked.has(last) || this.timedOut.has(last), `node ${node.name} got an ack for unknown tag ${last}`);
         for (const tag of "multiple" in method && method.multiple
           ? [...this.unacked.keys()].filter((each) => each <= last)
           : [last]) {
-          if (method.name !== "basic.ack" && method.requeue) this.requeue(tag);
-          else this.remove(tag, method.name === "basic.ack");
+          if (this.timedOut.delete(tag)) continue;
+          if (method.name === "basic.ack" || !method.requeue) this.remove(tag, method.name === "basic.ack");
+          else {
+            const { trip } = this.unacked.get(tag)!;
+            if (!trip.holder) trip.copy.unseenReturns++;
+            this.requeue(tag);
+          }
         }
         return;
       }
@@ -254,20 +296,15 @@ export class NodeChannel {
 
   private remove(tag: number, isAck: boolean) {
     const { world, node } = this;
-    const { queue, message } = this.take(tag);
-    const copy = copyName(message.id, queue.name, message.properties);
-    const byClient = isAck ? world.ackedByClient : world.rejectedByClient;
-    world.check(
-      byClient.has(copy) || (isAck && world.mayBePurged(message.id, queue.name)),
-      `message ${copy} was ${isAck ? "acked" : "rejected"}, and by no client`,
-    );
+    const { queue, message, trip } = this.take(tag);
+    world.ledger.removed(trip, isAck ? "ack" : "reject");
     node.lazy.push({ queue, message });
     if (isAck || queue.name !== "spread") return;
-    world.deadLettered.set(message.id, (world.deadLettered.get(message.id) ?? 0) + 1);
-    const properties = deadLettered(message.properties);
-    node.queues
-      .get("plain")!
-      .ready.push({ ...message, properties, ordinal: node.ordinal++, redelivered: false });
+    const copy = world.ledger.copy(message.id, "plain", true);
+    copy.deadLetterings++;
+    copy.isDue = true;
+    const properties = deadLettered(message, queue.name, message.exchange);
+    node.enqueue("plain", { ...message, copy, properties, stored: true });
   }
 
   private publish(method: Method<"basic.publish">, content: Content) {
@@ -294,18 +331,14 @@ export class NodeChannel {
     const properties = encodeProperties(fields);
     world.enqueued(id, this);
     const stored = world.random.chance(0.5);
-    const copies = queues.map((queue) => {
-      const message = {
-        id,
-        ordinal: node.ordinal++,
-        exchange,
-        routingKey,
-        properties,
-        body,
-        stored,
-        redelivered: false,
-      };
-      queue.ready.push(message);
+    const { publish, sentAt, requester } = world.messages[id];
+    const stamp = fields.clusterId?.startsWith("~W") ? Buffer.from(fields.clusterId, "latin1") : undefined;
+    if (stamp) publish.stamp = [0, 1, 2, 3].map((word) => wordOf(stamp, 0, word)).join();
+    publish.sendings++;
+    const copies = queues.map(({ name }) => {
+      const copy = world.ledger.copy(id, name);
+      const message = node.enqueue(name, { id, copy, exchange, routingKey, properties, body, stored }, sentAt);
+      if (QUEUES.includes(name) && !requester) node.published.push(message);
       return message;
     });
     if (routingKey.startsWith(REPLY_PREFIX)) this.reply(routingKey, { body, properties });
@@ -335,7 +368,7 @@ export class NodeChannel {
   }
 
   private missing(what: string, cause: number) {
-    if (!this.world.routesAlike && what.includes("scratch")) this.world.mishaps++;
+    if (!this.world.routesAlike) this.world.onMishap.get(what.split("'")[1])?.();
     this.refuse("NOT_FOUND", `no ${what}`, cause);
   }
 }

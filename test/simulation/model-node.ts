@@ -4,6 +4,7 @@ import { decodeMethod, EMPTY, encodeMethod, type Method } from "../../src/amqp/m
 import { CommandReader } from "../../src/amqp/reader.ts";
 import { reason } from "../../src/amqp/refusal.ts";
 import { contentOf } from "../support/messages.ts";
+import type { Proxy } from "./ledger.ts";
 import { NodeChannel } from "./model-lane.ts";
 import { type Message, putBack, type Queue, Topology } from "./model-topology.ts";
 import type { Endpoint } from "./network.ts";
@@ -16,6 +17,10 @@ export class ModelNode extends Topology {
   alarm = false;
   refusesLogins = false;
   ordinal = 0;
+  /** How often it has stopped, or been taken for down. */
+  failures = 0;
+  /** What clients have put in its shared queues, but for requests. */
+  readonly published: Message[] = [];
   /** Settled, and not yet so on the disk. */
   lazy: { queue: Queue; message: Message }[] = [];
 
@@ -27,8 +32,14 @@ export class ModelNode extends Topology {
     super();
   }
 
-  accept(endpoint: Endpoint) {
-    const connection = new Connection(this, endpoint);
+  enqueue(queue: string, from: Omit<Message, "ordinal" | "redelivered" | "returns" | "bornAt">, bornAt = this.world.now()) {
+    const message = { ...from, ordinal: this.ordinal++, redelivered: false, returns: 0, bornAt };
+    this.queues.get(queue)!.ready.push(message);
+    return message;
+  }
+
+  accept(endpoint: Endpoint, proxy: Proxy) {
+    const connection = new Connection(this, endpoint, proxy);
     endpoint.peer = connection;
     endpoint.stalled = () => this.frozen || connection.blocked;
     if (this.running) this.connections.add(connection);
@@ -38,6 +49,7 @@ export class ModelNode extends Topology {
   /** `graceful`: the links are told why. */
   stop(graceful: boolean) {
     this.running = this.frozen = this.alarm = false;
+    this.failures++;
     for (const connection of this.connections) {
       if (graceful) {
         const why = reason("CONNECTION_FORCED", "broker forced connection closure with reason 'shutdown'");
@@ -93,6 +105,7 @@ export class ModelNode extends Topology {
 export class Connection {
   channels = new Map<number, NodeChannel>();
   blocked = false;
+  wasCut = false;
   frameMax = 0;
   private header = 0;
   private reader: CommandReader;
@@ -100,6 +113,7 @@ export class Connection {
   constructor(
     readonly node: ModelNode,
     readonly endpoint: Endpoint,
+    readonly proxy: Proxy,
   ) {
     this.reader = new CommandReader(this, node.frameMax, Infinity);
   }

@@ -6,7 +6,7 @@ import type { World } from "./world.ts";
 interface Peer {
   name: string;
   isDead: boolean;
-  hub: { copies: Copies };
+  hub: { copies: Copies; stats: { suppressed: number } };
 }
 
 export class ModelPeers {
@@ -26,9 +26,12 @@ export class ModelPeers {
       const answers: Answer[] = [];
       const finish = () => {
         if (!this.deadlines.delete(finish) || peer.isDead) return;
-        if (answers.length < asked.length) this.world.mayForget = true;
-        if (answers.some((answer) => answer.includes("acked"))) this.world.reach("dropped on a peer's word");
+        const { world } = this;
+        if (answers.length < asked.length)
+          for (const copy of question.copies) world.ledger.unanswered.add(copy.slice(0, 4).join());
+        const { suppressed } = peer.hub.stats;
         done(answers, answers.length === asked.length);
+        if (peer.hub.stats.suppressed > suppressed) world.reach("dropped on a peer's word");
       };
       this.deadlines.set(finish, this.world.nowMs + withinMs);
       for (const other of asked) {

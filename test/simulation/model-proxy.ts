@@ -16,6 +16,8 @@ export class ModelProxy implements Host {
   sockets: [Endpoint, Endpoint][] = [];
   stoppingSinceMs: number | undefined;
   isDead = false;
+  readonly startedAt: number;
+  readonly duplicateBytes: number;
   private names = 0;
 
   constructor(
@@ -29,7 +31,8 @@ export class ModelProxy implements Host {
       [1, 500],
       [1, 0],
     ]);
-    if (duplicateBytes < 1 << 16) world.mayForget = true;
+    this.duplicateBytes = duplicateBytes;
+    this.startedAt = world.now();
     this.hub = new Hub(this, {
       spread: [{ routingKey: "spread", by: "message" }],
       loopbackUsers: [],
@@ -39,6 +42,7 @@ export class ModelProxy implements Host {
       messageBytes: 1 << 20,
       duplicateBytes,
     });
+    if (world.shovel === "known") this.hub.copies.setRelayed(["/"]);
     this.hub.setFleet(fleet.view);
     this.seating = new Seating(world, this.hub, first?.seating);
     const { queues } = this.seating;
@@ -53,7 +57,7 @@ export class ModelProxy implements Host {
     const [near, far] = socketPair();
     near.peer = peer;
     near.lendsChunks = true;
-    this.fleet.member(name).node.accept(far);
+    this.fleet.member(name).node.accept(far, this);
     this.sockets.push([near, far]);
     return near;
   }

@@ -1,9 +1,15 @@
 /** A modelled node's queues, exchanges and bindings. */
 
+import type { Copy } from "./ledger.ts";
 import { EXCHANGE, QUEUES } from "./world.ts";
 
 export interface Message {
   id: number;
+  copy: Copy;
+  /** When it was published, or dead-lettered. */
+  bornAt: number;
+  /** How often it has come back to its queue. */
+  returns: number;
   ordinal: number;
   exchange: string;
   routingKey: string;

@@ -21,7 +21,7 @@ export class Seating {
       QUEUES.map((name) => ({
         vhost: "/",
         name,
-        type: random.pick(["classic", "quorum"]),
+        type: world.quorumQueues.includes(name) ? "quorum" : "classic",
         arguments: { "x-single-active-consumer": random.chance(0.2) },
       }));
     hub.isShut = (_vhost, queue, node) => this.shut.has(`${queue} ${node.name}`);

@@ -1,6 +1,7 @@
 /** Drives real cores with modelled clients, nodes, fleet and network. One seed is one run. */
 
 import { PEER_ANSWER_MS } from "../../src/core/limits.ts";
+import { expireTwice, shovel } from "./model-detours.ts";
 import { ModelFleet } from "./model-fleet.ts";
 import { ModelPeers } from "./model-peers.ts";
 import { ModelProxy } from "./model-proxy.ts";
@@ -74,8 +75,6 @@ class Simulation {
   private replaceProxy(how: "kill" | "shutDown") {
     this.pickProxy()[how]();
     this.addProxy();
-    // The new one has not heard of earlier replays.
-    this.world.mayForget = true;
   }
 
   private tick(elapsedMs: number) {
@@ -125,6 +124,8 @@ class Simulation {
       ],
       [0.7, () => random.pick(this.clients).readSlowly(random.chance(0.5))],
       [0.5, () => this.pickProxy().seating.change(random.chance(0.6))],
+      [this.world.shovel === "none" ? 0 : 5, () => shovel(random.pick(this.nodes))],
+      [sometimes(3), () => expireTwice(random.pick(this.nodes))],
       [faults * 0.4, () => fleet.fault()],
       [2, () => fleet.heal(random.pick(fleet.members))],
       [sometimes(1), () => fleet.drain()],
@@ -155,8 +156,14 @@ class Simulation {
   private readonly ackAll = () => {
     for (const channel of this.openChannels) {
       if (channel.closing) continue;
+      const held = [...channel.unacked];
+      // A consumer that has been cancelled over a timeout hangs for good.
+      const isHung = ([, { trip, consumer }]: (typeof held)[number]) =>
+        trip.timedOut && !trip.lane.wasLost && ![...channel.consumers.values()].includes(consumer!);
+      const hangs = held.some(isHung) && channel.globalPrefetch === 0 && channel.client.proxy.stoppingSinceMs === undefined;
       if (channel.isTransactional) channel.close();
-      else if (channel.unacked.size > 0) channel.settle(Math.max(...channel.unacked.keys()), true, "ack");
+      else if (hangs) for (const [tag] of held.filter((each) => !isHung(each))) channel.settle(tag, false, "ack");
+      else if (held.length > 0) channel.settle(held.at(-1)![0], true, "ack");
     }
   };
 
@@ -210,8 +217,10 @@ class Simulation {
       for (const { unconfirmed } of everyChannel)
         for (const id of unconfirmed.values()) world.mustArrive.delete(id);
     }
-    world.checkNothingLost();
-    world.checkNothingRepeated();
+    for (const channel of this.clients.flatMap(({ everyChannel }) => everyChannel))
+      if (channel.misfortune && channel.hasLeft) channel.forgive();
+    world.ledger.checkNothingLost();
+    world.ledger.checkNothingRepeated();
     world.check(world.duplicates <= replayed, "there are more duplicates than replays");
     world.check(!world.steady || replayed === 0, "a publish was replayed with no fault");
     for (const id of world.steady ? world.repliesDue : []) {

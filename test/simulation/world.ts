@@ -1,9 +1,8 @@
-/** The ledger that the models share, and the checks on it. */
+/** What the models share, and the checks on publishes. */
 
 import type { Method } from "../../src/amqp/methods.ts";
-import { findField } from "../../src/amqp/tables.ts";
-import { decodeProperties } from "../support/messages.ts";
 import { Random } from "../support/random.ts";
+import { Ledger } from "./ledger.ts";
 
 /** A rule spreads the routing key "spread". What that queue's consumers reject is dead-lettered to "plain". */
 export const QUEUES = ["plain", "spread"];
@@ -14,14 +13,23 @@ export function idIn(body: Buffer) {
   return body.readUInt32BE(0);
 }
 
-/** Names one of a publish's arrivals in a queue, by what a client can see of it. */
-export function copyName(id: number, queue: string, properties: Buffer) {
-  const { headers } = decodeProperties(properties);
-  return `${id} in ${queue}${headers && findField(headers, "x-death") ? ", dead-lettered" : ""}`;
+export const EXCUSE = "excuse for a ";
+
+/** What the messages that bear one stamp have in common. */
+interface Publish {
+  /** The four words that name it. */
+  stamp?: string;
+  /** How often a proxy has sent it, as far as the nodes can tell. */
+  sendings: number;
+  /** The client's message, and those that a shovel made of it. */
+  ids: number[];
+  hasExpired?: boolean;
 }
 
 export interface Sent {
   size: number;
+  publish: Publish;
+  sentAt: number;
   /** Messages of one stream are promised in order. */
   stream?: string;
   clusterId?: string;
@@ -38,13 +46,6 @@ export interface Sent {
   moves: number;
 }
 
-export interface Holder {
-  /** Its acks may have been void, or it was closed before it knew. */
-  hasFailed: boolean;
-  isTransactional: boolean;
-  hasLeft: boolean;
-}
-
 export class World {
   readonly random: Random;
   readonly transcript: string[] = [];
@@ -54,9 +55,7 @@ export class World {
   readonly messages: Sent[] = [];
   readonly confirmedByNode = new Set<number>();
   readonly nackedByNode = new Set<number>();
-  /** By `copyName`. */
-  readonly ackedByClient = new Set<string>();
-  readonly rejectedByClient = new Set<string>();
+  readonly ledger = new Ledger(this);
   /** Published with no error, whether or not a confirm was asked for. */
   readonly mustArrive = new Set<number>();
   readonly confirmed = new Set<number>();
@@ -64,18 +63,14 @@ export class World {
   readonly repliesDue = new Set<number>();
   /** Names of queues that only a method behind a refused publish would declare. */
   readonly forbidden = new Set<string>();
-  /** For each shared queue: the messages below this id may have been purged. */
-  readonly purgedBelow = new Map<string, number>();
-  /** By `copyName`: the channel that last got it, unless that one gave it back. */
-  readonly handedTo = new Map<string, { holder: Holder; isSettled: boolean }>();
-  /** A reject that its node forgot is made again, so one publish may be dead-lettered twice. */
-  readonly deadLettered = new Map<number, number>();
-  private readonly repeats: { copy: string; holder: Holder }[] = [];
-  /** A proxy died, was silent, or had too little memory, which allows a duplicate. */
-  mayForget = false;
+  /** By the name of a scratch queue and exchange: what to call if a node that is out of step lacks one. */
+  readonly onMishap = new Map<string, () => void>();
+  /** Whether a shovel repeats publishes, and whether the proxies know of it. */
+  readonly shovel: "none" | "hidden" | "known";
+  /** Of the quorum queues. */
+  readonly deliveryLimit: number;
+  readonly quorumQueues: readonly string[];
   duplicates = 0;
-  /** Channels that a node closed through no fault of their clients. */
-  mishaps = 0;
   /** There has been no fault. */
   steady = true;
   hadAlarm = false;
@@ -87,13 +82,26 @@ export class World {
   moves = 0;
   /** How often each check that depends on luck was made. */
   readonly reached: Record<string, number> = {};
+  private events = 0;
   private readonly lastInStream = new WeakMap<object, Map<string, number>>();
 
   constructor(
     seed: number,
     private readonly recording: boolean,
   ) {
-    this.random = new Random(seed);
+    const random = (this.random = new Random(seed));
+    this.shovel = random.weighted([
+      [14, "none"],
+      [5, "hidden"],
+      [1, "known"],
+    ]);
+    this.deliveryLimit = random.pick([4, 20]);
+    this.quorumQueues = QUEUES.filter(() => random.chance(0.5));
+  }
+
+  /** Orders events, of which many share one `nowMs`. */
+  now() {
+    return ++this.events;
   }
 
   note(who: string, channel?: number, method?: Method, messageId?: number) {
@@ -115,14 +123,21 @@ export class World {
     this.reached[what] = (this.reached[what] ?? 0) + 1;
   }
 
+  /** A check would have failed, but for this. */
+  excuse(why: string) {
+    this.reach(EXCUSE + why);
+  }
+
   newMessage(facts: Partial<Sent>) {
     // Most are of one size, so that only its id tells one from another.
     const size = this.random.chance(0.03)
       ? 4000 + this.random.below(14_000)
       : this.random.pick([4, 20, 20, 20]);
     const { upsets, moves } = this;
-    const id = this.messages.push({ size, queues: [], enqueued: false, upsets, moves, ...facts }) - 1;
-    const body = Buffer.alloc(size, id);
+    const id = this.messages.length;
+    const [publish, sentAt] = [{ sendings: 0, ids: [id] }, this.now()];
+    this.messages.push({ size, publish, sentAt, queues: [], enqueued: false, upsets, moves, ...facts });
+    const body = Buffer.alloc(this.messages[id].size, id);
     body.writeUInt32BE(id);
     return body;
   }
@@ -156,39 +171,5 @@ export class World {
     if (this.messages[id].isReply) return;
     this.check(this.confirmedByNode.has(id), `message ${id} was confirmed, and by no node`);
     this.confirmed.add(id);
-  }
-
-  handOut(id: number, copy: string, holder: Holder) {
-    // It may have been on its way since before the channel closed and gave it back.
-    if (holder.hasLeft) return;
-    const earlier = this.handedTo.get(copy);
-    const isOnly = !copy.endsWith("dead-lettered") || this.deadLettered.get(id) === 1;
-    const hasRoomForStamp = (this.messages[id].clusterId?.length ?? 0) < 255;
-    if (earlier && (earlier.isSettled || !earlier.holder.hasLeft) && isOnly && hasRoomForStamp)
-      this.repeats.push({ copy, holder: earlier.holder });
-    this.handedTo.set(copy, { holder, isSettled: false });
-  }
-
-  checkNothingRepeated() {
-    if (this.mayForget || this.mishaps > 0) return;
-    if (!this.steady) this.reach("no duplicate through a fault");
-    for (const { copy, holder } of this.repeats)
-      this.check(holder.hasFailed || holder.isTransactional, `message ${copy} was handed out twice`);
-  }
-
-  mayBePurged(id: number, queue: string) {
-    return id < (this.purgedBelow.get(queue) ?? 0);
-  }
-
-  checkNothingLost() {
-    for (const id of [...this.confirmed, ...this.mustArrive]) {
-      // A node may close a channel under a client that has left before it could hear.
-      if ((this.nackedByNode.has(id) || this.mishaps > 0) && !this.confirmed.has(id)) continue;
-      for (const queue of this.messages[id].queues) {
-        const copy = `${id} in ${queue}`;
-        const isSettled = this.ackedByClient.has(copy) || this.rejectedByClient.has(copy);
-        this.check(isSettled || this.mayBePurged(id, queue), `message ${copy} was lost`);
-      }
-    }
   }
 }
