@@ -35,6 +35,7 @@ export async function startService(
     proxy.fleet,
     () => proxy.config().loopbackUsers,
     proxy.httpsFor("managementListen"),
+    (...write) => proxy.duplicates.written(...write),
   );
   if (config.managementListen)
     await proxy.process.listen("managementListen", management, config.managementListen);

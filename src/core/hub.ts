@@ -143,7 +143,7 @@ export class Hub implements ClientHub {
     if (this.home) for (const node of this.nodes) node.hasTransients ||= node.takesPublishes;
 
     for (const node of failed) this.pool.drop(node);
-    for (const node of failed) this.copies.doubt(node.seed);
+    for (const node of failed) this.copies.nodeFailed(node.seed);
     for (const client of this.clients) {
       this.guard(client, () => {
         if (forgotTransient && client.owned.hasTransient) {

@@ -157,8 +157,8 @@ export const PEER_RETRY_MS = 200;
 export const QUESTION_COPIES = 2000;
 /** A suspect waits this long for the client that holds its twin: half of RabbitMQ's consumer timeout. */
 export const TWIN_WAIT_MS: number = 15 * 60_000;
-/** One that a quorum queue has counted this often waits only briefly, lest a return spend its delivery limit. */
+/** It waits only briefly while it costs its consumer credit, or once a quorum queue has counted it this often. */
 export const SUSPECT_DELIVERIES = 3;
 export const BRIEF_WAIT_MS = 5000;
-/** Nothing is suppressed in a vhost for this long after its last shovel or upstream has gone. */
-export const RELAY_LINGER_MS: number = 60 * 60_000;
+/** How long a redelivery whose twin a client has had waits for news of a failure that would explain it. */
+export const FAILURE_NEWS_MS = 1000;

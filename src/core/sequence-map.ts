@@ -70,9 +70,14 @@ export class SequenceMap<Item> {
     return this.first < this.end ? this.first : Infinity;
   }
 
+  /** In order. */
+  entries(): [number, Item][] {
+    return [...(this.stragglers ?? []), ...this.windowEntries()];
+  }
+
   /** Empties the map, and returns its entries in order. */
   takeAll(): [number, Item][] {
-    const entries = [...(this.stragglers ?? []), ...this.windowEntries()];
+    const entries = this.entries();
     this.window = [];
     this.stragglers = undefined;
     this.size = this.first = this.end = 0;

@@ -12,7 +12,7 @@ import { parseAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
 import { Backlogs } from "./backlogs.ts";
 import { joinElections } from "./electorate.ts";
-import { suppressDuplicates } from "./duplicates.ts";
+import { Duplicates } from "./duplicates.ts";
 import type { Machine } from "./machine.ts";
 import type { Dialect } from "../translation/dialect.ts";
 import { streamTraffic } from "./stream-traffic.ts";
@@ -40,10 +40,10 @@ export class Driver implements Host, Traffic {
   readonly steering: Steering;
   readonly fleet: Fleet;
   readonly streams: Traffic["streams"];
+  readonly duplicates: Duplicates;
   private readonly backlogs: Backlogs;
   private readonly logger: Log;
   private readonly machine: Machine;
-  private stopSuppressing: (() => void) | undefined;
   private wokeAtMs = 0;
   private cancelTick: (() => void) | undefined;
 
@@ -55,12 +55,13 @@ export class Driver implements Host, Traffic {
     this.steering = this.hub.steering;
     this.fleet = new Fleet({ host: machine, nodes: config.nodes, health: config.health, log, traffic: this });
     joinElections(this.hub.elections, this.fleet.peers, machine.clock);
+    this.duplicates = new Duplicates(this.hub.copies, this.fleet, machine.clock, log);
     this.backlogs = new Backlogs(this.fleet, machine.clock);
     this.fleet.setBalance(config.balance);
   }
 
   async start(): Promise<void> {
-    this.stopSuppressing = suppressDuplicates(this.hub.copies, this.fleet, this.machine.clock);
+    this.duplicates.start();
     this.tickAfter(this.clockMs());
     await this.fleet.start();
   }
@@ -83,7 +84,7 @@ export class Driver implements Host, Traffic {
     while (hub.clients.size + hub.pool.size > 0 && this.clockMs() < deadlineMs)
       await sleep(this.machine.clock, POLL_MS);
     this.cancelTick?.();
-    this.stopSuppressing?.();
+    this.duplicates.stop();
     hub.destroy();
     await this.fleet.stop();
   }
@@ -155,6 +156,7 @@ export class Driver implements Host, Traffic {
   }
 
   changed(change: AcceptedChange, done: (stands: boolean) => void): boolean {
+    this.duplicates.changed(change);
     const fenced = this.fleet.changed(change);
     void fenced?.then(done);
     return fenced === undefined;

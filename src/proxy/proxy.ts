@@ -3,6 +3,7 @@ import type { Hub } from "../core/hub.ts";
 import type { Fleet } from "../fleet/fleet.ts";
 import type { Address } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
+import type { Duplicates } from "./duplicates.ts";
 import { Driver, settingsOf } from "./driver.ts";
 import { Gate, admit } from "./listener.ts";
 import { realMachine } from "./machine.ts";
@@ -17,6 +18,7 @@ export interface RunningProxy {
   readonly address: Address;
   readonly tlsAddress: Address | undefined;
   readonly fleet: Fleet;
+  readonly duplicates: Duplicates;
   readonly hub: Hub;
   readonly gate: Gate;
   readonly process: ProxyProcess;
@@ -56,6 +58,7 @@ export async function startProxy(
     certificates: () => tls.status(),
     httpsFor: (key) => tls.httpsFor(key),
     fleet,
+    duplicates: driver.duplicates,
     hub,
     gate,
     process,

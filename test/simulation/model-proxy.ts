@@ -42,7 +42,7 @@ export class ModelProxy implements Host {
       messageBytes: 1 << 20,
       duplicateBytes,
     });
-    if (world.shovel === "known") this.hub.copies.setRelayed(["/"]);
+    if (world.shovel === "known") this.hub.copies.scopeIn = () => "nothing";
     this.hub.setFleet(fleet.view);
     this.seating = new Seating(world, this.hub, first?.seating);
     const { queues } = this.seating;

@@ -14,22 +14,26 @@ import { isAt, type Target, targetOf } from "./target.ts";
 
 const MAX_CONNECTIONS = 1000;
 const MAX_SUMMED_READS = 256;
-/** For the bodies that are read here: a login, and the options of a get. */
+/** For the bodies that are read here: a login, a shovel, and the options of a get. */
 const MAX_FORM_BYTES = 64 * 1024;
 
 const READS = new Set(["GET", "HEAD", "OPTIONS"]);
 /** Refusals that come before RabbitMQ changes anything. An import that fails with 400 may be half done. */
 const UNCHANGED = new Set([401, 403, 404, 405]);
 
+/** Hears of a write that the home has made, by its path below /api. The caller's answer waits for it. */
+type OnWrite = (method: string, segments: readonly string[], form: Buffer | undefined) => Promise<void>;
+
 export function createManagementListener(
   fleet: Fleet,
   loopbackUsers: () => readonly string[],
   certificate?: ServerCertificate,
+  onWrite?: OnWrite,
 ): Server {
   const limited = limitReads();
   const server = createHttpServer((request, response) => {
     const barred = isLoopback(request.socket.remoteAddress ?? "") ? [] : loopbackUsers();
-    void serve(fleet, barred, limited, request, response)
+    void serve(fleet, barred, limited, onWrite, request, response)
       .catch((error: unknown) => refusal(503, "service_unavailable", `Warren: ${messageOf(error)}`))
       .then((answer) => {
         if (!answer) return;
@@ -48,6 +52,7 @@ async function serve(
   fleet: Fleet,
   barred: readonly string[],
   limited: ReturnType<typeof limitReads>,
+  onWrite: OnWrite | undefined,
   request: IncomingMessage,
   response: ServerResponse,
 ): Promise<Answer | void> {
@@ -56,7 +61,8 @@ async function serve(
   if (!target) return refusal(400, "bad_request", 'the target must be a path, with no "." or ".." in it');
   const isLogin = isLoginForm(method, target);
   const isGet = method === "POST" && isAt(target, "/api/queues/*/*/get");
-  const form = isLogin || isGet ? await readForm(request) : undefined;
+  const isShovel = method === "PUT" && isAt(target, "/api/parameters/shovel/*/*");
+  const form = isLogin || isGet || isShovel ? await readForm(request) : undefined;
   if (form === "too large")
     return refusal(413, "payload_too_large", `the body is over ${MAX_FORM_BYTES} bytes`);
 
@@ -81,7 +87,8 @@ async function serve(
     if (isClose(method, target))
       return closeConnections({ caller, call: { method, url }, home, others }, target.segments.length === 4);
   }
-  return forward(fleet, caller, call, READS.has(method) || isLogin ? undefined : target, response);
+  if (READS.has(method) || isLogin) return forward(fleet, caller, call, undefined, response);
+  return forward(fleet, caller, call, target, response, () => onWrite?.(method, target.segments.slice(1), form));
 }
 
 /** Each holds every node's answer in memory. */
@@ -105,6 +112,7 @@ async function forward(
   call: Call,
   written: Target | undefined,
   response: ServerResponse,
+  onAccepted?: () => Promise<void> | undefined,
 ): Promise<Answer | void> {
   const refused = written && fleet.apis().length > 1 && (await refusalOf(caller, fleet, call, written));
   if (refused) return refused;
@@ -119,6 +127,7 @@ async function forward(
   const answer = await caller.stream(edit?.management ?? fleet.management(), call);
   answer.body.on("error", () => {});
   try {
+    if (answer.statusCode < 300) await onAccepted?.();
     // What the home no longer has, another node may.
     const isRepeat = call.method === "DELETE" && answer.statusCode === 404;
     if (isRepeat || !UNCHANGED.has(answer.statusCode)) await edit?.finish(answer.statusCode < 300);

@@ -351,7 +351,7 @@ export class Channel implements LaneOwner {
   }
 
   lost(lane: Lane, closeReason: CloseReason | undefined, culprit: Call | undefined): void {
-    const oldestIsParked = lane.deliveries.get(lane.deliveries.lowest())?.message !== undefined;
+    const oldestIsUnseen = lane.deliveries.get(lane.deliveries.lowest())?.isSeen === false;
     this.lanes.delete(lane.node);
     this.deliveries.laneEnded(lane);
     const consumers = [...this.consumers.on(lane).values()].map(({ place }) => place.consumer);
@@ -362,9 +362,8 @@ export class Channel implements LaneOwner {
       if (culprit.decisive) this.consumers.retired = true;
       else this.hub.disagree(lane.node, describeRefusal(culprit));
     } else if (!closeReason) {
-      this.hub.copies.doubt(lane.node.seed);
       this.publisher.reclaim(lane, lane.link.poisoned ? Infinity : 0);
-    } else if (closeReason.classId === 0 && oldestIsParked) {
+    } else if (closeReason.classId === 0 && oldestIsUnseen) {
       // A consumer timeout over a message that the client never saw.
       this.publisher.reclaim(lane, 0);
     } else {
@@ -372,6 +371,8 @@ export class Channel implements LaneOwner {
       else this.publisher.refused(lane);
       this.fail(closeReason, closeReason.classId !== 0);
     }
+    // A client that is told expects its last acks to be void. Nobody expects that of a drop.
+    if (!this.consumers.retired || this.deliveries.suspects.hasDropped) this.hub.copies.laneLost(lane);
     if (closeReason && !this.consumers.retired && this.client.owned.diesWith(consumers)) {
       this.client.links.restoreAgain(lane.node);
     }

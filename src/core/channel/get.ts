@@ -42,7 +42,7 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task {
     let message = outcome.message!;
     writeLong(message, frameEnd(message, 0) - 5, passTurn(channel, poll, outcome.lane.node));
     const stamp = findStamp(message, 0);
-    const copy = stamp < 0 ? undefined : suspects.identify(poll.queueId, message, 0, ARGUMENTS_OFFSET, stamp);
+    const copy = stamp < 0 ? undefined : suspects.identify(outcome.lane, poll.queueId, message, 0, ARGUMENTS_OFFSET, stamp);
     if (stamp >= 0) message = message.subarray(removeStamp(message, 0, stamp));
     if (delivery) delivery.copy = copy;
     else if (suspects.dropsUnacked(copy)) continue;

@@ -251,7 +251,8 @@ export class Consumers {
     const mayHaveTimedOut = consumer.isCounted && seat.held > 0;
     // After a timeout the node keeps the consumer, and would resume it on a late ack.
     seat.leave();
-    if (speaksForHome || mayHaveTimedOut) this.cancelForClient(consumer);
+    const isProxysFault = mayHaveTimedOut && this.channel.deliveries.timedOut(seat);
+    if (!isProxysFault && (speaksForHome || mayHaveTimedOut)) this.cancelForClient(consumer);
     else this.failed(place, "the node cancelled it");
   }
 

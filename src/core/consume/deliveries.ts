@@ -33,6 +33,8 @@ export class Delivery {
   message: Buffer | undefined;
   /** Undefined if it has no stamp that tells it from all others. */
   copy: Copy | undefined;
+  /** It has been sent to the client. */
+  isSeen = false;
   /** It has waited for a client that held its twin. */
   hasWaited = false;
   parkedAtMs = 0;
@@ -97,7 +99,7 @@ export class Deliveries {
     const tagOffset = ARGUMENTS_OFFSET + 1 + seat.tag.length;
     const stamp = findStamp(bytes, start);
     const copy =
-      stamp < 0 ? undefined : this.suspects.identify(consumer.queueId, bytes, start, tagOffset, stamp);
+      stamp < 0 ? undefined : this.suspects.identify(lane, consumer.queueId, bytes, start, tagOffset, stamp);
     if (stamp >= 0) start = removeStamp(bytes, start, stamp);
     if (consumer.noAck) {
       if (consumer.state === "ended" || !writable || this.suspects.dropsUnacked(copy)) return;
@@ -174,6 +176,7 @@ export class Deliveries {
       delivery.source.place.consumer.unacked++;
       this.consumersUnacked++;
     }
+    delivery.isSeen = true;
     this.unacked.add(this.nextTag, delivery);
     return this.nextTag++;
   }
@@ -237,7 +240,7 @@ export class Deliveries {
     this.channel.order.settle(delivery.lane, delivery.laneTag, disposition);
     this.channel.hub.stats.settled++;
     if (disposition === "requeue" || disposition === "reject-requeue") this.release(delivery);
-    else if (delivery.copy) this.receipts.add(delivery.copy, delivery.lane, disposition === "ack");
+    else if (delivery.copy) this.receipts.add(delivery.copy, disposition === "ack");
     const seat = delivery.source;
     if (!seat) return;
     seat.held--;
@@ -305,7 +308,20 @@ export class Deliveries {
   end(hasPublishesPending: boolean): void {
     for (const [, delivery] of this.unacked.takeAll()) this.release(delivery);
     if (!hasPublishesPending) this.receipts.end();
-    this.channel.hub.copies.tick();
+    this.channel.hub.copies.review();
+  }
+
+  /**
+   * RabbitMQ 4.3 may have taken back this seat's oldest deliveries, so others may have them. True if the oldest
+   * was one that the client never saw.
+   */
+  timedOut(seat: Seat): boolean {
+    const [, oldest] = seat.lane.deliveries.entries().find(([, { source }]) => source === seat) ?? [];
+    const isOwn = ({ source }: Delivery): boolean => source === seat;
+    for (const [, delivery] of this.unacked.entries()) if (isOwn(delivery)) this.release(delivery);
+    this.suspects.withdraw(isOwn);
+    this.unpark(seat.place.consumer, "requeue", isOwn);
+    return oldest?.isSeen === false;
   }
 
   /** The node has requeued what was parked from this lane. */

@@ -1,7 +1,6 @@
 import { Fifo } from "../../support/fifo.ts";
 import type { Copies } from "../stamps/copies.ts";
 import type { Copy } from "../stamps/copy.ts";
-import type { Lane } from "../upstream/lane.ts";
 
 /** A channel's publishes, by their place among them. */
 export interface Progress {
@@ -12,7 +11,6 @@ export interface Progress {
 
 interface Receipt {
   readonly copy: Copy;
-  readonly lane: Lane;
   readonly isAck: boolean;
   readonly afterPublishes: number;
 }
@@ -32,17 +30,17 @@ export class Receipts {
     this.progress = progress;
   }
 
-  add(copy: Copy, lane: Lane, isAck: boolean): void {
+  add(copy: Copy, isAck: boolean): void {
     const { accepted, settledBelow } = this.progress;
-    if (settledBelow === accepted) this.record(copy, lane, isAck);
-    else this.pending.push({ copy, lane, isAck, afterPublishes: accepted });
+    if (settledBelow === accepted) this.copies.settled(copy, isAck);
+    else this.pending.push({ copy, isAck, afterPublishes: accepted });
   }
 
   advance(): void {
     for (let next = this.pending.peek(); next; next = this.pending.peek()) {
       if (next.afterPublishes > this.progress.settledBelow) return;
       this.pending.shift();
-      this.record(next.copy, next.lane, next.isAck);
+      this.copies.settled(next.copy, next.isAck);
     }
   }
 
@@ -50,9 +48,5 @@ export class Receipts {
   end(): void {
     this.advance();
     for (const { copy } of this.pending.extract()) this.copies.release(copy);
-  }
-
-  private record(copy: Copy, lane: Lane, isAck: boolean): void {
-    this.copies.settled(copy, isAck, lane.state === "open" ? lane.node.seed : undefined);
   }
 }

@@ -4,6 +4,7 @@ import { Fifo } from "../../support/fifo.ts";
 import { BRIEF_WAIT_MS, SUSPECT_DELIVERIES, TWIN_WAIT_MS } from "../limits.ts";
 import type { Suspect, Ruling } from "../stamps/copies.ts";
 import { type Copy, type QueueId, readCopy } from "../stamps/copy.ts";
+import type { Lane } from "../upstream/lane.ts";
 import type { Delivery } from "./deliveries.ts";
 import type { ConsumingChannel } from "./needs.ts";
 
@@ -21,6 +22,7 @@ interface Detained {
  * in line, which keeps their order. One whose twin a client holds steps aside, and waits for that client.
  */
 export class Suspects {
+  hasDropped = false;
   private readonly channel: ConsumingChannel;
   private readonly line = new Fifo<Detained>();
   private readonly aside = new Set<Detained>();
@@ -34,14 +36,13 @@ export class Suspects {
   }
 
   /** Reads a stamped `basic.deliver` or `basic.get-ok`, whose delivery tag is at `tagOffset` from its start. */
-  identify(queue: QueueId, bytes: Buffer, start: number, tagOffset: number, stamp: number): Copy | undefined {
+  identify(lane: Lane, queue: QueueId, bytes: Buffer, start: number, tagOffset: number, stamp: number): Copy | undefined {
     const { copies } = this.channel.hub;
     const redelivered = start + tagOffset + 8;
-    const copy = copies.covers(queue.vhost)
-      ? readCopy(queue, bytes, start, redelivered + 1, stamp)
-      : undefined;
+    const copy = copies.isOn ? readCopy(queue, bytes, start, redelivered + 1, stamp) : undefined;
     if (!copy) return undefined;
-    copy.isSuspect = (bytes[redelivered]! & 1) !== 0 || copy.isReplay || copies.hasTwin(copy);
+    copy.lane = lane;
+    copy.isSuspect = (bytes[redelivered]! & 1) !== 0 || copy.sending > 0 || copies.hasTwin(copy);
     // A stream is meant to be read again.
     return copy.isSuspect && findHeader(bytes, start, "x-stream-offset") ? undefined : copy;
   }
@@ -55,7 +56,7 @@ export class Suspects {
   /** Under `no_ack` the node has let go of the message, so it waits for nobody. */
   dropsUnacked(copy: Copy | undefined): boolean {
     const { copies, stats } = this.channel.hub;
-    if (!copy?.isSuspect || !copies.wasAcked(copy)) return false;
+    if (!copy?.isSuspect || !copies.dropsAtOnce(copy, this.channel.client.vhost)) return false;
     stats.suppressed++;
     return true;
   }
@@ -68,18 +69,30 @@ export class Suspects {
     this.enter(detained);
     if (!copy?.isSuspect) return detained;
     const counted = findHeader(message, 0, "x-delivery-count");
-    const isWorn = counted && Number(stringOf(counted)) >= SUSPECT_DELIVERIES;
-    // What `basic.get` took goes back to its queue after any wait.
-    const waitMs = isWorn ? (delivery.source ? BRIEF_WAIT_MS : 0) : TWIN_WAIT_MS;
+    const isWorn = counted !== undefined && Number(stringOf(counted)) >= SUSPECT_DELIVERIES;
     detained.ruling = undefined;
     detained.suspect = {
       copy,
       vhost: this.channel.client.vhost,
-      waitsUntilMs: hub.nowMs + waitMs,
+      mayWait: this.patienceOf(delivery, isWorn),
       decided: (ruling) => this.decided(detained, ruling),
     };
     hub.copies.examine(detained.suspect);
     return detained;
+  }
+
+  /** A copy that waits takes up credit on its node. That costs nothing while there is credit to spare. */
+  private patienceOf({ lane, source }: Delivery, isWorn: boolean): () => boolean {
+    const { hub, deliveries } = this.channel;
+    // What `basic.get` took goes back to its queue after any wait.
+    const untilMs = hub.nowMs + (isWorn ? (source ? BRIEF_WAIT_MS : 0) : TWIN_WAIT_MS);
+    let [lookedAtMs, costlyMs] = [hub.nowMs, 0];
+    return () => {
+      const isFull = source?.isFull || lane.deliveries.size >= (deliveries.globalPrefetch || Infinity);
+      if (isFull) costlyMs += hub.nowMs - lookedAtMs;
+      lookedAtMs = hub.nowMs;
+      return hub.nowMs < untilMs && costlyMs < BRIEF_WAIT_MS;
+    };
   }
 
   private enter(detained: Detained): void {
@@ -110,6 +123,8 @@ export class Suspects {
         delivery.hasWaited = true;
       } else if (ruling !== "deliver") {
         hub.stats.suppressed++;
+        this.hasDropped = true;
+        hub.copies.settled(delivery.copy!, ruling === "acked");
         deliveries.drop(delivery, ruling === "acked" ? "ack" : "discard");
       } else if (delivery.source) deliveries.admit(delivery);
       // The `basic.get` that took it has long been answered.

@@ -1,33 +1,48 @@
 /**
  * Knows which copies this proxy's clients hold or have settled, and decides, with its peers, what becomes of a
- * suspect. A suspect is dropped only on the word of a proxy whose client settled that very copy. Whatever is
+ * suspect. It is dropped only if a client settled that very copy, and a failure made it come again: the settlement
+ * was on a lane or a node that then failed, or the publish was replayed. Each failure excuses one drop. Whatever is
  * forgotten, unanswered or late ends in a delivery.
  */
 
 import type { Context } from "../context.ts";
 import {
+  CACHE_ENTRIES,
+  FAILURE_NEWS_MS,
   PEER_ANSWER_MS,
   PEER_RETRY_MS,
   QUESTION_COPIES,
-  RELAY_LINGER_MS,
   SILENT_PEER_MS,
 } from "../limits.ts";
-import { Copy } from "./copy.ts";
-import { ACKED, HAS_TWIN, Memory, REJECTED } from "./memory.ts";
+import { Copy, type CopyLane, type CopyWords, QueueId } from "./copy.ts";
+import {
+  ACKED,
+  HAS_TWIN,
+  HELD,
+  INTACT,
+  Memory,
+  OTHER_SENDING,
+  REJECTED,
+  SAME_SENDING,
+  SETTLED,
+  UNDONE,
+} from "./memory.ts";
 import { Stamper } from "./stamp.ts";
 import { Taken } from "./taken.ts";
 
 /** `wait` may come first, and is followed by one of the others. */
 export type Ruling = "deliver" | "acked" | "rejected" | "wait";
 
-/** The six words of each copy, and 1 if it is a replay. */
+/** What may be dropped in a vhost. `undecided` lasts a few seconds at most. */
+export type Scope = "everything" | "own replays" | "nothing" | "undecided";
+
 export interface Question {
   readonly from: string;
-  readonly copies: readonly (readonly number[])[];
+  readonly copies: readonly CopyWords[];
 }
 
-/** For each copy of the question. */
-export type Answer = readonly Ruling[];
+/** The facts of each copy of the question. With `UNDONE`, the excuse for one drop passes to the proxy that asked. */
+export type Answer = readonly number[];
 
 export interface Witnesses {
   readonly self: string;
@@ -44,17 +59,24 @@ export interface Witnesses {
 export interface Suspect {
   readonly copy: Copy;
   readonly vhost: string;
-  /** From then on it is delivered, whoever holds its twin. */
-  readonly waitsUntilMs: number;
+  /** Asked again and again while a client holds its twin. On false it is delivered. */
+  mayWait(): boolean;
   decided(ruling: Ruling): void;
+  /** Since when it has had a twin that no known failure explains. */
+  unexplainedSinceMs?: number;
+  /** The facts of the excuse that it has used up, if it is to be dropped. */
+  excuse?: number;
 }
 
 const ALONE: Witnesses = { self: "", present: () => [], ask() {} };
 
+function isFailuresCopy(facts: number): boolean {
+  return (facts & UNDONE) !== 0 || (facts & (SAME_SENDING | OTHER_SENDING)) === OTHER_SENDING;
+}
+
 export class Copies {
   witnesses = ALONE;
-  /** False while a node that has just come has yet to say whether it runs a shovel. */
-  knowsRelays = (): boolean => true;
+  scopeIn = (_vhost: string): Scope => "everything";
   readonly stamper: Stamper;
   private readonly hub: Context;
   private memory: Memory | undefined;
@@ -63,11 +85,15 @@ export class Copies {
   private asked = new Set<Suspect>();
   private isAsking = false;
   private lastWasWhole = true;
-  /** Claims that gave way to a peer's since the question went out. */
-  private readonly overruled = new Set<Copy>();
-  /** Suspects whose twin a client holds, or that wait for `knowsRelays`, with when to look again. */
+  /** Claims that gave way to a peer's since the question went out, and what that peer's means for each. */
+  private readonly overruled = new Map<Copy, number>();
+  /** Suspects that cannot be decided yet, with when to look again. */
   private readonly waiting = new Map<Suspect, number>();
-  private readonly relayedUntilMs = new Map<string, number>();
+  /** Counts failures of nodes and deletes of queues, to tell which deliveries came before them. */
+  private clock = 0;
+  private readonly failedAt = new Map<number, number>();
+  private readonly deletedAt = new Map<number, number>();
+  private lanes = 0;
 
   constructor(hub: Context) {
     this.hub = hub;
@@ -90,33 +116,14 @@ export class Copies {
       this.memory = duplicateBytes ? new Memory(duplicateBytes) : undefined;
   }
 
-  /** The vhosts where a shovel or federation publishes, with the stamps that it found. What it left outlasts it. */
-  setRelayed(vhosts: readonly string[]): void {
-    const { relayedUntilMs, hub } = this;
-    for (const [vhost, untilMs] of relayedUntilMs) {
-      if (untilMs === Infinity) relayedUntilMs.set(vhost, hub.nowMs + RELAY_LINGER_MS);
-      else if (untilMs < hub.nowMs) relayedUntilMs.delete(vhost);
-    }
-    for (const vhost of vhosts) relayedUntilMs.set(vhost, Infinity);
-  }
-
-  covers(vhost: string): boolean {
-    return (
-      this.isOn && (this.relayedUntilMs.size === 0 || (this.relayedUntilMs.get(vhost) ?? -1) < this.hub.nowMs)
-    );
-  }
-
   hasTwin(copy: Copy): boolean {
     return this.memory?.hasTwin(copy) === true;
-  }
-
-  wasAcked(copy: Copy): boolean {
-    return this.recall(copy) === "acked" && this.knowsRelays();
   }
 
   /** It is on its way to a client. */
   hold(copy: Copy, state: "claimed" | "held" = "held"): void {
     copy.state = state;
+    copy.takenAt = this.clock;
     this.taken.add(copy);
   }
 
@@ -126,25 +133,58 @@ export class Copies {
     this.taken.delete(copy);
   }
 
-  /** A client is done with it for good. `nodeSeed` is undefined if the node cannot have heard. */
-  settled(copy: Copy, isAck: boolean, nodeSeed: number | undefined): void {
+  /** A client is done with it for good, or it has been dropped. */
+  settled(copy: Copy, isAck: boolean): void {
     const { memory } = this;
+    const lane = copy.lane!;
     const fact = isAck ? ACKED : REJECTED;
     this.release(copy);
-    if (nodeSeed === undefined || memory?.hasTwin(copy)) memory?.addInDoubt(copy, fact);
-    else memory?.add(copy, fact, nodeSeed);
+    if (this.isCutOff(copy)) return memory?.addInDoubt(copy, fact | UNDONE);
+    memory?.add(copy, fact, lane.node.seed, (lane.serial ||= ++this.lanes));
+    if (memory?.hasTwin(copy)) memory.addInDoubt(copy, fact);
   }
 
-  /** A node, or a link to it, has failed. */
-  doubt(nodeSeed: number): void {
-    this.memory?.doubt(nodeSeed);
+  /** The node may not have had the lane's latest settlements, and takes back what is held from it. */
+  laneLost(lane: CopyLane): void {
+    if (lane.serial !== 0 && !lane.isLost) this.memory?.doubtLane(lane.serial);
+    lane.isLost = true;
   }
 
-  /** The ruling may come before this returns. On `deliver` the copy is held. */
+  /** The same for all lanes to a node that has failed, or one of whose brokers has. */
+  nodeFailed(nodeSeed: number): void {
+    this.failedAt.set(nodeSeed, ++this.clock);
+    this.memory?.doubtNode(nodeSeed);
+  }
+
+  /** Whatever is in a queue of that name from now on, no client has had it from there. */
+  queueDeleted(vhost: string, queue: string): void {
+    const { deletedAt } = this;
+    const { hash1 } = new QueueId(vhost, queue);
+    deletedAt.delete(hash1);
+    deletedAt.set(hash1, ++this.clock);
+    if (deletedAt.size > CACHE_ENTRIES) deletedAt.delete(deletedAt.keys().next().value!);
+  }
+
+  /** Its lane or its node has failed since it was taken. */
+  private isCutOff({ lane, takenAt }: Copy): boolean {
+    return lane!.isLost || (takenAt < this.clock && takenAt < (this.failedAt.get(lane!.node.seed) ?? 0));
+  }
+
+  /** The ruling may come before this returns. After it the copy is held, until it is released or settled. */
   examine(suspect: Suspect): void {
     this.noteTwin(suspect.copy);
     this.consider(suspect);
     this.ask();
+  }
+
+  /** For a suspect under `no_ack`, which cannot wait for the peers. True if it is to be dropped. */
+  dropsAtOnce(copy: Copy, vhost: string): boolean {
+    const facts = this.factsOf(copy);
+    if (!(facts & ACKED) || !isFailuresCopy(facts) || this.mayDrop(copy, vhost, facts) !== true) return false;
+    this.spend(copy, facts);
+    copy.takenAt = this.clock;
+    this.settled(copy, true);
+    return true;
   }
 
   /** Its delivery has gone back to its node. */
@@ -153,35 +193,71 @@ export class Copies {
     this.asked.delete(suspect);
     this.waiting.delete(suspect);
     this.release(suspect.copy);
+    this.keepExcuse(suspect.copy, suspect.excuse ?? 0);
   }
 
   private noteTwin(copy: Copy): void {
-    if (copy.isReplay && !this.memory?.hasTwin(copy)) this.memory?.addInDoubt(copy, HAS_TWIN);
+    if (copy.sending > 0 && !this.hasTwin(copy)) this.memory?.addInDoubt(copy, HAS_TWIN);
   }
 
-  private recall(copy: Copy): Ruling | undefined {
-    const facts = this.memory?.factsOf(copy) ?? 0;
-    return facts & ACKED ? "acked" : facts & REJECTED ? "rejected" : undefined;
+  private keepExcuse(copy: Copy, facts: number): void {
+    if (facts & UNDONE) this.memory?.addInDoubt(copy, facts & (SETTLED | UNDONE));
+  }
+
+  private spend(copy: Copy, facts: number): void {
+    if (facts & UNDONE) this.memory?.spend(copy, this.deletedAt.get(copy.queue) ?? 0);
+  }
+
+  /** What this proxy knows of it. `counts` says which of the twins that are only claimed here count. */
+  private factsOf(copy: Copy, counts: (claimed: Copy) => boolean = () => true): number {
+    const since = this.deletedAt.get(copy.queue) ?? 0;
+    let facts = this.memory?.factsOf(copy, since) ?? 0;
+    for (const twin of this.taken.twinsOf(copy))
+      if (twin.takenAt >= since && (twin.state === "held" || counts(twin))) facts |= this.factsFrom(twin, copy);
+    return facts;
+  }
+
+  private factsFrom(twin: Copy, copy: Copy): number {
+    if (twin.sending !== copy.sending) return HELD;
+    return SAME_SENDING | (twin.lane && this.isCutOff(twin) ? HELD : INTACT);
+  }
+
+  /** Undefined while the vhost's scope is undecided. */
+  private mayDrop(copy: Copy, vhost: string, facts: number): boolean | undefined {
+    const scope = this.scopeIn(vhost);
+    if (scope === "undecided") return undefined;
+    const isReplayed = (facts & (HELD | OTHER_SENDING)) !== 0 && this.hasTwin(copy);
+    return scope === "everything" || (scope === "own replays" && isReplayed && this.stamper.made(copy));
   }
 
   private consider(suspect: Suspect): void {
-    const { copy } = suspect;
-    const ruling = this.recall(copy) ?? (this.taken.twinOf(copy) && "wait");
-    if (ruling || this.witnesses.present().length === 0) return this.decide(suspect, ruling ?? "deliver", 0);
-    this.hold(copy, "claimed");
+    const facts = this.factsOf(suspect.copy);
+    const isAlone = this.witnesses.present().length === 0 || this.scopeIn(suspect.vhost) === "nothing";
+    if (isAlone || facts & (UNDONE | HELD)) return this.decide(suspect, facts, 0);
+    this.hold(suspect.copy, "claimed");
     this.toAsk.add(suspect);
   }
 
-  private decide(suspect: Suspect, proposed: Ruling, retryInMs: number): void {
+  private decide(suspect: Suspect, facts: number, retryInMs: number): void {
+    const { copy } = suspect;
+    const ruling = this.rule(suspect, facts);
+    this.release(copy);
+    if (ruling === "acked" || ruling === "rejected") this.spend(copy, (suspect.excuse = facts));
+    if (ruling && ruling !== "wait") this.hold(copy);
+    else this.waiting.set(suspect, this.hub.nowMs + retryInMs);
+    if (ruling) suspect.decided(ruling);
+  }
+
+  /** Undefined if it is too early to say. */
+  private rule(suspect: Suspect, facts: number): Ruling | undefined {
     const { nowMs } = this.hub;
-    const isOver = proposed === "wait" && nowMs >= suspect.waitsUntilMs;
-    const ruling = isOver || !this.covers(suspect.vhost) ? "deliver" : proposed;
-    this.release(suspect.copy);
-    if ((ruling === "acked" || ruling === "rejected") && !this.knowsRelays())
-      return void this.waiting.set(suspect, nowMs);
-    if (ruling === "deliver") this.hold(suspect.copy);
-    if (ruling === "wait") this.waiting.set(suspect, nowMs + retryInMs);
-    suspect.decided(ruling);
+    if (!isFailuresCopy(facts) && !(facts & (HELD | INTACT))) return "deliver";
+    const mayDrop = this.mayDrop(suspect.copy, suspect.vhost, facts);
+    if (!mayDrop) return mayDrop === undefined ? undefined : "deliver";
+    if (isFailuresCopy(facts)) return facts & ACKED ? "acked" : "rejected";
+    if (facts & HELD) return suspect.mayWait() ? "wait" : "deliver";
+    // The node may know of a failure before the proxy does whose link it broke.
+    return nowMs - (suspect.unexplainedSinceMs ??= nowMs) < FAILURE_NEWS_MS ? undefined : "deliver";
   }
 
   /** One question at a time, so that suspects gather while it is out. */
@@ -195,15 +271,7 @@ export class Copies {
     this.asked = new Set(suspects);
     this.overruled.clear();
     this.isAsking = true;
-    const copies = suspects.map(({ copy }) => [
-      copy.origin1,
-      copy.origin2,
-      copy.serial1,
-      copy.serial2,
-      copy.way1,
-      copy.way2,
-      Number(copy.isReplay),
-    ]);
+    const copies = suspects.map(({ copy }) => copy.words);
     const withinMs = this.lastWasWhole ? PEER_ANSWER_MS : SILENT_PEER_MS;
     this.witnesses.ask({ from: this.witnesses.self, copies }, withinMs, (answers, isWhole) => {
       if (this.lastWasWhole && !isWhole)
@@ -213,12 +281,14 @@ export class Copies {
           "another proxy did not answer, so duplicates may be delivered",
         );
       this.lastWasWhole = isWhole;
-      const overruled = new Set(this.overruled);
       suspects.forEach((suspect, index) => {
-        if (!this.asked.delete(suspect)) return;
-        const said = [this.recall(suspect.copy), ...answers.map((answer) => answer[index])];
-        const ruling = (["acked", "rejected", "wait"] as const).find((each) => said.includes(each));
-        this.decide(suspect, ruling ?? (overruled.has(suspect.copy) ? "wait" : "deliver"), PEER_RETRY_MS);
+        const { copy } = suspect;
+        let said = this.overruled.get(copy) ?? 0;
+        for (const answer of answers) {
+          this.keepExcuse(copy, answer[index]!);
+          said |= answer[index]! & ~UNDONE;
+        }
+        if (this.asked.delete(suspect)) this.decide(suspect, said | this.factsOf(copy, () => false), PEER_RETRY_MS);
       });
       this.isAsking = false;
       this.ask();
@@ -227,23 +297,28 @@ export class Copies {
 
   /** Of two proxies that claim one copy at the same time, the one with the lower id gets it. */
   answer({ from, copies }: Question): Answer {
-    return copies.map(([origin1, origin2, serial1, serial2, way1, way2, replay]) => {
-      const copy = new Copy(origin1!, origin2!, serial1!, serial2!, way1!, way2!, replay === 1);
+    return copies.map((words) => {
+      const copy = new Copy(...words);
       this.noteTwin(copy);
-      const ruling = this.recall(copy);
-      const twin = this.taken.twinOf(copy);
-      if (ruling || !twin) return ruling ?? "deliver";
-      if (twin.state === "held" || this.witnesses.self < from) return "wait";
-      this.overruled.add(twin);
-      return "deliver";
+      const facts = this.factsOf(copy, (claimed) => {
+        if (from < this.witnesses.self) this.overruled.set(claimed, this.factsFrom(copy, claimed));
+        return from > this.witnesses.self;
+      });
+      this.spend(copy, facts);
+      return facts;
     });
   }
 
-  tick(): void {
-    this.memory?.tick();
+  /** Looks again at the suspects that wait. */
+  review(): void {
     if (this.waiting.size === 0) return;
     const due = [...this.waiting].filter(([, atMs]) => atMs <= this.hub.nowMs);
     for (const [suspect] of due) if (this.waiting.delete(suspect)) this.consider(suspect);
     this.ask();
+  }
+
+  tick(): void {
+    this.memory?.tick();
+    this.review();
   }
 }

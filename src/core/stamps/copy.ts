@@ -1,8 +1,25 @@
-import { findHeader } from "../../amqp/content.ts";
-import { frameEnd, readLongLong } from "../../amqp/frames.ts";
-import { type Stamp, hashBytes, hashText, isReplay, mix, sealOf, wordOf } from "./stamp.ts";
+import { BODY_SIZE_OFFSET, findHeader } from "../../amqp/content.ts";
+import { frameEnd, readLong, readLongLong } from "../../amqp/frames.ts";
+import { findField } from "../../amqp/tables.ts";
+import { type Stamp, hashBytes, hashText, mix, sealOf, sendingOf, wordOf } from "./stamp.ts";
 
-const COUNT_FIELD = Buffer.from("\x05countl", "latin1");
+const TABLE = 0x46;
+
+/** The lane that a copy came by. */
+export interface CopyLane {
+  readonly node: { readonly seed: number };
+  /** Its number in `Memory`, once it has carried a settlement. */
+  serial: number;
+  /** It has failed, and no client was told. */
+  isLost: boolean;
+}
+
+export type CopyWords = ConstructorParameters<typeof Copy>;
+
+/** A small hash. A queue's consecutive messages get nearby ones, which keeps lookups in the processor's cache. */
+export function bucketOf(origin2: number, serial2: number, way1: number): number {
+  return (mix(origin2, way1) + serial2) & 0x3fff_ffff;
+}
 
 /** A queue of a vhost, hashed once for all its deliveries. */
 export class QueueId {
@@ -30,7 +47,14 @@ export class Copy implements Stamp {
   readonly serial2: number;
   readonly way1: number;
   readonly way2: number;
-  readonly isReplay: boolean;
+  /** How often its publish had been sent before. Copies that differ only in this are twins by a replay. */
+  readonly sending: number;
+  /** The `hash1` of its queue. */
+  readonly queue: number;
+  /** Undefined for one that a peer asks about. */
+  lane: CopyLane | undefined = undefined;
+  /** When it was claimed or held, by the clock of `Copies`. */
+  takenAt = 0;
   /** It is redelivered, a replay, or the twin of one. */
   isSuspect = false;
   /** `claimed`: it will be handed to a client unless a peer objects. */
@@ -45,7 +69,8 @@ export class Copy implements Stamp {
     serial2: number,
     way1: number,
     way2: number,
-    replay: boolean,
+    sending: number,
+    queue: number,
   ) {
     this.origin1 = origin1;
     this.origin2 = origin2;
@@ -53,12 +78,16 @@ export class Copy implements Stamp {
     this.serial2 = serial2;
     this.way1 = way1;
     this.way2 = way2;
-    this.isReplay = replay;
+    this.sending = sending;
+    this.queue = queue;
   }
 
-  /** A small hash. A queue's consecutive messages get nearby ones, which keeps lookups in the processor's cache. */
+  get words(): CopyWords {
+    return [this.origin1, this.origin2, this.serial1, this.serial2, this.way1, this.way2, this.sending, this.queue];
+  }
+
   get key(): number {
-    return (mix(this.origin2, this.way1) + this.serial2) & 0x3fff_ffff;
+    return bucketOf(this.origin2, this.serial2, this.way1);
   }
 
   isSame(other: Copy): boolean {
@@ -73,14 +102,22 @@ export class Copy implements Stamp {
   }
 }
 
-/** Whether each queue in an `x-death` was passed once. If not, it no longer tells one path from every other. */
-function isWholePath(deaths: Buffer): boolean {
-  let at = deaths.indexOf(COUNT_FIELD);
-  if (at < 0) return false;
-  for (; at >= 0; at = deaths.indexOf(COUNT_FIELD, at + 1)) {
-    if (readLongLong(deaths, at + COUNT_FIELD.length) !== 1) return false;
+/**
+ * Whether an `x-death` tells one path from every other: it passed each queue once, and goes back to the publish,
+ * whose route `isSealed` knows. RabbitMQ 4 starts it afresh for a message that was published again.
+ */
+function isWholePath(deaths: Buffer, isSealed: (route: Buffer) => boolean): boolean {
+  let reachesPublish = false;
+  for (let at = 0; at < deaths.length;) {
+    if (deaths[at] !== TABLE || at + 5 > deaths.length) return false;
+    const death = deaths.subarray(at + 5, (at += 5 + readLong(deaths, at + 1)));
+    const [count, exchange, keys] = ["count", "exchange", "routing-keys"].map((name) => findField(death, name));
+    if (count?.type !== "l" || readLongLong(count.value, 0) !== 1 || !exchange || !keys) return false;
+    const key = keys.value.subarray(5, 5 + readLong(keys.value, 1));
+    const route = Buffer.concat([Buffer.of(exchange.value.length), exchange.value, Buffer.of(key.length), key]);
+    reachesPublish ||= isSealed(route);
   }
-  return true;
+  return reachesPublish;
 }
 
 /** The copy that a stamped delivery is, or undefined if it cannot be told from all others. `exchange` is an offset. */
@@ -91,15 +128,16 @@ export function readCopy(
   exchange: number,
   stamp: number,
 ): Copy | undefined {
-  const seal = sealOf(queue.vhostHash, bytes, exchange, frameEnd(bytes, start));
+  const sizeBytes = readLong(bytes, frameEnd(bytes, start) + BODY_SIZE_OFFSET + 4);
+  const seal = sealOf(queue.vhostHash, sizeBytes, bytes, exchange);
+  const sealed = wordOf(bytes, stamp, 4);
   const deaths = findHeader(bytes, start, "x-death")?.value;
   let { hash1, hash2 } = queue;
   if (deaths) {
-    // Dead-lettering may change the route, so the seal tells only one such copy from another.
-    if (!isWholePath(deaths)) return undefined;
+    if (!isWholePath(deaths, (route) => sealOf(queue.vhostHash, sizeBytes, route, 0) === sealed)) return undefined;
     hash1 = hashBytes(mix(hash1, seal), deaths, 0, deaths.length);
     hash2 = hashBytes(mix(hash2, seal), deaths, 0, deaths.length);
-  } else if (seal !== wordOf(bytes, stamp, 4)) return undefined;
+  } else if (seal !== sealed) return undefined;
   return new Copy(
     wordOf(bytes, stamp, 0),
     wordOf(bytes, stamp, 1),
@@ -107,6 +145,7 @@ export function readCopy(
     wordOf(bytes, stamp, 3),
     hash1,
     hash2,
-    isReplay(bytes, stamp),
+    sendingOf(bytes, stamp),
+    queue.hash1,
   );
 }

@@ -18,6 +18,9 @@ const STAMP_BYTES = 23;
 const REPLAY = 1;
 /** The client's own `cluster_id` follows, even if it is empty. */
 const WRAPS = 2;
+/** The other four bits count the replays after the first, as far as they go. */
+const REPLAYS_SHIFT = 2;
+const MOST_REPLAYS = 16;
 const WORD = 0x100_0000;
 
 /** In words of 24 bits. The origin is drawn at random by each process, which numbers its publishes. */
@@ -49,9 +52,9 @@ export function hashBytes(seed: number, bytes: Buffer, start: number, end: numbe
  * Ties a stamp to the vhost, exchange, routing key and body size of its publish. Whatever copies properties
  * from one message to another without passing through Warren nearly always changes one of them.
  */
-export function sealOf(vhostHash: number, bytes: Buffer, exchange: number, header: number): number {
+export function sealOf(vhostHash: number, sizeBytes: number, bytes: Buffer, exchange: number): number {
   const routingKey = exchange + 1 + bytes[exchange]!;
-  const seed = mix(vhostHash, readLong(bytes, header + BODY_SIZE_OFFSET + 4));
+  const seed = mix(vhostHash, sizeBytes);
   return hashBytes(seed, bytes, exchange, routingKey + 1 + bytes[routingKey]!) & (WORD - 1);
 }
 
@@ -73,8 +76,10 @@ export function wordOf(bytes: Buffer, stamp: number, number: number): number {
   );
 }
 
-export function isReplay(bytes: Buffer, stamp: number): boolean {
-  return ((bytes[stamp + 2]! - ZERO) & REPLAY) !== 0;
+/** How often its publish had been sent before. */
+export function sendingOf(bytes: Buffer, stamp: number): number {
+  const flags = bytes[stamp + 2]! - ZERO;
+  return (flags & REPLAY) + (flags >> REPLAYS_SHIFT);
 }
 
 function hasClusterId(bytes: Buffer, header: number): boolean {
@@ -131,18 +136,23 @@ export class Stamper {
     this.origin2 = hashText(2, randomName) & (WORD - 1);
   }
 
+  made({ origin1, origin2 }: Stamp): boolean {
+    return origin1 === this.origin1 && origin2 === this.origin2;
+  }
+
   /** Stamps the publish at `start`, which then begins that many bytes earlier. */
   write(
     bytes: Buffer,
     start: number,
     roomBytes: number,
     vhostHash: number,
-    publish: { serial: number },
+    publish: { serial: number; sendings: number },
   ): void {
-    const replay = publish.serial !== 0;
+    const replays = Math.min(publish.sendings++, MOST_REPLAYS);
     const serial = (publish.serial ||= ++this.serial);
     const header = frameEnd(bytes, start);
-    const seal = sealOf(vhostHash, bytes, start + ARGUMENTS_OFFSET + 2, header);
+    const sizeBytes = readLong(bytes, header + BODY_SIZE_OFFSET + 4);
+    const seal = sealOf(vhostHash, sizeBytes, bytes, start + ARGUMENTS_OFFSET + 2);
     const wraps = roomBytes === STAMP_BYTES;
     const split = wraps ? clusterIdOffset(bytes, header) + 1 : frameEnd(bytes, header) - 1;
     const length = STAMP_BYTES + (wraps ? bytes[split - 1]! : 0);
@@ -153,7 +163,7 @@ export class Stamper {
     bytes[at - 1] = length;
     bytes[at] = TILDE;
     bytes[at + 1] = W;
-    bytes[at + 2] = ZERO + (replay ? REPLAY : 0) + (wraps ? WRAPS : 0);
+    bytes[at + 2] = ZERO + (replays > 0 ? REPLAY + ((replays - 1) << REPLAYS_SHIFT) : 0) + (wraps ? WRAPS : 0);
     writeWord(bytes, at + 3, this.origin1);
     writeWord(bytes, at + 7, this.origin2);
     writeWord(bytes, at + 11, Math.floor(serial / WORD));

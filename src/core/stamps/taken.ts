@@ -27,12 +27,9 @@ export class Taken {
     this.size--;
   }
 
-  /** Another delivery of the same copy that is held or, failing that, claimed. */
-  twinOf(copy: Copy): Copy | undefined {
-    let twin: Copy | undefined;
-    for (let other = this.buckets[copy.key & (BUCKETS - 1)]; other; other = other.next) {
-      if (other !== copy && other.isSame(copy) && twin?.state !== "held") twin = other;
-    }
-    return twin;
+  /** The other deliveries of the same copy. */
+  *twinsOf(copy: Copy): Iterable<Copy> {
+    for (let other = this.buckets[copy.key & (BUCKETS - 1)]; other; other = other.next)
+      if (other !== copy && other.isSame(copy)) yield other;
   }
 }

@@ -24,6 +24,7 @@ import type { Link } from "./link.ts";
 import type { Node } from "./node.ts";
 import type { Publish } from "./publish.ts";
 import type { Scout } from "./scout.ts";
+import type { CopyLane } from "../stamps/copy.ts";
 import { type Stamper, roomForStamp } from "../stamps/stamp.ts";
 import { FAST_POLLS } from "../limits.ts";
 import { Pace } from "../pacer.ts";
@@ -49,7 +50,7 @@ export interface Source {
 }
 
 /** One channel on one link. It is never reused: a late frame or ack for it can reach nothing else. */
-export class Lane {
+export class Lane implements CopyLane {
   readonly link: Link;
   readonly node: Node;
   readonly number: number;
@@ -58,9 +59,9 @@ export class Lane {
   state: "open" | "closing" | "gone" = "open";
   /** Unconfirmed, by the node's sequence number. */
   readonly publishes = new SequenceMap<Publish>();
-  /** Unsettled, parked or not, by the node's delivery tag. One that is parked has its `message`. */
+  /** Unsettled, parked or not, by the node's delivery tag. */
   readonly deliveries = new SequenceMap<{
-    readonly message: Buffer | undefined;
+    readonly isSeen: boolean;
     readonly source: Source | undefined;
   }>();
   /** It has carried nothing but publishes, so closing it changes nothing that a client could see. */
@@ -81,6 +82,8 @@ export class Lane {
   hasGivenBack = false;
   /** Commands that the node has sent on it. */
   heard = 0;
+  serial = 0;
+  isLost = false;
   private askedAbout = 0;
   /** It has a consumer whose deliveries would be lost with it, or which would shut out its own successor. */
   private mustStay = false;

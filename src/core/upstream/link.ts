@@ -7,6 +7,7 @@ import type { Context } from "../context.ts";
 import type { Origin, Peer } from "../host.ts";
 import { isAtLeast } from "../../translation/dialect.ts";
 import { Intake } from "../budget.ts";
+import type { Copies } from "../stamps/copies.ts";
 import type { Broker } from "./brokers.ts";
 import { Lane, type LaneOwner } from "./lane.ts";
 import { Leaders } from "./leaders.ts";
@@ -31,6 +32,7 @@ import { type Outbox, Wire } from "../wire.ts";
 
 export interface LinkHub extends Context, Pick<Nodes, "home" | "isLone"> {
   readonly outbox: Outbox;
+  readonly copies: Copies;
   /** The home's, as last seen. */
   serverProperties: Buffer | undefined;
 }
@@ -418,6 +420,9 @@ export class Link implements Peer, CommandSink {
     this.intake.update();
     this.node.links--;
     this.broker.links--;
+    for (const lane of this.lanes.values()) this.hub.copies.laneLost(lane);
+    // Its broker may have died, with queues that were read through other brokers.
+    if (this.stage === "open" && this.node.brokers.isCluster) this.hub.copies.nodeFailed(this.node.seed);
     const owner = this.owner;
     try {
       owner.linkLost(this, closeReason, cause);

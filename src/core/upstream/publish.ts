@@ -19,6 +19,7 @@ export class Publish {
   isRequest = false;
   /** Its stamp's number, once it has been sent with one. */
   serial = 0;
+  sendings = 0;
   /** Free to go anywhere, it waits for a link to this node. */
   awaited: Node | undefined;
   private chunk: Chunk | undefined;
