@@ -160,5 +160,6 @@ export const TWIN_WAIT_MS: number = 15 * 60_000;
 /** It waits only briefly while it costs its consumer credit, or once a quorum queue has counted it this often. */
 export const SUSPECT_DELIVERIES = 3;
 export const BRIEF_WAIT_MS = 5000;
-/** How long a redelivery whose twin a client has had waits for news of a failure that would explain it. */
+/** How long, and how often, redeliveries whose twin a client has had wait for news of a failure that explains them. */
 export const FAILURE_NEWS_MS = 1000;
+export const FAILURE_NEWS_EVERY_MS = 5000;

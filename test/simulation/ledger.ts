@@ -33,6 +33,10 @@ export interface Trip {
   outcome?: "ack" | "requeue" | "reject";
   /** The node took it back over a consumer timeout. */
   timedOut?: boolean;
+  /** So it did with another of the same consumer's, and a proxy cannot tell which. */
+  mayHaveTimedOut?: boolean;
+  /** Its proxy had settled it, unseen, by the time that it heard of the timeout. */
+  crossedTimeout?: boolean;
 }
 
 /** A message in one queue, by one way. A replay of its publish is the same copy. */
@@ -44,6 +48,8 @@ export class Copy {
   isDue = false;
   /** It was purged, met a limit, or was dropped with an excuse. */
   isGone = false;
+  /** Its `x-death` does not go back to its publish. */
+  wasCarried = false;
   deadLetterings = 0;
   /** How often a proxy gave it back with no client having seen it. */
   unseenReturns = 0;
@@ -190,8 +196,9 @@ export class Ledger {
     const isReplayed = publish.sendings > 1;
     const excuses = {
       "it has no stamp": !publish.stamp,
+      "it was carried with its old stamp": copy.wasCarried,
       "the vhost has a shovel": world.shovel === "known",
-      "its node took a delivery of it back over a consumer timeout": before.some(({ timedOut }) => timedOut),
+      "a consumer timed out while a node had it out": before.some((each) => each.timedOut ?? each.mayHaveTimedOut),
       "a proxy that it passed was killed": proxies.some(({ isDead }) => isDead),
       "a proxy that it passed has little or no memory": proxies.some((each) => each.duplicateBytes < 1 << 16),
       "the channel that had it failed, so its ack may be void": earlier.holder!.hasFailed,

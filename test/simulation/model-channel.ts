@@ -14,6 +14,8 @@ import { EXCHANGE, idIn, QUEUES, type Sent, type World } from "./world.ts";
 type Content = NonNullable<ReturnType<typeof contentOf>>;
 export type Outcome = "ack" | "requeue" | "reject";
 
+const CROSSED_TIMEOUT = "a timeout crossed its proxy's settling of a delivery that it never saw";
+
 interface Consumer {
   queue: string;
   prefetch: number;
@@ -32,6 +34,8 @@ export class ClientChannel {
   unconfirmed = new Map<number, number>();
   unacked = new Map<number, { trip: Trip; queue: string; consumer?: Consumer }>();
   consumers = new Map<string, Consumer>();
+  private readonly queuesRead = new Set<string>();
+  private unansweredRemovals = 0;
   private readonly trips: Trip[] = [];
   /** A node that was out of step lacked its scratch queue or exchange. */
   private hadMishap = false;
@@ -65,6 +69,8 @@ export class ClientChannel {
 
   call(method: Method, onAnswer?: (answer: Method) => void) {
     if (onAnswer) this.onAnswers.set(method, onAnswer);
+    if (method.name === "basic.get" || method.name === "basic.consume") this.queuesRead.add(method.queue);
+    if (/^queue.(purge|delete)$/.test(method.name)) this.unansweredRemovals++;
     this.calls.push(method);
     this.client.send(this.number, method);
   }
@@ -83,7 +89,16 @@ export class ClientChannel {
   /** Why a node may have closed it, though it did nothing wrong. It may have left before it could hear. */
   get misfortune() {
     if (this.trips.some(({ timedOut }) => timedOut)) return "a delivery that it had timed out";
-    return this.hadMishap ? "a node that was out of step lacked its own queue or exchange" : undefined;
+    if (this.hadMishap) return "a node that was out of step lacked its own queue or exchange";
+    if (this.hadCrossedTimeout) return CROSSED_TIMEOUT;
+    return this.unansweredRemovals > 0 && !this.world.steady ? "its purge or delete met a fault" : undefined;
+  }
+
+  private get hadCrossedTimeout() {
+    return this.world.ledger.trips.some(
+      ({ crossedTimeout, lane, copy }) =>
+        crossedTimeout && lane.proxy === this.client.proxy && this.queuesRead.has(copy.queue),
+    );
   }
 
   consume(queue: string) {
@@ -308,8 +323,7 @@ export class ClientChannel {
     if (method.name === "basic.deliver" || method.name === "basic.return") return;
     if (method.name === "basic.cancel") return this.cancelled(method.consumerTag, where);
     if (method.name === "channel.close") {
-      world.check(this.errs || this.misfortune, `${where} was closed: ${method.replyText}`);
-      if (!this.errs) world.excuse(`closed channel: ${this.misfortune}`);
+      if (!this.errs) world.lastChecks.push(() => this.checkClose(method.replyText, where));
       for (const end of this.endPurges) end();
       this.forgive();
       if (client.state === "open") client.send(this.number, { name: "channel.close-ok" });
@@ -323,6 +337,7 @@ export class ClientChannel {
     // A close that has waited long enough is answered ahead of the calls before it.
     const closesEarly = method.name === "channel.close-ok" && this.calls.at(-1)?.name === "channel.close";
     world.check(answers || closesEarly, `${where} got ${method.name} for ${call?.name}`);
+    if (/^queue.(purge|delete)-ok$/.test(method.name)) this.unansweredRemovals--;
     if (answers) this.onAnswers.get(call!)?.(method);
     if (method.name === "channel.close-ok") client.channels.delete(this.number);
     else if (call?.name === "basic.qos") {
@@ -344,9 +359,22 @@ export class ClientChannel {
     }
   }
 
+  private checkClose(text: string, where: string) {
+    const { misfortune = "" } = this;
+    const isRemoval = /may be only partly|was not (purged|deleted)/.test(text);
+    const isExplained = isRemoval ? this.unansweredRemovals > 0 && !this.world.steady : misfortune && !misfortune.includes("purge");
+    this.world.check(isExplained, `${where} was closed: ${text}`);
+    this.world.excuse(`closed channel: ${isRemoval ? "its purge or delete met a fault" : misfortune}`);
+  }
+
   private cancelled(consumerTag: string, where: string) {
     const hasHung = this.consumers.get(consumerTag)?.trips.some(({ timedOut }) => timedOut);
-    this.world.check(hasHung, `${where}: a consumer was cancelled, and nothing that it got had timed out`);
+    if (!hasHung) {
+      this.world.lastChecks.push(() => {
+        this.world.check(this.hadCrossedTimeout, `${where}: a consumer was cancelled over nothing that it got`);
+        this.world.excuse(`cancelled consumer: ${CROSSED_TIMEOUT}`);
+      });
+    }
     this.world.reach("cancelled by a timeout");
     this.consumers.delete(consumerTag);
   }

@@ -66,7 +66,8 @@ export function expireTwice(node: ModelNode) {
   const wasCarried = world.random.chance(0.5);
   for (const queue of ["short delay", "long delay"]) {
     const way: [string, string] = wasCarried ? ["both delays", "warren.move.1"] : [queue, message.exchange];
-    arriveAgain(node, message, "plain", deadLettered(message, ...way));
+    const id = arriveAgain(node, message, "plain", deadLettered(message, ...way));
+    world.ledger.copy(id, "plain", true).wasCarried = wasCarried;
   }
   world.reach("two copies dead-lettered into one queue");
 }

@@ -28,7 +28,7 @@ export class NodeChannel {
   closing = false;
   unacked = new Map<number, { queue: Queue; message: Message; trip: Trip; consumer?: NodeConsumer }>();
   /** Tags whose messages a consumer timeout has taken back. Settling one does nothing. */
-  private readonly timedOut = new Set<number>();
+  private readonly timedOut = new Map<number, { trip: Trip; consumer?: NodeConsumer }>();
   private readonly failuresBefore: number;
   private consumers = new Map<string, NodeConsumer>();
   /** Answers that come from a queue, and that later ones overtake. */
@@ -68,11 +68,11 @@ export class NodeChannel {
     const cancels = consumer && world.quorumQueues.includes(queue.name) && world.random.chance(0.7);
     if (cancels && (this.late.length > 0 || !queue.consumers.includes(consumer))) return;
     for (const [tag, held] of this.unacked) {
+      if (held.consumer === consumer) held.trip.mayHaveTimedOut = true;
       if (cancels && (held.consumer !== consumer || held.trip.atMs > oldest.atMs)) continue;
       held.trip.timedOut = true;
-      if (!cancels) continue;
-      this.timedOut.add(tag);
-      putBack(queue, this.take(tag).message);
+      this.timedOut.set(tag, held);
+      if (cancels) putBack(queue, this.take(tag).message);
     }
     if (!cancels) return this.refuse("PRECONDITION_FAILED", "delivery acknowledgement timed out", 0);
     consumer.timedOut = true;
@@ -184,6 +184,11 @@ export class NodeChannel {
       return this.send({ name: "channel.close-ok" });
     }
     if (method.name === "channel.close-ok") return void connection.channels.delete(this.number);
+    for (const [tag, { trip, consumer }] of "deliveryTag" in method ? this.timedOut : []) {
+      const isSettled = tag === method.deliveryTag || (method.multiple && tag < method.deliveryTag);
+      const hasHeard = !this.closing && !this.consumers.has(consumer!.tag);
+      trip.crossedTimeout ||= isSettled && !hasHeard && !trip.holder;
+    }
     if (this.closing) return;
     const id = idOf(method.name);
     if (method.name === "basic.consume" && method.queue === REPLY_QUEUE) {

@@ -219,6 +219,7 @@ class Simulation {
     }
     for (const channel of this.clients.flatMap(({ everyChannel }) => everyChannel))
       if (channel.misfortune && channel.hasLeft) channel.forgive();
+    for (const check of world.lastChecks) check();
     world.ledger.checkNothingLost();
     world.ledger.checkNothingRepeated();
     world.check(world.duplicates <= replayed, "there are more duplicates than replays");

@@ -70,6 +70,8 @@ export class World {
   /** Of the quorum queues. */
   readonly deliveryLimit: number;
   readonly quorumQueues: readonly string[];
+  /** Checks that need to know what was still on its way. */
+  readonly lastChecks: (() => void)[] = [];
   duplicates = 0;
   /** There has been no fault. */
   steady = true;

@@ -144,7 +144,10 @@ export class Order {
 
   /** Their messages go back to their queues as the lanes close. */
   dropHeld(): void {
-    for (const held of this.held.extract()) this.forget(held);
+    for (const held of this.held.extract()) {
+      this.forget(held);
+      held.lane.isLost ||= !this.isVoid;
+    }
   }
 
   private forget({ lane }: Held): void {

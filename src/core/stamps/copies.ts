@@ -8,6 +8,7 @@
 import type { Context } from "../context.ts";
 import {
   CACHE_ENTRIES,
+  FAILURE_NEWS_EVERY_MS,
   FAILURE_NEWS_MS,
   PEER_ANSWER_MS,
   PEER_RETRY_MS,
@@ -62,8 +63,6 @@ export interface Suspect {
   /** Asked again and again while a client holds its twin. On false it is delivered. */
   mayWait(): boolean;
   decided(ruling: Ruling): void;
-  /** Since when it has had a twin that no known failure explains. */
-  unexplainedSinceMs?: number;
   /** The facts of the excuse that it has used up, if it is to be dropped. */
   excuse?: number;
 }
@@ -94,6 +93,8 @@ export class Copies {
   private readonly failedAt = new Map<number, number>();
   private readonly deletedAt = new Map<number, number>();
   private lanes = 0;
+  /** When a suspect last began to wait for news of a failure. */
+  private awaitsNewsSinceMs = -Infinity;
 
   constructor(hub: Context) {
     this.hub = hub;
@@ -256,8 +257,9 @@ export class Copies {
     if (!mayDrop) return mayDrop === undefined ? undefined : "deliver";
     if (isFailuresCopy(facts)) return facts & ACKED ? "acked" : "rejected";
     if (facts & HELD) return suspect.mayWait() ? "wait" : "deliver";
-    // The node may know of a failure before the proxy does whose link it broke.
-    return nowMs - (suspect.unexplainedSinceMs ??= nowMs) < FAILURE_NEWS_MS ? undefined : "deliver";
+    // A node may know of a broken link before its proxy does. Where no news comes, the next ones do not wait.
+    if (nowMs - this.awaitsNewsSinceMs > FAILURE_NEWS_EVERY_MS) this.awaitsNewsSinceMs = nowMs;
+    return nowMs - this.awaitsNewsSinceMs < FAILURE_NEWS_MS ? undefined : "deliver";
   }
 
   /** One question at a time, so that suspects gather while it is out. */
