@@ -72,6 +72,8 @@ export const REMOVAL_WAIT_MS = 5000;
 
 /** For this long, `basic.get` takes a node's count on trust. Only another proxy can make it wrong meanwhile. */
 export const COUNT_FRESH_MS = 100;
+/** The same for a slow node, which takes no publishes, where its count cannot make a queue seem empty to `basic.get`. */
+export const SLOW_COUNT_FRESH_MS = 5000;
 /** After this many polls in a row that found nothing, a proxy with no peers asks the other nodes only this often. */
 export const EMPTY_POLLS = 8;
 export const EMPTY_FRESH_MS = 10;

@@ -15,7 +15,7 @@ function redelivery(deliveryTag: number, count: number) {
   const publish = encodeMessage(1, method, encodeProperties({ headers }), Buffer.from("x"), 4096);
   const roomBytes = roomForStamp(publish, 0, 4096);
   const bytes = Buffer.concat([Buffer.alloc(roomBytes), publish]);
-  new Stamper("origin").write(bytes, roomBytes, roomBytes, hashText(0, "/"), { serial: 0 });
+  new Stamper("origin").write(bytes, roomBytes, roomBytes, hashText(0, "/"), { serial: 0, sendings: 0 });
   const deliver: Method = {
     name: "basic.deliver",
     consumerTag: "jobs",

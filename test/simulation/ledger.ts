@@ -198,7 +198,7 @@ export class Ledger {
       "it has no stamp": !publish.stamp,
       "it was carried with its old stamp": copy.wasCarried,
       "the vhost has a shovel": world.shovel === "known",
-      "a consumer timed out while a node had it out": before.some((each) => each.timedOut ?? each.mayHaveTimedOut),
+      "a consumer timed out while a node had it out": [trip, ...before].some((each) => each.timedOut ?? each.mayHaveTimedOut),
       "a proxy that it passed was killed": proxies.some(({ isDead }) => isDead),
       "a proxy that it passed has little or no memory": proxies.some((each) => each.duplicateBytes < 1 << 16),
       "the channel that had it failed, so its ack may be void": earlier.holder!.hasFailed,

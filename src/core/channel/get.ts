@@ -1,6 +1,6 @@
 import { ARGUMENTS_OFFSET, frameEnd, writeLong } from "../../amqp/frames.ts";
 import { GET, type Method, NO_MESSAGE, encodeMethod } from "../../amqp/methods.ts";
-import { passiveDeclare } from "../../amqp/passive.ts";
+import { isSureCount, passiveDeclare } from "../../amqp/passive.ts";
 import { Refusal } from "../../amqp/refusal.ts";
 import { OPENING_WAIT_MS } from "../limits.ts";
 import { findStamp, removeStamp } from "../stamps/stamp.ts";
@@ -112,7 +112,7 @@ function* lookFurther(channel: Channel, poll: Poll, first: Call): Task<Outcome> 
   const { hub, client } = channel;
   const { tally, method } = poll;
   const asked = first.lane.node;
-  const holders = yield* countOthers(channel, asked, method.queue, tally);
+  const holders = yield* countOthers(channel, asked, method.queue, tally, poll.holdsMessage(first));
   let source: Call | undefined = first;
   for (const node of tally.messagesOn(asked) > 0 ? [asked, ...holders] : holders) {
     if (poll.holdsMessage(source)) break;
@@ -142,20 +142,22 @@ function passTurn({ hub, client }: Channel, { tally, method }: Poll, from: Node)
 }
 
 /** Returns the nodes that may hold messages. Asking also renews every copy's `x-expires`. */
-function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally): Task<Node[]> {
+function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally, hasMessage: boolean): Task<Node[]> {
   const { hub } = channel;
   const atMs = hub.host.clockMs();
   const others = hub.nodes.filter((node) => node !== asked).map((node) => [node, node.changes] as const);
   // A queue gives its count ahead of the messages in its mailbox, but takes a get in turn.
   const enqueuing = [...channel.lanes.values()].filter((lane) => lane.mayBeEnqueuing);
-  const calls = yield* askOthers(channel, asked, passiveDeclare(queue));
+  const awaitsSlow = !hasMessage || others.some(([node]) => node.isSlow && !tally.isCurrent(node, atMs));
+  const calls = yield* askOthers(channel, asked, passiveDeclare(queue), { awaitsSlow });
+  const tookMs = hub.host.clockMs() - atMs;
   const holders: Node[] = [];
   for (const [node, changes] of others) {
     const call = calls.find(({ lane }) => lane.node === node);
-    const messages = call ? messageCount(call) : 0;
     channel.client.links.lockoutOn(node)?.polls(queue);
-    tally.note(node, { messages, atMs, changes });
-    if (messages > 0 || (call && enqueuing.includes(call.lane))) holders.push(node);
+    if (awaitsSlow || !node.isSlow) tally.note(node, { messages: call ? messageCount(call) : 0, atMs, changes });
+    const isUnsure = call?.reply?.name === "queue.declare-ok" && !isSureCount(call.reply, tookMs);
+    if (tally.messagesOn(node) > 0 || isUnsure || (call && enqueuing.includes(call.lane))) holders.push(node);
   }
   return holders;
 }

@@ -1,4 +1,4 @@
-import { CACHE_ENTRIES, COUNT_FRESH_MS, EMPTY_FRESH_MS, EMPTY_POLLS } from "../limits.ts";
+import { CACHE_ENTRIES, COUNT_FRESH_MS, EMPTY_FRESH_MS, EMPTY_POLLS, SLOW_COUNT_FRESH_MS } from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
 
 interface Count {
@@ -8,16 +8,24 @@ interface Count {
   readonly changes: number;
 }
 
-/** What `basic.get` has lately learned of one queue's copies. */
+/** What `basic.get` and declares have lately learned of one queue's copies. */
 export class Tally {
   /** The node to try first, so that a busy home cannot starve the others. */
   turn: Node | undefined;
   private counts = new Map<Node, Count>();
+  private readonly slowCounts = new Map<Node, Count>();
   /** The polls in a row that found nothing, and the counts that the last of them went by. */
   private empty: { readonly polls: number; readonly counts: ReadonlyMap<Node, Count> } | undefined;
 
   note(node: Node, count: Count): void {
     this.counts.set(node, count);
+    if (node.isSlow) this.slowCounts.set(node, count);
+  }
+
+  /** What the node has lately said that it holds, if it is slow. */
+  ofSlow(node: Node, nowMs: number): number | undefined {
+    const count = node.isSlow ? this.slowCounts.get(node) : undefined;
+    return count && count.atMs > nowMs - SLOW_COUNT_FRESH_MS ? count.messages : undefined;
   }
 
   foundNothing(): void {
@@ -31,10 +39,11 @@ export class Tally {
   }
 
   messagesOn(node: Node): number {
-    return node.mode === "down" ? 0 : (this.counts.get(node)?.messages ?? 0);
+    return node.mode === "down" ? 0 : ((node.isSlow ? this.slowCounts : this.counts).get(node)?.messages ?? 0);
   }
 
   isCurrent(node: Node, nowMs: number): boolean {
+    if (this.ofSlow(node, nowMs) !== undefined) return true;
     return node.mode === "down" || stands(this.counts.get(node), node, nowMs - COUNT_FRESH_MS);
   }
 

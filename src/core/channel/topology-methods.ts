@@ -45,9 +45,27 @@ export function* applyEverywhere(
   onOthers: Method,
   life: Life,
 ): Task<Call[]> {
+  const awaitsSlow = method.name === "queue.declare" && needsSlowCount(channel, method, life);
   const home = yield* askHome(channel, method);
   channel.client.accepted(method);
-  return [home, ...(yield* askOthers(channel, home.lane.node, onOthers, life === "exclusive"))];
+  const isExclusive = life === "exclusive";
+  const calls = yield* askOthers(channel, home.lane.node, onOthers, { isExclusive, awaitsSlow });
+  const { hub, client } = channel;
+  for (const call of calls) {
+    const { node } = call.lane;
+    if (!node.isSlow || method.name !== "queue.declare") continue;
+    const count = { messages: messageCount(call), atMs: hub.host.clockMs(), changes: node.changes };
+    hub.tallies.of(client.vhost, method.queue).note(node, count);
+  }
+  return [home, ...calls];
+}
+
+/** A declare is answered with a count. One that is no mere question is spared the wait where that would add nothing. */
+function needsSlowCount({ hub, client }: Channel, { queue, passive }: Method<"queue.declare">, life: Life): boolean {
+  if (passive) return true;
+  const mayHold = (node: Node): boolean =>
+    node.isSlow && hub.tallies.of(client.vhost, queue).ofSlow(node, hub.host.clockMs()) !== 0;
+  return life !== "exclusive" && hub.nodes.some(mayHold) && hub.catalog.queue(client.vhost, queue) !== undefined;
 }
 
 /** Applies a change, and ends once the nodes that did not take it are fenced. The home's answer comes first. */
