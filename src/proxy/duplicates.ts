@@ -107,7 +107,8 @@ export class Duplicates {
   /** A client's change of topology. */
   changed({ vhost, method }: AcceptedChange): void {
     if (method.name === "queue.delete") this.queueDeleted(vhost, method.queue);
-    if (method.name === "exchange.declare" && !KNOWN_TYPES.test(method.type)) void this.found([toText(vhost)]);
+    if (method.name === "exchange.declare" && !KNOWN_TYPES.test(method.type))
+      void this.found([toText(vhost)]);
   }
 
   /** A write that `managementListen` has made, by its path below /api. Resolves once every proxy goes by it. */
@@ -146,7 +147,8 @@ export class Duplicates {
 
   private async tellRelays(): Promise<void> {
     const nowMs = this.clock.nowMs();
-    for (const [vhost, untilMs] of this.relayedUntilMs) if (untilMs < nowMs) this.relayedUntilMs.delete(vhost);
+    for (const [vhost, untilMs] of this.relayedUntilMs)
+      if (untilMs < nowMs) this.relayedUntilMs.delete(vhost);
     const relays = [...this.relayedUntilMs].map(([vhost, untilMs]) => [vhost, untilMs - nowMs]);
     if (relays.length > 0) await this.fleet.peers.ask(RELAYS_TOPIC, relays, TELL_PEERS_MS);
   }
@@ -195,7 +197,10 @@ export class Duplicates {
       listing.awaitedUntilMs ??= nowMs + LISTING_MS;
       if (listing.awaitedUntilMs > nowMs || listing.hasWarned) return;
       listing.hasWarned = true;
-      this.log.warn({ reason: messageOf(error) }, "shovels cannot be listed, so most duplicates are delivered");
+      this.log.warn(
+        { reason: messageOf(error) },
+        "shovels cannot be listed, so most duplicates are delivered",
+      );
     } finally {
       listing.isReading = false;
     }

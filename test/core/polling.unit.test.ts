@@ -51,6 +51,47 @@ test("a proxy with peers asks every node before it calls a queue empty", () => {
   expect(questions()).toBe(50);
 });
 
+/** Node `b` is slow, holds that many messages of the known queue `q`, and answers only when `catchUp` is called. */
+function behindSlowNode(messageCount: number) {
+  const made = polling(0);
+  const { stage } = made;
+  made.client.send(1, { name: "queue.declare", queue: "q", durable: true });
+  stage.hub.nodes[1].isSlow = true;
+  const late: (() => void)[] = [];
+  const link = stage.link("b");
+  link.intercept = ({ name }, channel) =>
+    late.push(() => {
+      if (name === "basic.get") link.send(channel, { name: "basic.get-ok", deliveryTag: 1 }, 1);
+      else link.send(channel, { name: "queue.declare-ok", queue: "q", messageCount });
+    });
+  const catchUp = () => {
+    while (late.length > 0) late.shift()!();
+  };
+  return { ...made, catchUp };
+}
+
+test.each([
+  [{ name: "basic.get", queue: "q" }, { name: "basic.get-ok" }],
+  [{ name: "queue.declare", queue: "q", passive: true }, { messageCount: 3 }],
+  [{ name: "queue.declare", queue: "q", durable: true }, { messageCount: 3 }],
+] as const)("%o waits for a slow node that holds the messages", (question, answer) => {
+  const { stage, client, catchUp } = behindSlowNode(3);
+  const before = client.got.length;
+  client.send(1, question);
+  stage.pass(1000);
+  catchUp();
+  expect(client.got.slice(before)).toMatchObject([answer]);
+});
+
+test("a declare does not wait for a slow node if its queue is new, or that has just said that it holds nothing", () => {
+  const { client, catchUp } = behindSlowNode(0);
+  client.send(1, { name: "queue.declare", queue: "q", durable: true });
+  catchUp();
+  const before = client.count("queue.declare-ok");
+  for (const queue of ["q", "new"]) client.send(1, { name: "queue.declare", queue, durable: true });
+  expect(client.count("queue.declare-ok") - before).toBe(2);
+});
+
 test("a slow poller's ack goes to the node at once", () => {
   const { stage, poll } = polling(50);
   poll(3);

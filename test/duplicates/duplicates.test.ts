@@ -2,7 +2,11 @@
 
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { encodeTable } from "../../src/amqp/tables.ts";
+import { cli } from "../fleet/harness.ts";
+import { Relay } from "../fleet/relay.ts";
 import {
+  ADMIN,
+  reservePort,
   freshVhost,
   onCleanup,
   type Rabbit,
@@ -19,6 +23,7 @@ const persistent = true;
 let nodes: Rabbit[];
 let proxies: Warren[];
 let vhost: string;
+let managementPort: number;
 
 async function open({ port }: { port: number }, prefetchCount = 0) {
   const client = await RawClient.dial(port);
@@ -91,7 +96,8 @@ const roundTrip = (channel: RawChannel) => channel.call("basic.qos", {});
 beforeAll(async () => {
   nodes = await startNodes(2, { plugins: ["rabbitmq_shovel"] });
   const config = { nodes, health: { downAfter: "4s", slowAfter: "4s" } };
-  proxies = [await startWarren(config), await startWarren(config)];
+  managementPort = await reservePort();
+  proxies = [await startWarren({ ...config, managementListen: managementPort }), await startWarren(config)];
   vhost = await freshVhost(nodes);
 });
 
@@ -225,14 +231,119 @@ test("a publish that a frozen node stored, and that was replayed on another, arr
   expect(await upToLast(consumer, "replayed")).toEqual(["first", ...numbers(50)]);
 });
 
+async function useFreshVhost() {
+  const first = await home();
+  vhost = await freshVhost([first, ...nodes.filter((node) => node !== first)]);
+}
+
+async function depthOf(queue: string) {
+  const channel = await open(proxies[0]);
+  const { messageCount } = await channel.call("queue.declare", { queue, passive: true });
+  channel.client.socket.destroy();
+  return messageCount;
+}
+
+/** A consumer is handed all that many, and leaves with no ack. */
+async function restartConsumer(queue: string, count: number) {
+  await until(async () => (await depthOf(queue)) === count);
+  (await hold(queue, count)).client.socket.destroy();
+  await until(async () => (await depthOf(queue)) === count);
+}
+
+/** A hundred jobs are done, and their blind copies lie in an archive. Resolves to the shovel that sends them again. */
+async function archivedJobs() {
+  await useFreshVhost();
+  for (const queue of ["jobs", "archive"]) await declare(queue);
+  const blindCopy = encodeTable([["BCC", { type: "A", value: Buffer.from("S\0\0\0\x07archive") }]]);
+  await send("jobs", numbers(100), { headers: blindCopy });
+  const worker = await hold("jobs", 100);
+  ackAll(worker);
+  await roundTrip(worker);
+  const uri = `amqp:///${vhost}`;
+  const ends = { "src-uri": uri, "src-queue": "archive", "dest-uri": uri, "dest-queue": "jobs" };
+  return { value: { ...ends, "src-delete-after": "queue-length" } };
+}
+
+test("jobs that a one-shot shovel sends again all arrive, though their consumer restarts", async () => {
+  const shovel = await archivedJobs();
+  await (await home()).api("PUT", `/parameters/shovel/${vhost}/move`, shovel);
+  await restartConsumer("jobs", 100);
+  expect(await upToLast(await take("jobs"), "jobs")).toEqual(numbers(100));
+});
+
+test("copies that were dead-lettered into one queue, carried, and dead-lettered again all arrive", async () => {
+  await useFreshVhost();
+  const into = (queue: string) => ({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue });
+  await declare("work");
+  await declare("parked", into("work"));
+  for (const queue of ["one", "other"]) {
+    await declare(queue, { "x-message-ttl": 0, ...into("parked") });
+    await (await open(proxies[0])).call("queue.bind", { queue, exchange: "amq.fanout" });
+  }
+  await send("", numbers(20), { exchange: "amq.fanout" });
+  await until(async () => (await depthOf("parked")) === 40);
+  expect(await cli(proxies[0], "drain", (await home()).name, "--vhost", vhost, "--move")).toMatchObject({
+    code: 0,
+  });
+  (await hold("parked", 40)).send("basic.nack", { deliveryTag: 40, multiple: true });
+  await until(async () => (await depthOf("work")) === 40);
+  const worker = await hold("work", 20);
+  ackAll(worker);
+  await roundTrip(worker);
+  await restartConsumer("work", 20);
+  const rest = await upToLast(await take("work"), "work");
+  expect([...worker.texts, ...rest].sort()).toEqual([...numbers(20), ...numbers(20)].sort());
+});
+
+test("a poll and a count find the messages of a node that answers 400 ms late", async () => {
+  await useFreshVhost();
+  await declare("late");
+  const first = await home();
+  const slow = nodes.find((node) => node !== first)!;
+  const direct = await open(slow);
+  for (const body of numbers(3)) direct.publish("late", body);
+  await direct.confirmed();
+  const relay = await Relay.to(slow);
+  const health = { downAfter: "20s" };
+  const proxy = await startWarren({
+    nodes: nodes.map((node) => (node === slow ? relay.entry : node)),
+    health,
+  });
+  await until(async () => (await proxy.nodes()).every(({ state }) => state === "up"));
+  relay.delay(400);
+  await until(async () => (await proxy.nodes()).some(({ reason }) => /slow/.test(reason ?? "")));
+  const channel = await open(proxy);
+  for (const passive of [true, false])
+    expect(await channel.call("queue.declare", { queue: "late", durable: true, passive })).toMatchObject({
+      messageCount: 3,
+    });
+  for (const text of numbers(3))
+    expect(await channel.call("basic.get", { queue: "late", noAck: true })).toMatchObject({ text });
+  relay.delay(0);
+  await allUp();
+  await proxy.stop();
+});
+
 test("nothing is suppressed where a shovel repeats a publish by its own route, nor by a proxy that is told not to", async () => {
+  await useFreshVhost();
   const victim = await home();
   const plainVhost = vhost;
   await declare("off");
   await send("off", ["0"]);
   const off = await hold("off", 1);
 
-  vhost = await freshVhost([victim, ...nodes.filter((node) => node !== victim)]);
+  // This shovel is gone too soon for any list to show it, and the other proxy must know of it all the same.
+  const oneShot = await archivedJobs();
+  const movedVhost = vhost;
+  const made = await fetch(`http://127.0.0.1:${managementPort}/api/parameters/shovel/${vhost}/move`, {
+    method: "PUT",
+    headers: { authorization: `Basic ${btoa(`${ADMIN.username}:${ADMIN.password}`)}` },
+    body: JSON.stringify(oneShot),
+  });
+  expect(made.status).toBe(201);
+  await restartConsumer("jobs", 100);
+
+  await useFreshVhost();
   for (const queue of ["source", "target"]) await declare(queue);
   const uri = `amqp:///${vhost}`;
   const value = { "src-uri": uri, "src-queue": "source", "dest-uri": uri, "dest-queue": "target" };
@@ -254,6 +365,10 @@ test("nothing is suppressed where a shovel repeats a publish by its own route, n
   await upToLast(target, "target");
   expect(await suppressed()).toBe(before);
   await target.until(() => target.texts.filter((text) => text === "0").length >= 2);
+
+  vhost = movedVhost;
+  expect(new Set(await upToLast(await take("jobs"), "jobs"))).toEqual(new Set(numbers(100)));
+  expect(await suppressed()).toBe(before);
 
   vhost = plainVhost;
   const told = await startWarren({ nodes, duplicates: "deliver" });

@@ -31,6 +31,8 @@ export interface Trip {
   readonly lane: { readonly proxy: Proxy; readonly wasLost: boolean };
   holder?: Holder;
   outcome?: "ack" | "requeue" | "reject";
+  /** The publishes that its channel had no confirm for when it was settled. */
+  behind?: number[];
   /** The node took it back over a consumer timeout. */
   timedOut?: boolean;
   /** So it did with another of the same consumer's, and a proxy cannot tell which. */
@@ -156,7 +158,8 @@ export class Ledger {
   metDeliveryLimit(copy: Copy) {
     const { world } = this;
     copy.isGone = true;
-    if (copy.unseenReturns === 0 || copy.was("ack") || copy.was("reject")) return world.reach("delivery limit");
+    if (copy.unseenReturns === 0 || copy.was("ack") || copy.was("reject"))
+      return world.reach("delivery limit");
     world.check(
       copy.unseenReturns <= SUSPECT_DELIVERIES,
       `message ${copy.name} met its delivery limit by ${copy.unseenReturns} returns that no client saw`,
@@ -198,9 +201,14 @@ export class Ledger {
       "it has no stamp": !publish.stamp,
       "it was carried with its old stamp": copy.wasCarried,
       "the vhost has a shovel": world.shovel === "known",
-      "a consumer timed out while a node had it out": [trip, ...before].some((each) => each.timedOut ?? each.mayHaveTimedOut),
+      "a consumer timed out while a node had it out": [trip, ...before].some(
+        (each) => each.timedOut ?? each.mayHaveTimedOut,
+      ),
       "a proxy that it passed was killed": proxies.some(({ isDead }) => isDead),
       "a proxy that it passed has little or no memory": proxies.some((each) => each.duplicateBytes < 1 << 16),
+      "it was settled behind a publish that no node ever took": earlier.behind?.some(
+        (id) => !world.messages[id].enqueued,
+      ),
       "the channel that had it failed, so its ack may be void": earlier.holder!.hasFailed,
       "the channel that had it is transactional": earlier.holder!.isTransactional,
       "it was dead-lettered twice": copy.deadLetterings > 1,

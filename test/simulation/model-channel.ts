@@ -297,6 +297,7 @@ export class ClientChannel {
       this.unacked.delete(tag);
       if (consumer) consumer.unacked--;
       trip.outcome = outcome;
+      trip.behind = [...this.unconfirmed.values()];
     }
     const fields = { deliveryTag, multiple };
     this.client.send(
@@ -362,7 +363,9 @@ export class ClientChannel {
   private checkClose(text: string, where: string) {
     const { misfortune = "" } = this;
     const isRemoval = /may be only partly|was not (purged|deleted)/.test(text);
-    const isExplained = isRemoval ? this.unansweredRemovals > 0 && !this.world.steady : misfortune && !misfortune.includes("purge");
+    const isExplained = isRemoval
+      ? this.unansweredRemovals > 0 && !this.world.steady
+      : misfortune && !misfortune.includes("purge");
     this.world.check(isExplained, `${where} was closed: ${text}`);
     this.world.excuse(`closed channel: ${isRemoval ? "its purge or delete met a fault" : misfortune}`);
   }
@@ -371,7 +374,10 @@ export class ClientChannel {
     const hasHung = this.consumers.get(consumerTag)?.trips.some(({ timedOut }) => timedOut);
     if (!hasHung) {
       this.world.lastChecks.push(() => {
-        this.world.check(this.hadCrossedTimeout, `${where}: a consumer was cancelled over nothing that it got`);
+        this.world.check(
+          this.hadCrossedTimeout,
+          `${where}: a consumer was cancelled over nothing that it got`,
+        );
         this.world.excuse(`cancelled consumer: ${CROSSED_TIMEOUT}`);
       });
     }

@@ -39,7 +39,14 @@ function arriveAgain(node: ModelNode, message: Message, queue: string, propertie
   const copy = world.ledger.copy(id, queue, !!properties);
   copy.isDue = true;
   world.note(`node ${node.name}: #${message.id} comes again as ${copy.name}`);
-  node.enqueue(queue, { ...message, id, body, copy, properties: properties ?? message.properties, stored: true });
+  node.enqueue(queue, {
+    ...message,
+    id,
+    body,
+    copy,
+    properties: properties ?? message.properties,
+    stored: true,
+  });
   return id;
 }
 

@@ -107,7 +107,8 @@ export class NodeChannel {
   private requeue(tag: number) {
     const { queue, message } = this.take(tag);
     const { quorumQueues, deliveryLimit, ledger } = this.world;
-    if (quorumQueues.includes(queue.name) && ++message.returns > deliveryLimit) ledger.metDeliveryLimit(message.copy);
+    if (quorumQueues.includes(queue.name) && ++message.returns > deliveryLimit)
+      ledger.metDeliveryLimit(message.copy);
     else putBack(queue, message);
   }
 
@@ -280,7 +281,10 @@ export class NodeChannel {
       case "basic.reject":
       case "basic.nack": {
         const last = method.deliveryTag;
-        world.check(this.unacked.has(last) || this.timedOut.has(last), `node ${node.name} got an ack for unknown tag ${last}`);
+        world.check(
+          this.unacked.has(last) || this.timedOut.has(last),
+          `node ${node.name} got an ack for unknown tag ${last}`,
+        );
         for (const tag of "multiple" in method && method.multiple
           ? [...this.unacked.keys()].filter((each) => each <= last)
           : [last]) {
@@ -342,7 +346,11 @@ export class NodeChannel {
     publish.sendings++;
     const copies = queues.map(({ name }) => {
       const copy = world.ledger.copy(id, name);
-      const message = node.enqueue(name, { id, copy, exchange, routingKey, properties, body, stored }, sentAt);
+      const message = node.enqueue(
+        name,
+        { id, copy, exchange, routingKey, properties, body, stored },
+        sentAt,
+      );
       if (QUEUES.includes(name) && !requester) node.published.push(message);
       return message;
     });

@@ -32,7 +32,11 @@ export class ModelNode extends Topology {
     super();
   }
 
-  enqueue(queue: string, from: Omit<Message, "ordinal" | "redelivered" | "returns" | "bornAt">, bornAt = this.world.now()) {
+  enqueue(
+    queue: string,
+    from: Omit<Message, "ordinal" | "redelivered" | "returns" | "bornAt">,
+    bornAt = this.world.now(),
+  ) {
     const message = { ...from, ordinal: this.ordinal++, redelivered: false, returns: 0, bornAt };
     this.queues.get(queue)!.ready.push(message);
     return message;

@@ -160,9 +160,13 @@ class Simulation {
       // A consumer that has been cancelled over a timeout hangs for good.
       const isHung = ([, { trip, consumer }]: (typeof held)[number]) =>
         trip.timedOut && !trip.lane.wasLost && ![...channel.consumers.values()].includes(consumer!);
-      const hangs = held.some(isHung) && channel.globalPrefetch === 0 && channel.client.proxy.stoppingSinceMs === undefined;
+      const hangs =
+        held.some(isHung) &&
+        channel.globalPrefetch === 0 &&
+        channel.client.proxy.stoppingSinceMs === undefined;
       if (channel.isTransactional) channel.close();
-      else if (hangs) for (const [tag] of held.filter((each) => !isHung(each))) channel.settle(tag, false, "ack");
+      else if (hangs)
+        for (const [tag] of held.filter((each) => !isHung(each))) channel.settle(tag, false, "ack");
       else if (held.length > 0) channel.settle(held.at(-1)![0], true, "ack");
     }
   };

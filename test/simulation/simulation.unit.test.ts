@@ -28,6 +28,10 @@ test("600 seeds of kills, freezes, cuts, alarms, drains, shutdowns and crossing 
     "no duplicate through a fault",
     "closed by a shutdown",
     "proxy killed",
+    "purged",
+    "shovel",
+    "two copies dead-lettered into one queue",
+    "cancelled by a timeout",
   ]) {
     expect(runs.filter((stats) => stats[counter] > 0).length, counter).toBeGreaterThan(5);
   }

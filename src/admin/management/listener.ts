@@ -88,7 +88,9 @@ async function serve(
       return closeConnections({ caller, call: { method, url }, home, others }, target.segments.length === 4);
   }
   if (READS.has(method) || isLogin) return forward(fleet, caller, call, undefined, response);
-  return forward(fleet, caller, call, target, response, () => onWrite?.(method, target.segments.slice(1), form));
+  return forward(fleet, caller, call, target, response, () =>
+    onWrite?.(method, target.segments.slice(1), form),
+  );
 }
 
 /** Each holds every node's answer in memory. */

@@ -56,7 +56,12 @@ export function* askNode(channel: Channel, node: Node, request: Request): Task<C
  * Asks every node that is not down, but for the one that answered first, and returns their answers. It waits for none
  * that is drained, or whose link is not read because of an alarm, and for a slow one only if `awaitsSlow`.
  */
-export function* askOthers(channel: Channel, asked: Node, method: Method, { isExclusive = false, awaitsSlow = false } = {}): Task<Call[]> {
+export function* askOthers(
+  channel: Channel,
+  asked: Node,
+  method: Method,
+  { isExclusive = false, awaitsSlow = false } = {},
+): Task<Call[]> {
   const { hub, client } = channel;
   if (hub.nodes.length === 1 && hub.nodes[0] === asked) return [];
   const calls = new Map<Node, Call>();
@@ -64,7 +69,8 @@ export function* askOthers(channel: Channel, asked: Node, method: Method, { isEx
   const isRemoval = /delete|unbind|purge/.test(method.name);
   // A removal that ran late could undo what was made since. The fleet replays it in its place, where it can.
   const mayRunLate = !isQuestion && (!isRemoval || isExclusive);
-  const isLate = (node: Node): boolean => (awaitsSlow ? node.isDrained : !node.isAwaited) || client.links.usable(node)?.blocked !== undefined;
+  const isLate = (node: Node): boolean =>
+    (awaitsSlow ? node.isDrained : !node.isAwaited) || client.links.usable(node)?.blocked !== undefined;
   let deadlineMs = hub.nowMs + FOLLOWER_REPLY_MS;
   for (; hub.nowMs < deadlineMs; yield) {
     // An answer that lies unread because the client is behind is not the node's fault.

@@ -42,7 +42,10 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task {
     let message = outcome.message!;
     writeLong(message, frameEnd(message, 0) - 5, passTurn(channel, poll, outcome.lane.node));
     const stamp = findStamp(message, 0);
-    const copy = stamp < 0 ? undefined : suspects.identify(outcome.lane, poll.queueId, message, 0, ARGUMENTS_OFFSET, stamp);
+    const copy =
+      stamp < 0
+        ? undefined
+        : suspects.identify(outcome.lane, poll.queueId, message, 0, ARGUMENTS_OFFSET, stamp);
     if (stamp >= 0) message = message.subarray(removeStamp(message, 0, stamp));
     if (delivery) delivery.copy = copy;
     else if (suspects.dropsUnacked(copy)) continue;
@@ -142,7 +145,13 @@ function passTurn({ hub, client }: Channel, { tally, method }: Poll, from: Node)
 }
 
 /** Returns the nodes that may hold messages. Asking also renews every copy's `x-expires`. */
-function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally, hasMessage: boolean): Task<Node[]> {
+function* countOthers(
+  channel: Channel,
+  asked: Node,
+  queue: string,
+  tally: Tally,
+  hasMessage: boolean,
+): Task<Node[]> {
   const { hub } = channel;
   const atMs = hub.host.clockMs();
   const others = hub.nodes.filter((node) => node !== asked).map((node) => [node, node.changes] as const);
@@ -155,7 +164,8 @@ function* countOthers(channel: Channel, asked: Node, queue: string, tally: Tally
   for (const [node, changes] of others) {
     const call = calls.find(({ lane }) => lane.node === node);
     channel.client.links.lockoutOn(node)?.polls(queue);
-    if (awaitsSlow || !node.isSlow) tally.note(node, { messages: call ? messageCount(call) : 0, atMs, changes });
+    if (awaitsSlow || !node.isSlow)
+      tally.note(node, { messages: call ? messageCount(call) : 0, atMs, changes });
     const isUnsure = call?.reply?.name === "queue.declare-ok" && !isSureCount(call.reply, tookMs);
     if (tally.messagesOn(node) > 0 || isUnsure || (call && enqueuing.includes(call.lane))) holders.push(node);
   }

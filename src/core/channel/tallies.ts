@@ -1,4 +1,10 @@
-import { CACHE_ENTRIES, COUNT_FRESH_MS, EMPTY_FRESH_MS, EMPTY_POLLS, SLOW_COUNT_FRESH_MS } from "../limits.ts";
+import {
+  CACHE_ENTRIES,
+  COUNT_FRESH_MS,
+  EMPTY_FRESH_MS,
+  EMPTY_POLLS,
+  SLOW_COUNT_FRESH_MS,
+} from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
 
 interface Count {
@@ -39,7 +45,9 @@ export class Tally {
   }
 
   messagesOn(node: Node): number {
-    return node.mode === "down" ? 0 : ((node.isSlow ? this.slowCounts : this.counts).get(node)?.messages ?? 0);
+    return node.mode === "down"
+      ? 0
+      : ((node.isSlow ? this.slowCounts : this.counts).get(node)?.messages ?? 0);
   }
 
   isCurrent(node: Node, nowMs: number): boolean {

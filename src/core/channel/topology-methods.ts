@@ -61,11 +61,17 @@ export function* applyEverywhere(
 }
 
 /** A declare is answered with a count. One that is no mere question is spared the wait where that would add nothing. */
-function needsSlowCount({ hub, client }: Channel, { queue, passive }: Method<"queue.declare">, life: Life): boolean {
+function needsSlowCount(
+  { hub, client }: Channel,
+  { queue, passive }: Method<"queue.declare">,
+  life: Life,
+): boolean {
   if (passive) return true;
   const mayHold = (node: Node): boolean =>
     node.isSlow && hub.tallies.of(client.vhost, queue).ofSlow(node, hub.host.clockMs()) !== 0;
-  return life !== "exclusive" && hub.nodes.some(mayHold) && hub.catalog.queue(client.vhost, queue) !== undefined;
+  return (
+    life !== "exclusive" && hub.nodes.some(mayHold) && hub.catalog.queue(client.vhost, queue) !== undefined
+  );
 }
 
 /** Applies a change, and ends once the nodes that did not take it are fenced. The home's answer comes first. */

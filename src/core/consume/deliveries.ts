@@ -318,7 +318,8 @@ export class Deliveries {
   timedOut(seat: Seat): boolean {
     const [, oldest] = seat.lane.deliveries.entries().find(([, { source }]) => source === seat) ?? [];
     const isOwn = ({ source }: Delivery): boolean => source === seat;
-    if (oldest?.isSeen) for (const [, delivery] of this.unacked.entries()) if (isOwn(delivery)) this.release(delivery);
+    if (oldest?.isSeen)
+      for (const [, delivery] of this.unacked.entries()) if (isOwn(delivery)) this.release(delivery);
     this.suspects.withdraw(isOwn);
     this.unpark(seat.place.consumer, "requeue", isOwn);
     return oldest?.isSeen === false;

@@ -36,7 +36,14 @@ export class Suspects {
   }
 
   /** Reads a stamped `basic.deliver` or `basic.get-ok`, whose delivery tag is at `tagOffset` from its start. */
-  identify(lane: Lane, queue: QueueId, bytes: Buffer, start: number, tagOffset: number, stamp: number): Copy | undefined {
+  identify(
+    lane: Lane,
+    queue: QueueId,
+    bytes: Buffer,
+    start: number,
+    tagOffset: number,
+    stamp: number,
+  ): Copy | undefined {
     const { copies } = this.channel.hub;
     const redelivered = start + tagOffset + 8;
     const copy = copies.isOn ? readCopy(queue, bytes, start, redelivered + 1, stamp) : undefined;

@@ -214,7 +214,8 @@ export class Copies {
     const since = this.deletedAt.get(copy.queue) ?? 0;
     let facts = this.memory?.factsOf(copy, since) ?? 0;
     for (const twin of this.taken.twinsOf(copy))
-      if (twin.takenAt >= since && (twin.state === "held" || counts(twin))) facts |= this.factsFrom(twin, copy);
+      if (twin.takenAt >= since && (twin.state === "held" || counts(twin)))
+        facts |= this.factsFrom(twin, copy);
     return facts;
   }
 
@@ -290,7 +291,8 @@ export class Copies {
           this.keepExcuse(copy, answer[index]!);
           said |= answer[index]! & ~UNDONE;
         }
-        if (this.asked.delete(suspect)) this.decide(suspect, said | this.factsOf(copy, () => false), PEER_RETRY_MS);
+        if (this.asked.delete(suspect))
+          this.decide(suspect, said | this.factsOf(copy, () => false), PEER_RETRY_MS);
       });
       this.isAsking = false;
       this.ask();

@@ -83,7 +83,16 @@ export class Copy implements Stamp {
   }
 
   get words(): CopyWords {
-    return [this.origin1, this.origin2, this.serial1, this.serial2, this.way1, this.way2, this.sending, this.queue];
+    return [
+      this.origin1,
+      this.origin2,
+      this.serial1,
+      this.serial2,
+      this.way1,
+      this.way2,
+      this.sending,
+      this.queue,
+    ];
   }
 
   get key(): number {
@@ -111,10 +120,17 @@ function isWholePath(deaths: Buffer, isSealed: (route: Buffer) => boolean): bool
   for (let at = 0; at < deaths.length;) {
     if (deaths[at] !== TABLE || at + 5 > deaths.length) return false;
     const death = deaths.subarray(at + 5, (at += 5 + readLong(deaths, at + 1)));
-    const [count, exchange, keys] = ["count", "exchange", "routing-keys"].map((name) => findField(death, name));
+    const [count, exchange, keys] = ["count", "exchange", "routing-keys"].map((name) =>
+      findField(death, name),
+    );
     if (count?.type !== "l" || readLongLong(count.value, 0) !== 1 || !exchange || !keys) return false;
     const key = keys.value.subarray(5, 5 + readLong(keys.value, 1));
-    const route = Buffer.concat([Buffer.of(exchange.value.length), exchange.value, Buffer.of(key.length), key]);
+    const route = Buffer.concat([
+      Buffer.of(exchange.value.length),
+      exchange.value,
+      Buffer.of(key.length),
+      key,
+    ]);
     reachesPublish ||= isSealed(route);
   }
   return reachesPublish;
@@ -134,7 +150,8 @@ export function readCopy(
   const deaths = findHeader(bytes, start, "x-death")?.value;
   let { hash1, hash2 } = queue;
   if (deaths) {
-    if (!isWholePath(deaths, (route) => sealOf(queue.vhostHash, sizeBytes, route, 0) === sealed)) return undefined;
+    if (!isWholePath(deaths, (route) => sealOf(queue.vhostHash, sizeBytes, route, 0) === sealed))
+      return undefined;
     hash1 = hashBytes(mix(hash1, seal), deaths, 0, deaths.length);
     hash2 = hashBytes(mix(hash2, seal), deaths, 0, deaths.length);
   } else if (seal !== sealed) return undefined;

@@ -163,7 +163,8 @@ export class Stamper {
     bytes[at - 1] = length;
     bytes[at] = TILDE;
     bytes[at + 1] = W;
-    bytes[at + 2] = ZERO + (replays > 0 ? REPLAY + ((replays - 1) << REPLAYS_SHIFT) : 0) + (wraps ? WRAPS : 0);
+    bytes[at + 2] =
+      ZERO + (replays > 0 ? REPLAY + ((replays - 1) << REPLAYS_SHIFT) : 0) + (wraps ? WRAPS : 0);
     writeWord(bytes, at + 3, this.origin1);
     writeWord(bytes, at + 7, this.origin2);
     writeWord(bytes, at + 11, Math.floor(serial / WORD));
