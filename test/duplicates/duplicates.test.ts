@@ -138,11 +138,12 @@ test("clients see their properties byte for byte, in deliveries, gets and return
 
 test("through a kill, what was acked stays gone, what is held stays held, and all else arrives", async () => {
   const setup = await open(proxies[0]);
-  const plain = ["identical", "one-id", "again", "twice", "requeued", "held", "polled", "rejects"];
+  const plain = ["identical", "one-id", "again", "twice", "requeued", "held", "polled", "rejects", "expired"];
   for (const queue of plain) await declare(queue);
   await declare("quorum", { "x-queue-type": "quorum" });
   await declare("rejected", { "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "rejects" });
   await declare("detour", { "x-message-ttl": 0, "x-dead-letter-exchange": "amq.fanout" });
+  await declare("expiring", { "x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "expired" });
   await setup.call("queue.bind", { queue: "twice", exchange: "amq.fanout" });
   for (const queue of ["twice", "detour"])
     await setup.call("queue.bind", { queue, exchange: "amq.direct", routingKey: "k" });
@@ -153,8 +154,10 @@ test("through a kill, what was acked stays gone, what is held stays held, and al
   await until(
     async () => (await setup.call("queue.declare", { queue: "twice", passive: true })).messageCount === 2,
   );
+  await send("expiring", ["0"]);
+  await until(async () => (await depthOf("expired")) === 1);
   // Nothing confirms a dead-lettered copy. A confirm behind it shows that it is on disk.
-  await send("twice", ["behind"]);
+  for (const queue of ["twice", "expired"]) await send(queue, ["behind"]);
   for (const queue of ["again", "requeued", "rejected"]) await send(queue, ["0"]);
   for (const queue of ["held", "polled", "quorum"]) await send(queue, numbers(4));
 
@@ -162,6 +165,7 @@ test("through a kill, what was acked stays gone, what is held stays held, and al
     hold("identical", 1000),
     hold("one-id", 10),
     hold("twice", 1),
+    hold("expired", 1),
     hold("again", 1),
     hold("polled", 2),
     hold("quorum", 2),
@@ -190,6 +194,7 @@ test("through a kill, what was acked stays gone, what is held stays held, and al
   expect(await rest("one-id")).toEqual(numbers(10, 10));
   for (const queue of ["again", "requeued"]) expect(await rest(queue), queue).toEqual(["0"]);
   expect(await rest("twice")).toEqual(["twice", "behind"]);
+  expect(await rest("expired")).toEqual(["behind"]);
   expect(await rest("quorum")).toEqual(["2", "3"]);
   expect(await rest("rejected")).toEqual([]);
   expect(await (await take("rejects")).delivered(1)).toMatchObject([{ text: "0" }]);
@@ -209,7 +214,7 @@ test("through a kill, what was acked stays gone, what is held stays held, and al
   await other.until(() => other.texts.includes("1"));
   leaves.client.socket.destroy();
   await other.until(() => other.texts.includes("2"));
-  await until(async () => (await suppressed()) - before === 1000 + 10 + 1 + 1 + 2 + 2 + 1 + 1);
+  await until(async () => (await suppressed()) - before === 1000 + 10 + 1 + 1 + 1 + 2 + 2 + 1 + 1);
   expect(other.texts.filter((text) => text !== "last")).toEqual(["3", "1", "2"]);
 });
 
