@@ -27,6 +27,8 @@ const CLIENTS = 2;
 const CHANNELS = 2;
 const AGREE_WITHIN_MS = 10_000;
 const ADDRESS = /amq\.rabbitmq\.reply-to\.[\w@+/=.-]+/;
+/** A race is rare, so more programs than this that end in one are a difference. Daring ones may besides. */
+const MOST_RACED = 0.2;
 const BARRIER = { name: "channel.flow", active: true } as const;
 
 /**
@@ -206,8 +208,13 @@ class Side {
         if (stream === "confirms") lines = isClosed ? [] : lines.toSorted();
         if (race === "close" && isClosed && (stream === "deliveries" || stream === "cancel")) return [];
         if (race && stream === "deliveries") {
-          const { sharesCredit } = this.view(Number(client), Number(channel));
-          lines = race === "close" || sharesCredit ? lines.map(() => "") : byConsumer(lines);
+          const view = this.view(Number(client), Number(channel));
+          // Under a global prefetch, the queue that loses the race may deliver nothing.
+          const sharesCredit = view.sharesCredit && new Set(Object.values(view.queues ?? {})).size > 1;
+          const queues = lines.map((line) => view.queues?.[consumerOf(line)] ?? consumerOf(line));
+          if (race === "close") lines = lines.map(() => "");
+          else if (sharesCredit) lines = lines.map(tagOf);
+          else if (new Set(queues).size > 1) lines = [...lines.map(tagOf), ...byConsumer(lines)];
         }
         return lines.map((line) => `    ${key}: ${line}`);
       })
@@ -216,9 +223,11 @@ class Side {
   }
 }
 
+const consumerOf = (line: string) => /consumerTag="([^"]*)"/.exec(line)![1];
+const tagOf = (line: string) => /deliveryTag=\d+/.exec(line)![0];
+
 /** Each consumer's deliveries in their order, without the tags that say how they were interleaved. */
 function byConsumer(lines: string[]) {
-  const consumerOf = (line: string) => /consumerTag=\S+/.exec(line)![0];
   return lines
     .map((line) => line.replace(/ deliveryTag=\d+/, ""))
     .sort((a, b) => consumerOf(a).localeCompare(consumerOf(b)));
@@ -382,6 +391,10 @@ export async function compareSeeds(seeds: readonly number[], options: Options) {
     }
   };
   await Promise.all([work(), work(), work(), work()]);
+  const raced = totals.raced.queues + totals.raced.close;
+  // A few seeds alone are too small a sample.
+  if (raced > Math.max(3, seeds.length * (MOST_RACED + (options.daring ?? 0))))
+    totals.differences.push(`${raced} of ${seeds.length} programs ended in a race`);
   const moved = movesOf(warren).flatMap(({ group }) => /^s\d+/.exec(group) ?? []);
   return { ...totals, moves: moved.length, programsMoved: new Set(moved).size };
 }

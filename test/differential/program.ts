@@ -16,6 +16,8 @@ export interface ChannelView {
   consumers: string[];
   /** Consumers that it began and has not cancelled, those that the broker named included. */
   running: number;
+  /** By consumer tag. */
+  queues?: Record<string, string>;
   /** It has had a global prefetch, for which its consumers' queues compete. */
   sharesCredit?: boolean;
   /** Some of its tags may be of messages that take no ack. */
@@ -55,6 +57,7 @@ export function noteSent(view: ChannelView, { method, content }: Step) {
   if (method.name === "tx.select") view.mode = "tx";
   if (method.name === "basic.consume" && method.consumerTag) view.consumers.push(method.consumerTag);
   if (method.name === "basic.consume") view.running++;
+  if (method.name === "basic.consume") view.queues = { ...view.queues, [method.consumerTag]: method.queue };
   if (method.name === "basic.consume" && method.noAck && method.queue !== REPLY_QUEUE)
     view.hasNoAckConsumer = true;
   if (method.name === "basic.qos" && method.global && method.prefetchCount > 0) view.sharesCredit = true;

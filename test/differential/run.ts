@@ -27,6 +27,8 @@ try {
     onDifference: (transcript) => console.error(`${transcript}\n`),
   });
   console.log({ ...totals, differences: differences.length });
+  for (const [race, programs] of Object.entries(totals.raced))
+    console.log(`${((100 * programs) / totals.programs).toFixed(1)}% of programs ended in a race of ${race}`);
   const hasMoved = !values.moves || totals.programsMoved >= totals.programs / 2;
   if (!hasMoved) console.error("most programs had no group moved");
   if (differences.length > 0 || !hasMoved) process.exitCode = 1;

@@ -2,11 +2,11 @@
 
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { encodeTable } from "../../src/amqp/tables.ts";
-import { cli } from "../fleet/harness.ts";
 import { Relay } from "../fleet/relay.ts";
 import {
   ADMIN,
   reservePort,
+  runCli,
   freshVhost,
   onCleanup,
   type Rabbit,
@@ -143,7 +143,11 @@ test("through a kill, what was acked stays gone, what is held stays held, and al
   await declare("quorum", { "x-queue-type": "quorum" });
   await declare("rejected", { "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "rejects" });
   await declare("detour", { "x-message-ttl": 0, "x-dead-letter-exchange": "amq.fanout" });
-  await declare("expiring", { "x-message-ttl": 0, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "expired" });
+  await declare("expiring", {
+    "x-message-ttl": 0,
+    "x-dead-letter-exchange": "",
+    "x-dead-letter-routing-key": "expired",
+  });
   await setup.call("queue.bind", { queue: "twice", exchange: "amq.fanout" });
   for (const queue of ["twice", "detour"])
     await setup.call("queue.bind", { queue, exchange: "amq.direct", routingKey: "k" });
@@ -287,9 +291,8 @@ test("copies that were dead-lettered into one queue, carried, and dead-lettered 
   }
   await send("", numbers(20), { exchange: "amq.fanout" });
   await until(async () => (await depthOf("parked")) === 40);
-  expect(await cli(proxies[0], "drain", (await home()).name, "--vhost", vhost, "--move")).toMatchObject({
-    code: 0,
-  });
+  const drain = ["drain", (await home()).name, "--vhost", vhost, "--move"];
+  expect(await runCli([...drain, "--admin", proxies[0].adminUrl])).toMatchObject({ code: 0 });
   (await hold("parked", 40)).send("basic.nack", { deliveryTag: 40, multiple: true });
   await until(async () => (await depthOf("work")) === 40);
   const worker = await hold("work", 20);
