@@ -160,7 +160,7 @@ test("the stamps of 0.2.0 are removed, and its replay is known for one", () => {
   const consumer = scene.consumer();
   const received: Buffer[] = [];
   const { wire } = [...scene.stage.hub.clients][0];
-  const { write } = wire["transport"];
+  const write = wire["transport"].write.bind(undefined);
   wire["transport"].write = (bytes: Buffer) => (received.push(Buffer.from(bytes)), write(bytes));
   consumer.gets(content("~W05Te\\6;7400000001PY>N"));
   consumer.ackAll();
