@@ -271,7 +271,7 @@ test("with a node down, rabbitmqadmin, RabbitMQ's UI and the metrics show the to
   await page.getByRole("row").filter({ hasText: "jobs" }).getByText("2,882").first().waitFor();
 }, 900_000);
 
-test("a purge leaves nothing, also once the dead node is back, and needs the caller's own permission", async () => {
+test("a purge is refused while a node with its messages is dead, then leaves nothing, and needs the caller's own permission", async () => {
   const readyOn = async (node: Rabbit, vhost: string, queue: string) => {
     const connection = await connect(`${node.url}/${vhost}`);
     const { messageCount } = await (await connection.createChannel()).checkQueue(queue);
@@ -279,14 +279,13 @@ test("a purge leaves nothing, also once the dead node is back, and needs the cal
     return messageCount;
   };
   for (const path of ["/queues/bank/secret/contents", "/queues/bank/secret", "/vhosts/bank"])
-    expect((await api("DELETE", path, undefined, "clerk:secret")).status, path).toBeGreaterThan(400);
-  await rabbitmqadmin(port, "-V", "shop", "purge", "queue", "name=jobs");
-  await expect
-    .poll(() => read("/queues/shop/jobs"), { interval: 500 })
-    .toMatchObject({ messages: 0, messages_unavailable: 0 });
+    expect((await api("DELETE", path, undefined, "clerk:secret")).status, path).toBeOneOf([401, 404]);
+  const refused = await api("DELETE", "/queues/shop/jobs/contents");
+  expect([refused.status, await refused.text()]).toEqual([503, expect.stringContaining("node c is away")]);
 
   await c.start();
   await warren.untilState("c", "up");
+  await rabbitmqadmin(port, "-V", "shop", "purge", "queue", "name=jobs");
   expect(await Promise.all([a, b, c].map((node) => readyOn(node, "shop", "jobs")))).toEqual([0, 0, 0]);
   expect([await readyOn(c, "shop", "report"), await readyOn(b, "bank", "secret")]).toEqual([300, 7]);
 });

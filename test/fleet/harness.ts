@@ -1,3 +1,4 @@
+import { readFileSync } from "node:fs";
 import { type ChannelModel, type ConfirmChannel, connect } from "amqplib";
 import { parseConfig } from "../../src/config/config.ts";
 import type { FleetView } from "../../src/core/fleet-view.ts";
@@ -145,6 +146,14 @@ export async function names(node: Rabbit, list: string) {
 
 export async function recordOn(node: Rabbit) {
   return (await node.api<any[]>("GET", "/global-parameters")).find(({ name }) => name === "warren")?.value;
+}
+
+/** Gives the nodes the global parameters that an earlier release left on nodes of these names. */
+export async function storeFixture(name: string, nodes: Record<string, Rabbit>) {
+  const stored = JSON.parse(readFileSync(new URL(`fixtures/${name}.json`, import.meta.url), "utf8"));
+  for (const [key, node] of Object.entries(nodes))
+    for (const { name: parameter, value } of stored[key])
+      await node.api("PUT", `/global-parameters/${parameter}`, { value });
 }
 
 /** RabbitMQ's own export, in order, less what is each node's own. It shares no code with sync. */

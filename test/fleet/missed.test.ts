@@ -2,7 +2,7 @@
 
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { type Rabbit, startNodes, until } from "../support/index.ts";
-import { addUser, canLogIn, endTest, fill, homeOf, names, open, reset } from "./harness.ts";
+import { addUser, canLogIn, endTest, fill, homeOf, names, open, reset, storeFixture } from "./harness.ts";
 import { allUp, depthOn, startBehindRelays, takeAll } from "./relayed.ts";
 
 let a: Rabbit, b: Rabbit, c: Rabbit;
@@ -37,81 +37,211 @@ test("a binding made through a proxy that is cut from one node holds for another
   expect(await takeAll(publisher, "new")).toHaveLength(220);
 });
 
-test("what was purged, or deleted and declared again, while the home was away stays gone, also for a new proxy", async () => {
+const AWAY = (node: string) =>
+  new RegExp(`node ${node} is away, and may hold its messages.*warren drain ${node}`);
+const said = async (answer: Promise<Response>) => `${(await answer).status} ${await (await answer).text()}`;
+
+test("purges and deletes are refused while a former home is away, and touch no node, also through a new proxy", async () => {
   const proxy = await startBehindRelays([a, b]);
-  const { channel } = await open(proxy.url);
-  const queues = ["purged", "remade", "purged-by-api", "remade-by-api", "kept"];
-  for (const queue of queues) {
-    await channel.assertQueue(queue);
-    await fill(channel, queue, 5);
-  }
+  const channel = async () => (await open(proxy.url)).channel;
+  const first = await channel();
+  await first.assertQueue("jobs");
+  await fill(first, "jobs", 5);
   proxy.to.a.refuse();
   await until(async () => (await homeOf(proxy)) === "b");
-  await channel.purgeQueue("purged");
-  await channel.deleteQueue("remade");
-  expect((await proxy.api("DELETE", "/queues/%2F/purged-by-api/contents")).status).toBe(204);
-  expect((await proxy.api("DELETE", "/queues/%2F/remade-by-api")).status).toBe(204);
-  for (const queue of queues) {
-    await channel.assertQueue(queue);
-    channel.sendToQueue(queue, Buffer.from("new"));
+  await fill(first, "jobs", 1);
+  for (const isRestarted of [false, true]) {
+    if (isRestarted) await proxy.restart("ready");
+    await expect((await channel()).purgeQueue("jobs")).rejects.toThrow(AWAY("a"));
+    await expect((await channel()).deleteQueue("jobs")).rejects.toThrow(/406.*was not deleted/);
+    await expect((await channel()).deleteQueue("jobs", { ifEmpty: true })).rejects.toThrow(/406/);
+    for (const path of ["/queues/%2F/jobs/contents", "/queues/%2F/jobs", "/vhosts/%2F"])
+      expect(await said(proxy.api("DELETE", path))).toMatch(/^503 .*node a is away/);
   }
-  await channel.waitForConfirms();
-  await expect((await open(proxy.url)).channel.deleteQueue("kept", { ifEmpty: true })).rejects.toThrow(
-    /406.*node a is away, and may hold its messages/,
-  );
-
-  const conditional = await proxy.api("DELETE", "/queues/%2F/kept?if-empty=true");
-  expect([conditional.status, await conditional.text()]).toEqual([
-    400,
-    expect.stringContaining("node a is away"),
-  ]);
-
-  await proxy.restart("ready");
-  const received = Object.fromEntries(queues.map((queue) => [queue, [] as string[]]));
-  const after = (await open(proxy.url)).channel;
-  for (const queue of queues)
-    await after.consume(queue, (message) => received[queue].push(String(message?.content)), { noAck: true });
   proxy.to.a.heal();
   await allUp(proxy);
-  await until(() => received.kept.length === 6);
-  for (const queue of queues) expect(await depthOn(a, queue)).toBe(0);
-  for (const queue of queues.slice(0, 4)) expect(received[queue], queue).toEqual(["new"]);
+  expect(await (await channel()).purgeQueue("jobs")).toEqual({ messageCount: 6 });
 });
 
-test("a purge through one proxy keeps another's consumer from a node that only the other reaches", async () => {
+test("what an away node dead-letters into a queue is never taken by an earlier purge", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("work");
+  await channel.assertQueue("delay", {
+    messageTtl: 1500,
+    deadLetterExchange: "",
+    deadLetterRoutingKey: "work",
+  });
+  await fill(channel, "delay", 100);
+  proxy.to.a.refuse();
+  await until(async () => (await homeOf(proxy)) === "b");
+  await expect((await open(proxy.url)).channel.purgeQueue("work")).rejects.toThrow(AWAY("a"));
+  await until(async () => (await depthOn(a, "work")) === 100);
+  proxy.to.a.heal();
+  await allUp(proxy);
+  expect(await takeAll(channel, "work")).toHaveLength(100);
+});
+
+test("an away node causes no refusal for what it cannot hold, for temporary queues, or once it is given up", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("jobs");
+  await channel.assertQueue("replies", { expires: 600_000 });
+  for (const queue of ["jobs", "replies"]) await fill(channel, queue, 5);
+  proxy.to.a.refuse();
+  await until(async () => (await homeOf(proxy)) === "b");
+  await (await open(proxy.url)).channel.deleteQueue("replies");
+  let made = 0;
+  await until(async () => {
+    const { channel: own } = await open(proxy.url);
+    const { queue } = await own.assertQueue(`newer-${made++}`);
+    return own.purgeQueue(queue).then(() => own.deleteQueue(queue));
+  });
+  await fetch(`${proxy.adminUrl}/api/nodes/a/drain`, { method: "POST" });
+  await channel.purgeQueue("jobs");
+  await channel.deleteQueue("jobs");
+
+  proxy.to.a.heal();
+  await until(async () => /"jobs".*holds messages/.test(await (await proxy.get("/api/fleet")).text()));
+  expect([await depthOn(a, "jobs"), await depthOn(a, "replies")]).toEqual([5, 5]);
+});
+
+test("a node that took keyed publishes causes refusals for the queues that they could reach, through any proxy", async () => {
   const [one, two] = [await startBehindRelays([a, b]), await startBehindRelays([a, b])];
   const { channel } = await open(one.url);
-  await channel.assertQueue("jobs");
-  await fill((await open(b.url)).channel, "jobs", 50);
-  const consumer = (await open(two.url)).channel;
-  const received: any[] = [];
-  await consumer.prefetch(1);
-  await consumer.consume("jobs", (message) => received.push(message));
-  await until(() => received.length === 1);
-  one.to.b.refuse();
-  await channel.purgeQueue("jobs");
-  consumer.ack(received[0]);
-  await until(async () => (await depthOn(b, "jobs")) === 0);
-  channel.sendToQueue("jobs", Buffer.from("new"));
-  await until(() => received.length === 2);
-  expect(received.map(({ content }) => String(content))).toEqual(["0", "new"]);
+  for (const queue of ["named", "bound", "unbound", "dead", "other"]) await channel.assertQueue(queue);
+  await channel.assertQueue("dying", { deadLetterExchange: "", deadLetterRoutingKey: "dead" });
+  for (const queue of ["bound", "unbound"]) await channel.bindQueue(queue, "amq.direct", "k");
+  await until(async () => {
+    for (let key = 0; key < 20; key++) {
+      for (const queue of ["named", "dying"]) channel.sendToQueue(queue, Buffer.from("x"), keyed(key));
+      channel.publish("amq.direct", "k", Buffer.from("x"), keyed(key));
+    }
+    await channel.waitForConfirms();
+    return depthOn(b, "bound");
+  });
+  await channel.unbindQueue("unbound", "amq.direct", "k");
+  await one.kill();
+  two.to.b.refuse();
+  for (const queue of ["named", "bound", "unbound", "dead"])
+    await expect((await open(two.url)).channel.purgeQueue(queue), queue).rejects.toThrow(/406.*node b/);
+  await (await open(two.url)).channel.purgeQueue("other");
 });
 
-test("a vhost that is deleted and made again is empty, on a node that answers and on one that was away", async () => {
+test("with a node down that never took publishes, purges and deletes succeed, and it catches up on the deletes", async () => {
   const proxy = await startBehindRelays([a, b, c]);
-  const make = async () => {
+  const { channel } = await open(proxy.url);
+  const makeShop = async () => {
     expect((await proxy.api("PUT", "/vhosts/shop", {})).status).toBe(201);
     await (await open(`${proxy.url}/shop`)).channel.assertQueue("jobs");
   };
-  await make();
-  for (const node of [b, c]) await fill((await open(`${node.url}/shop`)).channel, "jobs", 5);
+  await makeShop();
+  expect((await proxy.api("PUT", "/vhosts/gone", {})).status).toBe(201);
+  await fill((await open(`${b.url}/shop`)).channel, "jobs", 5);
+  for (const queue of ["purged", "deleted", "purged-by-api", "deleted-by-api"]) {
+    await channel.assertQueue(queue);
+    await fill(channel, queue, 5);
+  }
   proxy.to.c.refuse();
-  await proxy.untilState("c", "down");
-  expect((await proxy.api("DELETE", "/vhosts/shop")).status).toBe(204);
-  await make();
+  expect(await channel.purgeQueue("purged")).toEqual({ messageCount: 5 });
+  expect(await channel.deleteQueue("deleted")).toEqual({ messageCount: 5 });
+  for (const path of [
+    "queues/%2F/purged-by-api/contents",
+    "queues/%2F/deleted-by-api",
+    "vhosts/shop",
+    "vhosts/gone",
+  ])
+    expect(await said(proxy.api("DELETE", `/${path}`))).toBe("204 ");
+  await makeShop();
   proxy.to.c.heal();
   await allUp(proxy);
+  expect(await names(c, "/queues/%2F")).toEqual(["purged", "purged-by-api"]);
+  expect(await names(c, "/vhosts")).toEqual(["/", "shop"]);
   expect((await (await open(`${proxy.url}/shop`)).channel.checkQueue("jobs")).messageCount).toBe(0);
+});
+
+test("a purge through managementListen never lands on a node after its answer", async () => {
+  const proxy = await startBehindRelays([a, b], { health: { downAfter: "60s", slowAfter: "60s" } });
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("jobs");
+  proxy.to.b.amqp.holdNew();
+  expect(await said(proxy.api("DELETE", "/queues/%2F/jobs/contents"))).toBe("204 ");
+  await fill((await open(b.url)).channel, "jobs", 100);
+  await proxy.to.b.amqp.releaseNew();
+  expect(await depthOn(b, "jobs")).toBe(100);
+});
+
+test("a purge that a node does not answer fails, is not repeated, and takes nothing that is published afterwards", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("jobs");
+  await fill(channel, "jobs", 5);
+  const purger = (await open(proxy.url)).channel;
+  proxy.to.a.amqp.refuseAt(Buffer.from([0, 50, 0, 30]));
+  await expect(purger.purgeQueue("jobs")).rejects.toThrow(/406.*may be only partly purged/);
+  await fill(channel, "jobs", 3);
+  proxy.to.a.heal();
+  await allUp(proxy);
+  expect(await takeAll(channel, "jobs")).toHaveLength(8);
+});
+
+test("the purges and deletes that 0.2.0 wrote down for a node are reported, and never carried out", async () => {
+  const { channel } = await open(a.url);
+  for (const queue of ["purged", "deleted"]) {
+    await channel.assertQueue(queue);
+    await fill(channel, queue, 5);
+  }
+  await (await open(b.url)).channel.assertQueue("purged");
+  await storeFixture("missed-purges-0.2.0", { a, b });
+  const proxy = await startBehindRelays([a, b]);
+  expect(await homeOf(proxy)).toBe("b");
+  const events = await (await proxy.get("/api/events")).text();
+  expect(events).toMatch(/node a missed purges or deletes, which are not made later/);
+  for (const what of [/queue\.purge.{1,12}purged/, /queue\.delete.{1,12}deleted/])
+    expect(events).toMatch(what);
+  expect([await depthOn(a, "purged"), await depthOn(a, "deleted")]).toEqual([5, 5]);
+});
+
+test("a removal of access that too few nodes hold is answered 503 however often it is repeated", async () => {
+  for (const user of ["narrowed", "fired"]) await addUser(a, user, "secret");
+  const proxy = await startBehindRelays([a, b]);
+  proxy.to.b.refuse();
+  await proxy.untilState("b", "down");
+  const narrow = () =>
+    proxy.api("PUT", "/permissions/%2F/narrowed", { configure: "", write: "", read: "^x" });
+  for (const round of ["first", "repeated", "after a restart"]) {
+    if (round === "after a restart") await proxy.restart("ready");
+    expect(await said(narrow()), round).toMatch(/^503 .*only 1 of 2 nodes/);
+    expect(await said(proxy.api("DELETE", "/users/fired")), round).toMatch(/^503 .*only 1 of 2 nodes/);
+    expect((await proxy.api("PUT", "/users/hired", { password: round, tags: "" })).ok, round).toBe(true);
+  }
+  proxy.to.b.heal();
+  await allUp(proxy);
+  expect([(await narrow()).status, (await proxy.api("DELETE", "/users/fired")).status]).toEqual([204, 404]);
+  expect(await b.api("GET", "/permissions/%2F/narrowed")).toMatchObject({ read: "^x" });
+});
+
+test("a removal of a permission of Warren's own login says why it stays on the home alone", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  await proxy.api("PUT", "/vhosts/shop", {});
+  expect(await said(proxy.api("DELETE", "/permissions/shop/warren"))).toMatch(
+    /^503 .*never changes its own login/,
+  );
+});
+
+test("a write with no credentials is refused before Warren reads anything for it", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  // Warren's own login can now read nothing, so a read for the write would fail it with 503.
+  await a.ctl("set_user_tags", "warren", "management");
+  try {
+    const answer = await fetch(`http://127.0.0.1:${proxy.file.managementListen}/api/definitions`, {
+      method: "POST",
+      body: "{}",
+    });
+    expect(answer.status).toBe(401);
+  } finally {
+    await a.ctl("set_user_tags", "warren", "administrator");
+  }
 });
 
 test("a deletion of a user that reaches too few nodes is answered 503, and wins when the histories meet", async () => {
@@ -173,11 +303,10 @@ test("a slow node is fenced and says so, is not waited for, and takes over once 
   expect(await depthOn(b, "new")).toBe(1);
 });
 
-test("a client that an alarm blocks on one node can delete a queue, which goes there too", async () => {
+test("a client that an alarm blocks on one node can delete a queue of which that node holds nothing, and it goes there too", async () => {
   const proxy = await startBehindRelays([a, b]);
   const { channel, connection } = await open(proxy.url);
   for (const queue of ["doomed", "other"]) await channel.assertQueue(queue);
-  await fill((await open(b.url)).channel, "doomed", 3);
   await b.ctl("set_vm_memory_high_watermark", "0");
   try {
     const blocked = new Promise((resolve) => connection.once("blocked", resolve));

@@ -6,6 +6,8 @@ import { ADMIN, onCleanup, type Rabbit, reservePort } from "../support/index.ts"
 class Way {
   #mode: "open" | "cut" | "refused" = "open";
   #lateMs = 0;
+  #fatal: Buffer | undefined;
+  #waiting: (() => Promise<unknown>)[] | undefined;
   readonly #sockets = new Set<Socket>();
   readonly #held: (() => void)[] = [];
 
@@ -18,6 +20,23 @@ class Way {
   refuse() {
     this.#mode = "refused";
     this.breakSockets();
+  }
+
+  /** As `refuse`, from the moment that these bytes are sent. They do not arrive. */
+  refuseAt(bytes: Buffer) {
+    this.#fatal = bytes;
+  }
+
+  /** New connections take until `releaseNew`, and the open ones go on. */
+  holdNew() {
+    this.#waiting = [];
+  }
+
+  /** Resolves once those that waited have done their work and closed. */
+  async releaseNew() {
+    const waiting = this.#waiting!;
+    this.#waiting = undefined;
+    await Promise.all(waiting.map((release) => release()));
   }
 
   /** Makes every answer late. */
@@ -38,8 +57,14 @@ class Way {
     const server = createServer({ noDelay: true, allowHalfOpen: true }, (near) => {
       if (this.#mode === "refused") return near.on("error", () => {}).resetAndDestroy();
       const far = connect({ host: "127.0.0.1", port: target, noDelay: true, allowHalfOpen: true });
-      this.#pass(near, far, false);
-      this.#pass(far, near, true);
+      const closed = new Promise((resolve) => far.once("close", resolve));
+      const release = () => {
+        this.#pass(near, far, false);
+        this.#pass(far, near, true);
+        return closed;
+      };
+      if (this.#waiting) this.#waiting.push(release);
+      else void release();
     });
     const { port } = await listen(server, { host: "127.0.0.1", port: await reservePort() });
     onCleanup(() => {
@@ -61,6 +86,10 @@ class Way {
         : this.#whenOpen(action);
     this.#sockets.add(from);
     from.on("data", (chunk) => {
+      if (!isAnswer && this.#fatal && chunk.includes(this.#fatal)) {
+        this.#fatal = undefined;
+        return this.refuse();
+      }
       from.pause();
       forward(() => to.write(chunk, () => from.resume()));
     });
