@@ -3,30 +3,34 @@
 import { HEARTBEAT } from "../../src/amqp/frames.ts";
 import { decodeMethod, EMPTY, encodeMethod, idOf, type Method } from "../../src/amqp/methods.ts";
 import { CommandReader } from "../../src/amqp/reader.ts";
-import { findField, stringOf } from "../../src/amqp/tables.ts";
+import { decodeTable, findField, stringOf } from "../../src/amqp/tables.ts";
 import type { Transport } from "../../src/core/host.ts";
 import { contentOf, encodeMessage } from "../support/messages.ts";
 import type { Broker, Message, Queue, Subscription } from "./broker.ts";
+import { nameOf, qualify } from "./names.ts";
 
 const FRAME_MAX = 131_072;
 
-type Content = ReturnType<typeof contentOf>;
+/** What came with a method. */
+type Content = Partial<ReturnType<typeof contentOf>> & { readonly sentAtMs: number };
 
-/** Those that translation adds. */
 function argumentsOf(method: Method<"queue.declare">) {
   return Object.fromEntries(
-    ["x-queue-type", "x-warren-declared", "x-delivery-limit"].flatMap((key) => {
-      const field = findField(method.arguments, key);
-      return field ? [[key, field.type === "S" ? stringOf(field) : Number(stringOf(field))]] : [];
-    }),
+    [...decodeTable(method.arguments)].map(([key, field]) => [
+      key,
+      field.type === "S" ? stringOf(field) : Number(stringOf(field)),
+    ]),
   );
 }
 
 export class BrokerConnection {
   readonly channels = new Map<number, BrokerChannel>();
+  vhost = "";
+  user = "";
+  /** It is a proxy's own, and no client's link. */
+  isOwn = false;
   private readonly reader = new CommandReader(this, FRAME_MAX, Infinity);
   private greeted = false;
-  private user = "";
   private silentBeats = 0;
   /** What it has not read since an alarm blocked it, the end of its socket included. */
   private unread: (() => void)[] | undefined;
@@ -74,7 +78,8 @@ export class BrokerConnection {
   }
 
   command(number: number, bytes: Buffer, start: number, end: number) {
-    const [method, content] = [decodeMethod(bytes, start), contentOf(bytes, start, end)];
+    const method = decodeMethod(bytes, start);
+    const content = { ...contentOf(bytes, start, end), sentAtMs: this.broker.timeline.sentAtMs };
     if (method.name === "basic.publish" && this.broker.alarm && !this.unread) {
       this.unread = [];
       this.send(0, { name: "connection.blocked", reason: "low on memory" });
@@ -90,6 +95,8 @@ export class BrokerConnection {
       case "connection.start-ok": {
         const [, user, password] = method.response.toString().split("\0");
         this.user = user;
+        const name = findField(method.properties, "connection_name");
+        this.isOwn = name !== undefined && !stringOf(name).includes("warren client");
         if (disk.users.get(user) !== password) return this.refuse(403, "ACCESS_REFUSED - Login was refused");
         return this.send(0, {
           name: "connection.tune",
@@ -101,7 +108,9 @@ export class BrokerConnection {
       case "connection.tune-ok":
         return method.heartbeat > 0 ? this.beat(method.heartbeat * 1000) : undefined;
       case "connection.open":
-        if (!disk.permitted.has(this.user)) return this.refuse(530, "NOT_ALLOWED - access to vhost refused");
+        if (!disk.permissions.has(qualify(method.vhost, this.user)))
+          return this.refuse(530, "NOT_ALLOWED - access to vhost refused");
+        this.vhost = method.vhost;
         return this.send(0, { name: "connection.open-ok", knownHosts: "" });
       case "connection.close":
         this.send(0, { name: "connection.close-ok" });
@@ -114,7 +123,7 @@ export class BrokerConnection {
     }
   }
 
-  private refuse(replyCode: number, replyText: string) {
+  refuse(replyCode: number, replyText: string) {
     this.send(0, { name: "connection.close", replyCode, replyText, classId: 0, methodId: 0 });
     this.closed();
   }
@@ -205,7 +214,7 @@ export class BrokerChannel {
   }
 
   release() {
-    this.settle([...this.unacked.keys()], true);
+    this.settle([...this.unacked.keys()], "requeued");
   }
 
   cancelled({ tag }: Subscription) {
@@ -221,34 +230,34 @@ export class BrokerChannel {
     );
   }
 
-  deliver(queue: Queue, noAck: boolean, subscription?: Subscription) {
+  deliver(queue: Queue, noAck: boolean, subscription?: Subscription, sentAtMs = subscription?.sentAtMs) {
     const message = queue.ready.shift()!;
     const { exchange, routingKey, redelivered, properties, body } = message;
-    const fields = { deliveryTag: ++this.tag, redelivered, exchange, routingKey };
+    const fields = { deliveryTag: ++this.tag, redelivered, exchange: nameOf(exchange), routingKey };
     if (!noAck) {
       this.unacked.set(this.tag, { queue, message, subscription });
       queue.unacked.add(message);
       if (subscription) subscription.unacked++;
     }
-    this.broker.witness.handedOut(this.broker, queue.name, message);
+    this.broker.witness.handedOut(this.broker, queue.name, message, this.connection.isOwn);
+    if (noAck) this.broker.end(queue, [message], "sent with no_ack", sentAtMs);
     const method: Method = subscription
       ? { name: "basic.deliver", consumerTag: subscription.tag, ...fields }
       : { name: "basic.get-ok", ...fields, messageCount: queue.ready.length };
     this.connection.transport.write(encodeMessage(this.number, method, properties, body, FRAME_MAX));
   }
 
-  private settle(tags: number[], requeue: boolean) {
+  private settle(tags: number[], how: "acked" | "rejected" | "requeued") {
     const queues = new Set([...this.subscriptions.values()].map(({ queue }) => queue));
     for (const tag of tags) {
       const { queue, message, subscription } = this.unacked.get(tag)!;
       this.unacked.delete(tag);
       queues.add(queue);
       this.broker.apply(queue, () => {
-        queue.unacked.delete(message);
         if (subscription) subscription.unacked--;
-        if (!requeue) return;
-        message.redelivered = true;
-        queue.ready = [...queue.ready, message].sort((a, b) => a.ordinal - b.ordinal);
+        if (!queue.unacked.delete(message)) return;
+        if (how === "requeued") this.broker.requeue(queue, message);
+        else this.broker.end(queue, [message], how);
       });
     }
     for (const queue of queues) this.broker.apply(queue, () => this.broker.dispatch(queue));
@@ -265,8 +274,9 @@ export class BrokerChannel {
     }
     if (method.name === "channel.close-ok") return void connection.channels.delete(this.number);
     if (this.closing) return;
-    if ("queue" in method) return this.onQueue(method);
-    const { exchanges } = broker.disk;
+    if ("queue" in method) return this.onQueue(method, content);
+    const { exchanges, permissions } = broker.disk;
+    const exchange = qualify(connection.vhost, method["exchange"] ?? "");
     switch (method.name) {
       case "confirm.select":
         this.sequence ??= 0;
@@ -274,9 +284,16 @@ export class BrokerChannel {
       case "channel.flow":
         return this.send({ name: "channel.flow-ok", active: true });
       case "exchange.declare":
-        if (!exchanges.has(method.exchange)) {
+        if (
+          !method.passive &&
+          !new RegExp(permissions.get(qualify(connection.vhost, connection.user))?.configure ?? "^$").test(
+            method.exchange,
+          )
+        )
+          return this.refuse(403, `ACCESS_REFUSED - access to exchange '${method.exchange}' refused`, method);
+        if (!exchanges.has(exchange)) {
           if (method.passive) return this.refuse(404, `NOT_FOUND - no exchange '${method.exchange}'`, method);
-          exchanges.set(method.exchange, {
+          exchanges.set(exchange, {
             type: method.type,
             durable: method.durable,
             autoDelete: method.autoDelete,
@@ -284,32 +301,43 @@ export class BrokerChannel {
         }
         return this.send({ name: "exchange.declare-ok" });
       case "exchange.delete":
-        broker.deleteExchange(method.exchange);
+        broker.deleteExchange(exchange);
         return this.send({ name: "exchange.delete-ok" });
       case "basic.qos":
         this.globalPrefetch = method.global ? method.prefetchCount : 0;
         if (!method.global) this.prefetch = method.prefetchCount;
         this.send({ name: "basic.qos-ok" });
-        return this.settle([], false);
+        return this.settle([], "acked");
       case "basic.cancel":
         return this.cancel(method.consumerTag);
       case "basic.publish": {
-        const { exchange, routingKey } = method;
-        if (exchange !== "" && !exchanges.has(exchange))
-          return this.refuse(404, `NOT_FOUND - no exchange '${exchange}'`, method);
-        const { properties, body } = content!;
+        const { routingKey } = method;
+        if (method.exchange !== "" && !exchanges.has(exchange))
+          return this.refuse(404, `NOT_FOUND - no exchange '${method.exchange}'`, method);
+        const [properties, body] = [content.properties!, content.body!];
+        if (body.length > broker.maxBodyBytes) {
+          const text = `message size ${body.length} is larger than configured max size ${broker.maxBodyBytes}`;
+          return this.refuse(406, `PRECONDITION_FAILED - ${text}`, method);
+        }
         const deliveryTag = this.sequence === undefined ? 0 : ++this.sequence;
         const confirm = () => {
           if (deliveryTag > 0 && !this.closing && connection.channels.get(this.number) === this)
             this.send({ name: "basic.ack", deliveryTag, multiple: false });
         };
-        if (broker.route({ exchange, routingKey, properties, body }, confirm)) return;
+        if (
+          broker.route(
+            { exchange, routingKey, properties, body },
+            confirm,
+            connection.isOwn ? "carried" : "published",
+          )
+        )
+          return;
         if (method.mandatory) {
           const returned = {
             name: "basic.return",
             replyCode: 312,
             replyText: "NO_ROUTE",
-            exchange,
+            exchange: method.exchange,
             routingKey,
           } as const;
           connection.transport.write(encodeMessage(this.number, returned, properties, body, FRAME_MAX));
@@ -327,30 +355,34 @@ export class BrokerChannel {
         const tags = [...this.unacked.keys()].filter(
           (tag) => tag === last || ("multiple" in method && method.multiple && tag < last),
         );
-        return this.settle(tags, "requeue" in method && method.requeue);
+        return this.settle(
+          tags,
+          method.name === "basic.ack" ? "acked" : method.requeue ? "requeued" : "rejected",
+        );
       }
       default:
         broker.timeline.check(false, `the model has no ${method.name}`);
     }
   }
 
-  private onQueue(method: Method & { queue: string }) {
+  private onQueue(method: Method & { queue: string }, { sentAtMs }: Content) {
     const { broker, connection } = this;
+    const name = qualify(connection.vhost, method.queue);
     const queue =
       method.name === "queue.declare" && !method.passive
         ? broker.declareQueue(
-            method.queue,
+            name,
             method.durable,
             method.autoDelete,
             method.exclusive ? connection : undefined,
             argumentsOf(method),
           )
-        : broker.disk.queues.get(method.queue);
+        : broker.disk.queues.get(name);
     if (queue?.owner && queue.owner !== connection)
       return this.refuse(405, `RESOURCE_LOCKED - queue '${method.queue}'`, method);
     const binding = () => ({
-      source: method["exchange"],
-      destination: method.queue,
+      source: qualify(connection.vhost, method["exchange"]),
+      destination: name,
       routingKey: method["routingKey"],
     });
     if (method.name === "queue.unbind") {
@@ -359,19 +391,24 @@ export class BrokerChannel {
     }
     if (!queue && method.name === "queue.delete")
       return this.send({ name: "queue.delete-ok", messageCount: 0 });
-    if (!queue) return this.refuse(404, `NOT_FOUND - no queue '${method.queue}' in vhost '/'`, method);
+    if (!queue)
+      return this.refuse(
+        404,
+        `NOT_FOUND - no queue '${method.queue}' in vhost '${connection.vhost}'`,
+        method,
+      );
     const messageCount = queue.ready.length;
     switch (method.name) {
       case "queue.declare":
         if (broker.isSlowToCount(queue)) {
           this.waiting = [];
           return void broker.process!.clock.after(250, () =>
-            this.resume({ name: "queue.declare-ok", queue: queue.name, messageCount: 0, consumerCount: 0 }),
+            this.resume({ name: "queue.declare-ok", queue: method.queue, messageCount: 0, consumerCount: 0 }),
           );
         }
         return this.send({
           name: "queue.declare-ok",
-          queue: queue.name,
+          queue: method.queue,
           messageCount,
           consumerCount: queue.subscriptions.length,
         });
@@ -380,13 +417,12 @@ export class BrokerChannel {
           return this.refuse(404, `NOT_FOUND - no exchange '${method.exchange}'`, method);
         return this.send({ name: "queue.bind-ok" });
       case "queue.purge":
-        broker.change(`purges ${messageCount} from ${queue.name}`);
-        queue.ready = [];
+        broker.purge(queue, sentAtMs);
         return this.send({ name: "queue.purge-ok", messageCount });
       case "queue.delete":
         if ((method.ifEmpty && messageCount > 0) || (method.ifUnused && queue.subscriptions.length > 0))
           return this.refuse(406, `PRECONDITION_FAILED - queue '${queue.name}' not empty, or in use`, method);
-        broker.deleteQueue(queue);
+        broker.deleteQueue(queue, sentAtMs);
         return this.send({ name: "queue.delete-ok", messageCount });
       case "basic.consume": {
         const tag = method.consumerTag || `ctag-${this.subscriptions.size}`;
@@ -396,6 +432,7 @@ export class BrokerChannel {
           queue,
           noAck: method.noAck,
           prefetch: this.prefetch,
+          sentAtMs,
           unacked: 0,
         };
         this.subscriptions.set(tag, subscription);
@@ -405,7 +442,7 @@ export class BrokerChannel {
       }
       case "basic.get":
         return messageCount > 0
-          ? this.deliver(queue, method.noAck)
+          ? this.deliver(queue, method.noAck, undefined, sentAtMs)
           : this.send({ name: "basic.get-empty", clusterId: "" });
       default:
     }

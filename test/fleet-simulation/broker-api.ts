@@ -1,7 +1,8 @@
 /** A modelled broker's management API, and a proxy's HTTP client for it. */
 
 import type { HttpAgent } from "../../src/fleet/host.ts";
-import { type Broker, typeOf } from "./broker.ts";
+import { ADMIN, ALL, type Broker, typeOf } from "./broker.ts";
+import { nameOf, qualify, vhostOf } from "./names.ts";
 import { Lane, type Path } from "./network.ts";
 import type { Process } from "./timeline.ts";
 
@@ -10,10 +11,11 @@ type Answer = [status: number, text: string];
 const NOT_FOUND: Answer = [404, '{"error":"Object Not Found","reason":"Not Found"}'];
 const DONE: Answer = [204, ""];
 const found = (body: unknown): Answer => (body === undefined ? NOT_FOUND : [200, JSON.stringify(body)]);
+const named = (qualified: string) => ({ name: nameOf(qualified), vhost: vhostOf(qualified) });
 
 const LISTS: Record<string, (broker: Broker) => any[]> = {
   nodes: ({ name }) => [{ name: `rabbit@${name}`, running: true }],
-  vhosts: () => [{ name: "/" }],
+  vhosts: ({ disk }) => [...disk.vhosts].map((name) => ({ name })),
   users: ({ disk }) =>
     [...disk.users].map(([name, hash]) => ({
       name,
@@ -22,24 +24,25 @@ const LISTS: Record<string, (broker: Broker) => any[]> = {
       tags: [],
     })),
   permissions: ({ disk }) =>
-    [...disk.permitted].map((user) => ({ user, vhost: "/", configure: ".*", write: ".*", read: ".*" })),
+    [...disk.permissions].map(([key, patterns]) => ({ user: nameOf(key), vhost: vhostOf(key), ...patterns })),
   "topic-permissions": () => [],
-  parameters: () => [],
+  parameters: ({ disk }) =>
+    [...disk.policies].map(([key, value]) => ({ ...named(key), component: "operator_policy", value })),
+  "operator-policies": ({ disk }) => [...disk.policies].map(([key, value]) => ({ ...named(key), ...value })),
   policies: () => [],
   exchanges: ({ disk }) =>
     [...disk.exchanges].map(([name, { type, durable, autoDelete }]) => ({
-      name,
-      vhost: "/",
+      ...named(name),
       type,
       durable,
       auto_delete: autoDelete,
       internal: false,
       arguments: {},
     })),
-  queues: ({ disk }) =>
-    [...disk.queues.values()].map((queue) => ({
-      name: queue.name,
-      vhost: "/",
+  queues: (broker) =>
+    [...broker.disk.queues.values()].map((queue) => ({
+      ...named(queue.name),
+      effective_policy_definition: broker.policyOf(queue),
       type: typeOf(queue),
       state: "running",
       durable: queue.durable,
@@ -49,9 +52,9 @@ const LISTS: Record<string, (broker: Broker) => any[]> = {
     })),
   bindings: ({ disk }) =>
     [...disk.bindings.values()].map(({ source, destination, routingKey }) => ({
-      source,
-      vhost: "/",
-      destination,
+      source: nameOf(source),
+      vhost: vhostOf(source),
+      destination: nameOf(destination),
       destination_type: "queue",
       routing_key: routingKey,
       arguments: {},
@@ -69,20 +72,28 @@ export function answer(broker: Broker, method: string, url: string, body: string
   if (method === "DELETE") return remove(broker, kind, names, query);
   if (method === "PUT" && kind === "users")
     return take(broker, { users: [{ name: names[0], password_hash: JSON.parse(body!).password }] });
-  if (method === "PUT" && kind === "permissions") return take(broker, { permissions: [{ user: names[1] }] });
+  if (method === "PUT" && kind === "permissions")
+    return take(broker, { permissions: [{ ...JSON.parse(body!), vhost: names[0], user: names[1] }] });
+  if (method === "PUT" && kind === "vhosts") return take(broker, { vhosts: [{ name: names[0] }] });
+  if (method === "PUT" && kind === "operator-policies")
+    return take(broker, { parameters: [{ vhost: names[0], name: names[1], value: JSON.parse(body!) }] });
   if (method === "POST" && kind === "definitions") return take(broker, JSON.parse(body!));
   const rows = LISTS[kind]?.(broker);
   if (kind === "queues" && query.includes("totals")) {
     for (const row of rows) {
-      const { ready, unacked, subscriptions } = broker.disk.queues.get(row.name)!;
+      const { ready, unacked, subscriptions } = broker.disk.queues.get(qualify(row.vhost, row.name))!;
       const counts = { messages_ready: ready.length, messages_unacknowledged: unacked.size };
       Object.assign(row, counts, { messages: ready.length + unacked.size, consumers: subscriptions.length });
     }
   }
-  if (names.length < 2) return found(rows);
+  if (names.length === 0 || !rows) return found(rows);
+  if (kind === "vhosts" || kind === "users") return found(rows.find(({ name }) => name === names[0]));
+  if (kind === "parameters") names.shift();
+  const own = rows.filter(({ vhost }) => vhost === (names[0] ?? vhost));
+  if (names.length < 2) return found(own);
   if (kind === "bindings")
-    return found(rows.filter(({ source, destination }) => source === names[2] && destination === names[4]));
-  return found(rows?.find(({ name }) => name === names[1]));
+    return found(own.filter(({ source, destination }) => source === names[2] && destination === names[4]));
+  return found(own.find(({ name, user }) => (name ?? user) === names[1]));
 }
 
 function parameters(
@@ -101,46 +112,66 @@ function parameters(
   return DONE;
 }
 
-function take(
-  broker: Broker,
-  { users = [], permissions = [], exchanges = [], queues = [], bindings = [] }: Record<string, any[]>,
-): Answer {
+function take(broker: Broker, lists: Record<string, any[]>): Answer {
   const { disk } = broker;
+  const { vhosts = [], users = [], permissions = [], parameters = [] } = lists;
+  const { exchanges = [], queues = [], bindings = [] } = lists;
+  for (const { name } of vhosts) {
+    if (disk.vhosts.has(name)) continue;
+    broker.change(`makes vhost ${name}`);
+    disk.vhosts.add(name);
+    disk.permissions.set(qualify(name, ADMIN.username), ALL);
+  }
   for (const { name, password_hash } of users) {
     broker.change(`sets user ${name}`);
     disk.users.set(name, password_hash);
   }
   if (permissions.some(({ user }) => !disk.users.has(user))) return [400, '{"reason":"no_such_user"}'];
-  for (const { user } of permissions) disk.permitted.add(user);
-  for (const { name, type, durable, auto_delete: autoDelete } of exchanges)
-    if (!disk.exchanges.has(name)) disk.exchanges.set(name, { type, durable, autoDelete });
-  for (const { name, durable, auto_delete, arguments: given } of queues)
-    broker.declareQueue(name, durable, auto_delete, undefined, given);
-  for (const { source, destination, routing_key: routingKey } of bindings)
-    broker.bind({ source, destination, routingKey });
+  if (
+    [permissions, parameters, exchanges, queues, bindings].flat().some(({ vhost }) => !disk.vhosts.has(vhost))
+  )
+    return [400, '{"reason":"no_such_vhost"}'];
+  for (const { vhost, user, configure, write, read } of permissions) {
+    broker.change(`lets ${qualify(vhost, user)} configure ${configure}`);
+    disk.permissions.set(qualify(vhost, user), { configure, write, read });
+  }
+  for (const { vhost, name, value } of parameters) disk.policies.set(qualify(vhost, name), value);
+  for (const { vhost, name, type, durable, auto_delete: autoDelete } of exchanges)
+    if (!disk.exchanges.has(qualify(vhost, name)))
+      disk.exchanges.set(qualify(vhost, name), { type, durable, autoDelete });
+  for (const { vhost, name, durable, auto_delete, arguments: given } of queues)
+    broker.declareQueue(qualify(vhost, name), durable, auto_delete, undefined, given);
+  for (const { vhost, source, destination, routing_key: routingKey } of bindings)
+    broker.bind({ source: qualify(vhost, source), destination: qualify(vhost, destination), routingKey });
   return DONE;
 }
 
 function remove(broker: Broker, kind: string, names: string[], query: string): Answer {
   const { disk } = broker;
+  const { sentAtMs } = broker.timeline;
   if (kind === "users") {
     broker.change(`deletes user ${names[0]}`);
-    disk.permitted.delete(names[0]);
+    for (const key of disk.permissions.keys()) if (nameOf(key) === names[0]) disk.permissions.delete(key);
     return disk.users.delete(names[0]) ? DONE : NOT_FOUND;
   }
-  if (kind === "permissions") return disk.permitted.delete(names[1]) ? DONE : NOT_FOUND;
-  if (kind === "exchanges") broker.deleteExchange(names[1]);
+  if (kind === "vhosts") return broker.deleteVhost(names[0], sentAtMs) ? DONE : NOT_FOUND;
+  if (kind === "parameters") names.shift();
+  const at = (index: number) => qualify(names[0], names[index]);
+  if (kind === "parameters" || kind === "operator-policies")
+    return disk.policies.delete(at(1)) ? DONE : NOT_FOUND;
+  if (kind === "permissions") return disk.permissions.delete(at(1)) ? DONE : NOT_FOUND;
+  if (kind === "exchanges") broker.deleteExchange(at(1));
   else if (kind === "bindings")
-    broker.unbind({ source: names[2], destination: names[4], routingKey: names[5].replace("~", "") });
+    broker.unbind({ source: at(2), destination: at(4), routingKey: names[5].replace("~", "") });
   else {
-    const queue = disk.queues.get(names[1]);
+    const queue = disk.queues.get(at(1));
     if (!queue) return NOT_FOUND;
     const held =
       (query.includes("if-empty") && queue.ready.length > 0) ||
       (query.includes("if-unused") && queue.subscriptions.length > 0);
     if (held) return [400, '{"reason":"PRECONDITION_FAILED"}'];
-    if (names[2] === "contents") queue.ready = [];
-    else broker.deleteQueue(queue);
+    if (names[2] === "contents") broker.purge(queue, sentAtMs);
+    else broker.deleteQueue(queue, sentAtMs);
   }
   return DONE;
 }
@@ -171,7 +202,8 @@ export function httpAgent(path: Path, from: Process, broker: Broker): HttpAgent 
         if (agent.destroyed || path.state === "reset" || !broker.process) return void request.reset();
         pending.add(request);
         path.streams.add(request);
-        new Lane(path, broker.process, false).send(() => {
+        const isRemoval = method === "DELETE" && !url.includes("global-parameters");
+        new Lane(path, broker.process, false, isRemoval ? path.detour : undefined).send(() => {
           const [statusCode, text] = answer(broker, method, url, body);
           new Lane(path, from, true).send(() =>
             end(() => resolve({ statusCode, body: { text: async () => text } })),

@@ -2,9 +2,13 @@
 
 import { BrokerConnection, type BrokerChannel } from "./broker-amqp.ts";
 import type { Transport } from "../../src/core/host.ts";
+import { withDeath } from "./dead-letter.ts";
+import { nameOf, qualify, vhostOf } from "./names.ts";
 import { Process, type Timeline } from "./timeline.ts";
 
 export const ADMIN = { username: "warren", password: "secret" };
+export const ALL = { configure: ".*", write: ".*", read: ".*" };
+const DEFAULT_DELIVERY_LIMIT = 20;
 
 export interface Message {
   readonly exchange: string;
@@ -12,7 +16,9 @@ export interface Message {
   readonly properties: Buffer;
   readonly body: Buffer;
   readonly ordinal: number;
+  readonly atMs: number;
   redelivered: boolean;
+  returns: number;
 }
 
 export interface Subscription {
@@ -21,6 +27,8 @@ export interface Subscription {
   readonly queue: Queue;
   readonly noAck: boolean;
   readonly prefetch: number;
+  /** When it was asked for. */
+  readonly sentAtMs: number;
   unacked: number;
   /** Its channel has forgotten it, though its queue may not have yet. */
   isCancelled?: boolean;
@@ -54,7 +62,11 @@ class Disk {
   bindings = new Map<string, Binding>();
   /** Each user's password hash, which here is the password. */
   users = new Map([[ADMIN.username, ADMIN.password]]);
-  permitted = new Set([ADMIN.username]);
+  vhosts = new Set(["/"]);
+  /** By the user's name, qualified. */
+  permissions = new Map([[ADMIN.username, ALL]]);
+  /** Operator policies, by qualified name. */
+  policies = new Map<string, { pattern: string; priority?: number; definition: Record<string, unknown> }>();
   /** As JSON. */
   parameters = new Map<string, string>();
 
@@ -74,27 +86,45 @@ class Disk {
       ),
     );
     copy.users = new Map(this.users);
-    copy.permitted = new Set(this.permitted);
+    copy.vhosts = new Set(this.vhosts);
+    copy.permissions = new Map(this.permissions);
+    copy.policies = new Map(this.policies);
     copy.parameters = new Map(this.parameters);
     return copy;
   }
 }
 
-/** Hears what brokers do with messages. */
+export type Arrival = "published" | "carried" | "dead-lettered";
+export type Ending =
+  | "acked"
+  | "rejected"
+  | "sent with no_ack"
+  | "purged"
+  | "deleted"
+  | "expired"
+  | "over its delivery limit"
+  | "lost with the disk";
+
+/** Hears what brokers do with messages. `sentAtMs` is when the request that did it left its proxy. */
 export interface Witness {
-  enqueued(broker: Broker, queue: string, message: Message): void;
-  handedOut(broker: Broker, queue: string, message: Message): void;
+  enqueued(broker: Broker, queue: string, message: Message, how: Arrival): void;
+  handedOut(broker: Broker, queue: string, message: Message, toCarry: boolean): void;
+  returned?(broker: Broker, queue: string, message: Message): void;
+  removed?(broker: Broker, queue: string, message: Message, how: Ending, sentAtMs?: number): void;
   crossedCancel?(queue: string, message: Message): void;
 }
 
 export class Broker {
-  disk!: Disk;
+  disk = new Disk();
   process: Process | undefined;
   alarm = false;
   /** Whether it is a RabbitMQ 4 whose queues are quorum queues by default. */
   defaultsToQuorum = false;
   /** As a busy quorum queue is. The broker then waits 250 ms, and answers a declare with two zeros. */
   isSlowToCount = (_queue: Queue) => false;
+  maxBodyBytes = Infinity;
+  /** Told of each queue that is deleted, and of when that was asked for. */
+  deleted = (_queue: string, _sentAtMs: number | undefined) => {};
   readonly connections = new Set<BrokerConnection>();
   private ordinal = 0;
   private readonly appliedAtMs = new WeakMap<Queue, number>();
@@ -110,6 +140,8 @@ export class Broker {
 
   start() {
     this.process = new Process(this.timeline);
+    for (const queue of this.disk.queues.values())
+      for (const message of queue.ready) this.time(queue, message);
   }
 
   kill() {
@@ -117,13 +149,21 @@ export class Broker {
     this.process.dead = true;
     this.process = undefined;
     this.alarm = false;
+    for (const { name, unacked } of this.disk.queues.values())
+      for (const message of unacked) this.witness.returned?.(this, name, message);
     this.disk = this.disk.copy();
     for (const connection of this.connections) connection.transport.end();
     this.connections.clear();
   }
 
+  /** While it is killed. */
+  replaceDisk(disk: Disk) {
+    for (const queue of this.disk.queues.values()) this.end(queue, queue.ready, "lost with the disk");
+    this.disk = disk;
+  }
+
   wipe() {
-    this.disk = new Disk();
+    this.replaceDisk(new Disk());
     this.disk.parameters.set(
       "internal_cluster_id",
       JSON.stringify(`cluster-${this.timeline.random.below(1e9)}`),
@@ -162,8 +202,32 @@ export class Broker {
     return queues.get(name)!;
   }
 
-  deleteQueue(queue: Queue) {
+  end(queue: Queue, messages: Iterable<Message>, how: Ending, sentAtMs?: number) {
+    for (const message of messages) this.witness.removed?.(this, queue.name, message, how, sentAtMs);
+  }
+
+  purge(queue: Queue, sentAtMs: number) {
+    this.change(`purges ${queue.ready.length} from ${queue.name}`);
+    this.end(queue, queue.ready.splice(0), "purged", sentAtMs);
+  }
+
+  deleteVhost(vhost: string, sentAtMs: number) {
+    const { queues, exchanges, permissions, policies, vhosts } = this.disk;
+    this.change(`deletes vhost ${vhost}`);
+    for (const connection of this.connections)
+      if (connection.vhost === vhost) connection.refuse(320, `CONNECTION_FORCED - vhost '${vhost}' is down`);
+    for (const queue of queues.values()) if (vhostOf(queue.name) === vhost) this.deleteQueue(queue, sentAtMs);
+    for (const table of [exchanges, permissions, policies])
+      for (const name of table.keys()) if (vhostOf(name) === vhost) table.delete(name);
+    return vhosts.delete(vhost);
+  }
+
+  deleteQueue(queue: Queue, sentAtMs?: number) {
+    if (this.disk.queues.get(queue.name) !== queue) return;
     this.change(`deletes queue ${queue.name} with ${queue.ready.length}`);
+    this.end(queue, [...queue.ready.splice(0), ...queue.unacked], "deleted", sentAtMs);
+    queue.unacked.clear();
+    this.deleted(queue.name, sentAtMs);
     this.disk.queues.delete(queue.name);
     for (const binding of this.disk.bindings.values())
       if (binding.destination === queue.name) this.unbind(binding);
@@ -204,10 +268,15 @@ export class Broker {
   }
 
   /** Returns whether it reaches a queue. `taken` is called once each has it. */
-  route(published: Pick<Message, "exchange" | "routingKey" | "properties" | "body">, taken = () => {}) {
+  route(
+    published: Pick<Message, "exchange" | "routingKey" | "properties" | "body">,
+    taken = () => {},
+    how: Arrival = "published",
+  ) {
     const { exchange, routingKey } = published;
     const { queues, exchanges, bindings } = this.disk;
-    const names = new Set(exchange === "" && queues.has(routingKey) ? [routingKey] : []);
+    const named = qualify(vhostOf(exchange), routingKey);
+    const names = new Set(nameOf(exchange) === "" && queues.has(named) ? [named] : []);
     const toAll = exchanges.get(exchange)?.type === "fanout";
     for (const binding of bindings.values())
       if (binding.source === exchange && (toAll || binding.routingKey === routingKey))
@@ -216,14 +285,67 @@ export class Broker {
     for (const name of names) {
       const queue = queues.get(name)!;
       this.apply(queue, () => {
-        const message = { ...published, ordinal: this.ordinal++, redelivered: false };
+        const message = {
+          ...published,
+          ordinal: this.ordinal++,
+          atMs: this.timeline.nowMs,
+          redelivered: false,
+          returns: 0,
+        };
         queue.ready.push(message);
-        this.witness.enqueued(this, name, message);
+        this.witness.enqueued(this, name, message, how);
+        this.time(queue, message);
         this.dispatch(queue);
         if (--left === 0) taken();
       });
     }
     return names.size > 0;
+  }
+
+  /** Has it expire and be dead-lettered, if it is then ready. */
+  private time(queue: Queue, message: Message) {
+    const ttlMs = queue.arguments["x-message-ttl"] as number | undefined;
+    if (ttlMs === undefined) return;
+    this.process!.clock.after(message.atMs + ttlMs - this.timeline.nowMs, () => {
+      if (!queue.ready.includes(message)) return;
+      this.end(queue, queue.ready.splice(queue.ready.indexOf(message), 1), "expired");
+      const letter = {
+        exchange: qualify(vhostOf(queue.name), queue.arguments["x-dead-letter-exchange"] as string),
+        routingKey: queue.arguments["x-dead-letter-routing-key"] as string,
+        properties: withDeath(message.properties, nameOf(queue.name), this.timeline.nowMs),
+        body: message.body,
+      };
+      this.route(letter, undefined, "dead-lettered");
+    });
+  }
+
+  /** The definition of the operator policy that governs it. */
+  policyOf({ name }: Queue) {
+    const matching = [...this.disk.policies]
+      .filter(
+        ([key, { pattern }]) => vhostOf(key) === vhostOf(name) && new RegExp(pattern).test(nameOf(name)),
+      )
+      .sort(([, a], [, b]) => (b.priority ?? 0) - (a.priority ?? 0));
+    return matching[0]?.[1].definition ?? {};
+  }
+
+  private deliveryLimit(queue: Queue) {
+    if (typeOf(queue) !== "quorum") return Infinity;
+    const limits = [queue.arguments["x-delivery-limit"], this.policyOf(queue)["delivery-limit"]].filter(
+      (limit) => typeof limit === "number",
+    );
+    if (limits.length === 0 && this.defaultsToQuorum) return DEFAULT_DELIVERY_LIMIT;
+    return Math.min(...limits.filter((limit) => limit >= 0));
+  }
+
+  /** Puts a message that was unacked back in its place. */
+  requeue(queue: Queue, message: Message) {
+    this.witness.returned?.(this, queue.name, message);
+    if (++message.returns > this.deliveryLimit(queue))
+      return this.end(queue, [message], "over its delivery limit");
+    message.redelivered = true;
+    queue.ready = [...queue.ready, message].sort((a, b) => a.ordinal - b.ordinal);
+    this.time(queue, message);
   }
 
   dispatch(queue: Queue) {
@@ -246,7 +368,8 @@ export class Broker {
     subscription.unacked++;
     this.apply(queue, () => {
       queue.unacked.delete(message);
-      queue.ready.push({ ...message, ordinal: this.ordinal++, redelivered: true });
+      const isLimited = this.deliveryLimit(queue) < Infinity;
+      this.requeue(queue, isLimited ? message : { ...message, ordinal: this.ordinal++ });
       this.dispatch(queue);
     });
   }

@@ -1,6 +1,7 @@
 /** What goes wrong. Each fault begins at once, and returns what heals it. */
 
 import type { Broker } from "./broker.ts";
+import { Path } from "./network.ts";
 import type { Proxy } from "./proxy.ts";
 import type { Reach } from "./reach.ts";
 import type { Timeline } from "./timeline.ts";
@@ -9,14 +10,17 @@ export interface Fault {
   readonly what: string;
   /** No other fault touches these meanwhile. */
   readonly holds: readonly object[];
+  /** It shows nothing unless it outlasts the proxies' patience. */
+  readonly leastMs?: number;
   readonly begin: () => () => void;
 }
 
+/** Without `backups`, no disk is lost. */
 export function pickFault(
   timeline: Timeline,
   reach: Reach,
   proxies: readonly Proxy[],
-  backups: Map<Broker, Broker["disk"]>,
+  backups?: Map<Broker, Broker["disk"]>,
 ): Fault {
   const { random } = timeline;
   const proxy = random.pick(proxies);
@@ -48,17 +52,17 @@ export function pickFault(
   return random.weighted<Fault>([
     [4, onNode("kill", kill())],
     [
-      0.5,
+      backups ? 0.5 : 0,
       onNode(
         "wipe",
         kill(() => broker.wipe()),
       ),
     ],
     [
-      0.7,
+      backups ? 0.7 : 0,
       onNode(
         "restore",
-        kill(() => (broker.disk = backups.get(broker)!.copy())),
+        kill(() => broker.replaceDisk(backups!.get(broker)!.copy())),
       ),
     ],
     [
@@ -90,6 +94,23 @@ export function pickFault(
         begin() {
           for (const path of paths) path.set(state);
           return () => paths.forEach((path) => path.set("open"));
+        },
+      },
+    ],
+    [
+      1.2,
+      {
+        what: `hold up ${proxy.name}'s new connections and removals on their way to node ${broker.name}`,
+        holds: [amqp, api],
+        leastMs: 6000,
+        begin() {
+          const detour = new Path(timeline);
+          detour.set("silent");
+          amqp.detour = api.detour = detour;
+          return () => {
+            amqp.detour = api.detour = undefined;
+            detour.set("open");
+          };
         },
       },
     ],

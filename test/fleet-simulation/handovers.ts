@@ -1,16 +1,27 @@
 /**
- * Drains, undrains, new nodes and balancing under numbered traffic, on classic and translated queues. Without faults every queue and key must be in
- * order, once. With faults in mid-move nothing confirmed may be lost. Either way drains end and no queue stays shut.
+ * Drains, undrains, new nodes and balancing under numbered traffic, on classic, translated, delay and quorum queues.
+ * Every queue and key must be in order, but for what was under way at a fault. Drains end or give a true reason, and
+ * no queue stays shut.
  */
 
 import { parseConfig } from "../../src/config/config.ts";
 import { exchangeRoute } from "../../src/core/layout.ts";
 import { MOVE_EXCHANGE_PREFIX } from "../../src/fleet/own.ts";
 import { UserError } from "../../src/support/errors.ts";
+import { Random } from "../support/random.ts";
 import { ADMIN, Broker, typeOf } from "./broker.ts";
-import { Line, Traffic } from "./lines.ts";
+import { Custody } from "./custody.ts";
+import { pickFault } from "./faults.ts";
+import { Line, SMALL_BYTES, Traffic } from "./lines.ts";
+import { qualify } from "./names.ts";
 import { Proxy } from "./proxy.ts";
+import { Reach } from "./reach.ts";
+import { outcomeOf } from "./tally.ts";
 import { type Process, Timeline } from "./timeline.ts";
+
+const SHOP = "shop";
+/** A reason that stands for this long is why a drain does not end. */
+const STUCK_MS = 5000;
 
 class Story {
   readonly counts = {
@@ -23,6 +34,7 @@ class Story {
     merged: 0,
     converted: 0,
     purgesInMidCarry: 0,
+    refusedCarries: 0,
   };
   private readonly brokers: Broker[];
   private readonly proxies: Proxy[];
@@ -31,6 +43,8 @@ class Story {
   private readonly balancing: boolean;
   private readonly growing: boolean;
   private readonly traffic: Traffic;
+  readonly custody: Custody;
+  private readonly reach: Reach;
   private readonly commanding = new Set<{ process: Process }>();
 
   constructor(
@@ -40,14 +54,13 @@ class Story {
     const { random } = timeline;
     this.faulty = seed % 2 === 1;
     this.balancing = seed % 6 >= 4;
-    const witness = {
-      enqueued() {},
-      handedOut() {},
-      crossedCancel: (queue, { body }) => {
-        const line = this.lines.find(({ name }) => name === queue)!;
+    this.custody = new Custody(timeline);
+    const witness = Object.assign(this.custody, {
+      crossedCancel: (name, { body }) => {
+        const line = this.lines.find(({ queue }) => queue === name)!;
         if (line.isCancelling) line.requeued.add(String(body));
       },
-    };
+    });
     this.brokers = ["a", "b", "c"]
       .slice(0, random.pick([2, 3, 3]))
       .map((name) => new Broker(timeline, name, witness));
@@ -66,15 +79,33 @@ class Story {
     this.proxies = ["P1", "P2", "P3"]
       .slice(0, random.pick([1, 2, 2, 3]))
       .map((name) => new Proxy(timeline, name, this.brokers, settings));
-    this.traffic = new Traffic(timeline, this.proxies, this.faulty);
+    this.reach = new Reach(timeline, this.proxies);
+    Object.assign(this.custody, { reach: this.reach, brokers: this.brokers });
+    this.traffic = new Traffic(timeline, this.proxies, this.custody);
     this.lines = Array.from({ length: this.balancing ? 6 : 3 }, (_, index) => {
       const consumer = random.pick(["fast", "slow", "slow", "none", "now and then"] as const);
       const autoDelete = !this.faulty && consumer === "slow" && random.chance(0.3);
       return new Line(`q${index}`, !this.balancing && random.chance(0.4), consumer, autoDelete);
     });
-    timeline.note(
-      this.lines.map((line) => JSON.stringify(line, ["name", "keyed", "consumer", "autoDelete"])).join("\n"),
-    );
+    this.vary(new Random(seed + 1e6));
+    const shown = ["name", "vhost", "kind", "keyed", "consumer", "autoDelete", "large", "poisoned"];
+    timeline.note(this.lines.map((line) => JSON.stringify(line, shown)).join("\n"));
+  }
+
+  /** It has dice of its own, so that a new variation leaves the seeds without it as they were. */
+  private vary(random: Random) {
+    const [first, second, third] = this.lines;
+    if (random.chance(0.3) && !second.autoDelete) second.kind = "delayed";
+    if (this.balancing) return;
+    if (random.chance(0.3)) for (const line of random.pick([[third], [second, third]])) line.vhost = SHOP;
+    if (random.chance(0.4) && !first.autoDelete) {
+      first.kind = "limited";
+      if (first.consumer !== "none") first.poisoned = random.below(30);
+    }
+    if (random.chance(0.7) && first.consumer === "none" && !first.keyed) {
+      first.large = 2 + random.below(4);
+      for (const broker of this.brokers.slice(1)) broker.maxBodyBytes = SMALL_BYTES;
+    }
   }
 
   private get random() {
@@ -91,21 +122,24 @@ class Story {
   async play() {
     const { timeline, proxies, lines } = this;
     for (const proxy of proxies) proxy.start();
+    this.reach.changed();
     await this.expect(
       () =>
         this.isServing() && proxies.every(({ fleet }) => fleet.peers.present().length === proxies.length - 1),
       "the fleet starts",
     );
-    await this.traffic.session(async (channel) => {
-      for (const line of lines) await this.traffic.declare(channel, line);
-    });
+    if (lines.some(({ vhost }) => vhost === SHOP)) await proxies[0].write("PUT", `/vhosts/${SHOP}`, {});
+    await this.traffic.declare(lines);
     for (const line of lines)
       for (const work of [this.traffic.publish(line), this.traffic.consume(line)]) this.watch(work);
     await timeline.sleep(1000 + this.random.below(1500));
+    // A picky node would refuse the large message to its publisher too.
+    await this.expect(() => lines.every(({ sent, large = -6 }) => sent > large + 5), "publishes flow");
     if (this.growing) await this.grow();
     if (this.balancing) await this.balance();
     for (let left = this.balancing ? 1 : 2 + this.random.below(3); left > 0; left--) {
       this.watch(this.command());
+      if (this.faulty && !this.balancing && this.random.chance(0.3)) this.watch(this.purgeInMidCarry(true));
       if (this.faulty && this.random.chance(0.7)) await this.sufferInMidMove(500);
       else if (!this.faulty && !this.balancing && this.random.chance(0.5)) await this.purgeInMidCarry();
       else await timeline.sleep(this.random.below(this.random.pick([10, 60, 400])));
@@ -126,27 +160,38 @@ class Story {
     await timeline.sleep(1500);
     this.traffic.phase = "stopping";
     await this.expect(() => this.traffic.publishers === 0, "every publish is confirmed");
-    const isStuck = () =>
-      fleet
-        .nodes()
-        .some(({ drain }) => drain?.queues.some(({ remedy }) => remedy === "consume or purge them"));
-    await this.expect(
-      () => fleet.nodes().some(({ state }) => state === "drained") || isStuck(),
-      "the last drain ends",
-    );
+    const isDrained = () => fleet.nodes().some(({ state }) => state === "drained");
+    let [stuck, stuckSinceMs] = ["", 0];
+    const isStuck = () => {
+      const reason = this.trueObstacle(fleet, name) ?? "";
+      if (reason !== stuck) [stuck, stuckSinceMs] = [reason, timeline.nowMs];
+      return stuck && timeline.nowMs - stuckSinceMs > STUCK_MS;
+    };
+    await this.expect(() => isDrained() || isStuck(), "the last drain ends, or gives a true reason");
+    if (!isDrained()) timeline.excuse(`drain waits: ${stuck}`);
+    else timeline.check(!this.holds([this.broker(name)]), `node ${name} is called empty, and holds messages`);
     this.traffic.phase = "emptying";
-    await this.expect(() => !lines.some((line) => line.isOwed), "every confirmed message arrives");
+    await this.expect(() => !this.holds(this.brokers), "every message is handed out");
+    if (!isDrained()) await this.insist(() => fleet.drain(name, { move: true }));
+    await this.expect(isDrained, "the drain ends once its obstacle has gone");
     const isShut = ({ driver: { hub } }: Proxy) =>
-      hub.nodes.some((node) => lines.some((line) => hub.isShut("/", line.name, node)));
+      hub.nodes.some((node) => lines.some((line) => hub.isShut(line.vhost, line.name, node)));
     await this.expect(() => !proxies.some(isShut), "every queue opens");
     this.traffic.phase = "over";
+    this.custody.check();
 
     const events = fleet.events().map(({ message }) => message);
     const count = (pattern: RegExp) => events.filter((message) => pattern.test(message)).length;
-    timeline.check(
-      this.faulty || count(/order (was|may be) lost/) === 0,
-      "an event says that order was lost",
+    const isOrderLost = proxies.some(({ warnings }) =>
+      warnings.some((text) => /order (was|may be) lost/.test(text)),
     );
+    timeline.check(!isOrderLost || this.counts.faults > 0, "an event says that order was lost");
+    const { owesOrderEvent } = this.traffic;
+    timeline.check(
+      !owesOrderEvent || isOrderLost,
+      `no event says that order was lost, and ${owesOrderEvent}`,
+    );
+    if (owesOrderEvent) timeline.excuse("out of order: a proxy stalled, and an event says so");
     const queues = this.brokers.flatMap(({ disk }) => [...disk.queues.values()]);
     Object.assign(this.counts, this.traffic.counts, {
       converted: queues.filter(
@@ -154,8 +199,38 @@ class Story {
       ).length,
       handovers: count(/handed/),
       carries: count(/carrying/),
+      refusedCarries: count(/not moved/),
       balanced: count(/moved from/),
     });
+  }
+
+  private broker(name: string) {
+    return this.brokers.find((broker) => broker.name === name)!;
+  }
+
+  private holds(brokers: readonly Broker[]) {
+    return brokers.some(({ disk }) =>
+      [...disk.queues.values()].some(
+        ({ name, ready, unacked }) => !name.includes("warren.") && ready.length + unacked.size > 0,
+      ),
+    );
+  }
+
+  /** What a drain gives as its obstacle, if the brokers bear that out. */
+  private trueObstacle(fleet: Proxy["fleet"], node: string) {
+    const readyOn = (broker: string, queue: string) =>
+      this.broker(broker).disk.queues.get(queue)?.ready ?? [];
+    for (const { vhost, name, note = "" } of fleet.nodes().find((each) => each.name === node)?.drain
+      ?.queues ?? []) {
+      const isLarge = ({ body }: { body: Buffer }) => body.length > SMALL_BYTES;
+      if (/not moved.*larger than/i.test(note) && readyOn(node, qualify(vhost, name)).some(isLarge))
+        return "the new node refuses a message";
+      const [, queue, holder] = /queue "(.*?)".* has older messages on node (\w+)/.exec(note) ?? [];
+      const line = this.lines.find((each) => each.vhost === vhost && each.name === queue);
+      if (line?.consumer === "none" && readyOn(holder, line.queue).length > 0)
+        return "a queue that nobody consumes has older messages on a third node";
+    }
+    return undefined;
   }
 
   private isServing() {
@@ -227,19 +302,20 @@ class Story {
 
   private isCarrying() {
     return this.brokers.some(({ disk }) =>
-      [...disk.exchanges.keys()].some((name) => name.startsWith(MOVE_EXCHANGE_PREFIX)),
+      [...disk.exchanges.keys()].some((name) => name.includes(MOVE_EXCHANGE_PREFIX)),
     );
   }
 
   /** Purges a queue as its messages are fetched, which nothing but a carry does. */
-  private async purgeInMidCarry() {
+  private async purgeInMidCarry(lingers = false) {
     const { timeline, brokers } = this;
     const line = this.lines.find(({ consumer }) => consumer === "none");
     if (!line) return;
-    const isFetched = () => brokers.some(({ disk }) => disk.queues.get(line.name)?.subscriptions.length);
+    const isFetched = () => brokers.some(({ disk }) => disk.queues.get(line.queue)?.subscriptions.length);
     await this.traffic.purge(line, async () => {
       for (const endMs = timeline.nowMs + 500; !isFetched() && timeline.nowMs < endMs;)
         await timeline.sleep(0.5);
+      if (lingers) await timeline.sleep(this.random.below(this.random.pick([10, 500])));
       this.counts.purgesInMidCarry += Number(isFetched());
     });
   }
@@ -271,7 +347,7 @@ class Story {
       ? (fleet.nodes().find(({ home }) => home)?.name ?? "a")
       : random.pick(this.brokers).name;
     const options = {
-      vhost: random.pick(["/", undefined]),
+      vhost: random.pick([...new Set(this.lines.map(({ vhost }) => vhost)), undefined]),
       move: random.chance(0.6),
       to: random.pick([undefined, random.pick(this.brokers).name]),
     };
@@ -283,7 +359,10 @@ class Story {
     this.commanding.add(command);
     try {
       await (undoes
-        ? fleet.undrain(drained.name, drained.draining ? undefined : "/")
+        ? fleet.undrain(
+            drained.name,
+            drained.draining ? undefined : drained.vhostDrains.find(({ returning }) => !returning)!.vhost,
+          )
         : fleet.drain(name, options));
       this.counts.commands++;
     } catch (error) {
@@ -296,26 +375,22 @@ class Story {
 
   private async suffer() {
     const { random, timeline } = this;
-    const victim = random.pick([random.pick(this.brokers), random.pick(this.proxies)]);
-    const kills = random.chance(0.75);
-    timeline.note(`${kills ? "KILL" : "FREEZE"} ${victim.name}`);
+    const { what, begin, leastMs = 0 } = pickFault(timeline, this.reach, this.proxies);
+    timeline.note(what.toUpperCase());
     this.counts.faults++;
-    if (kills) victim.kill();
-    else victim.process!.stalled = true;
-    await timeline.sleep(random.pick([200, 3000, 7000]));
-    timeline.note(`${victim.name} IS BACK`);
-    if (kills) victim.start();
-    else victim.process!.resume();
+    const heal = begin();
+    this.reach.changed();
+    await timeline.sleep(Math.max(leastMs, random.pick([200, 200, 3000, 3000, 7000, 12_000])));
+    timeline.note(`END OF: ${what.toUpperCase()}`);
+    heal();
+    this.reach.changed();
     await this.expect(() => this.isServing(), "the fleet heals");
   }
 }
 
-/** Throws with the seed and the end of its transcript if a check breaks. */
-export async function simulateHandovers(seed: number, transcriptLines = 0): Promise<Record<string, number>> {
+export async function simulateHandovers(seed: number, transcriptLines = 0) {
   const timeline = new Timeline(seed, transcriptLines > 0);
   const story = new Story(timeline, seed);
   await timeline.play(story.play());
-  if (!timeline.violation) return story.counts;
-  const transcript = transcriptLines > 0 ? timeline.transcript.slice(-transcriptLines).join("\n") : "";
-  throw new Error(`${transcript}\nseed ${seed}: ${timeline.violation}`.trim());
+  return outcomeOf(timeline, seed, transcriptLines, { ...story.counts, ...story.custody.counts });
 }

@@ -6,29 +6,42 @@ import { encodeTable, stringField } from "../../src/amqp/tables.ts";
 import { type ByteChannel, type Command } from "../../src/fleet/rabbit/byte-channel.ts";
 import { contentOf, encodeMessage, encodeProperties } from "../support/messages.ts";
 import { ADMIN } from "./broker.ts";
+import { type Custody, idOf, type Reader } from "./custody.ts";
+import { delayArguments, limitArguments } from "./dead-letter.ts";
+import { qualify } from "./names.ts";
 import type { Proxy } from "./proxy.ts";
-import { runSession } from "./session.ts";
+import { remove, runSession } from "./session.ts";
 import type { Timeline } from "./timeline.ts";
 
 const COMMON = { ticket: 0, nowait: false, arguments: EMPTY };
 const LONGEST_PAUSE_MS = 1000;
 const KEYS = 5;
+const DELAY_MS = 1500;
+const DELIVERY_LIMIT = 10;
+/** What a picky node takes. */
+export const SMALL_BYTES = 100;
 
 const numberIn = (body: string) => Number(body.split(" ")[1]);
 
 /** One queue behind an exchange of the same name, with one publisher, and one consumer at a time. */
 export class Line {
   sent = 0;
+  vhost = "/";
+  /** `delayed`: behind a delay queue. `limited`: a quorum queue with a delivery limit. */
+  kind: "plain" | "delayed" | "limited" = "plain";
+  /** The number of a message that is too large for a picky node. */
+  large: number | undefined;
+  /** The number of a message that its consumer always requeues. */
+  poisoned: number | undefined;
   /** The queues that its exchange is known to route to. */
   readonly targets = new Set<Line>([this]);
-  /** The bodies that were confirmed for its queue, and those that came from it. */
-  readonly confirmed = new Set<string>();
+  /** The bodies that have come from its queue. */
   readonly received = new Set<string>();
   isCancelling = false;
   /** What crossed a cancel of the client's own. On one broker too, a quorum queue puts that at the back. */
   readonly requeued = new Set<string>();
-  /** By publisher and key. */
-  readonly newest = new Map<string, number>();
+  /** The newest body to have come, by publisher and key. */
+  readonly newest = new Map<string, string>();
 
   constructor(
     readonly name: string,
@@ -37,30 +50,38 @@ export class Line {
     readonly autoDelete: boolean,
   ) {}
 
-  /** What was confirmed before a purge began must not come. Whatever was sent before its answer need not. */
-  readonly purged = new Set<string>();
-  mayLackBelow = 0;
+  /** As the brokers and the custody know it. */
+  get queue() {
+    return qualify(this.vhost, this.name);
+  }
 
-  get isOwed() {
-    return [...this.confirmed].some(
-      (body) => !this.received.has(body) && numberIn(body) >= this.mayLackBelow,
-    );
+  /** Where its exchange routes to. */
+  get entrance() {
+    return this.kind === "delayed" ? `${this.name}.delay` : this.name;
   }
 }
 
 export class Traffic {
-  readonly counts = { messages: 0, duplicated: 0 };
+  readonly counts = { messages: 0 };
+  /** A message came out of order while no node had any trouble. */
+  owesOrderEvent: string | undefined;
   phase: "running" | "stopping" | "emptying" | "over" = "running";
   publishers = 0;
 
   constructor(
     private readonly timeline: Timeline,
     private readonly proxies: readonly Proxy[],
-    private readonly faulty: boolean,
+    private readonly custody: Custody,
   ) {}
 
   private get random() {
     return this.timeline.random;
+  }
+
+  /** Fails the run unless there has been a fault since then. */
+  private blame(sinceMs: number, excuse: string, violation: string) {
+    if (this.custody.reach.wasTroubled(sinceMs)) this.timeline.excuse(excuse);
+    else this.timeline.check(false, violation);
   }
 
   /** Has the exchange of one line route to the queue of another too. */
@@ -68,53 +89,81 @@ export class Traffic {
     const bind = {
       name: "queue.bind",
       ...COMMON,
-      queue: target.name,
+      queue: target.entrance,
       exchange: source.name,
       routingKey: "",
     } as const;
     while (!source.targets.has(target)) {
-      await this.session(async (channel) => {
+      await this.session(source, async (channel) => {
         const sentAtMs = this.timeline.nowMs;
         await channel.call(bind, "queue.bind-ok");
-        this.timeline.check(this.faulty || this.timeline.nowMs - sentAtMs < 250, "a bind had to wait");
+        if (this.timeline.nowMs - sentAtMs >= 250)
+          this.blame(sentAtMs, "waited: a bind, at a fault", "a bind had to wait");
         source.targets.add(target);
       });
     }
   }
 
-  /** Only for a line that nobody consumes yet, and that no other line's exchange routes to. */
   async purge(line: Line, moment: () => Promise<void>) {
-    await this.session(async (channel) => {
+    await this.session(line, async (channel, proxy) => {
       await moment();
-      const before = [...line.confirmed];
-      this.timeline.note(`PURGE ${line.name}`);
-      await channel.call({ name: "queue.purge", ...COMMON, queue: line.name }, "queue.purge-ok");
-      for (const body of before) line.purged.add(body);
-      line.mayLackBelow = line.sent;
+      this.timeline.note(`PURGE ${line.queue}`);
+      const purge = { name: "queue.purge", ...COMMON, queue: line.name } as const;
+      await remove(channel, purge, this.custody.removing(proxy, line.queue));
     });
   }
 
-  async session(work: (channel: ByteChannel) => Promise<unknown>) {
-    const error = await runSession(this.random.pick(this.proxies).connect(ADMIN), work);
-    if (!error) return;
-    this.timeline.check(
-      this.faulty && !error.message.startsWith("no answer"),
-      `a client failed: ${error.message}`,
+  private async session(
+    { vhost }: Line,
+    work: (channel: ByteChannel, proxy: Proxy) => Promise<unknown>,
+    ended?: () => void,
+  ) {
+    const { timeline } = this;
+    const proxy = this.random.pick(this.proxies);
+    const error = await runSession(proxy.connect({ ...ADMIN, vhost }, { ended }), (channel) =>
+      work(channel, proxy),
     );
-    await this.timeline.sleep(300);
+    if (!error) return;
+    const violation = `a client of ${proxy.name} failed: ${error.message}`;
+    timeline.note(violation);
+    const { reach } = this.custody;
+    if (proxy.diedAtMs.length > 0 && error.replyCode === undefined && reach.wasStopped(proxy, timeline.nowMs))
+      timeline.excuse("closed: its proxy was killed");
+    else if (error.replyCode === 320 && reach.wasNodeTroubled(timeline.nowMs))
+      timeline.excuse("closed: with 320, at a node's fault");
+    else timeline.check(false, violation);
+    await timeline.sleep(300);
   }
 
-  async declare(channel: ByteChannel, { name, autoDelete }: Line) {
+  async declare(lines: readonly Line[]) {
+    for (const first of lines.filter((line) => line === lines.find(({ vhost }) => vhost === line.vhost))) {
+      await this.session(first, async (channel) => {
+        for (const line of lines) if (line.vhost === first.vhost) await this.declareOne(channel, line);
+      });
+    }
+  }
+
+  private async declareOne(channel: ByteChannel, { name, autoDelete, kind, entrance, queue, vhost }: Line) {
+    this.custody.track(queue);
     await channel.call(
       { ...passiveExchange(name), passive: false, durable: true, type: "direct" },
       "exchange.declare-ok",
     );
+    const durable = { passive: false, durable: true };
+    const settings = kind === "limited" ? limitArguments(DELIVERY_LIMIT) : EMPTY;
     await channel.call(
-      { ...passiveDeclare(name), passive: false, durable: true, autoDelete },
+      { ...passiveDeclare(name), ...durable, autoDelete, arguments: settings },
       "queue.declare-ok",
     );
+    if (kind === "delayed") {
+      this.custody.track(qualify(vhost, entrance), { deadLettersTo: queue });
+      await channel.call(
+        { ...passiveDeclare(entrance), ...durable, arguments: delayArguments(DELAY_MS, name) },
+        "queue.declare-ok",
+      );
+    }
     await channel.call(
-      { name: "queue.bind", ...COMMON, queue: name, exchange: name, routingKey: "" },
+      { name: "queue.bind", ...COMMON, queue: entrance, exchange: name, routingKey: "" },
       "queue.bind-ok",
     );
   }
@@ -123,34 +172,39 @@ export class Traffic {
     const { timeline } = this;
     this.publishers++;
     while (this.phase === "running") {
-      await this.session(async (channel) => {
+      await this.session(line, async (channel, proxy) => {
         await channel.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
         for (let sequence = 0; this.phase === "running"; await timeline.sleep(this.random.below(400))) {
-          const open = new Map<number, number>();
+          const open = new Map<number, { id: string; confirmed(): void }>();
           const [sentAtMs, targets] = [timeline.nowMs, [...line.targets]];
           for (let burst = 1 + this.random.below(5); burst > 0; burst--) {
-            open.set(++sequence, line.sent);
+            const id = `${line.name} ${line.sent}`;
+            open.set(++sequence, { id, confirmed: this.custody.publishing(proxy, id) });
+            if (line.sent === line.poisoned) this.custody.poison(id);
             channel.write(this.message(line, line.sent++, channel.frameMax));
           }
           while (open.size > 0) {
             const { deliveryTag, multiple } = (await channel.expect("basic.ack")).method;
-            for (const [tag, number] of open) {
+            for (const [tag, { id, confirmed }] of open) {
               if (tag !== deliveryTag && !(multiple && tag < deliveryTag)) continue;
               open.delete(tag);
-              for (const { confirmed } of targets) confirmed.add(`${line.name} ${number}`);
+              confirmed();
+              for (const { queue } of targets)
+                timeline.check(
+                  this.custody.entry(queue, id),
+                  `message ${id} was confirmed, and missed ${queue}`,
+                );
             }
           }
-          timeline.check(
-            this.faulty || timeline.nowMs - sentAtMs <= LONGEST_PAUSE_MS,
-            `confirms of ${line.name} paused`,
-          );
+          if (timeline.nowMs - sentAtMs > LONGEST_PAUSE_MS)
+            this.blame(sentAtMs, "waited: a confirm, at a fault", `confirms of ${line.name} paused`);
         }
       });
     }
     this.publishers--;
   }
 
-  private message({ name, keyed }: Line, number: number, frameMax: number) {
+  private message({ name, keyed, large }: Line, number: number, frameMax: number) {
     const headers = keyed
       ? encodeTable([["x-warren-key", stringField(`${name} ${number % KEYS}`)]])
       : undefined;
@@ -166,7 +220,7 @@ export class Traffic {
       1,
       method,
       encodeProperties({ persistent: true, headers }),
-      Buffer.from(`${name} ${number}`),
+      Buffer.from(`${name} ${number}`.padEnd(number === large ? 2 * SMALL_BYTES : 0)),
       frameMax,
     );
   }
@@ -179,31 +233,48 @@ export class Traffic {
       await timeline.until(isWanted, Infinity);
       line.isCancelling = false;
       const untilMs = line.consumer === "now and then" ? timeline.nowMs + random.below(3000) : Infinity;
-      await this.session(async (channel) => {
-        await channel.call(
-          { name: "basic.qos", prefetchSize: 0, prefetchCount: 3, global: false },
-          "basic.qos-ok",
-        );
-        const flags = { noLocal: false, noAck: false, exclusive: false };
-        await channel.call(
-          { name: "basic.consume", ...COMMON, ...flags, queue: line.name, consumerTag: "c" },
-          "basic.consume-ok",
-        );
-        if (untilMs < Infinity)
-          timeline.after(untilMs - timeline.nowMs, () => {
-            timeline.note(`the consumer of ${line.name} cancels`);
-            line.isCancelling = true;
-            channel.send({ name: "basic.cancel", consumerTag: "c", nowait: false });
-          });
-        for (;;) {
-          const { method, bytes } = await this.nextFor(channel);
-          if (method.name !== "basic.deliver")
-            return timeline.check(method.name === "basic.cancel-ok", `${line.name} was cancelled`);
-          this.received(line, String(contentOf(bytes, 0, bytes.length)!.body));
-          if (line.consumer !== "fast" && this.phase === "running") await timeline.sleep(random.below(200));
-          channel.send({ name: "basic.ack", deliveryTag: method.deliveryTag, multiple: false });
-        }
-      });
+      let reader: Reader | undefined;
+      const ended = () => reader && reader.endedMs === Infinity && this.custody.stopsReading(reader, true);
+      await this.session(
+        line,
+        async (channel, proxy) => {
+          reader = this.custody.reading(proxy, line.queue);
+          await channel.call(
+            { name: "basic.qos", prefetchSize: 0, prefetchCount: 3, global: false },
+            "basic.qos-ok",
+          );
+          const flags = { noLocal: false, noAck: false, exclusive: false };
+          await channel.call(
+            { name: "basic.consume", ...COMMON, ...flags, queue: line.name, consumerTag: "c" },
+            "basic.consume-ok",
+          );
+          if (untilMs < Infinity)
+            timeline.after(untilMs - timeline.nowMs, () => {
+              timeline.note(`the consumer of ${line.name} cancels`);
+              line.isCancelling = true;
+              channel.send({ name: "basic.cancel", consumerTag: "c", nowait: false });
+            });
+          for (;;) {
+            const { method, bytes } = await this.nextFor(channel);
+            if (method.name !== "basic.deliver") {
+              this.custody.stopsReading(reader, false);
+              return timeline.check(method.name === "basic.cancel-ok", `${line.name} was cancelled`);
+            }
+            const [id, { deliveryTag }] = [idOf(contentOf(bytes, 0, bytes.length)!), method];
+            const answered = this.custody.delivered(reader, id);
+            this.received(line, id);
+            if (line.consumer !== "fast" && this.phase === "running") await timeline.sleep(random.below(200));
+            const requeue = id === `${line.name} ${line.poisoned}`;
+            if (reader.endedMs === Infinity) answered(requeue ? "requeue" : "ack");
+            channel.send(
+              requeue
+                ? { name: "basic.reject", deliveryTag, requeue }
+                : { name: "basic.ack", deliveryTag, multiple: false },
+            );
+          }
+        },
+        ended,
+      );
     }
   }
 
@@ -219,15 +290,32 @@ export class Traffic {
     return channel.expect("basic.deliver", "basic.cancel-ok", "basic.cancel").finally(() => cancel());
   }
 
+  /** Whether a body may come again is for the custody to say. */
   private received(line: Line, body: string) {
-    const [publisher, number] = [body.split(" ")[0], numberIn(body)];
-    const key = `${publisher} ${line.keyed ? number % KEYS : 0}`;
-    const newest = line.newest.get(key) ?? -1;
-    const isInOrder = number > newest || line.requeued.delete(body);
-    this.timeline.check(this.faulty || isInOrder, `${line.name} gave ${body} after ${newest}`);
-    this.timeline.check(!line.purged.has(body), `${line.name} gave ${body}, which was purged`);
-    line.newest.set(key, Math.max(number, newest));
-    this.counts[line.received.has(body) ? "duplicated" : "messages"]++;
+    if (line.received.has(body)) return;
     line.received.add(body);
+    this.counts.messages++;
+    const key = `${body.split(" ")[0]} ${line.keyed ? numberIn(body) % KEYS : 0}`;
+    const newest = line.newest.get(key);
+    if (newest === undefined || numberIn(body) > numberIn(newest)) line.newest.set(key, body);
+    else this.cameLate(line, body, newest);
+  }
+
+  private cameLate(line: Line, body: string, newer: string) {
+    const { timeline, custody } = this;
+    const violation = `${line.name} gave ${body} after ${newer}`;
+    const [late, early] = [body, newer].map((id) => custody.entry(line.queue, id)!);
+    const [from, other] = [late, early].map((entry) => entry.all("dead-lettered")[0]?.broker);
+    const { beganMs } = late.publish;
+    if (line.requeued.has(body))
+      timeline.excuse("out of order: it crossed its consumer's cancel on a quorum queue");
+    else if (from !== other) timeline.excuse("out of order: it was dead-lettered on the old node");
+    else if (custody.reach.wasNodeTroubled(beganMs))
+      timeline.excuse("out of order: it was under way at a node's fault");
+    else if (!custody.reach.wasTroubled(beganMs))
+      timeline.check(false, violation + custody.story(late) + custody.story(early));
+    else if (this.proxies.some(({ diedAtMs }) => diedAtMs.some((atMs) => atMs > beganMs - 5000)))
+      timeline.excuse("out of order: it was under way when a proxy was killed");
+    else this.owesOrderEvent ??= violation + custody.story(late) + custody.story(early);
   }
 }

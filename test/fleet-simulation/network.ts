@@ -8,6 +8,8 @@ export class Path {
   state: "open" | "silent" | "reset" = "open";
   /** Added to every answer. */
   lateMs = 0;
+  /** While there is one, what is begun passes through it first, and what is open goes on. */
+  detour: Path | undefined;
   readonly streams = new Set<{ reset(): void }>();
   private held: (() => void)[] = [];
 
@@ -34,13 +36,22 @@ export class Lane {
     private readonly path: Path,
     private readonly to: Process,
     private readonly isAnswer: boolean,
+    private readonly detour?: Path,
   ) {}
 
   send(arrive: () => void) {
     const { timeline, lateMs } = this.path;
     const delayMs = 0.2 + timeline.random.next() * (timeline.random.chance(0.02) ? 30 : 1);
     this.lastAtMs = Math.max(this.lastAtMs + 1e-6, timeline.nowMs + delayMs + (this.isAnswer ? lateMs : 0));
-    timeline.after(this.lastAtMs - timeline.nowMs, () => this.path.pass(() => this.to.run(arrive)));
+    const sentAtMs = timeline.nowMs;
+    const pass = () =>
+      this.path.pass(() =>
+        this.to.run(() => {
+          timeline.sentAtMs = sentAtMs;
+          arrive();
+        }),
+      );
+    timeline.after(this.lastAtMs - sentAtMs, this.detour ? () => this.detour!.pass(pass) : pass);
   }
 }
 
@@ -120,7 +131,9 @@ export function connect(path: Path, from: Process, peer: Peer, server: Server, r
       if (far.peer) path.timeline.after(0.5, () => far.hangUp("reset"), process);
     },
   };
-  const near = new End(new Lane(path, process ?? from, false), resets, () => path.streams.delete(stream));
+  const near = new End(new Lane(path, process ?? from, false, path.detour), resets, () =>
+    path.streams.delete(stream),
+  );
   const far = new End(new Lane(path, from, true), false, () => {});
   Object.assign(near, { peer, other: far });
   far.other = near;

@@ -5,8 +5,10 @@ import type { Peer, Transport } from "../../src/core/host.ts";
 import { ByteChannel, type ChannelOptions } from "../../src/fleet/rabbit/byte-channel.ts";
 import { Driver } from "../../src/proxy/driver.ts";
 import type { Machine } from "../../src/proxy/machine.ts";
+import { UserError } from "../../src/support/errors.ts";
 import { httpAgent } from "./broker-api.ts";
 import { ADMIN, type Broker } from "./broker.ts";
+import type { Outcome } from "./custody.ts";
 import { connect, Path } from "./network.ts";
 import { Process, type Timeline } from "./timeline.ts";
 
@@ -26,6 +28,8 @@ function configOf(brokers: readonly Broker[], more: object) {
 export class Proxy {
   readonly paths = new Map<Broker, { amqp: Path; api: Path }>();
   readonly diedAtMs: number[] = [];
+  /** What it has logged as a warning, in all its lives. */
+  readonly warnings: string[] = [];
   process!: Process;
   driver!: Driver;
   private readonly fromClients: Path;
@@ -73,6 +77,7 @@ export class Proxy {
     };
     const write = (level: string) => (fields: any, message: string) => {
       timeline.check(!fields?.err, `${this.name} failed: ${fields?.err?.stack}`);
+      if (level === "warn") this.warnings.push(message);
       if (timeline.recording && level !== "debug")
         timeline.note(`  ${this.name} ${fields?.node ?? ""}: ${message} ${fields?.reason ?? ""}`);
     };
@@ -89,7 +94,10 @@ export class Proxy {
   }
 
   /** A client's connection, not yet opened. */
-  connect(login: { username: string; password: string }, options: Partial<ChannelOptions> = {}) {
+  connect(
+    login: { username: string; password: string; vhost?: string },
+    options: Partial<ChannelOptions> = {},
+  ) {
     const accept = (transport: Transport) =>
       this.driver.hub.accept(this.keep(transport), { address: "127.0.0.1:1", loopback: true });
     const server = { process: this.process.dead ? undefined : this.process, accept };
@@ -97,34 +105,53 @@ export class Proxy {
       clock: this.clients.clock,
       connect: (_node, _address, peer) => connect(this.fromClients, this.clients, peer, server, false),
     };
-    return new ByteChannel({ host, node: { ...login, vhost: "/" } } as any, {
+    return new ByteChannel({ host, node: { vhost: "/", ...login } } as any, {
       purpose: "client",
       timeoutMs: 90_000,
       ...options,
     });
   }
 
-  /** A write as `managementListen` makes it. Resolves to the status that its caller would get. */
-  async write(method: string, path: string, body?: object) {
-    const { process } = this;
-    if (!this.running) return 0;
-    const written = (async () => {
+  /** A write as `managementListen` makes it. */
+  write(method: string, path: string, body?: object) {
+    const { process, timeline } = this;
+    return new Promise<{ outcome: Outcome; why?: string }>((resolve) => {
+      if (!this.running) return resolve({ outcome: "cut off" });
+      let hasEnded = false;
+      void this.edit(method, path, body).then((answer) => {
+        hasEnded = true;
+        resolve(answer);
+      });
+      void timeline
+        .until(() => hasEnded || process.dead, 90_000)
+        .then((isInTime) => {
+          timeline.check(isInTime, `${method} ${path} hangs at ${this.name}`);
+          resolve({ outcome: "cut off" });
+        });
+    });
+  }
+
+  private async edit(
+    method: string,
+    path: string,
+    body?: object,
+  ): Promise<{ outcome: Outcome; why?: string }> {
+    let outcome: Outcome = "refused";
+    try {
       const edit = await this.fleet.edit({
         method,
         segments: path.split("/").slice(1).map(decodeURIComponent),
       });
-      const text = await edit.management.call(method as "PUT", path, { body, timeoutMs: 10_000 });
-      if (text === undefined) return 404;
+      if (edit.refusal) return { outcome, why: edit.refusal };
+      outcome = "failed";
+      const text = await edit.management.call(method as "PUT", path, { body });
+      if (text === undefined) return { outcome: "refused", why: "404" };
       await edit.finish(true);
-      return 204;
-    })().catch((error) => {
-      this.timeline.check(error.name === "UserError", error.stack);
-      return 503;
-    });
-    let status = 0;
-    void written.then((result) => (status = result));
-    await this.timeline.until(() => status !== 0 || process.dead, 90_000);
-    return status;
+      return { outcome: "done" };
+    } catch (error) {
+      this.timeline.check(error instanceof UserError, (error as Error).stack!);
+      return { outcome, why: (error as Error).message };
+    }
   }
 
   private keep(socket: Transport) {

@@ -8,11 +8,14 @@ import type { Process, Timeline } from "./timeline.ts";
 const NOTICE_MS = 3000;
 /** A node that answers later than this is not heard in time. */
 const HEARD_WITHIN_MS = 300;
-const FORGOTTEN_MS = 15_000;
+/** A node that is back must be noticed, compared and let in again. */
+const RECOVERY_MS = 5000;
 
 interface Moment {
   readonly atMs: number;
   readonly reached: ReadonlyMap<Proxy, readonly Broker[]>;
+  readonly running: readonly Proxy[];
+  readonly hasAlarm: boolean;
 }
 
 export class Reach {
@@ -29,13 +32,15 @@ export class Reach {
     const reached = (proxy: Proxy) =>
       [...proxy.paths].flatMap(([broker, paths]) => {
         const open = Object.values(paths).every(
-          ({ state, lateMs }) => state === "open" && lateMs < HEARD_WITHIN_MS,
+          ({ state, lateMs, detour }) => state === "open" && !detour && lateMs < HEARD_WITHIN_MS,
         );
         return open && broker.process && !broker.process.stalled ? [broker] : [];
       });
     this.moments.push({
       atMs: this.timeline.nowMs,
       reached: new Map(this.proxies.map((proxy) => [proxy, reached(proxy)])),
+      running: this.proxies.filter(({ process }) => !process?.dead && !process?.stalled),
+      hasAlarm: this.proxies[0].brokers.some(({ alarm }) => alarm),
     });
   }
 
@@ -47,14 +52,55 @@ export class Reach {
     return this.diskLosses.some((loss) => loss.broker === broker && loss.atMs >= sinceMs);
   }
 
-  isQuietSince(sinceMs: number) {
-    return this.moments.at(-1)!.atMs < sinceMs - NOTICE_MS;
+  get hasLostAnyDisk() {
+    return this.diskLosses.length > 0;
+  }
+
+  private during(fromMs: number, toMs = Infinity) {
+    const from = this.moments.findLastIndex(({ atMs }) => atMs <= fromMs);
+    return this.moments.slice(Math.max(0, from)).filter(({ atMs }) => atMs <= toMs);
+  }
+
+  /** Whether some node was away, slow, blocked or unreachable for some proxy in that time, or had just been. */
+  wasNodeTroubled(fromMs: number, toMs?: number) {
+    return this.during(fromMs - RECOVERY_MS, toMs).some(
+      ({ reached, hasAlarm }) =>
+        hasAlarm || [...reached].some(([{ brokers }, some]) => some.length < brokers.length),
+    );
+  }
+
+  /** The same, where a proxy that does not run reaches no node. */
+  wasTroubled(fromMs: number, toMs?: number) {
+    return (
+      this.wasNodeTroubled(fromMs, toMs) || this.proxies.some((proxy) => this.wasStopped(proxy, fromMs, toMs))
+    );
+  }
+
+  /** Whether it was dead or stalled in that time, or had just been. */
+  wasStopped(proxy: Proxy, fromMs: number, toMs?: number) {
+    return this.during(fromMs - RECOVERY_MS, toMs).some(({ running }) => !running.includes(proxy));
+  }
+
+  /** Whether one could always tell the other what it knew: both ran, and had a node in common. */
+  wereTogether(one: Proxy, other: Proxy, fromMs: number, toMs: number) {
+    if (one === other) return !one.diedAtMs.some((atMs) => fromMs <= atMs && atMs <= toMs);
+    const moments = this.during(fromMs - NOTICE_MS, toMs);
+    // A node that has just come back is no way between them yet.
+    return moments.every(({ running, atMs }, index) => {
+      const lately = moments
+        .slice(0, index + 1)
+        .filter((_, at) => (moments[at + 1]?.atMs ?? Infinity) > atMs - NOTICE_MS);
+      const isShared = (broker: Broker) =>
+        lately.every(
+          ({ reached }) => reached.get(one)!.includes(broker) && reached.get(other)!.includes(broker),
+        );
+      return running.includes(one) && running.includes(other) && one.brokers.some(isShared);
+    });
   }
 
   /** The nodes that the proxy has had the use of all the time from then until now. */
   since(proxy: Proxy, sinceMs: number) {
-    const from = this.moments.findLastIndex(({ atMs }) => atMs <= sinceMs - NOTICE_MS);
-    const moments = this.moments.slice(Math.max(0, from));
+    const moments = this.during(sinceMs - NOTICE_MS);
     return proxy.brokers.filter((broker) =>
       moments.every(({ reached }) => reached.get(proxy)!.includes(broker)),
     );
@@ -63,13 +109,6 @@ export class Reach {
   /** Notes who must know of a change that has just been answered. */
   answered(by: Proxy, beganMs: number): Knowledge {
     const written = this.since(by, beganMs);
-    // One that died while apart cannot be told from one that still serves, until it has been forgotten.
-    const mayLiveApart = (proxy: Proxy) =>
-      proxy.diedAtMs.some(
-        (atMs) =>
-          beganMs - atMs < FORGOTTEN_MS &&
-          !this.since(proxy, atMs).some((broker) => written.includes(broker)),
-      );
     const sharing = this.proxies.filter(
       (other) => other === by || this.since(other, beganMs).some((broker) => written.includes(broker)),
     );
@@ -77,7 +116,6 @@ export class Reach {
       atMs: this.timeline.nowMs,
       written,
       told: sharing.filter(({ running }) => running).map(({ process }) => process),
-      byAll: sharing.length === this.proxies.length && !this.proxies.some(mayLiveApart),
     };
   }
 
@@ -95,6 +133,4 @@ export interface Knowledge {
   readonly written: readonly Broker[];
   /** The proxies that were running and not apart. */
   readonly told: readonly Process[];
-  /** No proxy was apart. */
-  readonly byAll: boolean;
 }

@@ -1,4 +1,6 @@
-import { AmqpError, type ByteChannel } from "../../src/fleet/rabbit/byte-channel.ts";
+import type { Method } from "../../src/amqp/methods.ts";
+import { AmqpError, type ByteChannel, ChannelClosed } from "../../src/fleet/rabbit/byte-channel.ts";
+import type { Outcome } from "./custody.ts";
 
 /** Opens a client's channel, works on it and closes it. Resolves to the error that ended it, if one did. */
 export async function runSession(channel: ByteChannel, work: (channel: ByteChannel) => Promise<unknown>) {
@@ -12,4 +14,21 @@ export async function runSession(channel: ByteChannel, work: (channel: ByteChann
     channel.destroy("done");
     return error;
   }
+}
+
+/** Purges or deletes, and tells `ended` how that went. It throws only if the connection has gone. */
+export async function remove(
+  channel: ByteChannel,
+  method: Method<"queue.purge" | "queue.delete">,
+  ended: (outcome: Outcome, why?: string) => void,
+) {
+  try {
+    await channel.call(method, `${method.name}-ok`);
+  } catch (error) {
+    const { replyCode, message } = error as AmqpError;
+    ended(replyCode === undefined ? "cut off" : replyCode === 406 ? "refused" : "failed", message);
+    if (!(error instanceof ChannelClosed)) throw error;
+    return channel.openChannel();
+  }
+  ended("done");
 }

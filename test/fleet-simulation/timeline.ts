@@ -48,6 +48,10 @@ export class Process {
 export class Timeline {
   nowMs = 0;
   readonly random: Random;
+  /** When what is arriving now was sent. */
+  sentAtMs = 0;
+  /** The exceptions to a promise that this run has needed. */
+  readonly excuses = new Set<string>();
   readonly transcript: string[] = [];
   /** The first broken check. It is kept here because the proxy catches whatever is thrown through it. */
   violation: string | undefined;
@@ -69,6 +73,12 @@ export class Timeline {
     if (condition || this.violation) return;
     this.violation = violation;
     this.note(`VIOLATION: ${violation}`);
+  }
+
+  excuse(cause: string) {
+    if (!this.excuses.has(cause)) this.note(`EXCUSED: ${cause}`);
+    this.excuses.add(cause);
+    return true;
   }
 
   after(delayMs: number, run: () => void, owner?: Process) {
