@@ -1,12 +1,15 @@
 /** The changes that one round of chaos makes while a node is away, and the count of what went wrong with them. */
 
-import type { ConfirmChannel } from "amqplib";
+import { type ConfirmChannel, connect } from "amqplib";
+import { outcomeOfError } from "../test/fleet-simulation/session.ts";
 import { canLogIn, names } from "../test/fleet/harness.ts";
 import { type RelayedProxy, takeAll } from "../test/fleet/relayed.ts";
-import type { Rabbit } from "../test/support/index.ts";
+import { type Rabbit, until } from "../test/support/index.ts";
 
 /** Enough keys to reach every node. */
 const KEYS = 30;
+/** Unacked throughout a purge, which must leave them. */
+const HELD = 5;
 
 export interface Side {
   readonly proxy: RelayedProxy;
@@ -16,6 +19,10 @@ export interface Side {
 export class Changes {
   misrouted = 0;
   broughtBack = 0;
+  /** Destroyed by a purge or delete that was refused, or while unacked. */
+  lost = 0;
+  /** An error in the middle of one leaves open what it took. */
+  readonly removals = { done: 0, refused: 0, failed: 0 };
   /** Removals of a user that were answered 503, and so promised nothing. */
   unpromised = 0;
 
@@ -29,7 +36,14 @@ export class Changes {
       return { status: answer.status, text: await answer.text() };
     };
     await changer.channel.assertQueue(doomed);
-    await publish(other.channel, "", doomed, "old");
+    const purges = round % 2 === 0;
+    const holder = await connect(other.proxy.url);
+    const holding = await holder.on("error", () => {}).createChannel();
+    await publish(other.channel, "", doomed, "held", { count: purges ? HELD : 0 });
+    for (let count = 0; purges && count < HELD; count++) await until(() => holding.get(doomed));
+    // Without keys they lie on one node, so that the loss of another is no ground for a refusal.
+    await publish(other.channel, "", doomed, "old", { isKeyed: round % 5 < 3 });
+    let outcome: keyof Changes["removals"];
     await write("PUT", `/users/${user}`, { password: "secret", tags: "" });
     await write("PUT", `/permissions/%2F/${user}`, { configure: ".*", write: ".*", read: ".*" });
     if (!(await canLogIn(other.proxy.port, user, "secret"))) throw new Error(`${user} was not made`);
@@ -42,8 +56,9 @@ export class Changes {
       await changer.channel.assertQueue(fresh);
       await changer.channel.bindQueue(fresh, "orders", fresh);
       await publish(other.channel, "orders", fresh, "new");
-      if (round % 2 === 0) await changer.channel.purgeQueue(doomed);
-      else await changer.channel.deleteQueue(doomed).then(() => changer.channel.assertQueue(doomed));
+      outcome = await remove(changer.proxy.url, doomed, purges);
+      this.removals[outcome]++;
+      await changer.channel.assertQueue(doomed);
       await publish(other.channel, "", doomed, "new");
       const { status, text } = await write("DELETE", `/users/${user}`);
       if (status !== 204 && !text.includes("removal of access"))
@@ -51,11 +66,17 @@ export class Changes {
       this.unpromised += Number(status !== 204);
     };
     const check = async () => {
+      await holding.close();
+      await holder.close();
       for (const queue of [fresh, doomed]) {
-        const bodies = new Set(await takeAll(other.channel, queue));
-        const old = [...bodies].filter((body) => body.startsWith("old")).length;
-        this.broughtBack += old;
-        this.misrouted += KEYS - (bodies.size - old);
+        const bodies = [...new Set(await takeAll(other.channel, queue))];
+        const count = (prefix: string) => bodies.filter((body) => body.startsWith(prefix)).length;
+        this.misrouted += KEYS - count("new");
+        if (queue === doomed) {
+          if (outcome === "done") this.broughtBack += count("old");
+          if (outcome === "refused") this.lost += KEYS - count("old");
+          if (purges) this.lost += HELD - count("held");
+        }
         await other.channel.deleteQueue(queue);
       }
       await countLogins();
@@ -65,9 +86,31 @@ export class Changes {
   }
 }
 
-async function publish(channel: ConfirmChannel, exchange: string, routingKey: string, prefix: string) {
-  for (let key = 0; key < KEYS; key++) {
-    const options = { persistent: true, headers: { "x-warren-key": `k${key}` } };
+/** On a connection of its own, since an error closes the channel. */
+async function remove(url: string, queue: string, purges: boolean) {
+  const connection = (await connect(url)).on("error", () => {});
+  const channel = (await connection.createChannel()).on("error", () => {});
+  try {
+    await (purges ? channel.purgeQueue(queue) : channel.deleteQueue(queue));
+    return "done";
+  } catch (error) {
+    const { code, message } = error as Error & { code?: number };
+    if (code !== 406) throw error;
+    return outcomeOfError(message);
+  } finally {
+    await connection.close().catch(() => {});
+  }
+}
+
+async function publish(
+  channel: ConfirmChannel,
+  exchange: string,
+  routingKey: string,
+  prefix: string,
+  { count = KEYS, isKeyed = true } = {},
+) {
+  for (let key = 0; key < count; key++) {
+    const options = { persistent: true, headers: isKeyed ? { "x-warren-key": `k${key}` } : {} };
     channel.publish(exchange, routingKey, Buffer.from(`${prefix} ${key}`), options);
   }
   await channel.waitForConfirms();

@@ -1,4 +1,4 @@
-/** Drops three nodes in rotation under two proxies while topology and users change, and accounts for every message. */
+/** Drops three nodes in rotation under two proxies while topology and users change and nodes are drained, and accounts for every message. */
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { parseArgs } from "node:util";
@@ -8,11 +8,18 @@ import { Ledger } from "../test/fleet/ledger.ts";
 import { allUp, startBehindRelays } from "../test/fleet/relayed.ts";
 import { cleanup, startNodes, until, type Warren } from "../test/support/index.ts";
 import { Changes } from "./chaos-changes.ts";
+import { Drains } from "./chaos-drains.ts";
+import { explainDuplicates } from "./chaos-evidence.ts";
 
 const KINDS = ["kill", "freeze", "cut", "cut of one proxy"] as const;
 /** The memory is judged only in a run that goes on well past the time in which the heap reaches its working size. */
 const [WARM_UP_MINUTES, SAMPLE_MINUTES] = [10, 5];
 const MEMORY_GROWTH_LIMIT = 1.1;
+const [DELAY_MS, HOLD_MS] = [2000, 3000];
+/** A classic queue dead-letters with no confirm, and writes down lazily that it has. */
+const DEAD_LETTERING_MS = 1000;
+/** Five has no factor in common with the numbers of nodes and kinds, so drains meet each. */
+const DRAIN_EVERY = 5;
 
 const { values } = parseArgs({
   options: {
@@ -45,7 +52,18 @@ async function startTraffic(ledger: Ledger, proxies: Warren[]) {
     await setup.assertQueue(queue);
     await setup.bindQueue(queue, "orders", `${queue}.#`);
   }
+  await setup.assertQueue("held");
+  await setup.assertQueue("delayed");
+  await setup.assertQueue("delay", {
+    messageTtl: DELAY_MS,
+    deadLetterExchange: "",
+    deadLetterRoutingKey: "delayed",
+  });
+  await ledger.publish(proxies[0].url, { routingKey: "delay" });
+  await ledger.publish(proxies[1].url, { routingKey: "held" });
   for (const { url } of proxies) {
+    await ledger.consume(url, "delayed");
+    await ledger.consume(url, "held", HOLD_MS);
     for (const queue of ["home", "spread", "keyed"]) await ledger.consume(url, queue);
     await ledger.subscribe(url, "news");
     await ledger.publish(url, { exchange: "orders", routingKey: "home" });
@@ -72,16 +90,33 @@ async function churn(ledger: Ledger, url: string, signal: AbortSignal) {
   }
 }
 
+/** Returns what to call as a broker is killed, which excuses the messages that were then falling due. */
+function watchDelays(ledger: Ledger) {
+  const due: { id: number; fromMs: number; toMs: number }[] = [];
+  ledger.onConfirm = (id, routingKey, sentAtMs) => {
+    if (routingKey === "delay")
+      due.push({ id, fromMs: sentAtMs + DELAY_MS, toMs: performance.now() + DELAY_MS });
+  };
+  return () => {
+    const nowMs = performance.now();
+    for (const { id, fromMs, toMs } of due.splice(0))
+      if (fromMs <= nowMs && toMs >= nowMs - DEAD_LETTERING_MS) ledger.excused.add(id);
+  };
+}
+
 async function run() {
   const nodes = await startNodes(3);
   const config = { health: {}, spread: [{ routingKey: "spread*", by: "message" }] };
   const proxies = [await startBehindRelays(nodes, config), await startBehindRelays(nodes, config)];
   const ledger = new Ledger();
+  const killed = watchDelays(ledger);
+  explainDuplicates(ledger, proxies);
   await startTraffic(ledger, proxies);
   const sides = await Promise.all(
     proxies.map(async (proxy) => ({ proxy, channel: await ledger.channel(proxy.url) })),
   );
   const changes = new Changes(nodes);
+  const drains = new Drains();
   const churning = new AbortController();
   const churned = churn(ledger, proxies[1].url, churning.signal).catch((error) =>
     ledger.errors.push(error.message),
@@ -98,14 +133,18 @@ async function run() {
       const [node, kind] = [nodes[done % nodes.length], KINDS[done % KINDS.length]];
       const [changer, other] = Math.floor(done / KINDS.length) % 2 === 0 ? sides : sides.toReversed();
       const cutOff = kind === "cut" ? sides : kind === "cut of one proxy" ? [changer] : [];
-      const wasHome = (await agreedHome(proxies)) === node.name;
+      const formerHome = await agreedHome(proxies);
+      const wasHome = formerHome === node.name;
       const round = await changes.prepare(done, changer, other);
       await ledger.flowing();
+      const endDrain =
+        done % DRAIN_EVERY === 2 && (await drains.begin(changer.proxy, changer.channel, formerHome));
       ledger.longestGapMs = 0;
-      if (kind === "kill") await node.kill();
+      if (kind === "kill") await node.kill().then(killed);
       else if (kind === "freeze") node.freeze();
       for (const { proxy } of cutOff) proxy.to[node.name].cut();
-      // The changes begin before any proxy has noticed.
+      // Mostly the changes begin before any proxy has noticed.
+      if (done % 7 >= 4) await changer.proxy.untilState(node.name, "down");
       await round.make();
       await changer.proxy.untilState(node.name, "down");
       const home = await agreedHome(proxies);
@@ -114,6 +153,7 @@ async function run() {
       if (kind === "kill") await node.start();
       else if (kind === "freeze") node.thaw();
       for (const { proxy } of cutOff) proxy.to[node.name].heal();
+      if (endDrain) await endDrain();
       await allUp(...proxies);
       await round.check();
       await ledger.flowing();
@@ -124,7 +164,7 @@ async function run() {
       const rss = memory.at(-1)!.rss.map(Math.round).join(" and ");
       const gap = ledger.longestGapMs.toFixed(0);
       console.error(
-        `${done + 1}: ${kind} ${node.name}${wasHome ? ", the home" : ""}; home ${home}; gap ${gap} ms; ${rss} MiB`,
+        `${done + 1}: ${kind} ${node.name}${wasHome ? ", the home" : ""}${endDrain ? `, while ${formerHome} is drained` : ""}; home ${home}; gap ${gap} ms; ${rss} MiB`,
       );
     }
   } catch (error) {
@@ -133,7 +173,10 @@ async function run() {
   }
   churning.abort();
   await churned;
-  const { lost, duplicated, errors } = await ledger.finish();
+  const { duplicated, errors, ...counted } = await ledger.finish();
+  const lost = counted.lost + changes.lost + drains.lost;
+  const { removals } = changes;
+  const { exceptions } = ledger;
 
   const end = memory.at(-1)?.minute ?? 0;
   const levelFrom = (from: number, index: number) =>
@@ -158,6 +201,15 @@ async function run() {
     `brought back   ${changes.broughtBack} (messages and users; ${changes.unpromised} removals got 503)`,
   );
   console.log(`duplicated     ${duplicated}`);
+  console.log(
+    `purges         ${removals.done} done, ${removals.refused} refused, ${removals.failed} failed midway (deletes too)`,
+  );
+  console.log(
+    `exception      ${drains.repeated} repeated that were being carried at a fault (${drains.count} drains)`,
+  );
+  console.log(
+    `exception      ${exceptions.duplicated} repeated and ${exceptions.lost} gone that a killed broker was dead-lettering`,
+  );
   console.log(`client errors  ${errors.length}`);
   for (const [kind, gaps] of Object.entries(gapsMs))
     if (gaps.length > 0) console.log(`gap            ${kind}: ${spread(gaps)} ms`);

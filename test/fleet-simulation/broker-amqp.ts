@@ -247,7 +247,7 @@ export class BrokerChannel {
     this.connection.transport.write(encodeMessage(this.number, method, properties, body, FRAME_MAX));
   }
 
-  private settle(tags: number[], how: "acked" | "rejected" | "requeued") {
+  private settle(tags: number[], how: "acked" | "rejected" | "requeued", sentAtMs?: number) {
     const queues = new Set([...this.subscriptions.values()].map(({ queue }) => queue));
     for (const tag of tags) {
       const { queue, message, subscription } = this.unacked.get(tag)!;
@@ -257,7 +257,7 @@ export class BrokerChannel {
         if (subscription) subscription.unacked--;
         if (!queue.unacked.delete(message)) return;
         if (how === "requeued") this.broker.requeue(queue, message);
-        else this.broker.end(queue, [message], how);
+        else this.broker.end(queue, [message], this.connection.isOwn ? "acked by a carry" : how, sentAtMs);
       });
     }
     for (const queue of queues) this.broker.apply(queue, () => this.broker.dispatch(queue));
@@ -358,6 +358,7 @@ export class BrokerChannel {
         return this.settle(
           tags,
           method.name === "basic.ack" ? "acked" : method.requeue ? "requeued" : "rejected",
+          content.sentAtMs,
         );
       }
       default:

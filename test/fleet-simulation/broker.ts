@@ -97,6 +97,7 @@ class Disk {
 export type Arrival = "published" | "carried" | "dead-lettered";
 export type Ending =
   | "acked"
+  | "acked by a carry"
   | "rejected"
   | "sent with no_ack"
   | "purged"

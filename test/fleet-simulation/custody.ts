@@ -204,15 +204,18 @@ export class Custody implements Witness {
 
   check() {
     const seen = new Set<object>();
+    /** The first message to have met each. */
+    const faults = new Map<string, string>();
     for (const [queue, entries] of this.entries) {
       if (seen.has(entries) || this.temporary.has(queue)) continue;
       seen.add(entries);
       for (const entry of entries.values()) {
         const fault = this.loss(queue, entry) ?? this.comeback(entry) ?? this.duplicate(entry);
-        if (fault)
-          return this.timeline.check(false, `message ${entry.id} of ${queue} ${fault}${this.story(entry)}`);
+        if (fault && !faults.has(fault))
+          faults.set(fault, `message ${entry.id} of ${queue} ${fault}${this.story(entry)}`);
       }
     }
+    this.timeline.check(faults.size === 0, [...faults.values()].join(this.timeline.recording ? "\n" : "; "));
   }
 
   private removalsBehind({ queue, sentAtMs }: Event) {
@@ -224,16 +227,27 @@ export class Custody implements Witness {
   private loss(queue: string, entry: Entry) {
     const { timeline, counts } = this;
     const { publish, deliveries, id } = entry;
-    const destroyed = entry
-      .all("purged", "deleted")
-      .map((event) => ({ event, by: this.removalsBehind(event) }));
+    const isTaken = deliveries.some(
+      ({ reader, answer }) => reader.noAck || (answer && answer.how !== "requeue"),
+    );
+    // A proxy purges what it has parked by acking it.
+    const dropped = isTaken
+      ? []
+      : entry.all("acked").filter((event) => this.removalsBehind(event).length > 0);
+    const destroyed = [...entry.all("purged", "deleted"), ...dropped].map((event) => ({
+      event,
+      by: this.removalsBehind(event),
+    }));
     if (destroyed.some(({ by }) => by.length > 0 && by.every(({ outcome }) => outcome === "refused")))
       return "was destroyed by a purge or delete that was refused";
     if (publish.confirmedMs === Infinity) return undefined;
     counts.accounted++;
-    if (deliveries.some(({ reader, answer }) => reader.noAck || (answer && answer.how !== "requeue")))
-      return undefined;
-    if (destroyed.some(({ event, by }) => by.some(({ endedMs }) => event.atMs <= endedMs)))
+    if (isTaken) return undefined;
+    if (
+      destroyed.some(({ event, by }) =>
+        by.some(({ endedMs }) => event.what === "acked" || event.atMs <= endedMs),
+      )
+    )
       return void counts.purged++;
     const isWanted = ({ sentAtMs }: Event) =>
       this.readers.some(
@@ -253,8 +267,16 @@ export class Custody implements Witness {
       );
     if (late.some(({ outcome }) => outcome === "cut off"))
       return void timeline.excuse("lost: a purge or delete was on its way when its client was cut off");
-    if (late.length > 0) return "was destroyed by a purge or delete that landed after its answer";
-    if (destroyed.length > 0) return "was destroyed while no client waited for that";
+    if (destroyed.length > 0) {
+      const { event } = destroyed[0];
+      const asked = this.removals.get(event.queue)!.findLast(({ beganMs }) => beganMs <= event.atMs);
+      const arrival = entry.all("published", "dead-lettered").findLast(({ atMs }) => atMs <= event.atMs)!;
+      const newer =
+        arrival.atMs > (asked?.endedMs ?? Infinity)
+          ? `, though it was ${arrival.what} after the last answer`
+          : "";
+      return `was destroyed ${late.length > 0 ? "by a purge or delete that landed late" : "while no client waited for that"}${newer}`;
+    }
     return entry.all("over its delivery limit").length > 0 ? "had its deliveries used up" : "is lost";
   }
 
@@ -270,7 +292,7 @@ export class Custody implements Witness {
       return void timeline.excuse("not purged: it was being carried at a fault");
     if (!reach.wereTogether(publish.proxy, removal.proxy, publish.beganMs, removal.endedMs))
       return void timeline.excuse("not purged: it was published through a proxy that was apart");
-    return `was purged or deleted at ${removal.endedMs.toFixed(1)}, and delivered`;
+    return "was purged or deleted, and delivered";
   }
 
   private duplicate(entry: Entry) {

@@ -16,6 +16,11 @@ export async function runSession(channel: ByteChannel, work: (channel: ByteChann
   }
 }
 
+/** Whether the error that a purge or delete got says that nothing was done. */
+export function outcomeOfError(text: string) {
+  return /midway|may have been/.test(text) ? "failed" : "refused";
+}
+
 /** Purges or deletes, and tells `ended` how that went. It throws only if the connection has gone. */
 export async function remove(
   channel: ByteChannel,
@@ -26,7 +31,10 @@ export async function remove(
     await channel.call(method, `${method.name}-ok`);
   } catch (error) {
     const { replyCode, message } = error as AmqpError;
-    ended(replyCode === undefined ? "cut off" : replyCode === 406 ? "refused" : "failed", message);
+    ended(
+      replyCode === undefined ? "cut off" : replyCode === 406 ? outcomeOfError(message) : "failed",
+      message,
+    );
     if (!(error instanceof ChannelClosed)) throw error;
     return channel.openChannel();
   }

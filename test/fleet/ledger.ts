@@ -19,6 +19,10 @@ export class Ledger {
   longestGapMs = 0;
   /** Told of each delivery, and of the address that it came through. */
   onDelivery: ((id: number, message: ConsumeMessage, url: string) => void) | undefined;
+  /** Told of each confirm, and of when its message was sent. */
+  onConfirm: ((id: number, routingKey: string, sentAtMs: number) => void) | undefined;
+  /** Messages that may be lost or repeated. They are counted apart, by `exceptions`. */
+  readonly excused = new Set<number>();
   #sent = 0;
   #publishing = true;
   #closing = false;
@@ -49,6 +53,7 @@ export class Ledger {
     this.#publishers.push(publisher);
     const send = () => {
       const id = this.#sent++;
+      const sentAtMs = performance.now();
       const body = Buffer.alloc(64);
       body.writeUInt32BE(id);
       if (publisher.unconfirmed++ === 0) waitingSince = performance.now();
@@ -61,6 +66,7 @@ export class Ledger {
         this.#isConfirmed[id] = 1;
         this.confirmed++;
         publisher.confirmed++;
+        this.onConfirm?.(id, routingKey, sentAtMs);
       });
     };
     const timer = setInterval(() => {
@@ -71,10 +77,11 @@ export class Ledger {
     this.#timers.push(timer);
   }
 
-  async consume(url: string, queue: string) {
+  /** Keeps each message unacked for `holdMs`. */
+  async consume(url: string, queue: string, holdMs = 0) {
     const channel = await this.channel(url);
-    await channel.prefetch(200);
-    await this.#receive(channel, queue, url);
+    await channel.prefetch(200 + holdMs / TICK_MS);
+    await this.#receive(channel, queue, url, holdMs);
   }
 
   /** Consumes from an exclusive queue bound to the exchange. */
@@ -107,6 +114,10 @@ export class Ledger {
     return { publishers: this.#publishers, undelivered: this.#count().lost };
   }
 
+  get exceptions() {
+    return this.#count(true);
+  }
+
   /** Stops publishing, waits for what is owed, and closes the clients. */
   async finish() {
     this.#publishing = false;
@@ -124,13 +135,17 @@ export class Ledger {
     await Promise.allSettled(this.#connections.splice(0).map((connection) => connection.close()));
   }
 
-  async #receive(channel: Awaited<ReturnType<Ledger["channel"]>>, queue: string, url: string) {
+  async #receive(channel: Awaited<ReturnType<Ledger["channel"]>>, queue: string, url: string, holdMs = 0) {
+    let isOpen = true;
+    channel.on("close", () => (isOpen = false));
     await channel.consume(queue, (message) => {
       if (!message) return this.#error(`the consumer of ${queue} was cancelled`);
       const id = message.content.readUInt32BE();
       this.#deliveries[id] = Math.min(255, this.#deliveries[id] + 1);
       this.onDelivery?.(id, message, url);
-      if (!this.#closing) channel.ack(message);
+      const ack = () => this.#closing || !isOpen || channel.ack(message);
+      if (holdMs > 0) setTimeout(ack, holdMs);
+      else ack();
     });
   }
 
@@ -139,9 +154,10 @@ export class Ledger {
     if (!condition()) throw new Error(`not true that ${what}: ${this.errors.slice(0, 3).join("; ")}`);
   }
 
-  #count() {
+  #count(ofExcused = false) {
     let [lost, duplicated] = [0, 0];
     for (let id = 0; id < this.#sent; id++) {
+      if (this.#deliveries[id] === 1 || this.excused.has(id) !== ofExcused) continue;
       if (this.#isConfirmed[id] && this.#deliveries[id] === 0) lost++;
       duplicated += Math.max(0, this.#deliveries[id] - 1);
     }
