@@ -1,12 +1,10 @@
 import { expect, test } from "vitest";
 import { simulateHandovers } from "./handovers.ts";
+import { Tally } from "./tally.ts";
 
 test("16 seeds of drains, new nodes and balancing keep order, and lose nothing to faults in mid-move", async () => {
-  const totals: Record<string, number> = {};
-  for (let seed = 0; seed < 16; seed++) {
-    for (const [key, count] of Object.entries(await simulateHandovers(seed, 60)))
-      totals[key] = (totals[key] ?? 0) + count;
-  }
+  const tally = new Tally();
+  for (let seed = 0; seed < 16; seed++) tally.add(await simulateHandovers(seed, 60));
   for (const key of [
     "handovers",
     "carries",
@@ -14,7 +12,14 @@ test("16 seeds of drains, new nodes and balancing keep order, and lose nothing t
     "merged",
     "converted",
     "faultsInMidMove",
-    "purgesInMidCarry",
+    "deadLettered",
   ])
-    expect(totals[key], key).toBeGreaterThan(0);
+    expect(tally.totals[key], key).toBeGreaterThan(0);
 });
+
+test.each([[700236, "three proxies found a fleet at once, as a lone node gets a second"]])(
+  "seed %i keeps every promise: %s",
+  async (seed) => {
+    expect((await simulateHandovers(seed, 60)).counts.messages).toBeGreaterThan(0);
+  },
+);

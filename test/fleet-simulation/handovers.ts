@@ -87,13 +87,17 @@ class Story {
       const autoDelete = !this.faulty && consumer === "slow" && random.chance(0.3);
       return new Line(`q${index}`, !this.balancing && random.chance(0.4), consumer, autoDelete);
     });
-    this.vary(new Random(seed + 1e6));
+    this.vary(new Random(seed + 6e6));
     const shown = ["name", "vhost", "kind", "keyed", "consumer", "autoDelete", "large", "poisoned"];
     timeline.note(this.lines.map((line) => JSON.stringify(line, shown)).join("\n"));
   }
 
   /** It has dice of its own, so that a new variation leaves the seeds without it as they were. */
   private vary(random: Random) {
+    if (random.chance(0.25) && !this.balancing) {
+      this.lines[0] = Object.assign(new Line("q0", false, "none", false), { large: 2 + random.below(4) });
+      for (const broker of this.brokers.slice(1)) broker.maxBodyBytes = SMALL_BYTES;
+    }
     const [first, second, third] = this.lines;
     if (random.chance(0.3) && !second.autoDelete) second.kind = "delayed";
     if (this.balancing) return;
@@ -101,10 +105,6 @@ class Story {
     if (random.chance(0.4) && !first.autoDelete) {
       first.kind = "limited";
       if (first.consumer !== "none") first.poisoned = random.below(30);
-    }
-    if (random.chance(0.7) && first.consumer === "none" && !first.keyed) {
-      first.large = 2 + random.below(4);
-      for (const broker of this.brokers.slice(1)) broker.maxBodyBytes = SMALL_BYTES;
     }
   }
 

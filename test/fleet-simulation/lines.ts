@@ -309,7 +309,8 @@ export class Traffic {
     const { beganMs } = late.publish;
     if (line.requeued.has(body))
       timeline.excuse("out of order: it crossed its consumer's cancel on a quorum queue");
-    else if (from !== other) timeline.excuse("out of order: it was dead-lettered on the old node");
+    else if (from && (from !== other || late.all("carried").length > 0))
+      timeline.excuse("out of order: one of the two was dead-lettered on a node that its queue had left");
     else if (custody.reach.wasNodeTroubled(beganMs))
       timeline.excuse("out of order: it was under way at a node's fault");
     else if (!custody.reach.wasTroubled(beganMs))

@@ -145,9 +145,8 @@ export class Proxy {
       if (edit.refusal) return { outcome, why: edit.refusal };
       outcome = "failed";
       const text = await edit.management.call(method as "PUT", path, { body });
-      if (text === undefined) return { outcome: "refused", why: "404" };
-      await edit.finish(true);
-      return { outcome: "done" };
+      await edit.finish(text !== undefined);
+      return text === undefined ? { outcome, why: "404" } : { outcome: "done" };
     } catch (error) {
       this.timeline.check(error instanceof UserError, (error as Error).stack!);
       return { outcome, why: (error as Error).message };

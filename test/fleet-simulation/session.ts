@@ -18,7 +18,7 @@ export async function runSession(channel: ByteChannel, work: (channel: ByteChann
 
 /** Whether the error that a purge or delete got says that nothing was done. */
 export function outcomeOfError(text: string) {
-  return /midway|may have been/.test(text) ? "failed" : "refused";
+  return text.includes("may be only partly") ? "failed" : "refused";
 }
 
 /** Purges or deletes, and tells `ended` how that went. It throws only if the connection has gone. */
