@@ -61,7 +61,7 @@ export class Changes {
       await changer.channel.assertQueue(doomed);
       await publish(other.channel, "", doomed, "new");
       const { status, text } = await write("DELETE", `/users/${user}`);
-      if (status !== 204 && !text.includes("removal of access"))
+      if (status !== 204 && !text.includes("of access is on only"))
         throw new Error(`deleting ${user}: ${status} ${text}`);
       this.unpromised += Number(status !== 204);
     };

@@ -39,7 +39,7 @@ export function explainDuplicates(ledger: Ledger, proxies: Warren[]) {
     const [slot, prefix] = [id % REMEMBERED_DELIVERIES, `${id} of ${fields.routingKey}`];
     const [before, now] = [deliveries[slot], `${prefix} at ${time()} through proxy ${proxy}, ${mark}`];
     deliveries[slot] = now;
-    if (!before?.startsWith(prefix) || ++explained > EXPLAINED_DUPLICATES) return;
+    if (!before?.startsWith(prefix) || ledger.excused.has(id) || ++explained > EXPLAINED_DUPLICATES) return;
     note(`duplicate: ${before}; and ${now}`);
     proxies.forEach(({ logs }, index) => {
       printLog(index, logs.slice(printed[index]).slice(-LOG_LINES / 4));

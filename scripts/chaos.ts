@@ -90,17 +90,24 @@ async function churn(ledger: Ledger, url: string, signal: AbortSignal) {
   }
 }
 
-/** Returns what to call as a broker is killed, which excuses the messages that were then falling due. */
+/** Returns what to call as a fault strikes, which excuses the delayed messages that it can have met. */
 function watchDelays(ledger: Ledger) {
-  const due: { id: number; fromMs: number; toMs: number }[] = [];
+  const sent: { id: number; sentAtMs: number; confirmedAtMs: number }[] = [];
+  let struck = { atMs: -Infinity, isNoticed: true };
   ledger.onConfirm = (id, routingKey, sentAtMs) => {
-    if (routingKey === "delay")
-      due.push({ id, fromMs: sentAtMs + DELAY_MS, toMs: performance.now() + DELAY_MS });
+    if (routingKey !== "delay") return;
+    sent.push({ id, sentAtMs, confirmedAtMs: performance.now() });
+    // Publishes go to the failed node until the first confirm for one that was sent after the fault.
+    if (sentAtMs >= struck.atMs && !struck.isNoticed) struck = { atMs: performance.now(), isNoticed: true };
+    if (sentAtMs < struck.atMs) ledger.excused.set(id, "replayed");
   };
-  return () => {
-    const nowMs = performance.now();
-    for (const { id, fromMs, toMs } of due.splice(0))
-      if (fromMs <= nowMs && toMs >= nowMs - DEAD_LETTERING_MS) ledger.excused.add(id);
+  return (isKill: boolean) => {
+    const atMs = performance.now();
+    struck = { atMs, isNoticed: false };
+    for (const { id, sentAtMs, confirmedAtMs } of sent.splice(0)) {
+      const isDue = sentAtMs + DELAY_MS <= atMs && confirmedAtMs + DELAY_MS >= atMs - DEAD_LETTERING_MS;
+      if (isKill && isDue) ledger.excused.set(id, "dead-lettering");
+    }
   };
 }
 
@@ -109,7 +116,7 @@ async function run() {
   const config = { health: {}, spread: [{ routingKey: "spread*", by: "message" }] };
   const proxies = [await startBehindRelays(nodes, config), await startBehindRelays(nodes, config)];
   const ledger = new Ledger();
-  const killed = watchDelays(ledger);
+  const strikes = watchDelays(ledger);
   explainDuplicates(ledger, proxies);
   await startTraffic(ledger, proxies);
   const sides = await Promise.all(
@@ -140,9 +147,10 @@ async function run() {
       const endDrain =
         done % DRAIN_EVERY === 2 && (await drains.begin(changer.proxy, changer.channel, formerHome));
       ledger.longestGapMs = 0;
-      if (kind === "kill") await node.kill().then(killed);
+      if (kind === "kill") await node.kill();
       else if (kind === "freeze") node.freeze();
       for (const { proxy } of cutOff) proxy.to[node.name].cut();
+      strikes(kind === "kill");
       // Mostly the changes begin before any proxy has noticed.
       if (done % 7 >= 4) await changer.proxy.untilState(node.name, "down");
       await round.make();
@@ -174,9 +182,9 @@ async function run() {
   churning.abort();
   await churned;
   const { duplicated, errors, ...counted } = await ledger.finish();
-  const lost = counted.lost + changes.lost + drains.lost;
+  const [due, replayed] = [ledger.exceptions("dead-lettering"), ledger.exceptions("replayed")];
+  const lost = counted.lost + replayed.lost + changes.lost + drains.lost;
   const { removals } = changes;
-  const { exceptions } = ledger;
 
   const end = memory.at(-1)?.minute ?? 0;
   const levelFrom = (from: number, index: number) =>
@@ -208,7 +216,10 @@ async function run() {
     `exception      ${drains.repeated} repeated that were being carried at a fault (${drains.count} drains)`,
   );
   console.log(
-    `exception      ${exceptions.duplicated} repeated and ${exceptions.lost} gone that a killed broker was dead-lettering`,
+    `exception      ${due.duplicated} repeated and ${due.lost} gone that a killed broker was dead-lettering`,
+  );
+  console.log(
+    `exception      ${replayed.duplicated} repeated that were replayed into a delay queue, and dead-lettered on both nodes`,
   );
   console.log(`client errors  ${errors.length}`);
   for (const [kind, gaps] of Object.entries(gapsMs))

@@ -21,8 +21,8 @@ export class Ledger {
   onDelivery: ((id: number, message: ConsumeMessage, url: string) => void) | undefined;
   /** Told of each confirm, and of when its message was sent. */
   onConfirm: ((id: number, routingKey: string, sentAtMs: number) => void) | undefined;
-  /** Messages that may be lost or repeated. They are counted apart, by `exceptions`. */
-  readonly excused = new Set<number>();
+  /** Messages that may be lost or repeated. They are counted apart, by their cause. */
+  readonly excused = new Map<number, string>();
   #sent = 0;
   #publishing = true;
   #closing = false;
@@ -114,8 +114,8 @@ export class Ledger {
     return { publishers: this.#publishers, undelivered: this.#count().lost };
   }
 
-  get exceptions() {
-    return this.#count(true);
+  exceptions(cause: string) {
+    return this.#count(cause);
   }
 
   /** Stops publishing, waits for what is owed, and closes the clients. */
@@ -154,10 +154,10 @@ export class Ledger {
     if (!condition()) throw new Error(`not true that ${what}: ${this.errors.slice(0, 3).join("; ")}`);
   }
 
-  #count(ofExcused = false) {
+  #count(cause?: string) {
     let [lost, duplicated] = [0, 0];
     for (let id = 0; id < this.#sent; id++) {
-      if (this.#deliveries[id] === 1 || this.excused.has(id) !== ofExcused) continue;
+      if (this.#deliveries[id] === 1 || this.excused.get(id) !== cause) continue;
       if (this.#isConfirmed[id] && this.#deliveries[id] === 0) lost++;
       duplicated += Math.max(0, this.#deliveries[id] - 1);
     }
