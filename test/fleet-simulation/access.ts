@@ -51,10 +51,7 @@ export class Access {
       timeline.note(`${what}: ${outcome} ${why}`);
       if (why === "404") return;
       if (outcome === "done") return this.promised({ ...ledger.standing(proxy, beganMs, isOn), user, isOn });
-      timeline.check(
-        ledger.reach.wasTroubled(beganMs) || ledger.reach.hasLostAnyDisk,
-        `${what} in a whole fleet, and gets: ${why}`,
-      );
+      timeline.check(ledger.reach.mayRefuse(proxy, beganMs), `${what} in a whole fleet, and gets: ${why}`);
       this.counts.repeated++;
       await timeline.sleep(timeline.random.below(500));
     }

@@ -153,7 +153,7 @@ export class Custody implements Witness {
       this.counts.refused += Number(outcome === "refused");
       if (outcome === "done") return this.doom(queue, removal);
       timeline.check(
-        this.reach.wasTroubled(removal.beganMs) || this.reach.hasLostAnyDisk,
+        this.reach.mayRefuse(proxy, removal.beganMs),
         `a purge or delete of ${queue} was ${outcome}, though every proxy had every node: ${why}`,
       );
     };

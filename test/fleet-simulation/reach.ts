@@ -76,6 +76,12 @@ export class Reach {
     );
   }
 
+  /** Whether a request that began then may get an error. A node that has lost its disk is away until it is let in. */
+  mayRefuse({ fleet }: Proxy, beganMs: number) {
+    const isOut = () => fleet.nodes().some(({ state }) => state === "syncing");
+    return this.wasTroubled(beganMs) || (this.hasLostAnyDisk && isOut());
+  }
+
   /** Whether it was dead or stalled in that time, or had just been. */
   wasStopped(proxy: Proxy, fromMs: number, toMs?: number) {
     return this.during(fromMs - RECOVERY_MS, toMs).some(({ running }) => !running.includes(proxy));
