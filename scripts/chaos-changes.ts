@@ -28,7 +28,7 @@ export class Changes {
 
   constructor(private readonly nodes: readonly Rabbit[]) {}
 
-  /** One proxy makes the changes, and the other publishes. Returns the two later steps. */
+  /** One proxy makes the changes, and the other publishes. Returns the later steps. */
   async prepare(round: number, changer: Side, other: Side) {
     const [fresh, doomed, user] = [`fresh.${round}`, `doomed.${round}`, `user${round}`];
     const write = async (method: string, path: string, body?: object) => {
@@ -65,9 +65,11 @@ export class Changes {
         throw new Error(`deleting ${user}: ${status} ${text}`);
       this.unpromised += Number(status !== 204);
     };
-    const check = async () => {
+    const release = async () => {
       await holding.close();
       await holder.close();
+    };
+    const check = async () => {
       for (const queue of [fresh, doomed]) {
         const bodies = [...new Set(await takeAll(other.channel, queue))];
         const count = (prefix: string) => bodies.filter((body) => body.startsWith(prefix)).length;
@@ -82,7 +84,7 @@ export class Changes {
       await countLogins();
       for (const node of this.nodes) this.broughtBack += Number((await names(node, "/users")).includes(user));
     };
-    return { make, check };
+    return { make, release, check };
   }
 }
 

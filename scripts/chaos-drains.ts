@@ -34,7 +34,9 @@ export class Drains {
     this.count++;
 
     return async () => {
-      await proxy.untilState(node, "drained");
+      await proxy.untilState(node, "drained").catch(async (cause) => {
+        throw new Error(`the drain does not end: ${JSON.stringify(await proxy.nodes())}`, { cause });
+      });
       const bodies = await takeAll(channel, QUEUE);
       const distinct = new Set(bodies).size;
       this.lost += BACKLOG - distinct;

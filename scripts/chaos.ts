@@ -161,6 +161,7 @@ async function run() {
       if (kind === "kill") await node.start();
       else if (kind === "freeze") node.thaw();
       for (const { proxy } of cutOff) proxy.to[node.name].heal();
+      await round.release();
       if (endDrain) await endDrain();
       await allUp(...proxies);
       await round.check();
