@@ -18,9 +18,10 @@ data:
       # Each broker by its own name, not the cluster's Service, so that Warren sees which one fails.
       - name: main
         url:
-          - amqp://${RABBITMQ_USERNAME}:${RABBITMQ_PASSWORD}@rabbitmq-server-0.rabbitmq-nodes
-          - amqp://${RABBITMQ_USERNAME}:${RABBITMQ_PASSWORD}@rabbitmq-server-1.rabbitmq-nodes
-          - amqp://${RABBITMQ_USERNAME}:${RABBITMQ_PASSWORD}@rabbitmq-server-2.rabbitmq-nodes
+          - amqp://${RABBITMQ_USERNAME}@rabbitmq-server-0.rabbitmq-nodes
+          - amqp://${RABBITMQ_USERNAME}@rabbitmq-server-1.rabbitmq-nodes
+          - amqp://${RABBITMQ_USERNAME}@rabbitmq-server-2.rabbitmq-nodes
+        passwordFile: rabbitmq/password
     limits:
       processBytes: 256M
     shutdownTimeout: 20s

@@ -42,9 +42,6 @@ spec:
             - name: RABBITMQ_USERNAME
               valueFrom:
                 secretKeyRef: { name: rabbitmq-default-user, key: username }
-            - name: RABBITMQ_PASSWORD
-              valueFrom:
-                secretKeyRef: { name: rabbitmq-default-user, key: password }
             - name: WARREN_ADMIN_TOKEN
               valueFrom:
                 secretKeyRef: { name: warren-admin, key: token }
@@ -88,6 +85,11 @@ spec:
                     - { key: tls.crt, path: tls/tls.crt }
                     - { key: tls.key, path: tls/tls.key }
                     - { key: ca.crt, path: tls/ca.crt }
+              # As a file, so that a new password needs no restart.
+              - secret:
+                  name: rabbitmq-default-user
+                  items:
+                    - { key: password, path: rabbitmq/password }
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,12 +1,13 @@
 /** Reads a config. Errors name keys and positions and never quote a value, since it may be a secret. */
 
 import { readFile } from "node:fs/promises";
-import { dirname } from "node:path";
+import { dirname, resolve } from "node:path";
 import { parseDocument } from "yaml";
 import type { z } from "zod";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
 import { encodingOf } from "../support/text.ts";
 import { type Environment, type Path, substitute } from "./environment.ts";
+import { withPasswords } from "./passwords.ts";
 import { type Config, configSchema, OPTIONAL_SECTIONS } from "./schema.ts";
 import { resolveTlsPaths } from "./tls.ts";
 
@@ -31,7 +32,7 @@ const YAML_PROBLEMS: Readonly<Record<string, string>> = {
 const YAML_ADVICE = "check the indentation, and quote any value that has * ! : # or ${VAR} in it";
 
 export async function loadConfig(file: string, env: Environment = process.env): Promise<Config> {
-  return parseConfigFile(file, await readConfigFile(file), env);
+  return withPasswords(parseConfigFile(file, await readConfigFile(file), env));
 }
 
 export async function readConfigFile(file: string): Promise<string> {
@@ -44,7 +45,11 @@ export async function readConfigFile(file: string): Promise<string> {
 
 export function parseConfigFile(file: string, text: string, env: Environment = process.env): Config {
   try {
-    return resolveTlsPaths(parseConfig(parseYaml(text), env), dirname(file));
+    const config = resolveTlsPaths(parseConfig(parseYaml(text), env), dirname(file));
+    const nodes = config.nodes.map((node) =>
+      node.passwordFile ? { ...node, passwordFile: resolve(dirname(file), node.passwordFile) } : node,
+    );
+    return { ...config, nodes };
   } catch (error) {
     throw new UserError(`${file}: ${messageOf(error)}`);
   }

@@ -25,6 +25,7 @@ export interface NodeConfig {
   readonly addresses: readonly NodeAddress[];
   readonly username: string;
   readonly password: string;
+  readonly passwordFile?: string;
   readonly vhost: string;
   /** Base URLs, with no trailing slash. */
   readonly management: readonly string[];
@@ -43,6 +44,11 @@ const node = section({
     /^\w[\w.@-]{0,63}$/.test(text) ? text : undefined,
   ).describe("The node's name in logs, metrics and commands."),
   url: nodeUrls.describe("The broker, or each broker of a cluster. Its login only probes, syncs and drains."),
+  passwordFile: z
+    .string("a path")
+    .min(1, "a path")
+    .optional()
+    .describe("Holds the password of the user in url. It is read again when it changes."),
   management: managementUrls
     .optional()
     .describe("The management API. By default the same host: port 15672, or HTTPS on 15671 for amqps."),
@@ -50,7 +56,7 @@ const node = section({
     .boolean("true or false")
     .optional()
     .describe("Tells the node each client's address. The node needs proxy_protocol = true."),
-}).transform(({ name, url: urls, management, proxyProtocol }, context): NodeConfig => {
+}).transform(({ name, url: urls, passwordFile, management, proxyProtocol }, context): NodeConfig => {
   const login = urls.find((url) => url.login)?.login ?? { username: "guest", password: "guest" };
   const vhost = urls.find((url) => url.vhost)?.vhost ?? "/";
   const agree = urls.every(
@@ -59,6 +65,13 @@ const node = section({
   if (!agree) {
     context.addIssue({ code: "custom", path: ["url"], message: "URLs that share one login and vhost" });
   }
+  if (passwordFile !== undefined && urls.some((url) => url.login?.password)) {
+    context.addIssue({
+      code: "custom",
+      path: ["url"],
+      message: "a user and no password, as in amqp://USER@HOST, beside passwordFile",
+    });
+  }
   const addresses = urls.map((url) => url.address);
   return {
     name,
@@ -66,6 +79,7 @@ const node = section({
     ...login,
     vhost,
     management: management ?? addresses.map(defaultManagement),
+    ...(passwordFile !== undefined && { passwordFile }),
     ...(proxyProtocol && { proxyProtocol }),
   };
 });

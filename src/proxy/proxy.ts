@@ -1,7 +1,10 @@
+import { setTimeout as sleep } from "node:timers/promises";
 import type { Config } from "../config/config.ts";
+import { withPasswords } from "../config/passwords.ts";
 import type { Hub } from "../core/hub.ts";
 import type { Fleet } from "../fleet/fleet.ts";
 import type { Address } from "../support/address.ts";
+import { messageOf } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
 import type { Duplicates } from "./duplicates.ts";
 import { Driver, settingsOf } from "./driver.ts";
@@ -12,6 +15,9 @@ import { type CertificateStatus, ProxyTls } from "./tls.ts";
 
 /** The end of `shutdownTimeout`, kept for leaving the nodes and writing the last log lines. */
 const EXIT_MS = 1000;
+const PASSWORDS_EVERY_MS = 1000;
+/** A new password may reach its file before it reaches the broker, whose log each refusal adds to. */
+const PASSWORDS_RETRY_MS = 3000;
 
 export interface RunningProxy {
   /** The plain listener's, or the TLS listener's if that is the only one. */
@@ -41,7 +47,7 @@ export async function startProxy(
   log: Log,
   process: ProxyProcess = ONLY_PROCESS,
 ): Promise<RunningProxy> {
-  let config = initial;
+  let config = await withPasswords(initial);
   const tls = await ProxyTls.open(config, log);
   const driver = new Driver({ ...config, nodes: tls.nodesOf(config) }, log, realMachine(tls.dialer));
   const { hub, fleet } = driver;
@@ -51,6 +57,24 @@ export async function startProxy(
   server.on("error", (error) => log.error({ err: error }, "cannot accept a connection"));
   await tls.listen(hub, gate, process);
   await driver.start();
+
+  let lastChange: Promise<unknown> = Promise.resolve();
+  /** Changes take turns. Without `given`, it keeps the config in force and takes only new passwords. */
+  const change = (given?: Config): Promise<void> => {
+    const done = lastChange.then(async () => {
+      const next = await withPasswords(given ?? config);
+      if (next === config && !given) return;
+      await tls.reload(next, () => fleet.reconfigure(tls.nodesOf(next), next.health));
+      fleet.setBalance(next.balance);
+      hub.configure(settingsOf(next));
+      gate.configure(next);
+      config = next;
+      if (!given) log.info("a new password is in use");
+    });
+    lastChange = done.catch(() => {});
+    return done;
+  };
+  void followPasswords(hub, log, change);
 
   return {
     address: plainAddress ?? tls.address!,
@@ -64,13 +88,7 @@ export async function startProxy(
     process,
     config: () => config,
     ready: () => !hub.stopping && fleet.ready() && (plainAddress !== undefined || !tls.expired),
-    async reload(next) {
-      await tls.reload(next, () => fleet.reconfigure(tls.nodesOf(next), next.health));
-      fleet.setBalance(next.balance);
-      hub.configure(settingsOf(next));
-      gate.configure(next);
-      config = next;
-    },
+    reload: change,
     async shutdown() {
       server.close();
       tls.close();
@@ -78,4 +96,15 @@ export async function startProxy(
       await driver.stop(shutdownTimeoutMs - Math.min(EXIT_MS, shutdownTimeoutMs / 3));
     },
   };
+}
+
+/** By content, since a mounted Secret changes by a swap of links. */
+async function followPasswords(hub: Hub, log: Log, take: () => Promise<void>): Promise<void> {
+  for (let problem = ""; ;) {
+    await sleep(problem ? PASSWORDS_RETRY_MS : PASSWORDS_EVERY_MS, undefined, { ref: false });
+    if (hub.stopping) return;
+    const reason = await take().then(() => "", messageOf);
+    if (reason && reason !== problem) log.warn({ reason }, "a password file is not in use; trying again");
+    problem = reason;
+  }
 }

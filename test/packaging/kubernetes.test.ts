@@ -61,6 +61,8 @@ test("the manifests match the schemas of Kubernetes and cert-manager, which do r
 test("the manifests agree with each other and with their config", async () => {
   const file = join(tempDir(), "warren.yaml");
   writeFileSync(file, configText);
+  mkdirSync(join(dirname(file), "rabbitmq"));
+  writeFileSync(join(dirname(file), "rabbitmq/password"), "secret");
   const config = await loadConfig(
     file,
     Object.fromEntries(container.env.map(({ name }: any) => [name, name])),
@@ -96,7 +98,7 @@ test("a proxy with the pod's config, files and variables passes its probes, and 
     "ca.crt": ca.pem,
   };
   const dir = tempDir();
-  for (const item of secret.items) {
+  for (const item of pod.volumes[0].projected.sources.flatMap((source: any) => source.secret?.items ?? [])) {
     mkdirSync(dirname(join(dir, item.path)), { recursive: true });
     writeFileSync(join(dir, item.path), secrets[item.key]);
   }
@@ -105,7 +107,7 @@ test("a proxy with the pod's config, files and variables passes its probes, and 
   const admin = await reservePort();
   const config = parse(configText);
   const url = config.nodes[0].url[0].replace(/@.*/, `@127.0.0.1:${node.port}`);
-  const nodes = [{ name: "main", url, management: node.managementUrl }];
+  const nodes = [{ ...config.nodes[0], url, management: node.managementUrl }];
   const file = join(dir, "warren.yaml");
   writeFileSync(
     file,

@@ -1,15 +1,22 @@
 import type { Journal } from "../journal.ts";
 import type { Probe } from "./probe.ts";
 
-/** Tells the journal what happens within clusters, which leaves their nodes' states as they are. */
+/** Tells the journal what befalls single brokers and the proxy's own login, which leaves their nodes' states as they are. */
 export class BrokerNews {
-  readonly #told = new WeakMap<Probe, { balanced: boolean; readonly left: Set<string> }>();
+  readonly #told = new WeakMap<
+    Probe,
+    { balanced: boolean; refusal?: string | undefined; readonly left: Set<string> }
+  >();
 
   report(journal: Journal, node: string, probe: Probe): void {
     const { cluster } = probe;
-    if (!cluster) return;
     const told = this.#told.get(probe) ?? { balanced: false, left: new Set<string>() };
     this.#told.set(probe, told);
+    const refusal = probe.alive ? probe.refusal : told.refusal;
+    if (refusal !== told.refusal && refusal) journal.note("warn", node, `node ${node} ${refusal}`);
+    else if (refusal !== told.refusal) journal.note("info", node, `node ${node} lets Warren in again`);
+    told.refusal = refusal;
+    if (!cluster) return;
     const balanced = cluster.silenceMs !== undefined;
     if (balanced && !told.balanced)
       journal.note("info", node, `node ${node} is a cluster behind one address`);

@@ -2,7 +2,7 @@ import { findField, stringOf } from "../../amqp/tables.ts";
 import type { NodeAddress, NodeConfig } from "../../config/config.ts";
 import { formatAddress } from "../../support/address.ts";
 import type { Clock, FleetHost } from "../host.ts";
-import { type AmqpError, ByteChannel, LoginRefused } from "./byte-channel.ts";
+import { type AmqpError, ByteChannel, LoginRefused, withChannel } from "./byte-channel.ts";
 
 const TICK_MS = 100;
 /** A longer tick means that the proxy was stalled, which says nothing about the broker. */
@@ -13,6 +13,8 @@ const REDIAL_MS = 250;
 const REDIAL_REFUSED_MS = 2000;
 /** No broker dies and boots this fast, so one that answers again within it is the same process. */
 const SHORTEST_RESTART_MS = 1500;
+/** A connection outlives its password, so the login is tried afresh this often. */
+const LOGIN_EVERY_MS = 60_000;
 const MAX_QUICK_LOSSES = 3;
 const GOODBYE_MS = 250;
 const ROUND_TRIPS_KEPT = 4;
@@ -39,8 +41,10 @@ export class BrokerProbe {
   reason = "not probed yet";
   /** Rises whenever the broker may be another process than the one that answered before. */
   incarnation = 0;
-  /** The broker runs, and turned the login down. */
-  refused = false;
+  /** Why the broker, which runs, turned the last login down. */
+  refusal: string | undefined;
+  /** Such a broker counts as alive, since clients have logins of their own. */
+  needsNoLogin = false;
   /** It failed by not answering, and not by refusing or closing connections. */
   silent = false;
   /** The address may lead to any of several brokers, so one's failure is not the address's. */
@@ -62,6 +66,7 @@ export class BrokerProbe {
   #tickedAt: number;
   #answeredAt = 0;
   #dialAt = 0;
+  #loginAt = 0;
   /** Connections that broke before their first ping, in a row. Bounds the immediate redials. */
   #quickLosses = 0;
 
@@ -88,11 +93,27 @@ export class BrokerProbe {
    * the time allowed. Nodes that fail together then do not hand the home along and leave each other stale.
    */
   get responsive(): boolean {
-    return this.#session?.open === true && this.#session.silentMs < this.#downAfterMs() / 2;
+    const hasAnswered = this.#session?.open === true || (this.alive === true && this.refusal !== undefined);
+    return hasAnswered && (this.#session?.silentMs ?? 0) < this.#downAfterMs() / 2;
   }
 
   probeNow(): void {
     if (this.#session) this.#ping(this.#session);
+  }
+
+  /** Finds out whether a new connection would be let in. */
+  async tryLogin(): Promise<void> {
+    const session = this.#session;
+    if (!session?.open) return void (this.#dialAt = 0);
+    const node = this.#node();
+    this.#loginAt = this.#clock.nowMs() + LOGIN_EVERY_MS;
+    const endpoint = { host: this.#host, node, address: this.address };
+    const refusal = await withChannel(endpoint, { purpose: "login probe" }, async () => undefined).catch(
+      (error: unknown) => (error instanceof LoginRefused ? error.message : this.refusal),
+    );
+    if (session !== this.#session || node !== this.#node() || refusal === this.refusal) return;
+    this.refusal = refusal;
+    this.#changed();
   }
 
   async stop(): Promise<void> {
@@ -113,6 +134,7 @@ export class BrokerProbe {
       if (now >= this.#dialAt) this.#dial();
       return;
     }
+    if (session.open && now >= this.#loginAt) void this.tryLogin();
     session.silentMs += Math.min(elapsedMs, LONGEST_TICK_MS);
     if (session.silentMs < this.#downAfterMs()) {
       const spareDueMs = (this.#downAfterMs() * (2 + this.#spares.size)) / 8;
@@ -171,12 +193,18 @@ export class BrokerProbe {
     session.open = true;
     const version = findField(session.channel.serverProperties, "version");
     this.version = version ? stringOf(version) : "";
+    this.#loginAt = this.#clock.nowMs() + LOGIN_EVERY_MS;
+    this.#answered(undefined);
+  }
+
+  #answered(refusal: string | undefined): void {
     const now = this.#clock.nowMs();
-    const same = this.alive === true && (this.balanced || now - this.#answeredAt < SHORTEST_RESTART_MS);
+    const restartMs = SHORTEST_RESTART_MS + (this.refusal === undefined ? 0 : REDIAL_REFUSED_MS);
+    const same = this.alive === true && (this.balanced || now - this.#answeredAt < restartMs);
     this.#answeredAt = now;
     this.alive = true;
     this.silent = false;
-    this.refused = false;
+    this.refusal = refusal;
     this.reason = "";
     if (!same) this.incarnation++;
     this.#changed();
@@ -201,7 +229,10 @@ export class BrokerProbe {
   #lost(session: Session, error: AmqpError): void {
     if (session !== this.#session) return;
     const text = error.message;
-    if (this.balanced && this.alive && this.#clock.nowMs() - this.#answeredAt < this.#downAfterMs()) {
+    if (error instanceof LoginRefused && this.needsNoLogin) {
+      this.#hangUp(text, REDIAL_REFUSED_MS);
+      this.#answered(text);
+    } else if (this.balanced && this.alive && this.#clock.nowMs() - this.#answeredAt < this.#downAfterMs()) {
       // The next tick dials again, and the balancer may by then have another broker.
       this.#session = undefined;
       session.channel.destroy(text);
@@ -220,19 +251,23 @@ export class BrokerProbe {
       this.#dial();
       session.channel.destroy(text);
     } else if (error instanceof LoginRefused) {
-      this.#fail(text, REDIAL_REFUSED_MS, true);
+      this.#fail(text, REDIAL_REFUSED_MS, text);
     } else {
       this.#fail(`is unreachable (${text})`, REDIAL_MS);
     }
   }
 
-  #fail(why: string, redialMs: number, refused = false): void {
-    this.refused = refused;
+  #hangUp(why: string, redialMs: number): void {
     this.#dropSpares();
     const session = this.#session;
     this.#session = undefined;
     session?.channel.destroy(why);
     this.#dialAt = this.#clock.nowMs() + redialMs;
+  }
+
+  #fail(why: string, redialMs: number, refusal?: string): void {
+    this.refusal = refusal;
+    this.#hangUp(why, redialMs);
     const reason = `${formatAddress(this.address)} ${why}`;
     if (this.alive === false && this.reason === reason) return;
     this.alive = false;

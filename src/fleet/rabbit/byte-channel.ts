@@ -128,7 +128,7 @@ export class ByteChannel {
     const { method: tune } = await this.expect("connection.tune").catch(
       refused(
         403,
-        `refused the login of user "${node.username}": check the user and password in the node's url`,
+        `refused the login of user "${node.username}": check the user and password in the node's url${node.passwordFile ? " and passwordFile" : ""}`,
       ),
     );
     this.frameMax = Math.min(tune.frameMax || MAX_FRAME_BYTES, MAX_FRAME_BYTES);

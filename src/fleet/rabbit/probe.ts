@@ -25,6 +25,7 @@ export class Probe {
   readonly #changed: () => void;
   readonly #cluster: ClusterWatch;
   #stopped = false;
+  #isLone = false;
   #brokers: BrokerProbe[] = [];
   #current: { broker: BrokerProbe; incarnation: number } | undefined;
 
@@ -57,7 +58,22 @@ export class Probe {
   }
 
   get refused(): boolean {
-    return !this.alive && this.#brokers.some((broker) => broker.refused);
+    return !this.alive && this.refusal !== undefined;
+  }
+
+  /** Why a new connection under the proxy's own login would not be let in. */
+  get refusal(): string | undefined {
+    return this.#brokers.find((broker) => broker.refusal !== undefined)?.refusal;
+  }
+
+  /** The only node serves clients whether or not it lets the proxy in. */
+  set isLone(isLone: boolean) {
+    this.#isLone = isLone;
+    for (const broker of this.#brokers) broker.needsNoLogin = isLone;
+  }
+
+  tryLogin(): void {
+    for (const broker of this.#brokers) void broker.tryLogin();
   }
 
   get version(): string {
@@ -123,6 +139,7 @@ export class Probe {
     this.#brokers = node.addresses.map(
       (address) => old.find((broker) => keyOf(broker.address) === keyOf(address)) ?? this.#watch(address),
     );
+    this.isLone = this.#isLone;
     this.#choose();
     await Promise.all(old.filter((broker) => !this.#brokers.includes(broker)).map((broker) => broker.stop()));
   }
