@@ -45,7 +45,10 @@ export function linksOf(broker: Rabbit, prefix: string, count: number) {
 }
 
 /** HAProxy, which checks each broker by its AMQP greeting. Resolves to its URL. */
-export async function startBalancer(brokers: Rabbit[], serverOptions = "") {
+export async function startBalancer(
+  brokers: { name: string; port: number; options?: string }[],
+  serverOptions = "",
+) {
   const { path, env } = await obtainProgram("haproxy", ["haproxy"]);
   const [port, file] = [await reservePort(), join(tempDir(), "haproxy.cfg")];
   const lines = [
@@ -54,7 +57,7 @@ export async function startBalancer(brokers: Rabbit[], serverOptions = "") {
     `listen amqp\n  bind 127.0.0.1:${port}\n  balance leastconn\n  option tcp-check`,
     "  tcp-check send-binary 414d515000000901\n  tcp-check expect string RabbitMQ",
     `  default-server check ${serverOptions}`,
-    ...brokers.map(({ name, port: to }) => `  server ${name} 127.0.0.1:${to}`),
+    ...brokers.map(({ name, port: to, options = "" }) => `  server ${name} 127.0.0.1:${to} ${options}`),
   ];
   writeFileSync(file, `${lines.join("\n")}\n`);
   const child = new Child([path, "-db", "-f", file], { env: { ...process.env, ...env } });

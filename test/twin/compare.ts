@@ -1,0 +1,40 @@
+/** Says where a flow fared worse behind Warren than its twin did behind HAProxy. */
+
+import type { Flow } from "./flow.ts";
+
+/** Twins do not meet a fault in the very same instant. */
+const IN_FLIGHT_MS = 1000;
+
+/** `offeredAtMs` has the time of each message that should have arrived by now. */
+export function compare(ours: Flow, twin: Flow, offeredAtMs: number[], slackMs: number): string[] {
+  const findings: string[] = [];
+  const lostBy = (flow: Flow) => [...offeredAtMs.keys()].filter((id) => !flow.arrived.has(id));
+  const closesOf = (flow: Flow) => Object.values(flow.clients).flatMap(({ closes }) => closes);
+  const [lost, twinLost] = [lostBy(ours), lostBy(twin)];
+
+  const { queue, noAck, publisher } = ours.kind;
+  const isSafe =
+    ["classic", "quorum", "stream"].includes(queue) &&
+    !noAck &&
+    ["confirms", "transactions"].includes(publisher);
+  // Which messages a broken connection or a missing queue costs such a flow is chance, at the edges.
+  const edgesMs = [
+    ...twinLost.map((id) => offeredAtMs[id]),
+    ...(isSafe ? [] : closesOf(twin).map(({ atMs }) => atMs)),
+  ];
+  const kept = lost.filter((id) => edgesMs.every((atMs) => Math.abs(offeredAtMs[id] - atMs) > IN_FLIGHT_MS));
+  if (kept.length > 0)
+    findings.push(`lost ${kept.length} that its twin kept, from ${kept[0]} to ${kept.at(-1)}`);
+  if (lost.length > 0 && closesOf(ours).length === 0 && closesOf(twin).length > 0)
+    findings.push(`lost ${lost.length} untold, where its twin was told`);
+
+  for (const [role, client] of Object.entries(ours.clients)) {
+    const other = twin.clients[role];
+    if (client.closes.length > 0 && other.closes.length === 0)
+      findings.push(`its ${role} was closed, and its twin was not: ${client.closes[0].why}`);
+    const [waitedMs, twinWaitedMs] = [client, other].map(({ longestWaitMs }) => Math.round(longestWaitMs));
+    if (waitedMs > twinWaitedMs + slackMs)
+      findings.push(`its ${role} waited ${waitedMs} ms, and its twin ${twinWaitedMs} ms`);
+  }
+  return findings;
+}
