@@ -80,7 +80,10 @@ export function stateOf(roster: Roster, member: Member): { state: NodeState; rea
       reason: contact.trouble ?? whySlow(contact) ?? (roster.source ? contact.reason : roster.reason),
     };
   if (!roster.home) return { state: "syncing", reason: roster.reason };
-  return { state: mode, reason: contact.alarm ?? contact.trouble ?? contact.syncTrouble ?? "" };
+  return {
+    state: mode,
+    reason: contact.alarm ?? probe.refusal ?? contact.trouble ?? contact.syncTrouble ?? "",
+  };
 }
 
 function whySlow({ isSlow, member }: Contact): string | undefined {

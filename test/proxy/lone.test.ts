@@ -1,8 +1,18 @@
 /** One broker, in front of which Warren must do no worse than a byte proxy. */
 
+import { renameSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { afterEach, beforeAll, beforeEach, describe, expect, test } from "vitest";
 import { Relay } from "../fleet/relay.ts";
-import { freshVhost, type Rabbit, startNode, startWarren, until, type Warren } from "../support/index.ts";
+import {
+  freshVhost,
+  type Rabbit,
+  startNode,
+  startWarren,
+  tempDir,
+  until,
+  type Warren,
+} from "../support/index.ts";
 import type { RawChannel, RawOptions } from "../support/raw-client.ts";
 import {
   declare,
@@ -171,6 +181,7 @@ test("under an alarm a close gets no answer, and the publishes before it arrive 
   try {
     channel.publish(queue, "first");
     await channel.client.control.next("connection.blocked");
+    await warren.untilState(broker.name, "blocked");
     for (const index of range(4)) channel.publish(queue, String(index));
     const closes = Promise.allSettled([channel.close(), channel.client.close()]);
     await warren.stop();
@@ -179,6 +190,42 @@ test("under an alarm a close gets no answer, and the publishes before it arrive 
     await setMemoryAlarm(broker, false);
   }
   await expect.poll(async () => (await inspect(other, queue)).messageCount).toBe(5);
+});
+
+test("clients are served while Warren's own login is refused, which it says until its password file is right", async () => {
+  const setPassword = (password: string) =>
+    broker.api("PUT", "/users/own", { password, tags: "administrator" });
+  const passwordFile = join(tempDir(), "password");
+  const mount = (text: string) => {
+    writeFileSync(`${passwordFile}.new`, text);
+    renameSync(`${passwordFile}.new`, passwordFile);
+  };
+  const reason = async () => (await warren.nodes())[0].reason;
+  await setPassword("first");
+  await broker.api("PUT", "/permissions/%2F/own", { configure: ".*", write: ".*", read: ".*" });
+  mount("first");
+  const entry = { ...relay.entry, url: relay.entry.url.replace(/\/\/.*@/, "//own@"), passwordFile };
+  await start(entry);
+  const steady = await client();
+
+  await setPassword("second");
+  warren.reload({ nodes: [entry], health: HEALTH });
+  await expect.poll(reason).toMatch(/refused the login of user "own"/);
+  await until(() => warren.logs.some(({ level, msg }) => level === "warn" && /refused the login/.test(msg)));
+  relay.refuse();
+  await untilDown();
+  relay.heal();
+  await roundTrip(steady.client);
+  await warren.untilState(broker.name, "up");
+  await roundTrip((await client()).client);
+  expect((await warren.get("/readyz")).status).toBe(200);
+
+  // The file is ahead of the broker.
+  mount("\ufeffthird: @/#\r\n\r\n");
+  await until(() => warren.logs.some(({ msg }) => /password file is not in use/.test(msg)));
+  await setPassword("third: @/#");
+  await expect.poll(reason).toBe("");
+  expect(JSON.stringify(warren.logs)).not.toMatch(/third/);
 });
 
 test("Warren's own connections have the client properties that tools expect", async () => {

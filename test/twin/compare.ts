@@ -5,10 +5,10 @@ import type { Flow } from "./flow.ts";
 /** Twins do not meet a fault in the very same instant. */
 const IN_FLIGHT_MS = 1000;
 
-/** `offeredAtMs` has the time of each message that should have arrived by now. */
-export function compare(ours: Flow, twin: Flow, offeredAtMs: number[], slackMs: number): string[] {
+/** The first `due` messages should have arrived by now. */
+export function compare(ours: Flow, twin: Flow, due: number, slackMs: number): string[] {
   const findings: string[] = [];
-  const lostBy = (flow: Flow) => [...offeredAtMs.keys()].filter((id) => !flow.arrived.has(id));
+  const lostBy = (flow: Flow) => [...Array(due).keys()].filter((id) => !flow.arrived.has(id));
   const closesOf = (flow: Flow) => Object.values(flow.clients).flatMap(({ closes }) => closes);
   const [lost, twinLost] = [lostBy(ours), lostBy(twin)];
 
@@ -18,11 +18,13 @@ export function compare(ours: Flow, twin: Flow, offeredAtMs: number[], slackMs: 
     !noAck &&
     ["confirms", "transactions"].includes(publisher);
   // Which messages a broken connection or a missing queue costs such a flow is chance, at the edges.
-  const edgesMs = [
-    ...twinLost.map((id) => offeredAtMs[id]),
-    ...(isSafe ? [] : closesOf(twin).map(({ atMs }) => atMs)),
-  ];
-  const kept = lost.filter((id) => edgesMs.every((atMs) => Math.abs(offeredAtMs[id] - atMs) > IN_FLIGHT_MS));
+  const reconnects = Object.values(twin.clients).flatMap(({ closes, openedAtMs }) => [
+    ...closes.map(({ atMs }) => atMs),
+    ...openedAtMs.slice(1),
+  ]);
+  const edgesMs = [...twinLost.map((id) => twin.sentAtMs[id]), ...(isSafe ? [] : reconnects)];
+  const isAtEdge = (id: number) => edgesMs.some((atMs) => Math.abs(ours.sentAtMs[id] - atMs) <= IN_FLIGHT_MS);
+  const kept = lost.filter((id) => twin.arrived.has(id) && !isAtEdge(id));
   if (kept.length > 0)
     findings.push(`lost ${kept.length} that its twin kept, from ${kept[0]} to ${kept.at(-1)}`);
   if (lost.length > 0 && closesOf(ours).length === 0 && closesOf(twin).length > 0)

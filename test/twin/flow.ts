@@ -55,6 +55,8 @@ export function describeKind({ queue, declarer, noAck, publisher }: Kind) {
 export class Flow {
   readonly clients: Record<string, Client>;
   readonly arrived = new Set<number>();
+  /** When each was last handed over. */
+  readonly sentAtMs: number[] = [];
   newest = -1;
   /** What the application has yet to hand over. */
   #unsent: number[] = [];
@@ -104,6 +106,7 @@ export class Flow {
 
   #put(channel: Channel, id: number, options: Options.Publish = {}, confirmed?: (error: unknown) => void) {
     const body = Buffer.from(String(id));
+    this.sentAtMs[id] = performance.now();
     (channel as ConfirmChannel).sendToQueue(this.name, body, { persistent: true, ...options }, confirmed);
   }
 

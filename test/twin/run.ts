@@ -117,16 +117,16 @@ async function runFault(stage: Stage, seed: number) {
   await putVhost(brokers[0], vhost);
   await startFlows(stage, vhost, ours, twins);
 
-  const offeredAtMs: number[] = [];
+  let offered = 0;
   const timer = setInterval(() => {
-    const id = offeredAtMs.push(performance.now()) - 1;
-    for (const flow of flows) flow.offer(id);
+    for (const flow of flows) flow.offer(offered);
+    offered++;
   }, MESSAGE_EVERY_MS);
   await until(() => flows.every(({ newest }) => newest >= 5), { what: "every flow has begun" });
   await FAULTS[name]({ brokers, relays, victim, vhost, forMs });
-  const due = [...offeredAtMs];
+  const due = offered;
   // What is redelivered may come behind newer messages.
-  const hasCaughtUp = (flow: Flow) => flow.newest >= due.length + 2 * (1000 / MESSAGE_EVERY_MS);
+  const hasCaughtUp = (flow: Flow) => flow.newest >= due + 2 * (1000 / MESSAGE_EVERY_MS);
   await until(() => flows.every(hasCaughtUp), { timeoutMs: RECOVERY_MS }).catch(() => {});
   clearInterval(timer);
   // One that is still waiting has waited until now.
@@ -142,7 +142,7 @@ async function runFault(stage: Stage, seed: number) {
   const closes = both(
     ({ clients }) => Object.values(clients).filter((client) => client.closes.length > 0).length,
   );
-  const lost = both(({ arrived }) => due.filter((_, id) => !arrived.has(id)).length);
+  const lost = both(({ arrived }) => due - [...arrived].filter((id) => id < due).length);
   console.log(
     [`seed ${seed}: ${name} of ${forMs} ms; closed ${closes}, lost ${lost}`, ...findings].join("\n"),
   );

@@ -75,6 +75,11 @@ export class Mailbox {
     return this.#open !== undefined;
   }
 
+  /** It publishes every second, so it soon hears of an alarm. */
+  get isBlocked(): boolean {
+    return this.#open?.writer.blocked === true;
+  }
+
   /** One life of its connections. Resolves to how long to rest before the next. */
   async turn(signal: AbortSignal): Promise<number> {
     const endpoint = this.#endpoint;

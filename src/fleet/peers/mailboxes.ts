@@ -33,6 +33,10 @@ export class Mailboxes {
     this.#run = run;
   }
 
+  get isBlocked(): boolean {
+    return [...this.#running.values()].some(({ mailbox }) => mailbox.isBlocked);
+  }
+
   /** Opens and closes them as brokers come and go, and as the config changes. */
   follow(node: NodeConfig, probe: Probe): void {
     const isBalanced = probe.cluster?.silenceMs !== undefined;

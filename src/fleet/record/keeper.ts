@@ -35,7 +35,11 @@ const agreed = new WeakMap<Found, FleetRecord>();
 
 /** A turn of the loop that watches a node. */
 export async function watch(roster: Roster, contact: Contact): Promise<number> {
-  if (roster.lone) return POLL_MS;
+  if (roster.lone) {
+    // The only node need have no management API.
+    contact.alarm = contact.mailboxes.isBlocked ? "it has a memory or disk alarm" : undefined;
+    return POLL_MS;
+  }
   const began = roster.clock.nowMs();
   if (await exchange(roster, contact)) {
     await checkAlarms(roster, contact);

@@ -260,6 +260,7 @@ export class Roster {
     if (always) this.#lastView = "";
     this.#loops.guard("election", () => {
       const { source } = this;
+      for (const { probe } of this.members) probe.isLone = this.lone;
       if (this.lone) this.source = this.members[0]?.contact;
       else if (this.record) {
         this.fencing.prepare();
