@@ -8,6 +8,7 @@ import type { Hub } from "../core/hub.ts";
 import { HANDSHAKE_MS } from "../core/limits.ts";
 import { type Address, formatAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
+import { Passthrough } from "./passthrough.ts";
 import { ONLY_PROCESS, type ProxyProcess } from "./processes/process.ts";
 import { readProxyHeader } from "./proxy-protocol.ts";
 import { feed, SocketTransport } from "./sockets.ts";
@@ -132,6 +133,7 @@ export function admit(hub: Hub, socket: Socket, origin: Origin): Client {
   const transport = new SocketTransport(socket);
   const client = hub.accept(transport, origin);
   transport.bind(client);
+  client.passOn = (first) => new Passthrough(hub, client, socket, first);
   feed(socket, client);
   return client;
 }

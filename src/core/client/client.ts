@@ -34,6 +34,8 @@ export class Client implements Peer, CommandSink {
   /** Every channel that still has work, whether or not it still has its number. */
   readonly channels = new Set<Channel>();
   handshake: Handshake | undefined;
+  /** Takes over the socket of a client that speaks AMQP 1.0, which then never leaves its handshake here. */
+  passOn: ((first: Buffer) => void) | undefined;
   login: Login | undefined;
   session: Session | undefined;
   vhost = "";

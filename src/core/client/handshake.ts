@@ -1,8 +1,9 @@
 import { PROTOCOL_HEADER, copyOf } from "../../amqp/frames.ts";
 import { type Method, decodeMethod, idOf } from "../../amqp/methods.ts";
 import { reason, refuse } from "../../amqp/refusal.ts";
+import { AMQP_1_0_HEADER, SASL_HEADER } from "../../amqp/sasl.ts";
 import { encodeTable, stringField } from "../../amqp/tables.ts";
-import { fromText, toText } from "../../amqp/text.ts";
+import { fromText } from "../../amqp/text.ts";
 import type { Client } from "./client.ts";
 import type { Credentials } from "../host.ts";
 import {
@@ -12,12 +13,13 @@ import {
   NO_HOME_REFUSAL_MS,
   SMALLEST_FRAME_MAX,
 } from "../limits.ts";
-import { Login, readCredentials } from "./login.ts";
+import { isBarred, Login, readCredentials } from "./login.ts";
 
 type Stage = "header" | "greeting" | "start-ok" | "authenticating" | "tune-ok" | "open" | "opening" | "done";
 
 /** Some libraries that speak 0-9-1 still announce 0-9, and RabbitMQ takes that too. */
-const HEADERS = [PROTOCOL_HEADER.toString("latin1"), "AMQP\x01\x01\x00\x09"];
+const OWN_HEADERS = [PROTOCOL_HEADER.toString("latin1"), "AMQP\x01\x01\x00\x09"];
+const HEADERS = [...OWN_HEADERS, SASL_HEADER.toString("latin1"), AMQP_1_0_HEADER.toString("latin1")];
 const MECHANISMS = Buffer.from("PLAIN AMQPLAIN");
 const MECHANISMS_WITH_CERTIFICATE = Buffer.from("PLAIN AMQPLAIN EXTERNAL");
 const LOCALES = Buffer.from("en_US");
@@ -52,7 +54,12 @@ export class Handshake {
         this.client.hangUp();
         return chunk.length;
       }
-      if (this.header.length === PROTOCOL_HEADER.length) this.stage = "greeting";
+      if (OWN_HEADERS.includes(this.header)) this.stage = "greeting";
+      else if (HEADERS.includes(this.header) && this.client.passOn) {
+        this.deadlineMs = Infinity;
+        this.client.passOn(Buffer.concat([Buffer.from(this.header, "latin1"), chunk.subarray(offset)]));
+        return chunk.length;
+      }
     }
     this.advance();
     return offset;
@@ -190,8 +197,7 @@ export class Handshake {
     }
     const refused = `Login was refused using authentication mechanism ${mechanism}.`;
     if (!credentials) refuse("ACCESS_REFUSED", `${refused} The response is malformed.`);
-    // The node sees the proxy's address, so its own rule cannot apply to the client's.
-    if (!origin.loopback && hub.settings.loopbackUsers.includes(toText(credentials.username))) {
+    if (isBarred(credentials.username, origin, hub.settings)) {
       refuse("ACCESS_REFUSED", `${refused} User '${credentials.username}' can only connect via localhost.`);
     }
     return credentials;

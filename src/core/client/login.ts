@@ -8,7 +8,8 @@ import {
   stringField,
   stringOf,
 } from "../../amqp/tables.ts";
-import type { Credentials } from "../host.ts";
+import { toText } from "../../amqp/text.ts";
+import type { Credentials, Origin, Settings } from "../host.ts";
 
 /** What the proxy must hear from a node, whether or not the client can. */
 const LINK_CAPABILITIES = ["authentication_failure_close", "connection.blocked", "consumer_cancel_notify"];
@@ -24,6 +25,11 @@ export function readCredentials(mechanism: string, response: Buffer): Credential
   const username = findField(response, "LOGIN");
   const password = findField(response, "PASSWORD");
   return username && password && { username: stringOf(username), password: stringOf(password) };
+}
+
+/** A node sees the proxy's address, so its own rule for local users cannot apply to the client's. */
+export function isBarred(username: string, { loopback }: Origin, { loopbackUsers }: Settings): boolean {
+  return !loopback && loopbackUsers.includes(toText(username));
 }
 
 /** Who a client is, as its links present it. Strings are in wire form. */

@@ -14,8 +14,7 @@ describe("bad input ends that one connection", () => {
   test.each([
     ["garbage", GARBAGE],
     ["an HTTP request", Buffer.from("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")],
-    ["an AMQP 1.0 header", Buffer.from("AMQP\x00\x01\x00\x00")],
-    ["an AMQP 1.0 SASL header", Buffer.from("AMQP\x03\x01\x00\x00")],
+    ["an AMQP 1.0 TLS header", Buffer.from("AMQP\x02\x01\x00\x00")],
     ["a line shorter than a header", Buffer.from("hi\n")],
   ])("%s is answered with the header that Warren speaks", async (_, bytes) => {
     const bystander = await connect();
