@@ -10,7 +10,7 @@ groups:
           summary: "{{ $labels.instance }} does not answer."
 
       - alert: WarrenNotServing
-        expr: warren_ready == 0
+        expr: warren_service{state="not served"} == 1
         for: 30s
         labels: { severity: critical }
         annotations:
@@ -23,6 +23,34 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Node {{ $labels.node }} is down or cannot join, and its messages wait for it."
+
+      - alert: WarrenBrokerOut
+        expr: warren_node_brokers_out > 0 and warren_node_majority == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "A broker of node {{ $labels.node }} is down or cut off. `warren status` names it."
+
+      - alert: WarrenMajorityLost
+        expr: warren_node_majority == 0 unless warren_node_draining == 1
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: "Node {{ $labels.node }} has lost most of its brokers, so its quorum queues have stopped."
+
+      - alert: WarrenLoginRefused
+        expr: warren_node_login_refused == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Node {{ $labels.node }} refuses Warren's own login. Correct its password or permissions."
+
+      - alert: WarrenPeersUnheard
+        expr: warren_node_peers_unheard == 1 unless warren_node_login_refused == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Proxies cannot hear each other through node {{ $labels.node }}. `warren status` says why."
 
       - alert: WarrenDrainUnfinished
         expr: warren_node_state{state="down"} == 1 and ignoring (state) (warren_node_draining == 1 and warren_node_messages > 0)

@@ -1,11 +1,12 @@
 import { type Command, Option } from "commander";
 import { drainsOf } from "../admin/drain-facts.ts";
+import type { Service } from "../admin/health.ts";
 import type { Listing } from "../admin/listing.ts";
 import { type CountedNode, drainMark, staleAgeMs } from "../admin/node-facts.ts";
 import type { Overview } from "../admin/overview.ts";
 import type { ClientRow, ProxyRow } from "../admin/proxies/proxies.ts";
 import { processName, proxyState, proxyTrouble } from "../admin/proxy-facts.ts";
-import type { LoopFailure, NodeDrift } from "../fleet/fleet.ts";
+import type { NodeDrift } from "../fleet/fleet.ts";
 import type { CertificateStatus } from "../proxy/tls.ts";
 import { adminCommand, type AdminOptions, callAdmin, show } from "./admin-client.ts";
 import { certificateLines } from "./certs-status.ts";
@@ -16,8 +17,9 @@ interface FleetStatus {
   readonly reason: string;
   readonly nodes: readonly CountedNode[];
   readonly drift: readonly NodeDrift[];
-  readonly failures: readonly LoopFailure[];
 }
+
+const EXIT_CODES: Record<Service, number> = { served: 0, "not served": 1, degraded: 2 };
 
 const SORTS = {
   publishes: "publishRate",
@@ -37,7 +39,7 @@ export function addStatus(program: Command): void {
   adminCommand(program, "status")
     .summary("show each node and each proxy")
     .description(
-      "Show each node and each proxy. Exits with 1 if the proxy that is asked cannot serve clients.",
+      "Say what clients are getting, and show each node and each proxy. Exits with 1 if they are not served, and with 2 if service is degraded.",
     )
     .addOption(clients)
     .addHelpText(
@@ -50,7 +52,7 @@ export function addStatus(program: Command): void {
 }
 
 async function showFleet(options: AdminOptions): Promise<void> {
-  const [{ ready, reason, nodes, drift, failures }, { proxies = [], groups = [] }, certificates] =
+  const [{ ready, reason, nodes, drift }, { health, proxies = [], groups = [] }, certificates] =
     await Promise.all([
       callAdmin<FleetStatus>(options, "GET", "/api/fleet"),
       callAdmin<Partial<Overview>>(options, "GET", "/api/overview"),
@@ -59,6 +61,8 @@ async function showFleet(options: AdminOptions): Promise<void> {
   show(
     options,
     nodes,
+    // During an upgrade, the proxy may be one that makes no judgement.
+    ...(health ? [`${health.title}: ${health.detail}`, ""] : ready ? [] : [`Not serving: ${reason}`, ""]),
     ...table([["NODE", "STATE", "ADDRESS", "MESSAGES", "REASON"], ...nodes.map(nodeRow)]),
     "",
     ...table([
@@ -66,14 +70,11 @@ async function showFleet(options: AdminOptions): Promise<void> {
       ...proxies.map((row) => proxyRow(row, proxies)),
     ]),
     ...groupLines(groups),
-    ...nodes.flatMap(brokerLines),
     ...nodes.flatMap(drainLines),
     ...certificates.flatMap(certificateLines),
     ...drift.flatMap(({ node, differences }) => differences.map((what) => `On node ${node}, ${what}`)),
-    ...failures.flatMap(({ failing, message }) => (failing ? [`Degraded: ${message}`] : [])),
-    ...(ready ? [] : [`Not serving: ${reason}`]),
   );
-  if (!ready) process.exitCode = 1;
+  process.exitCode = EXIT_CODES[health?.service ?? (ready ? "served" : "not served")];
 }
 
 async function showClients(options: AdminOptions, sort: string): Promise<void> {
@@ -107,11 +108,6 @@ function proxyRow(row: ProxyRow, all: readonly ProxyRow[]): string[] {
   const figures = [row.clients, row.publishRate, row.deliveryRate].map(String);
   const notes = [processName(row, all), trouble && `it ${trouble}`];
   return [row.name, proxyState(row), row.version, ...figures, notes.filter(Boolean).join("; ")];
-}
-
-function brokerLines({ name, state, brokers }: CountedNode): string[] {
-  const out = state === "down" ? [] : brokers.filter(({ alive }) => !alive);
-  return out.map(({ address, reason = "" }) => `Broker ${address} of node ${name} is out: ${reason}`);
 }
 
 function groupLines(groups: Overview["groups"]): string[] {

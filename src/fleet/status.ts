@@ -24,6 +24,14 @@ export interface NodeStatus {
     readonly alive: boolean;
     readonly reason?: string | undefined;
   }[];
+  /** Why each of its brokers is out, also one that has no address here. */
+  readonly brokersOut: readonly string[];
+  /** Undefined for a single broker. */
+  readonly hasMajority: boolean | undefined;
+  /** Why it would not let Warren's own login in. */
+  readonly refusal: string | undefined;
+  /** Why proxies cannot hear each other through it. */
+  readonly peerProblem: string | undefined;
   /** RabbitMQ's version, while the node answers. */
   readonly version: string;
   /** It may lack some of the home's definitions, and cannot become the home. */
@@ -55,6 +63,9 @@ export function statusOf(roster: Roster, member: Member): Omit<NodeStatus, "vhos
     home: contact !== undefined && contact === roster.home,
     address: formatAddress(probe.address),
     brokers: probe.brokers(),
+    ...probe.census(),
+    refusal: probe.refusal,
+    peerProblem: contact?.mailboxes.problem,
     version: probe.version,
     stale: roster.has(member, "stale") || roster.fencesOf(roster.idOf(member) ?? "").isFenced,
     draining,
@@ -80,9 +91,10 @@ export function stateOf(roster: Roster, member: Member): { state: NodeState; rea
       reason: contact.trouble ?? whySlow(contact) ?? (roster.source ? contact.reason : roster.reason),
     };
   if (!roster.home) return { state: "syncing", reason: roster.reason };
+  const minority = probe.census().hasMajority === false ? "it has lost most of its brokers" : undefined;
   return {
     state: mode,
-    reason: contact.alarm ?? probe.refusal ?? contact.trouble ?? contact.syncTrouble ?? "",
+    reason: contact.alarm ?? minority ?? probe.refusal ?? contact.trouble ?? contact.syncTrouble ?? "",
   };
 }
 

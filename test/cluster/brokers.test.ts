@@ -1,3 +1,4 @@
+import type { Channel } from "amqplib";
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { endTest, newLedger, startProxy } from "../fleet/harness.ts";
 import { nodeEntry, type Rabbit, runCli, startCluster, until } from "../support/index.ts";
@@ -31,13 +32,23 @@ async function startWithTraffic(entry: object = nodeEntry(brokers, "cluster")) {
   return { warren, ledger };
 }
 
-/** One client with an exclusive queue on each broker, in the brokers' order. */
-async function subscribeEverywhere(url: string, prefix: string) {
+function subscribeEverywhere(url: string, prefix: string) {
+  return onEachBroker(url, prefix, async (channel) => {
+    const { queue } = await channel.assertQueue("", { exclusive: true });
+    await channel.consume(queue, () => {});
+  });
+}
+
+/** One client on each broker, in the brokers' order. */
+async function onEachBroker(
+  url: string,
+  prefix: string,
+  setUp: (channel: Channel, name: string) => Promise<unknown>,
+) {
   const clients: Awaited<ReturnType<typeof namedClient>>[] = [];
   for (let count = 0; count < 6; count++) {
     const client = await namedClient(url, `${prefix}${count}`);
-    const { queue } = await client.channel.assertQueue("", { exclusive: true });
-    await client.channel.consume(queue, () => {});
+    await setUp(client.channel, client.name);
     clients.push(client);
   }
   const links = await linksOf(brokers[0], prefix, clients.length);
@@ -80,15 +91,38 @@ test("clients are spread over the brokers, ride out a rolling restart, and later
   );
 }, 400_000);
 
-test("a killed broker closes the clients whose exclusive queues it held, and no others", async () => {
+test("a killed broker closes only the clients whose temporary queues it held, and shows in status, as a second does", async () => {
   const { warren, ledger } = await startWithTraffic();
   const [other, , victim] = await subscribeEverywhere(warren.url, "killed");
+  const declareTransient = (channel: Channel, name: string) => channel.assertQueue(name, { durable: false });
+  const [, , publisher] = await onEachBroker(warren.url, "transient", declareTransient);
   await brokers[2].kill();
   expect(await until(() => victim.closed)).toMatch(LOST_ITS_QUEUE);
   await ledger.flowing();
   expect(await ledger.finish()).toMatchObject({ lost: 0, errors: [] });
   expect(other.closed).toBeUndefined();
-  await brokers[2].start();
+  expect(publisher.closed).toMatch(/320.*declare non-durable topology again/);
+  const metrics = async () => (await warren.get("/metrics")).text();
+  expect(await warren.status()).toMatchObject({
+    code: 2,
+    stdout: expect.stringMatching(
+      new RegExp(`^Degraded: Clients are served. A broker .*:${brokers[2].port} `),
+    ),
+  });
+  expect(await metrics()).toContain(
+    `warren_broker_up{node="cluster",broker="127.0.0.1:${brokers[2].port}"} 0`,
+  );
+
+  await brokers[1].kill();
+  await expect
+    .poll(() => warren.status())
+    .toMatchObject({ code: 1, stdout: expect.stringMatching(/^Not serving/) });
+  expect(await metrics()).toContain('warren_node_majority{node="cluster"} 0');
+  expect(await metrics()).toContain('warren_service{state="not served"} 1');
+  await Promise.all([brokers[1].start(), brokers[2].start()]);
+  await expect
+    .poll(() => warren.status())
+    .toMatchObject({ code: 0, stdout: expect.stringMatching(/^Healthy/) });
 });
 
 test("behind one balanced address, each broker's maintenance is not the node's failure", async () => {

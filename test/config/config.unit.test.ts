@@ -96,7 +96,7 @@ describe("an error names the key and what it takes, and no secret", () => {
     [{ nodes: [] }, "nodes takes a list of one or more nodes"],
     [{ lisen: 1 }, "unknown key lisen: the config takes the keys listen, admin,"],
     [{ nodes: [{ ...node, password: "hunter2" }] }, "unknown key nodes[0].password: nodes[0] takes the keys"],
-    [{ nodes: [node.url] }, "nodes[0] takes the keys name, url, management"],
+    [{ nodes: [node.url] }, "nodes[0] takes the keys name, url, passwordFile, management"],
     [{ nodes: [{ url: node.url }] }, "nodes[0].name is missing"],
     [{ nodes: [{ ...node, name: node.url }] }, "nodes[0].name takes up to 64 letters"],
     [{ nodes: [node, node] }, "nodes[1].name takes a name of its own"],

@@ -182,6 +182,10 @@ test("under an alarm a close gets no answer, and the publishes before it arrive 
     channel.publish(queue, "first");
     await channel.client.control.next("connection.blocked");
     await warren.untilState(broker.name, "blocked");
+    expect(await warren.status()).toMatchObject({
+      code: 1,
+      stdout: expect.stringMatching(/^Not serving: Publishers are not served.*alarm/),
+    });
     for (const index of range(4)) channel.publish(queue, String(index));
     const closes = Promise.allSettled([channel.close(), channel.client.close()]);
     await warren.stop();
@@ -219,6 +223,10 @@ test("clients are served while Warren's own login is refused, which it says unti
   await warren.untilState(broker.name, "up");
   await roundTrip((await client()).client);
   expect((await warren.get("/readyz")).status).toBe(200);
+  expect(await warren.status()).toMatchObject({
+    code: 2,
+    stdout: expect.stringMatching(/^Degraded: Clients are served.*refused the login/),
+  });
 
   // The file is ahead of the broker.
   mount("\ufeffthird: @/#\r\n\r\n");
@@ -226,6 +234,18 @@ test("clients are served while Warren's own login is refused, which it says unti
   await setPassword("third: @/#");
   await expect.poll(reason).toBe("");
   expect(JSON.stringify(warren.logs)).not.toMatch(/third/);
+});
+
+test("a proxy that cannot hear others says so, and serves", async () => {
+  await broker.api("PUT", "/users/mute", { password: "secret", tags: "" });
+  await broker.api("PUT", "/permissions/%2F/mute", { configure: "", write: "", read: "" });
+  await start({ ...relay.entry, url: relay.entry.url.replace(/\/\/.*@/, "//mute:secret@") });
+  await expect
+    .poll(() => warren.status())
+    .toMatchObject({
+      code: 0,
+      stdout: expect.stringMatching(/Clients are served. Proxies cannot hear each other.*ACCESS_REFUSED/),
+    });
 });
 
 test("Warren's own connections have the client properties that tools expect", async () => {

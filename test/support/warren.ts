@@ -125,6 +125,10 @@ export class Warren {
     return (await this.get("/api/nodes")).json();
   }
 
+  status() {
+    return runCli(["status", "--admin", String(this.adminPort)]);
+  }
+
   untilState(name: string, state: string) {
     return until(
       async () => (await this.nodes()).find((node) => node.name === name && node.state === state),

@@ -1,20 +1,9 @@
 import type { VNode } from "preact";
+import { certificateWarning } from "../certificate-facts.ts";
 import type { CertificateRow } from "../certificates.ts";
 import type { Overview } from "../overview.ts";
 import { duration } from "./format.ts";
 import { Badge, type Column, Panel, Table } from "./parts.tsx";
-
-/** A share of its life, so that a certificate for an hour and one for a year both warn in good time. */
-const WARN_SHARE = 0.1;
-
-export function certificateWarning(row: CertificateRow, nowMs: number): string | undefined {
-  const { use, startsAt, expiresAt, problem } = row;
-  const leftMs = Date.parse(expiresAt) - nowMs;
-  if (leftMs <= 0) return `the certificate in ${use} has expired`;
-  if (problem) return `the certificate in ${use} cannot be replaced`;
-  const isNear = leftMs < WARN_SHARE * (Date.parse(expiresAt) - Date.parse(startsAt));
-  return isNear ? `the certificate in ${use} expires soon` : undefined;
-}
 
 export function Certificates({ overview: { certificates, timeMs } }: { overview: Overview }): VNode {
   const expiry = (row: CertificateRow): VNode => {

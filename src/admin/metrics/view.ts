@@ -4,6 +4,8 @@ import type { NodeState } from "../../fleet/status.ts";
 import type { RunningProxy } from "../../proxy/proxy.ts";
 import { VERSION } from "../../support/version.ts";
 import { certificateRows } from "../certificates.ts";
+import { healthOf, SERVICES } from "../health.ts";
+import { factsOf } from "../overview.ts";
 import type { QueueRow } from "../queues.ts";
 import { byNode, type Family, gauge, type Point } from "./families.ts";
 
@@ -11,7 +13,14 @@ const STATES: readonly NodeState[] = ["down", "syncing", "up", "blocked", "drain
 const MAX_QUEUES = 1000;
 
 export function viewMetrics(proxy: RunningProxy): Family[] {
+  // Other proxies are scraped themselves.
+  const { service } = healthOf(factsOf(proxy, []));
   return [
+    gauge(
+      "service",
+      "1 for what clients are getting.",
+      SERVICES.map((state): Point => [{ state }, state === service]),
+    ),
     gauge("ready", "1 while new clients can be served.", proxy.ready()),
     gauge("connections_limit", "The config's limits.connections.", proxy.config().limits.connections),
     gauge("build_info", "Warren's version.", [[{ version: VERSION }, 1]]),
@@ -55,13 +64,24 @@ function nodeMetrics({ fleet }: RunningProxy): Family[] {
     home: ["1 for the home.", (node) => node.home],
     draining: ["1 from a drain until the undrain, even while the node is down.", (node) => node.draining],
     drifted: ["1 while it differs from the home in ways that sync leaves.", (node) => drift.get(node.name)],
+    brokers_out: ["Its brokers that are down or cut off.", (node) => node.brokersOut.length],
+    majority: ["1 while most of a cluster's brokers are there.", (node) => node.hasMajority],
+    login_refused: ["1 while it refuses Warren's own login.", (node) => node.refusal !== undefined],
+    peers_unheard: [
+      "1 while proxies cannot hear each other through it.",
+      (node) => node.peerProblem !== undefined,
+    ],
     messages: ["Messages in its queues, as last counted.", (node) => node.messages],
     counted_time_seconds: ["When its queues were last counted.", (node) => counted.get(node.name)],
   };
   const states = nodes.flatMap((node) =>
     STATES.map((state): Point => [{ node: node.name, state }, node.state === state]),
   );
+  const brokers = nodes.flatMap(({ name, brokers: all }) =>
+    all.map(({ address, alive }): Point => [{ node: name, broker: address }, alive]),
+  );
   return [
+    gauge("broker_up", "1 while clients may use the broker at this address.", brokers),
     gauge("node_state", "1 for the state that the node is in.", states),
     ...Object.entries(statuses).map(([name, [help, value]]) =>
       gauge(`node_${name}`, help, byNode(nodes, value)),

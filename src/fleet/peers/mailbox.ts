@@ -46,7 +46,7 @@ export interface Post {
 }
 
 export class Mailbox {
-  /** Why it is closed, if the node said. */
+  /** Why it does not work. That stands until it has heard itself. */
   problem: string | undefined;
   readonly #self: string;
   readonly #endpoint: Endpoint;
@@ -101,7 +101,7 @@ export class Mailbox {
       await Promise.all([reader.open(), writer.open()]);
       await this.#subscribe(reader);
       this.#open = { reader, writer, properties };
-      this.problem = this.#unechoedAtMs = undefined;
+      this.#unechoedAtMs = undefined;
       this.#post.opened(this);
       while (!ended) await this.#ended.wait(FOREVER_MS);
     } catch (error) {
@@ -135,7 +135,10 @@ export class Mailbox {
     if (writer.blocked || writer.backlogBytes > MAX_BACKLOG_BYTES) return;
     if (to === undefined) {
       const nowMs = this.#endpoint.host.clock.nowMs();
-      if (nowMs - (this.#unechoedAtMs ??= nowMs) > ECHO_MS) return void this.close();
+      if (nowMs - (this.#unechoedAtMs ??= nowMs) > ECHO_MS) {
+        this.problem = "what this proxy sends to all does not come back to it";
+        return void this.close();
+      }
     }
     const route =
       to === undefined
@@ -179,7 +182,7 @@ export class Mailbox {
 
   /** What a proxy sends to all has its own queue's name as the routing key. */
   #learn(name: string): void {
-    if (name === this.#queue) this.#unechoedAtMs = undefined;
+    if (name === this.#queue) this.problem = this.#unechoedAtMs = undefined;
     const [peer = "", , slot = 0] = name.slice(PEER_QUEUE_PREFIX.length).split(".");
     const atMs = this.#endpoint.host.clock.nowMs();
     const known = this.#queues.get(peer);

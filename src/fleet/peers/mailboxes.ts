@@ -37,6 +37,12 @@ export class Mailboxes {
     return [...this.#running.values()].some(({ mailbox }) => mailbox.isBlocked);
   }
 
+  /** Why none of them works. */
+  get problem(): string | undefined {
+    const problems = [...this.#running.values()].map(({ mailbox }) => mailbox.problem);
+    return problems.includes(undefined) ? undefined : problems[0];
+  }
+
   /** Opens and closes them as brokers come and go, and as the config changes. */
   follow(node: NodeConfig, probe: Probe): void {
     const isBalanced = probe.cluster?.silenceMs !== undefined;

@@ -19,6 +19,11 @@ export interface WatchedBroker {
   readonly alive: boolean | undefined;
 }
 
+interface ClusterMember {
+  readonly name: string;
+  readonly running?: boolean;
+}
+
 /** What is known of a broker since it last came alive. */
 class Standing {
   readonly probe: MajorityProbe;
@@ -29,6 +34,7 @@ class Standing {
   answered = true;
   /** Whether it counts more than half of its cluster as running. */
   seesMajority: boolean | undefined;
+  members: readonly ClusterMember[] = [];
   readAt = 0;
 
   constructor(endpoint: Endpoint, management: readonly string[]) {
@@ -70,6 +76,14 @@ export class ClusterWatch {
     this.#downAfterMs = downAfterMs;
     this.#changed = changed;
     this.#cancelRound = host.clock.after(ROUND_MS, () => this.#round());
+  }
+
+  /** As a broker lists them that is not cut off. */
+  get members(): readonly ClusterMember[] {
+    const heard = [...this.#standings].find(
+      ([broker, { members }]) => members.length > 0 && !this.isCutOff(broker),
+    );
+    return heard?.[1].members ?? [];
   }
 
   isCutOff(broker: WatchedBroker): boolean {
@@ -159,9 +173,11 @@ export class ClusterWatch {
     const { length: addresses } = this.#node().addresses;
     let pauseMs = addresses > 1 ? MEMBERS_EVERY_MS : ONE_ADDRESS_EVERY_MS;
     try {
-      const members = await standing.management.list<{ running?: boolean }>(MEMBERS, {
+      const members = await standing.management.list<ClusterMember>(MEMBERS, {
         timeoutMs: MEMBERS_TIMEOUT_MS,
       });
+      standing.members = members;
+      if (members.length > 1) pauseMs = MEMBERS_EVERY_MS;
       const running = members.filter((member) => member.running).length;
       standing.seesMajority = isPaired && addresses > 1 ? running > members.length / 2 : undefined;
       const balanced = addresses === 1 && members.length > 1;
@@ -172,6 +188,7 @@ export class ClusterWatch {
     } catch (error) {
       // The node's own loops report what is wrong with its management API.
       standing.seesMajority = undefined;
+      standing.members = [];
       pauseMs =
         error instanceof ManagementError && error.status === 401 ? REFUSED_EVERY_MS : MEMBERS_EVERY_MS;
     }

@@ -127,6 +127,19 @@ export class Probe {
     }));
   }
 
+  /** What this proxy sees and what the cluster itself says, since either may know of a failure first. */
+  census(): { brokersOut: string[]; hasMajority: boolean | undefined } {
+    const { members } = this.#cluster;
+    const unused = this.brokers().flatMap(({ reason }) => reason ?? []);
+    const stopped = members.flatMap(({ name, running }) => (running ? [] : `${name} is not running`));
+    const brokersOut = stopped.length > unused.length ? stopped : unused;
+    const size = Math.max(members.length, this.#brokers.length);
+    return {
+      brokersOut,
+      hasMajority: size > 1 ? this.alive === true && brokersOut.length < size / 2 : undefined,
+    };
+  }
+
   probeNow(): void {
     for (const broker of this.#brokers) broker.probeNow();
   }
