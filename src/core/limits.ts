@@ -138,7 +138,7 @@ export const TRANSACTION_BYTES = 256 * MiB;
 export const REMEMBERED_DECLARES = 10_000;
 /** A client's latest other declares, which are checked when its link to the only node is rebuilt. */
 export const CHECKED_DECLARES = 100;
-/** How long the client waits for that check if a silent broker may hold it up. */
+/** How long the client waits for that check in a cluster, where a queue whose broker is away holds it up. */
 export const CHECK_WAIT_MS = 300;
 /** Entries in each cache of placement decisions or polling turns, and in the list of fresh declares. */
 export const CACHE_ENTRIES = 50_000;

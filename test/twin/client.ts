@@ -28,6 +28,12 @@ export class Client {
     this.#progressAtMs = now;
   }
 
+  /** The waits before this were for the others to be set up. */
+  startTiming() {
+    this.longestWaitMs = 0;
+    this.#progressAtMs &&= performance.now();
+  }
+
   async connect(url: string) {
     const options = {
       noDelay: true,

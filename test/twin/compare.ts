@@ -9,14 +9,11 @@ const IN_FLIGHT_MS = 1000;
 export function compare(ours: Flow, twin: Flow, due: number, slackMs: number): string[] {
   const findings: string[] = [];
   const lostBy = (flow: Flow) => [...Array(due).keys()].filter((id) => !flow.arrived.has(id));
-  const closesOf = (flow: Flow) => Object.values(flow.clients).flatMap(({ closes }) => closes);
   const [lost, twinLost] = [lostBy(ours), lostBy(twin)];
 
   const { queue, noAck, publisher } = ours.kind;
-  const isSafe =
-    ["classic", "quorum", "stream"].includes(queue) &&
-    !noAck &&
-    ["confirms", "transactions"].includes(publisher);
+  const isKept = ["classic", "quorum", "stream"].includes(queue) && !noAck;
+  const isSafe = isKept && ["confirms", "transactions"].includes(publisher);
   // Which messages a broken connection or a missing queue costs such a flow is chance, at the edges.
   const reconnects = Object.values(twin.clients).flatMap(({ closes, openedAtMs }) => [
     ...closes.map(({ atMs }) => atMs),
@@ -27,7 +24,10 @@ export function compare(ours: Flow, twin: Flow, due: number, slackMs: number): s
   const kept = lost.filter((id) => twin.arrived.has(id) && !isAtEdge(id));
   if (kept.length > 0)
     findings.push(`lost ${kept.length} that its twin kept, from ${kept[0]} to ${kept.at(-1)}`);
-  if (lost.length > 0 && closesOf(ours).length === 0 && closesOf(twin).length > 0)
+  // From a lasting queue with acks a consumer can lose nothing, so its close says nothing of a loss.
+  const isTold = ({ clients }: Flow) =>
+    (isKept ? [clients.publisher] : Object.values(clients)).some(({ closes }) => closes.length > 0);
+  if (lost.length > 0 && !isTold(ours) && isTold(twin))
     findings.push(`lost ${lost.length} untold, where its twin was told`);
 
   for (const [role, client] of Object.entries(ours.clients)) {

@@ -71,11 +71,11 @@ export class Flow {
     this.clients = Object.fromEntries(roles.map((role) => [role, new Client(`${name}.${role}`)]));
   }
 
-  /** The declarer comes first in `clients`, and must be started first. */
-  start(role: string, url: string) {
+  /** The declarer comes first in `clients`. A short-lived publisher goes to `laterUrl` after its first run. */
+  start(role: string, url: string, laterUrl: string) {
     const client = this.clients[role];
     if (role === "publisher" && this.kind.publisher === "short-lived")
-      return this.#publishBriefly(client, url);
+      return this.#publishBriefly(client, url, laterUrl);
     const setup: Setup = async (connection, fail) => {
       const confirms = role === "publisher" && this.kind.publisher === "confirms";
       const channel = await (confirms ? connection.createConfirmChannel() : connection.createChannel());
@@ -181,10 +181,10 @@ export class Flow {
   }
 
   /** It takes a close-ok to mean that its messages are with the broker. */
-  #publishBriefly(client: Client, url: string) {
+  #publishBriefly(client: Client, firstUrl: string, laterUrl: string) {
     let isRunning = false;
     const run = async (ids: number[]) => {
-      const connection: ChannelModel = await client.connect(url);
+      const connection: ChannelModel = await client.connect(client.isReady ? laterUrl : firstUrl);
       const broken = new Promise((_, reject) => connection.on("close", (error) => error && reject(error)));
       const work = async () => {
         const channel = (await connection.createChannel()).on("error", () => {});

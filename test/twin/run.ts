@@ -56,12 +56,13 @@ async function startStage() {
   };
   const warren = await startWarren({ nodes: [node] });
   // One for each broker, which it prefers, so that a client can start on the same broker as its twin.
+  // The last prefers none.
   const balancers: number[] = [];
-  for (const preferred of ports) {
+  for (const preferred of [...ports, undefined]) {
     const servers = ports.map((port) => ({
       name: `at${port}`,
       port,
-      options: port === preferred ? "" : "backup",
+      options: port === (preferred ?? port) ? "" : "backup",
     }));
     balancers.push(
       Number(new URL(await startBalancer(servers, "inter 1s downinter 250ms fall 2 rise 1")).port),
@@ -75,28 +76,26 @@ type Stage = Awaited<ReturnType<typeof startStage>>;
 async function startFlows({ brokers, warren, balancers }: Stage, vhost: string, ours: Flow[], twins: Flow[]) {
   const urlOf = (port: number) =>
     `amqp://${APP.username}:${APP.password}@127.0.0.1:${port}/${vhost}?heartbeat=${HEARTBEAT_S}`;
-  const start = async (flow: Flow, portOf: (role: string) => number) => {
+  const start = async (flow: Flow, portOf: (role: string) => number | Promise<number>, anyPort: number) => {
     for (const [role, client] of Object.entries(flow.clients)) {
-      flow.start(role, urlOf(portOf(role)));
+      flow.start(role, urlOf(await portOf(role)), urlOf(anyPort));
       await until(() => client.isReady, { what: `${client.name} is set up` });
     }
   };
-  await Promise.all(ours.map((flow) => start(flow, () => warren.port)));
+  await Promise.all(ours.map((flow) => start(flow, () => warren.port, warren.port)));
   const staying = ours.flatMap(({ clients, kind }) =>
     Object.keys(clients).filter((role) => role !== "publisher" || kind.publisher !== "short-lived"),
   );
   const links = values.cluster ? await linksOf(brokers[0], `${vhost}.warren.`, staying.length) : [];
-  const portFor = (name: string) => {
-    const node = links.find(({ client }) => client === name)?.node;
-    return balancers[
-      Math.max(
-        0,
-        brokers.findIndex(({ erlangName }) => erlangName === node),
-      )
-    ];
+  const portFor = async ({ name, clients }: Flow, role: string) => {
+    // A short-lived publisher has gone, and has left its queue on the broker that it was given.
+    const { node } =
+      links.find(({ client }) => client === clients[role].name) ??
+      (await brokers[0].api<{ node: string }>("GET", `/queues/${vhost}/${name}?disable_stats=true`));
+    return balancers[brokers.findIndex(({ erlangName }) => erlangName === node)];
   };
   await Promise.all(
-    twins.map((flow, index) => start(flow, (role) => portFor(ours[index].clients[role].name))),
+    twins.map((flow, index) => start(flow, (role) => portFor(ours[index], role), balancers.at(-1)!)),
   );
   await Promise.all(brokers.map(untilQuorumQueuesStored));
 }
@@ -123,6 +122,7 @@ async function runFault(stage: Stage, seed: number) {
     offered++;
   }, MESSAGE_EVERY_MS);
   await until(() => flows.every(({ newest }) => newest >= 5), { what: "every flow has begun" });
+  for (const { clients } of flows) for (const client of Object.values(clients)) client.startTiming();
   await FAULTS[name]({ brokers, relays, victim, vhost, forMs });
   const due = offered;
   // What is redelivered may come behind newer messages.

@@ -128,8 +128,7 @@ export class OwnedTopology {
         if (--awaited === 0) lane.close({ wake });
       });
     }
-    const { nowMs } = client.hub;
-    const untilMs = link.node.brokers.mayAwaitSilent(nowMs) ? nowMs + CHECK_WAIT_MS : Infinity;
+    const untilMs = link.node.brokers.isCluster ? client.hub.nowMs + CHECK_WAIT_MS : Infinity;
     while (lane.state === "open" && client.hub.nowMs < untilMs) yield;
   }
 
