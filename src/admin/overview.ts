@@ -29,12 +29,18 @@ export interface Overview extends Facts {
 }
 
 export function factsOf(proxy: RunningProxy, proxies: readonly ProxyRow[]): Facts {
-  const { fleet } = proxy;
+  const { fleet, hub } = proxy;
+  // Links hear of an alarm first, and without the management API.
+  const blocked = new Set<string>();
+  for (const { links } of hub.clients)
+    for (const link of links.all()) if (link.blocked !== undefined) blocked.add(link.node.name);
   return {
     timeMs: Date.now(),
     ready: proxy.ready(),
     reason: reasonOf(proxy),
-    nodes: countedNodes(fleet),
+    nodes: countedNodes(fleet).map((node) =>
+      node.state === "up" && blocked.has(node.name) ? { ...node, state: "blocked" } : node,
+    ),
     proxies,
     drift: fleet.drift(),
     failures: fleet.failures().filter(({ failing }) => failing),

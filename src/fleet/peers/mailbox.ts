@@ -29,6 +29,7 @@ const QUEUE_FRESH_MS = 2500;
 const QUEUE_FORGOTTEN_MS = 60_000;
 /** A cluster deletes the queues of a broker that it has lost for a moment, and tells their consumers nothing. */
 const ECHO_MS = 5000;
+const UNECHOED = "what this proxy sends to all does not come back to it";
 const FOREVER_MS = 2 ** 30;
 const GOODBYE_MS = 250;
 /** Past this, messages are dropped: a peer that misses one counts as silent. */
@@ -46,8 +47,7 @@ export interface Post {
 }
 
 export class Mailbox {
-  /** Why it does not work. That stands until it has heard itself. */
-  problem: string | undefined;
+  #problem: string | undefined;
   readonly #self: string;
   readonly #endpoint: Endpoint;
   /** Tells one node's mailboxes apart. Each writes to a peer's of the same slot, so no broker lies on every path. */
@@ -75,9 +75,14 @@ export class Mailbox {
     return this.#open !== undefined;
   }
 
-  /** It publishes every second, so it soon hears of an alarm. */
-  get isBlocked(): boolean {
-    return this.#open?.writer.blocked === true;
+  /** Why it does not work. That stands until it has heard itself. */
+  get problem(): string | undefined {
+    return this.#isUnechoed ? UNECHOED : this.#problem;
+  }
+
+  get #isUnechoed(): boolean {
+    const waitedMs = this.#endpoint.host.clock.nowMs() - (this.#unechoedAtMs ?? Infinity);
+    return waitedMs > ECHO_MS && this.#open?.writer.blocked === false;
   }
 
   /** One life of its connections. Resolves to how long to rest before the next. */
@@ -106,7 +111,7 @@ export class Mailbox {
       while (!ended) await this.#ended.wait(FOREVER_MS);
     } catch (error) {
       if (!(error instanceof AmqpError)) throw error;
-      this.problem = error.message;
+      this.#problem = error.message;
       // A silent broker, or one that has not noticed a cut, keeps the last connection's queue for up to a minute.
       if (error.replyCode === 405) this.#queue = this.#freshName();
       if (error.replyCode === 403) return RETRY_REFUSED_MS;
@@ -134,9 +139,9 @@ export class Mailbox {
     const { writer, properties } = this.#open;
     if (writer.blocked || writer.backlogBytes > MAX_BACKLOG_BYTES) return;
     if (to === undefined) {
-      const nowMs = this.#endpoint.host.clock.nowMs();
-      if (nowMs - (this.#unechoedAtMs ??= nowMs) > ECHO_MS) {
-        this.problem = "what this proxy sends to all does not come back to it";
+      this.#unechoedAtMs ??= this.#endpoint.host.clock.nowMs();
+      if (this.#isUnechoed) {
+        this.#problem = UNECHOED;
         return void this.close();
       }
     }
@@ -182,7 +187,7 @@ export class Mailbox {
 
   /** What a proxy sends to all has its own queue's name as the routing key. */
   #learn(name: string): void {
-    if (name === this.#queue) this.problem = this.#unechoedAtMs = undefined;
+    if (name === this.#queue) this.#problem = this.#unechoedAtMs = undefined;
     const [peer = "", , slot = 0] = name.slice(PEER_QUEUE_PREFIX.length).split(".");
     const atMs = this.#endpoint.host.clock.nowMs();
     const known = this.#queues.get(peer);

@@ -33,10 +33,6 @@ export class Mailboxes {
     this.#run = run;
   }
 
-  get isBlocked(): boolean {
-    return [...this.#running.values()].some(({ mailbox }) => mailbox.isBlocked);
-  }
-
   /** Why none of them works. */
   get problem(): string | undefined {
     const problems = [...this.#running.values()].map(({ mailbox }) => mailbox.problem);

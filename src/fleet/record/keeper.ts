@@ -28,6 +28,7 @@ const QUICK = { timeoutMs: 5000 };
 export const POLL_MS = 500;
 /** A link that publishes hears of an alarm at once, so this only spares the other clients finding out. */
 const ALARMS_EVERY_MS = 2000;
+const ALARMS_REFUSED_MS = 600_000;
 
 /** What each reading was parsed from, and which record it was found equal to, so that most polls cost nothing. */
 const texts = new WeakMap<Found, string | undefined>();
@@ -36,8 +37,7 @@ const agreed = new WeakMap<Found, FleetRecord>();
 /** A turn of the loop that watches a node. */
 export async function watch(roster: Roster, contact: Contact): Promise<number> {
   if (roster.lone) {
-    // The only node need have no management API.
-    contact.alarm = contact.mailboxes.isBlocked ? "it has a memory or disk alarm" : undefined;
+    await checkAlarms(roster, contact);
     return POLL_MS;
   }
   const began = roster.clock.nowMs();
@@ -295,6 +295,8 @@ async function checkAlarms(roster: Roster, contact: Contact): Promise<void> {
   } catch (error) {
     if (!(error instanceof ManagementError)) throw error;
     if (error.status === 503) contact.alarm = "it has a memory or disk alarm";
+    // The only node may have any login, and each refusal costs it a line in its log.
+    if (error.status === 401 && roster.lone) contact.alarmsReadAt += ALARMS_REFUSED_MS;
   }
   roster.decide();
 }
