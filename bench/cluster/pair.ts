@@ -1,4 +1,4 @@
-import { type AmqpConnectionManager, connect } from "amqp-connection-manager";
+import { type AmqpConnectionManager, type Channel, connect } from "amqp-connection-manager";
 import { until } from "../../test/support/index.ts";
 
 export const MESSAGES_PER_SECOND = 20;
@@ -91,4 +91,20 @@ export class Pair {
     await channel.waitForConnect();
     return channel;
   }
+}
+
+/** A consumer of a queue that goes with its connection or its broker, which it declares each time it connects. */
+export async function subscribe(url: string, kind: "exclusive" | "autoDelete") {
+  const manager = connect([url], { ...RECONNECT, connectionOptions: { noDelay: true, timeout: 2000 } });
+  const subscriber = { closes: 0, close: () => manager.close() };
+  manager.on("disconnect", () => subscriber.closes++);
+  const setup = async (channel: Channel) => {
+    const { queue } = await channel.assertQueue("", { durable: false, [kind]: true });
+    await channel.consume(queue, () => {});
+  };
+  await manager
+    .createChannel({ setup })
+    .on("error", () => {})
+    .waitForConnect();
+  return subscriber;
 }

@@ -13,7 +13,7 @@ import {
   until,
 } from "../../test/support/index.ts";
 import { declareQuorumQueues, untilWhole } from "../../test/support/quorum.ts";
-import { MESSAGES_PER_SECOND, Pair, PREFETCH } from "./pair.ts";
+import { MESSAGES_PER_SECOND, Pair, PREFETCH, subscribe } from "./pair.ts";
 
 const FREEZE_MS = 25_000;
 const SETTLE_MS = 3000;
@@ -61,7 +61,10 @@ async function startPairs(brokers: Rabbit[], url: string, prefix: string) {
   const byLeader = brokers.flatMap(({ name }) => queues.filter((queue) => queue.endsWith(name)));
   const pairs = byLeader.map((queue) => new Pair(queue));
   for (const pair of pairs) await pair.consume(url);
-  return { queues, pairs, url };
+  const subscribers = [];
+  for (const kind of ["exclusive", "autoDelete"] as const)
+    for (const _ of brokers) subscribers.push(await subscribe(url, kind));
+  return { queues, pairs, subscribers, url };
 }
 
 function worseCells(fault: string, table: Record<string, Record<string, number>>) {
@@ -74,7 +77,8 @@ function worseCells(fault: string, table: Record<string, Record<string, number>>
 process.env.WARREN_RABBITMQ ||= RABBIT_4;
 console.log(
   `One cluster of three brokers. Behind each proxy, nine quorum queues with a publisher (${MESSAGES_PER_SECOND} ` +
-    `persistent 1 KiB messages a second) and a consumer (prefetch ${PREFETCH}). Sums of ${rounds} rounds; gaps are the longest.`,
+    `persistent 1 KiB messages a second) and a consumer (prefetch ${PREFETCH}), and three consumers each of ` +
+    `exclusive and of auto-delete queues. Sums of ${rounds} rounds; gaps are the longest.`,
 );
 try {
   const brokers = await startCluster(3);
@@ -102,8 +106,10 @@ try {
       await untilWhole(brokers, queues);
       await sleep(SETTLE_MS);
       await Promise.all(everyPair.map((pair) => pair.caughtUp()));
-      for (const { name, pairs } of sides) {
+      for (const { name, pairs, subscribers } of sides) {
         const row = (table[`${fault}, ${name}`] ??= {});
+        for (const { closes } of subscribers) row.temporaryCloses = (row.temporaryCloses ?? 0) + closes;
+        await Promise.all(subscribers.map(({ close }) => close()));
         for (const [measure, value] of pairs.flatMap(({ counts }) => Object.entries(counts))) {
           const before = row[measure] ?? 0;
           row[measure] = measure.endsWith("Ms") ? Math.max(before, Math.round(value)) : before + value;
