@@ -158,6 +158,7 @@ export class Fleet {
         member.config = config;
         ending.push(member.probe.reconfigure(config));
       }
+      for (const { probe } of roster.members) probe.tryLogin();
       for (const { name } of leaving) this.#journal.note("info", name, `node ${name} was removed`);
       if (growing) roster.grow();
       roster.decide();
