@@ -56,11 +56,11 @@ export const ELECTIONS_MS = 20_000;
 /** A link that a broker closes for want of a leader is rebuilt after this long, and longer each time. */
 export const ELECTION_RETRY_MS = 500;
 /** Meanwhile a new lane tries this many routes with one publish each, and is replaced if one takes this long. */
-export const SCOUT_ROUTES = 16;
-export const SCOUT_STALL_MS = 1000;
+export const TRIAL_ROUTES = 16;
+export const TRIAL_MS = 1000;
 /** A nack of such a publish, this soon after the failure, is put down to it. */
-export const SCOUT_NACK_MS = 5000;
-export const SCOUT_PAUSE_MS = 200;
+export const TRIAL_NACK_MS = 5000;
+export const TRIAL_PAUSE_MS = 200;
 /** After a broker falls silent, a lane that owes an answer is pinged, and given up once no election explains it. */
 export const STALL_PING_MS = 1000;
 export const STALL_MS = 10_000;

@@ -200,7 +200,8 @@ export class Consumers {
     const seats = this.on(lane);
     this.awaitsCredit ||= share === undefined;
     if (share === undefined || (!consumer.hasLeftSeat && seats.has(consumer.tag))) return undefined;
-    if (!place.seat && !consumer.takesReplies && !lane.link.mayConsume(consumer.queue)) return undefined;
+    if (!place.seat && !consumer.takesReplies && !lane.link.mayConsume(lane, consumer.queue))
+      return undefined;
     const tag = consumer.hasLeftSeat ? seats.freshTag(consumer.tag) : consumer.tag;
     place.waitingSinceMs = undefined;
     lane.setQos(share, this.plan.globalOnNodes);

@@ -153,7 +153,7 @@ export class Publisher {
       const route = placement === undefined ? undefined : this.placer!.reach(hub.rules, publish);
       if (hub.host.mayPublish?.(lane.node.name, client.vhost, route) === false) return false;
     }
-    if (!lane || lane.scout?.admits(publish, lane.publishes.size) === false) return false;
+    if (!lane || lane.watch?.admits(publish) === false) return false;
     if (publish.isRequest && !channel.consumers.takesRepliesOn(lane)) forgoReply(publish);
     // A client's own `cluster_id` that reads as a stamp needs a real one in front, or it would be removed.
     const stamps = hub.copies.isOn || findStamp(publish.bytes, publish.start) >= 0;
@@ -176,7 +176,7 @@ export class Publisher {
   }
 
   confirmed(lane: Lane, sequence: number, multiple: boolean, accepted: boolean): void {
-    if (lane.scout?.accepts(accepted) === false) {
+    if (lane.watch?.accepts(accepted) === false) {
       lane.timedSequence = 0;
       return this.reclaim(lane, 0);
     }

@@ -20,10 +20,10 @@ import {
 } from "../../amqp/methods.ts";
 import { type CloseReason, NORMAL_CLOSE } from "../../amqp/refusal.ts";
 import { Call } from "./call.ts";
+import type { LeaderWatch } from "./leader-watch.ts";
 import type { Link } from "./link.ts";
 import type { Node } from "./node.ts";
 import type { Publish } from "./publish.ts";
-import type { Scout } from "./scout.ts";
 import type { CopyLane } from "../stamps/copy.ts";
 import { type Stamper, roomForStamp } from "../stamps/stamp.ts";
 import { FAST_POLLS } from "../limits.ts";
@@ -54,8 +54,8 @@ export class Lane implements CopyLane {
   readonly link: Link;
   readonly node: Node;
   readonly number: number;
-  /** Only on a lane that opened just after a broker of its cluster failed. */
-  readonly scout: Scout | undefined;
+  /** Only once a broker of its cluster has failed. */
+  watch: LeaderWatch | undefined;
   state: "open" | "closing" | "gone" = "open";
   /** Unconfirmed, by the node's sequence number. */
   readonly publishes = new SequenceMap<Publish>();
@@ -95,8 +95,7 @@ export class Lane implements CopyLane {
   private prefetch = 0;
   private globalPrefetch = 0;
 
-  constructor(link: Link, number: number, owner: LaneOwner, scout?: Scout) {
-    this.scout = scout;
+  constructor(link: Link, number: number, owner: LaneOwner) {
     this.link = link;
     this.node = link.node;
     this.number = number;
@@ -112,7 +111,6 @@ export class Lane implements CopyLane {
     call.onDone = onDone;
     this.onlyPublished = false;
     this.calls.push(call);
-    this.scout?.called(call);
     this.sendLateAck();
     this.mustStay ||= method.name === "basic.consume" && (method.noAck || method.exclusive);
     // A cancel is what the acks were waiting for. Any other method might be refused, which would void them.
@@ -259,8 +257,8 @@ export class Lane implements CopyLane {
       const sequence = readLongLong(bytes, at);
       if (sequence > this.taken) this.taken = sequence;
       this.owner?.confirmed?.(this, sequence, (bytes[at + 8]! & 1) !== 0, id === ACK);
-      // Publishes may be waiting for the scout.
-      if (this.scout && this.publishes.size === 0) this.owner?.wake();
+      // Publishes may be waiting for one that went alone.
+      if (this.watch?.triesRoutes && this.publishes.size === 0) this.owner?.wake();
       return;
     }
     if (id === RETURN) return this.owner?.returned?.(this, bytes, start, end);

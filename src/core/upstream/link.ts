@@ -10,7 +10,7 @@ import { Intake } from "../budget.ts";
 import type { Copies } from "../stamps/copies.ts";
 import type { Broker } from "./brokers.ts";
 import { Lane, type LaneOwner } from "./lane.ts";
-import { Leaders } from "./leaders.ts";
+import { LeaderWatch } from "./leader-watch.ts";
 import {
   BACKGROUND_LOGINS,
   DOUBT_PING_MS,
@@ -22,12 +22,10 @@ import {
   LOOK_MS,
   SILENT_CLOSE_MS,
   SMALLEST_FRAME_MAX,
-  STALL_MS,
+  STALL_PUBLISHES,
 } from "../limits.ts";
 import { givesUp } from "./loss.ts";
 import type { Node, Nodes } from "./node.ts";
-import { Scout } from "./scout.ts";
-import { mayBlockLink, Stalls } from "./stalls.ts";
 import { type Outbox, Wire } from "../wire.ts";
 
 export interface LinkHub extends Context, Pick<Nodes, "home" | "isLone"> {
@@ -103,9 +101,6 @@ export class Link implements Peer, CommandSink {
   loginAtMs = 0;
   private readonly hub: LinkHub;
   private readonly lanes = new Map<number, Lane>();
-  private hasScouts = false;
-  private leaders: Leaders | undefined;
-  private stalls: Stalls | undefined;
   private side: Lane | undefined;
   private sideUsedAtMs = 0;
   private loginBytes = 0;
@@ -158,34 +153,32 @@ export class Link implements Peer, CommandSink {
     if (this.lanes.size >= most) return undefined;
     let number = Math.min(preferred, most);
     while (this.lanes.has(number)) number = number === 1 ? most : number - 1;
-    const { brokers } = this.node;
-    const scout = brokers.areElecting(this.hub.nowMs) ? new Scout(this.hub, brokers) : undefined;
-    this.hasScouts ||= scout !== undefined;
-    const lane = new Lane(this, number, owner, scout);
+    const lane = new Lane(this, number, owner);
+    if (this.node.brokers.areElecting(this.hub.nowMs)) lane.watch = new LeaderWatch(this.hub, lane, true);
     this.lanes.set(number, lane);
     return lane;
   }
 
   /** An alarm, or a client that is behind in reading, explains a lane's silence too. */
   replaceStuckLanes(): void {
-    const { nowMs } = this.hub;
     const isExcused = this.stage !== "open" || this.blocked !== undefined || this.wire.paused;
-    if (this.hasScouts && !isExcused)
-      for (const lane of this.lanes.values()) if (lane.scout?.isStuck()) lane.replace();
-    const { silentAtMs } = this.node.brokers;
-    if (isExcused || nowMs - silentAtMs > ELECTIONS_MS + STALL_MS) return void (this.stalls = undefined);
-    const stalled = (this.stalls ??= new Stalls()).find(this.lanes.values(), silentAtMs, nowMs);
-    if (!stalled.some(mayBlockLink)) for (const lane of stalled) lane.replace();
-    else if (this.owner.canDoWithout(this) && [...this.lanes.values()].every((lane) => lane.isReplaceable))
+    const lanes = [...this.lanes.values()];
+    const stuck = lanes.filter((lane) => this.watchOf(lane).isStuck(isExcused));
+    // A broker stops reading a whole connection once one channel has fallen a few hundred publishes behind.
+    if (stuck.every(({ publishes }) => publishes.size <= STALL_PUBLISHES))
+      for (const lane of stuck) lane.replace();
+    else if (this.owner.canDoWithout(this) && lanes.every((lane) => lane.isReplaceable))
       this.drop("it waits for a queue's leader that has fallen silent");
   }
 
   /** False while a consumer of that queue might be sent to a leader that has fallen silent. */
-  mayConsume(queue: string): boolean {
-    const { silentAtMs } = this.node.brokers;
-    if (this.hub.nowMs - silentAtMs >= ELECTIONS_MS || this.stage !== "open") return true;
-    if (this.leaders?.silentAtMs !== silentAtMs) this.leaders = new Leaders(this.hub, this, silentAtMs);
-    return this.leaders.answers(queue);
+  mayConsume(lane: Lane, queue: string): boolean {
+    const isSettled = this.hub.nowMs - this.node.brokers.silentAtMs >= ELECTIONS_MS;
+    return isSettled || this.stage !== "open" || this.watchOf(lane).mayConsume(queue);
+  }
+
+  private watchOf(lane: Lane): LeaderWatch {
+    return (lane.watch ??= new LeaderWatch(this.hub, lane, false));
   }
 
   /** A client's method in the form that this node needs. */
