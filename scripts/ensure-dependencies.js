@@ -1,4 +1,4 @@
-// Lets `npm start` and `npm test` work on a fresh clone. It may import nothing that needs installing.
+// Lets `npm start`, `npm test` and `npm pack` work on a fresh clone. It may import nothing that needs installing.
 
 import { spawnSync } from "node:child_process";
 import { existsSync, readFileSync } from "node:fs";
@@ -14,9 +14,10 @@ const complete = Object.entries(packages)
   );
 
 if (!complete) {
-  console.log("Installing dependencies");
-  const { status } = spawnSync("npm", ["ci", "--include=dev", "--no-audit", "--no-fund"], {
-    stdio: "inherit",
+  // Standard output is for the name of the tarball, and a dry run of `npm pack` has to build too.
+  console.error("Installing dependencies");
+  const { status } = spawnSync("npm", ["ci", "--include=dev", "--no-audit", "--no-fund", "--no-dry-run"], {
+    stdio: ["inherit", 2, 2],
   });
   process.exitCode = status ?? 1;
 }

@@ -1,16 +1,15 @@
 /** Checks the options of `connect`. */
 
-import { checkKeys, durationMs, flag, integer, invalid, oneOf, optionalText } from "./base/checks.ts";
+import { durationMs, flag, integer, invalid, oneOf, optionalText, readOptions } from "./base/checks.ts";
 import * as limits from "./base/limits.ts";
 import type * as api from "./base/types.ts";
-import { type Endpoint, parseEndpoints } from "./connection/endpoint.ts";
+import { parseEndpoints } from "./connection/endpoint.ts";
 import { Password } from "./connection/password.ts";
 import type { SessionSettings } from "./connection/session.ts";
 import { ClientTls } from "./connection/tls.ts";
 import { type DedupSettings, dedupSettings } from "./dedup/settings.ts";
 
 export interface ClientSettings extends SessionSettings {
-  readonly endpoints: readonly Endpoint[];
   readonly waitForBrokerMs: number;
   readonly sendTimeoutMs: number;
   readonly sendBufferBytes: number;
@@ -19,20 +18,6 @@ export interface ClientSettings extends SessionSettings {
 }
 
 export function clientSettings(options: api.ConnectOptions): ClientSettings {
-  checkKeys("connect", options, {
-    url: true,
-    password: true,
-    declare: true,
-    heartbeat: true,
-    name: true,
-    tls: true,
-    dedup: true,
-    queueType: true,
-    connectTimeout: true,
-    waitForBroker: true,
-    sendTimeout: true,
-    sendBufferBytes: true,
-  });
   const { password, heartbeat, queueType, dedup = {}, sendBufferBytes = limits.SEND_BUFFER_BYTES } = options;
   const endpoints = parseEndpoints(options.url);
   if (options.tls !== undefined && !endpoints.every(({ secure }) => secure)) {
@@ -54,6 +39,6 @@ export function clientSettings(options: api.ConnectOptions): ClientSettings {
     waitForBrokerMs: durationMs("waitForBroker", options.waitForBroker ?? 0, 0),
     sendTimeoutMs: durationMs("sendTimeout", options.sendTimeout ?? limits.SEND_TIMEOUT_MS),
     sendBufferBytes: integer("sendBufferBytes", sendBufferBytes, 1, Number.MAX_SAFE_INTEGER),
-    dedup: dedup === false ? undefined : dedupSettings(dedup),
+    dedup: dedup === false ? undefined : readOptions("dedup", dedup, dedupSettings),
   };
 }

@@ -1,5 +1,5 @@
-import { cpSync, existsSync, mkdirSync, symlinkSync, writeFileSync } from "node:fs";
-import { join, resolve } from "node:path";
+import { cpSync, existsSync, mkdirSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
 import { pathToFileURL } from "node:url";
 import { beforeAll, expect, test } from "vitest";
 import manifest from "../../package.json" with { type: "json" };
@@ -66,17 +66,16 @@ const env = {
 };
 const shell = (cwd: string, ...command: string[]) => run(command, { cwd, env, timeoutMs: 400_000 });
 
-// Packing builds, and other tests are using the checkout's own build.
+// As a fresh clone: nothing is installed or built.
 const source = tempDir();
 beforeAll(async () => {
   const files = "package.json package-lock.json tsconfig.json .npmrc .gitignore LICENSE README.md";
-  for (const name of `${files} src scripts deploy`.split(" "))
+  for (const name of `${files} CHANGELOG.md CONTRIBUTING.md src scripts deploy docs examples`.split(" "))
     cpSync(name, join(source, name), { recursive: true });
   await shell(source, "git", "init", "-q");
   await shell(source, "git", "add", ".");
   const author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"];
   await shell(source, "git", ...author, "commit", "-q", "-m", "Copy");
-  symlinkSync(resolve("node_modules"), join(source, "node_modules"));
 });
 
 const sources = {
@@ -86,6 +85,18 @@ const sources = {
   },
   "a git URL": async () => `git+${pathToFileURL(source).href}`,
 };
+
+function deadLinksIn(root: string) {
+  const pages = ["README.md", ...readdirSync(join(root, "docs")).map((name) => `docs/${name}`)];
+  return pages
+    .filter((page) => page.endsWith(".md"))
+    .flatMap((page) =>
+      [...readFileSync(join(root, page), "utf8").matchAll(/\]\((?!\w+:)([^)#]+)/g)].map(([, to]) =>
+        join(dirname(page), to),
+      ),
+    )
+    .filter((path) => !existsSync(join(root, path)));
+}
 
 async function useFromCommonJs(app: string, url: string) {
   await shell(app, "npm", "install", "jest@30.5.2");
@@ -118,6 +129,7 @@ test.for(Object.entries(sources))(
     const types = `@types/node@${manifest.devDependencies["@types/node"]}`;
     await shell(app, "npm", "install", await obtain(), types);
     expect(existsSync(join(app, "node_modules/warrenmq/deploy/warren.schema.json"))).toBe(true);
+    expect(deadLinksIn(join(app, "node_modules/warrenmq"))).toEqual([]);
 
     const args = ["dev", "--nodes", "1", "--listen", "0", "--admin", "0", "--dir", "data"];
     const dev = new Child([join(app, "node_modules/.bin/warren"), ...args], { cwd: app, env });

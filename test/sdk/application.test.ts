@@ -4,7 +4,8 @@ import { beforeAll, describe, expect, test } from "vitest";
 import { z } from "zod";
 import { DeadLetterError, HandlerError, type Message, RequeueError } from "../../src/sdk/index.ts";
 import { freshVhost, type Rabbit, startNode, until } from "../support/index.ts";
-import stored from "./fixtures/stored-by-0.1.0.json" with { type: "json" };
+import first from "./fixtures/stored-by-0.1.0.json" with { type: "json" };
+import second from "./fixtures/stored-by-0.2.0.json" with { type: "json" };
 import {
   errorOf,
   freshName,
@@ -40,8 +41,10 @@ async function ownVhost() {
   return { vhost, url: `${url}/${vhost}`, names };
 }
 
-describe("existing topology", () => {
-  test("a message shows its exchange and routing key, also after a delay, a retry and a replay", async () => {
+describe.concurrent("existing topology", () => {
+  test("a message shows its exchange and routing key, also after a delay, a retry and a replay", async ({
+    expect,
+  }) => {
     const { mq, count } = await open({ url });
     const [queue, exchange] = [freshName(), freshName()];
     const seen: string[] = [];
@@ -62,7 +65,9 @@ describe("existing topology", () => {
     });
   });
 
-  test("arguments reach the queue and its bindings, and a queue that has others is an error", async () => {
+  test("arguments reach the queue and its bindings, and a queue that has others is an error", async ({
+    expect,
+  }) => {
     const { mq } = await open({ url });
     const queue = freshName();
     const queueArguments = { "x-max-priority": 5 };
@@ -76,7 +81,9 @@ describe("existing topology", () => {
     expect((await errorOf(other)).message).toMatch(/inequivalent arg 'x-max-priority'/);
   });
 
-  test("with declare: false nothing is made, retries wait in the consumer, and no message is lost", async () => {
+  test("with declare: false nothing is made, retries wait in the consumer, and no message is lost", async ({
+    expect,
+  }) => {
     const { url, names } = await ownVhost();
     const own = await inspector(url);
     await own.use((channel) => channel.assertQueue("jobs"));
@@ -101,8 +108,10 @@ describe("existing topology", () => {
   });
 });
 
-describe("request and reply", () => {
-  test("each request gets its own answer or its handler's error, and no queue is left", async () => {
+describe.concurrent("request and reply", () => {
+  test("each request gets its own answer or its handler's error, and no queue is left", async ({
+    expect,
+  }) => {
     const { url, names } = await ownVhost();
     const [server, { mq }] = await Promise.all([open({ url }), open({ url })]);
     const double = ({ body }: Message<number>) => {
@@ -123,7 +132,9 @@ describe("request and reply", () => {
     expect(await names()).toEqual(["double", "double.dead"]);
   });
 
-  test("one that nobody answers ends at its timeout, signal, lost connection or close", async () => {
+  test("one that nobody answers ends at its timeout, signal, lost connection or close", async ({
+    expect,
+  }) => {
     const relay = await startRelay(node);
     const { mq } = await open({ url: relay.url });
     const queue = freshName();
@@ -149,7 +160,7 @@ describe("request and reply", () => {
     }
   });
 
-  test("another client's request is answered under its own correlation id", async () => {
+  test("another client's request is answered under its own correlation id", async ({ expect }) => {
     const { mq } = await open({ url });
     const [queue, replies] = [freshName(), "replies"];
     await broker.use((channel) => channel.assertQueue(replies));
@@ -163,8 +174,8 @@ describe("request and reply", () => {
   });
 });
 
-describe("ordered retries", () => {
-  test("hold a key back while others go on, and free it with the dead letter", async () => {
+describe.concurrent("ordered retries", () => {
+  test("hold a key back while others go on, and free it with the dead letter", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     for (const body of ["a1", "a2", "a3", "a4", "b1"]) await mq.sendMessage(queue, body, { key: body[0] });
@@ -178,7 +189,7 @@ describe("ordered retries", () => {
     expect(await mq.deadLetters(queue)).toMatchObject([{ attempts: 3, key: "a" }]);
   });
 
-  test("keep their count and their place over a lost connection", async () => {
+  test("keep their count and their place over a lost connection", async ({ expect }) => {
     const relay = await startRelay(node);
     const { mq, count } = await open({ url: relay.url });
     const queue = freshName();
@@ -215,8 +226,10 @@ test("dead letters are listed without being taken, and replayed by id or reason"
   expect([await ids(), await broker.depth(queue)]).toEqual([["m1"], 4]);
 });
 
-describe("pace", () => {
-  test("a pause finishes the running handler and gives the rest back, and a resume goes on in order", async () => {
+describe.concurrent("pace", () => {
+  test("a pause finishes the running handler and gives the rest back, and a resume goes on in order", async ({
+    expect,
+  }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     for (const n of range(6)) await mq.sendMessage(queue, n);
@@ -239,7 +252,7 @@ describe("pace", () => {
     await consumer.close();
   });
 
-  test("messages are held until a promise settles, and a wider prefetch brings more", async () => {
+  test("messages are held until a promise settles, and a wider prefetch brings more", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     for (const n of range(6)) await mq.sendMessage(queue, n);
@@ -254,7 +267,7 @@ describe("pace", () => {
     await until(() => count("handled") === 6);
   });
 
-  test("a rate limit holds in every window, and a close does not wait for it", async () => {
+  test("a rate limit holds in every window, and a close does not wait for it", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     await Promise.all(range(12).map((n) => mq.sendMessage(queue, n)));
@@ -274,7 +287,7 @@ describe("pace", () => {
   });
 });
 
-test.each(["alone", "instrumented"])(
+test.concurrent.each(["alone", "instrumented"])(
   "20 requests at once each keep their trace, with amqplib %s",
   async (mode) => {
     const child = script(`
@@ -318,37 +331,44 @@ test.each(["alone", "instrumented"])(
   },
 );
 
-test("the queues, headers and Redis keys of 0.1.0 go on working", async () => {
-  const [{ url, vhost }, redis] = await Promise.all([ownVhost(), redisServer()]);
-  const { queues, exchanges, bindings, messages } = stored;
-  await node.api("POST", `/definitions/${vhost}`, { queues, exchanges, bindings });
-  for (const [key, value] of Object.entries(stored.redis))
-    await redis.cli("set", key.replace("%2F", vhost), value);
-  await pika(url, messages);
-  const { mq, count } = await open({ url, dedup: { redis: redis.url } });
-  const failure = { reason: "stock", error: "no stock", stderr: "trace", attempts: 1 };
-  expect(await mq.deadLetters("orders")).toMatchObject([
-    { ...failure, messageId: "dead-3", key: "k", routingKey: "orders", headers: { tenant: "a" } },
-    { ...failure, messageId: "dead-4", topic: "order.paid", exchange: "warren.topics" },
-  ]);
-  const seen: string[] = [];
-  const handle = ({ messageId, attempt, routingKey }: Message) =>
-    seen.push(`${messageId} ${attempt} ${routingKey}`);
-  await mq.consumeMessage("orders", handle, { topics: ["order.*"] });
-  await mq.sendMessage("orders", { n: 1 }, { messageId: "done-1" });
-  await mq.sendMessage("order.paid", { n: 2 }, { messageId: "done-2", topic: true });
-  await mq.sendMessage("orders", { n: 7 }, { messageId: "new-7", delay: "2s" });
-  await mq.replay("orders", { reason: "stock" });
-  await expect
-    .poll(() => [seen.toSorted(), count("duplicate")])
-    .toEqual([
-      [
-        "dead-3 1 orders",
-        "dead-4 1 order.paid",
-        "delayed-6 1 order.sent",
-        "new-7 1 orders",
-        "retry-5 2 orders",
-      ],
-      2,
+test.concurrent.for([
+  ["0.1.0", first, "2s", ["retry-5 2 orders"]],
+  ["0.2.0", second, "3s", ["retry-5 2 shop.paid", "delayed-8 1 shop.sent"]],
+] as const)(
+  "the queues, headers, delays in flight and Redis keys of %s go on working",
+  async ([, stored, delay, more], { expect }) => {
+    await node.api("PUT", "/cluster-name", { name: "fixture" });
+    const [{ url, vhost }, redis] = await Promise.all([ownVhost(), redisServer()]);
+    const { queues, exchanges, bindings, messages } = stored;
+    await node.api("POST", `/definitions/${vhost}`, { queues, exchanges, bindings });
+    for (const [key, value] of Object.entries(stored.redis))
+      await redis.cli("set", key.replace("%2F", vhost), value);
+    await pika(url, messages);
+    const { mq, count } = await open({ url, dedup: { redis: redis.url } });
+    const failure = { reason: "stock", error: "no stock", stderr: "trace", attempts: 1 };
+    expect(await mq.deadLetters("orders")).toMatchObject([
+      { ...failure, messageId: "dead-3", key: "k", routingKey: "orders", headers: { tenant: "a" } },
+      { ...failure, messageId: "dead-4", topic: "order.paid", exchange: "warren.topics" },
     ]);
-});
+    const seen: string[] = [];
+    const handle = ({ messageId, attempt, routingKey }: Message) =>
+      seen.push(`${messageId} ${attempt} ${routingKey}`);
+    await mq.consumeMessage("orders", handle, { topics: ["order.*"] });
+    await mq.sendMessage("orders", { n: 1 }, { messageId: "done-1", key: "k", headers: { tenant: "a" } });
+    await mq.sendMessage("order.paid", { n: 2 }, { messageId: "done-2", topic: true });
+    await mq.sendMessage("orders", { n: 7 }, { messageId: "new-7", delay });
+    await mq.replay("orders", { reason: "stock" });
+    await expect
+      .poll(() => [seen.toSorted(), count("duplicate")])
+      .toEqual([
+        [
+          "dead-3 1 orders",
+          "dead-4 1 order.paid",
+          "delayed-6 1 order.sent",
+          "new-7 1 orders",
+          ...more,
+        ].sort(),
+        2,
+      ]);
+  },
+);

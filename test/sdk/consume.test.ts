@@ -1,3 +1,5 @@
+import { readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { beforeAll, describe, expect, test } from "vitest";
 import { z } from "zod";
@@ -23,8 +25,8 @@ const deadLetter = async (queue: string) => {
   return { content, properties, headers: properties.headers! };
 };
 
-describe("handling", () => {
-  test("keys run one at a time and in order, within the concurrency", async () => {
+describe.concurrent("handling", () => {
+  test("keys run one at a time and in order, within the concurrency", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     await Promise.all(range(300).map((n) => mq.sendMessage(queue, n, { key: `k${n % 6}` })));
@@ -45,7 +47,9 @@ describe("handling", () => {
     for (const key of range(6)) expect(seen[`k${key}`]).toEqual(range(50).map((n) => n * 6 + key));
   });
 
-  test("a message that is put back spends no attempt, and keeps its place among its key", async () => {
+  test("a message that is put back spends no attempt, and keeps its place among its key", async ({
+    expect,
+  }) => {
     const { mq } = await open({ url });
     const queue = freshName();
     const seen: string[] = [];
@@ -62,7 +66,7 @@ describe("handling", () => {
     await expect.poll(() => seen.slice(4)).toEqual(["loose:1", "loose:1", "loose:1"]);
   });
 
-  test("a message that is put back does not spend a quorum queue's delivery limit", async () => {
+  test("a message that is put back does not spend a quorum queue's delivery limit", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     const limited = { "x-queue-type": "quorum", "x-delivery-limit": 2 };
@@ -74,7 +78,9 @@ describe("handling", () => {
     await expect.poll(() => [count("requeued"), count("handled")]).toEqual([25, 1]);
   });
 
-  test("a timeout aborts the signal and spends an attempt, whatever the handler then does", async () => {
+  test("a timeout aborts the signal and spends an attempt, whatever the handler then does", async ({
+    expect,
+  }) => {
     const { mq } = await open({ url });
     const queue = freshName();
     const reasons: unknown[] = [];
@@ -97,7 +103,9 @@ describe("handling", () => {
     expect(reasons).toMatchObject([{ code: "TIMEOUT" }, { code: "TIMEOUT" }]);
   });
 
-  test("a schema types and transforms the body, and what it refuses is dead-lettered at once", async () => {
+  test("a schema types and transforms the body, and what it refuses is dead-lettered at once", async ({
+    expect,
+  }) => {
     const { mq } = await open({ url });
     const queue = freshName();
     const seen: number[] = [];
@@ -130,8 +138,8 @@ describe("handling", () => {
   });
 });
 
-describe("retries", () => {
-  test("a throw backs off, ends in the dead queue, and can be replayed", async () => {
+describe.concurrent("retries", () => {
+  test("a throw backs off, ends in the dead queue, and can be replayed", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     const runs: { attempt: number; atMs: number }[] = [];
@@ -151,6 +159,7 @@ describe("retries", () => {
     expect(letter && letter.properties.headers).toEqual({
       tenant: "a",
       "x-warren-key": "k",
+      "x-warren-seal": expect.any(Number),
       "x-warren-format": 1,
       "x-warren-queue": queue,
       "x-warren-attempts": 5,
@@ -168,7 +177,7 @@ describe("retries", () => {
     expect([await broker.depth(queue), await broker.depth(`${queue}.dead`)]).toEqual([0, 0]);
   });
 
-  test("a replay ends even if every message fails again", async () => {
+  test("a replay ends even if every message fails again", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     await mq.consumeMessage(queue, fail, { concurrency: 50, retry: { attempts: 1 } });
@@ -179,7 +188,7 @@ describe("retries", () => {
     expect((await errorOf(mq.replay("absent"))).message).toMatch(/NOT_FOUND.*absent\.dead/);
   });
 
-  test("the original stays until its copy is confirmed", async () => {
+  test("the original stays until its copy is confirmed", async ({ expect }) => {
     const { mq, count, untilStatus } = await open({ url });
     const queue = freshName();
     const full = { maxLength: 0, overflow: "reject-publish" };
@@ -196,7 +205,7 @@ describe("retries", () => {
     await until(() => count("dead-lettered") === 1);
   });
 
-  test("any message and any error make a dead letter that can be stored", async () => {
+  test("any message and any error make a dead letter that can be stored", async ({ expect }) => {
     const { mq } = await open({ url });
     const [queue, other] = [freshName(), freshName()];
     await broker.use((channel) => channel.assertQueue(other));
@@ -234,7 +243,9 @@ describe("retries", () => {
     }
   });
 
-  test("a retry that the login may not store becomes a dead letter, and the consumer goes on", async () => {
+  test("a retry that the login may not store becomes a dead letter, and the consumer goes on", async ({
+    expect,
+  }) => {
     const queue = freshName();
     const allowed = `^(amq\\.default|${queue}(\\.dead)?)$`;
     await node.ctl("add_user", "narrow", "secret");
@@ -251,7 +262,7 @@ describe("retries", () => {
     await expect.poll(() => [count("dead-lettered"), count("handled")]).toEqual([1, 1]);
   });
 
-  test("another client's headers pass through a retry", async () => {
+  test("another client's headers pass through a retry", async ({ expect }) => {
     const { mq } = await open({ url });
     const queue = freshName();
     // amqplib gives "!" a meaning of its own. This is how it writes, and reads, a table that has such a key.
@@ -276,7 +287,7 @@ describe("retries", () => {
     });
   });
 
-  test("a reader of dead letters has attempts of its own, and the first error stays", async () => {
+  test("a reader of dead letters has attempts of its own, and the first error stays", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     const dead = `${queue}.dead`;
@@ -308,17 +319,20 @@ describe("retries", () => {
       ]);
   });
 
-  test("a handler that forwards its headers does not pass on its attempts", async () => {
+  test("a handler that forwards its headers does not pass on its attempts", async ({ expect }) => {
     const { mq } = await open({ url });
     const [queue, next] = [freshName(), freshName()];
     const forward = ({ attempt, headers }: Message) =>
       attempt < 2 ? fail() : mq.sendMessage(next, 1, { headers });
     await mq.consumeMessage(queue, forward, { retry: { delay: 10 } });
     await mq.sendMessage(queue, 1, { headers: { trace: "t" } });
-    expect((await broker.take(next)).properties.headers).toEqual({ trace: "t" });
+    expect((await broker.take(next)).properties.headers).toEqual({
+      trace: "t",
+      "x-warren-seal": expect.any(Number),
+    });
   });
 
-  test("K4: a later version's message is set aside unchanged, and not replayed", async () => {
+  test("K4: a later version's message is set aside unchanged, and not replayed", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     const headers = { "x-warren-format": 2, "x-warren-attempts": "three" };
@@ -330,8 +344,8 @@ describe("retries", () => {
   });
 });
 
-describe("duplicates in memory", () => {
-  test("an id is handled once in each queue, and one with no id every time", async () => {
+describe.concurrent("duplicates in memory", () => {
+  test("an id is handled once in each queue, and one with no id every time", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const [a, b, off] = [freshName(), freshName(), freshName()];
     const seen: string[] = [];
@@ -345,7 +359,7 @@ describe("duplicates in memory", () => {
     expect([a, b, off].map((queue) => seen.filter((name) => name === queue).length)).toEqual([1, 5, 3]);
   });
 
-  test("an id is handled once for each topic of a queue", async () => {
+  test("an id is handled once for each topic of a queue", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     const topics = [`${queue}.paid`, `${queue}.sent`];
@@ -356,7 +370,7 @@ describe("duplicates in memory", () => {
     await expect.poll(() => [seen, count("duplicate")]).toEqual([[...topics, undefined], 2]);
   });
 
-  test("a reader of dead letters sees an id each time it dies", async () => {
+  test("a reader of dead letters sees an id each time it dies", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     await mq.consumeMessage(queue, fail, { retry: { attempts: 1 } });
@@ -365,7 +379,7 @@ describe("duplicates in memory", () => {
     await expect.poll(() => count("handled")).toBe(2);
   });
 
-  test("a duplicate takes over when the first delivery fails", async () => {
+  test("a duplicate takes over when the first delivery fails", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     await Promise.all(range(2).map(() => mq.sendMessage(queue, 1, { messageId: "same" })));
@@ -431,7 +445,8 @@ describe("recovery and close", () => {
     await until(() => consumer.running === 2);
     await mq.close({ timeout: 20 });
     expect(reason).toMatchObject({ code: "CLOSED" });
-    for (const _ of range(2)) expect((await broker.take(queue)).properties.headers).toEqual({});
+    for (const _ of range(2))
+      expect((await broker.take(queue)).properties.headers).toEqual({ "x-warren-seal": expect.any(Number) });
   });
 
   test("a close during start-up leaves no consumer behind", async () => {
@@ -455,8 +470,8 @@ describe("recovery and close", () => {
   });
 });
 
-test("no delayed message is lost when the broker is killed while they pass from queue to queue", async () => {
-  const { mq } = await open({ url, sendTimeout: "2m" });
+test("a crash loses no delayed message, a delay queue that it broke is mended, and one past mending blocks nothing", async () => {
+  const { mq, count } = await open({ url, sendTimeout: "2m" });
   const queue = freshName();
   let sent = 0;
   let isSending = true;
@@ -464,10 +479,35 @@ test("no delayed message is lost when the broker is killed while they pass from 
     while (isSending) await mq.sendMessage(queue, sent++, { delay: 220 });
   });
   await until(async () => (await broker.depth(queue)) > 100);
+
+  // RabbitMQ writes a new quorum queue's name here up to a second late. The older file makes the crash always catch it.
+  const names = join(node.dir, "data", node.erlangName, "quorum", node.erlangName, "names.dets");
+  const before = readFileSync(names);
+  const [retried, ruined] = [freshName(), freshName()];
+  await broker.use((channel) =>
+    channel.assertQueue(`${ruined}.delay.100`, { arguments: { "x-queue-type": "quorum" } }),
+  );
+  await mq.consumeMessage(retried, ({ attempt }) => attempt === 1 && fail());
+  await mq.sendMessage(retried, 1);
+  await until(() => broker.depth(`${retried}.delay.1000`).then(() => true));
   await node.kill();
+  writeFileSync(names, before);
   isSending = false;
   await node.start();
   await Promise.all(senders);
+  await until(() => count("handled") === 1);
+
+  const { mq: hasty, untilStatus, outcomes } = await open({ url, sendTimeout: "3s" });
+  await hasty.consumeMessage(ruined, ({ attempt }) => attempt === 1 && fail(), { retry: { delay: 100 } });
+  await hasty.sendMessage(ruined, "retried");
+  const stuck = range(1000).map((n) => errorOf(hasty.sendMessage(ruined, n, { delay: 100 })));
+  expect(await untilStatus("copy-failed")).toMatchObject({
+    error: { message: expect.stringContaining(`${ruined}.delay.100`) },
+  });
+  expect(new Set((await Promise.all(stuck)).map(({ code }) => code))).toEqual(new Set(["TIMEOUT"]));
+  await Promise.all([0, 200].map((delay) => hasty.sendMessage(ruined, delay, { delay, timeout: "30s" })));
+  await expect.poll(() => outcomes.filter(({ type }) => type === "handled")).toHaveLength(3);
+
   const seen = new Set();
   await mq.consumeMessage(queue, ({ body }) => seen.add(body), { concurrency: 50 });
   await expect.poll(() => seen.size).toBe(sent);

@@ -4,6 +4,7 @@ import { beforeAll, expect, test } from "vitest";
 import { Child } from "../../src/dev/child.ts";
 import type { Message } from "../../src/sdk/index.ts";
 import { onCleanup, type Rabbit, startNodes, startWarren, until, type Warren } from "../support/index.ts";
+import { edges } from "./edges.ts";
 import { freshName, inspector, open, range, ROOT } from "./support.ts";
 
 let nodes: Rabbit[];
@@ -38,6 +39,8 @@ async function sendAll(
   await turn;
 }
 
+edges(() => warren.url);
+
 test("delays, retries, topics and replay work on every node", async () => {
   const { mq, count } = await open({ url: warren.url });
   const queue = freshName();
@@ -46,10 +49,10 @@ test("delays, retries, topics and replay work on every node", async () => {
   await mq.consumeMessage(queue, handle, {
     topics: [queue],
     concurrency: 10,
-    retry: { attempts: 2, delay: 110 },
+    retry: { attempts: 2, delay: 100 },
   });
   await Promise.all(
-    range(40).map((n) => mq.sendMessage(queue, n, { key: `k${n}`, topic: n % 2 === 0, delay: (n % 3) * 60 })),
+    range(40).map((n) => mq.sendMessage(queue, n, { key: `k${n}`, topic: n % 2 === 0, delay: (n % 3) * 50 })),
   );
   await until(() => count("dead-lettered") === 40);
   for (const node of nodes)

@@ -5,12 +5,13 @@ import fc from "fast-check";
 import { expect, test } from "vitest";
 import { parseEndpoints } from "../../src/sdk/connection/endpoint.ts";
 import { head, tail } from "../../src/sdk/base/headers.ts";
-import { encodeBody } from "../../src/sdk/base/body.ts";
+import { encodeBody, readBody } from "../../src/sdk/base/body.ts";
 import { Topology } from "../../src/sdk/connection/topology.ts";
 import { connect, testMessage, WarrenError } from "../../src/sdk/index.ts";
-import { MAX_DELAY_MS, NAME_BYTES } from "../../src/sdk/base/limits.ts";
+import { DELAYED_EXCHANGE_BYTES, MAX_DELAY_MS, NAME_BYTES } from "../../src/sdk/base/limits.ts";
 import { Recent } from "../../src/sdk/dedup/recent.ts";
-import { queueRoute, rungOf } from "../../src/sdk/base/routes.ts";
+import { delayed, rungOf } from "../../src/sdk/base/delays.ts";
+import { exchangeRoute, queueRoute } from "../../src/sdk/base/routes.ts";
 import { Acks } from "../../src/sdk/consume/acks.ts";
 import { consumerSettings, heartbeatFor } from "../../src/sdk/consume/settings.ts";
 import { listen } from "../../src/support/listen.ts";
@@ -19,20 +20,31 @@ import { errorOf, range } from "./support.ts";
 
 const seed = 5;
 
-test("any delay takes one queue, is never early, and is less than a tenth or 10 ms late", () => {
+test("any delay takes a few queues once each, is never early, and is less than a tenth or 10 ms late", () => {
   const anyDelay = fc
     .integer({ min: 1, max: 10 })
     .chain((digits) => fc.integer({ min: 1, max: Math.min(10 ** digits, MAX_DELAY_MS) }));
   fc.assert(
     fc.property(anyDelay, (delayMs) => {
       const lateMs = rungOf(delayMs) - delayMs;
-      const { needs } = queueRoute(`${"q".repeat(NAME_BYTES)}.dead`, delayMs);
-      const waitsMs = needs
-        .slice(1)
-        .flatMap(({ kind, args }) => (kind === "queue" ? [args?.["x-message-ttl"]] : []));
-      expect(waitsMs).toEqual([rungOf(delayMs)]);
+      const { needs } = delayed(queueRoute(`${"q".repeat(NAME_BYTES)}.dead`), delayMs);
+      const waitsMs = needs.flatMap(({ isHolding, args }) =>
+        isHolding ? [Number(args!["x-message-ttl"])] : [],
+      );
+      expect([waitsMs.reduce((sum, ms) => sum + ms), new Set(waitsMs).size]).toEqual([
+        rungOf(delayMs),
+        waitsMs.length,
+      ]);
+      const all = [
+        ...needs,
+        ...delayed(exchangeRoute("e".repeat(DELAYED_EXCHANGE_BYTES), ""), delayMs).needs,
+      ];
+      // The name of a queue's lock is one longer.
       return (
-        lateMs >= 0 && lateMs < Math.max(10, delayMs / 10) && needs.every(({ name }) => name.length <= 255)
+        lateMs >= 0 &&
+        lateMs < Math.max(10, delayMs / 10) &&
+        waitsMs.length <= 7 &&
+        all.every(({ name }) => name.length < 255)
       );
     }),
     { seed, numRuns: 5000 },
@@ -43,6 +55,10 @@ test("the ladder has 334 rungs, and whole seconds, minutes, hours and days are a
   const rungs = [rungOf(1)];
   while (rungs.at(-1)! < MAX_DELAY_MS) rungs.push(rungOf(rungs.at(-1)! + 1));
   expect([rungs.length, rungs.at(-1)]).toEqual([334, MAX_DELAY_MS]);
+  const queues = rungs.flatMap((ms) =>
+    delayed(queueRoute("q"), ms).needs.filter(({ isHolding }) => isHolding),
+  );
+  expect(new Set(queues.map(({ name }) => name)).size).toBeLessThan(62);
   const whole = (count: number, unitMs: number) => range(count).map((n) => (n + 1) * unitMs);
   const round = [
     whole(10, 100),
@@ -145,6 +161,20 @@ test.each([
   expect(() => encodeBody(body)).toThrow(message);
 });
 
+test("a JSON number is read as it was written, or the body is refused", () => {
+  const settings = { decoding: "json", schema: undefined, maxUnpackedBytes: 1 } as const;
+  const read = (json: string) => readBody(Buffer.from(json), {}, settings);
+  const strings = String.raw`"\\", "\"9007199254740993"`;
+  for (const number of ["9007199254740993", "-1234567890123456789", "1".repeat(40), "1e999"])
+    expect(() => read(`[${strings}, {"n": [${number}]}]`)).toThrow(`would change ${number}`);
+  for (const number of ["9007199254740992", "1152921504606846976", String(2 ** 60), "6.02e23", "1e21"])
+    expect(read(`[${strings}, ${number}]`)).toEqual(["\\", '"9007199254740993', Number(number)]);
+  fc.assert(
+    fc.property(fc.double({ noNaN: true, noDefaultInfinity: true }), (n) => read(JSON.stringify(n)) === n),
+    { seed },
+  );
+});
+
 test("dates, class instances and objects with no prototype are sent", () => {
   const body = [
     new Date(0),
@@ -186,7 +216,7 @@ test("a broker that refuses a look at a queue is not taken to have it", async ()
     call: (reply) => reply,
   };
   const ensure = (delayMs: number) =>
-    new Topology(session as never, undefined).ensure(queueRoute("q", delayMs).needs, 0, 0);
+    new Topology(session as never, undefined).ensure(delayed(queueRoute("q"), delayMs).needs, 0, 0);
   // A prompt message is returned if the queue is missing. A delayed one would be confirmed, and never arrive.
   await ensure(0);
   await expect(ensure(1000)).rejects.toMatchObject({

@@ -93,11 +93,12 @@ describe("one Redis", () => {
     }
   });
 
-  test("another producer's messages under one id all run, once between two consumers", async () => {
+  test("another producer's messages under one id all run, once between two consumers that go by content", async () => {
     const queue = freshName();
     const seen: string[] = [];
     const clients = await Promise.all(range(2).map(() => open({ url, dedup: { redis: server.url } })));
-    for (const { mq } of clients) await mq.consumeMessage(queue, ({ raw }) => seen.push(String(raw)));
+    for (const { mq } of clients)
+      await mq.consumeMessage(queue, ({ raw }) => seen.push(String(raw)), { dedup: "content" });
     const steps = ["created", "paid", "shipped"].map((body) => ({
       to: queue,
       body,
@@ -106,6 +107,19 @@ describe("one Redis", () => {
     await pika(url, [...steps, ...steps]);
     await until(() => clients[0].count("duplicate") + clients[1].count("duplicate") === 3);
     expect(seen.sort()).toEqual(["created", "paid", "shipped"]);
+  });
+
+  test("a request that comes again gets its reply from another consumer, and runs again if that is gone", async () => {
+    const queue = freshName();
+    const replies: unknown[] = [];
+    for (const n of range(3)) {
+      const { mq } = await open({ url, dedup: { redis: server.url } });
+      await mq.consumeMessage(queue, () => Buffer.from([n, 10, 255]), { reply: true });
+      if (n === 2) await server.cli("del", await server.cli("keys", `warren:v2:*:${queue}:7:*:reply`));
+      replies.push((await mq.request(queue, n, { messageId: "7" })).body);
+      await mq.close();
+    }
+    expect(replies).toEqual([0, 0, 2].map((n) => Buffer.from([n, 10, 255])));
   });
 
   test("two brokers that share it do not skip each other's messages, unless given one prefix", async () => {

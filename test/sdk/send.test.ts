@@ -40,7 +40,12 @@ describe("sendMessage", () => {
       replyTo: "r",
       priority: 3,
     });
-    expect(properties.headers).toEqual({ ...headers, "x-warren-key": "k", "x-warren-reply-to-queue": true });
+    expect(properties.headers).toEqual({
+      ...headers,
+      "x-warren-key": "k",
+      "x-warren-reply-to-queue": true,
+      "x-warren-seal": expect.any(Number),
+    });
     await broker.use((channel) => channel.assertQueue(queue, { durable: true }));
   });
 
@@ -153,8 +158,8 @@ describe("sendMessage", () => {
   });
 });
 
-describe("delays", () => {
-  test("a short delay does not wait behind a long one, and none ends early", async () => {
+describe.concurrent("delays", () => {
+  test("a short delay does not wait behind a long one, and none ends early", async ({ expect }) => {
     const { mq } = await open({ url });
     const queue = freshName();
     const waitedMs = new Map<unknown, number>();
@@ -164,10 +169,12 @@ describe("delays", () => {
     await Promise.all(delays.map((delay) => mq.sendMessage(queue, delay, { delay })));
     await until(() => waitedMs.size === 4);
     for (const delay of delays.slice(2)) expect(waitedMs.get(delay)).toBeGreaterThanOrEqual(delay);
-    expect(await broker.depth(`${queue}.delay.3960000`)).toBe(1);
+    expect(await broker.depth(`${queue}.wait.120000`)).toBe(1);
   });
 
-  test("messages for a new delay queue wait for it in order, and hold up no other send", async () => {
+  test("messages for a new delay queue wait for it in order, and hold up no other send", async ({
+    expect,
+  }) => {
     const { mq } = await open({ url });
     const [queue, other] = [freshName(), freshName()];
     const delayed = Promise.all(range(20).map((n) => mq.sendMessage(queue, n, { delay: 10 })));
@@ -178,7 +185,7 @@ describe("delays", () => {
     await expect.poll(() => seen).toEqual(range(20));
   });
 
-  test("a time to live starts when the delay ends", async () => {
+  test("a time to live starts when the delay ends", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     await mq.sendMessage(queue, "kept", { delay: 300, ttl: "1m" });
@@ -189,7 +196,9 @@ describe("delays", () => {
     await expect.poll(() => [seen, count("expired")]).toEqual([["kept"], 1]);
   });
 
-  test("neither the rounding of a delay nor the wait for a new queue shortens a time to live", async () => {
+  test("neither the rounding of a delay nor the wait for a new queue shortens a time to live", async ({
+    expect,
+  }) => {
     const { mq } = await open({ url });
     const queue = freshName();
     const startMs = Date.now();
@@ -199,11 +208,11 @@ describe("delays", () => {
     expect(expiresAt - startMs).toBeGreaterThanOrEqual(NEW_QUORUM_QUEUE_MS + 1100);
   });
 
-  test("quorum queues are delayed, retried and dead-lettered too", async () => {
+  test("quorum queues are delayed, retried and dead-lettered too", async ({ expect }) => {
     const { mq } = await open({ url, queueType: "quorum" });
     const queue = freshName();
     await mq.consumeMessage(queue, () => Promise.reject(new Error("no")), {
-      retry: { attempts: 2, delay: 110 },
+      retry: { attempts: 2, delay: 100 },
     });
     await mq.sendMessage(queue, 1, { delay: 10 });
     expect((await broker.take(`${queue}.dead`)).properties.headers!["x-warren-attempts"]).toBe(2);
@@ -232,7 +241,7 @@ test("each group gets a topic's messages, a retry reaches only its own, and none
   await mq.consumeMessage("audit", note, { topics: ["order.*"] });
   await mq.consumeMessage("mail", note, { topics: ["order.paid"], retry: { delay: 10 } });
   await mq.sendMessage("order.paid", 1, { topic });
-  await mq.sendMessage("order.sent", 2, { topic, delay: 110 });
+  await mq.sendMessage("order.sent", 2, { topic, delay: 10 });
   await expect
     .poll(() => seen.toSorted())
     .toEqual(["audit order.paid 1", "audit order.sent 1", "mail order.paid 1", "mail order.paid 2"]);
@@ -365,6 +374,9 @@ describe("mistakes", () => {
       [() => {}, {}, "INVALID_BODY", /no function/],
       [{ items: [new Map([[1, 2]])] }, {}, "INVALID_BODY", /no Map/],
       [Promise.resolve(1), {}, "INVALID_BODY", /no Promise/],
+      [{ file: { bytes: Buffer.from("a") } }, {}, "INVALID_BODY", /no bytes/],
+      [[new Uint8Array(1)], {}, "INVALID_BODY", /no bytes/],
+      [[1, undefined], {}, "INVALID_BODY", /no undefined/],
       [{ price: NaN }, {}, "INVALID_BODY", /no NaN/],
       ["\ud83d", {}, "INVALID_BODY", /surrogate/],
       [1, { dealy: 5 }, "INVALID_OPTION", /no option "dealy"/],

@@ -5,6 +5,7 @@ import { beforeAll, describe, expect, test } from "vitest";
 import { z } from "zod";
 import { type Message, RequeueError } from "../../src/sdk/index.ts";
 import { type Rabbit, startNode, until } from "../support/index.ts";
+import { edges } from "./edges.ts";
 import { freshName, inspector, open, pika, range, script } from "./support.ts";
 
 let node: Rabbit;
@@ -48,13 +49,17 @@ beforeAll(async () => {
   blocker = { queue, child };
 });
 
-describe("one id", () => {
-  test("on messages that differ in body, type, header or route is no reason to skip any", async () => {
+edges(() => url);
+
+describe.concurrent("with dedup by content, one id", () => {
+  test("on messages that differ in body, type, header or route is no reason to skip any", async ({
+    expect,
+  }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     const same = { message_id: "order-7" };
     const bindings = [{ exchange: "amq.topic", routingKey: `${queue}.*` }];
-    await mq.consumeMessage(queue, () => {}, { bindings });
+    await mq.consumeMessage(queue, () => {}, { bindings, dedup: "content" });
     // Two integers that are one number to JavaScript, and two ids that are one string.
     const wide = (last: string) => ({
       to: queue,
@@ -78,13 +83,14 @@ describe("one id", () => {
     await expect.poll(() => [count("handled"), count("duplicate")]).toEqual([steps.length, steps.length]);
   });
 
-  test("on the same message is a duplicate, whatever its time, trace or detours", async () => {
+  test("on the same message is a duplicate, whatever its time, trace or detours", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     const fingerprints = new Set();
     const handle = ({ attempt, fingerprint }: Message) =>
       fingerprints.add(fingerprint) && attempt === 1 && fail();
     await mq.consumeMessage(queue, handle, {
+      dedup: "content",
       retry: { delay: 10 },
       bindings: [{ exchange: "amq.direct", routingKey: queue }],
     });
@@ -97,12 +103,12 @@ describe("one id", () => {
     expect(fingerprints.size).toBe(1);
   });
 
-  test("on several dead letters does not keep a replay from running each", async () => {
+  test("on several dead letters does not keep a replay from running each", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     const seen: unknown[] = [];
     const handle = ({ body }: Message) => (count("dead-lettered") < 3 ? fail() : seen.push(body));
-    await mq.consumeMessage(queue, handle, { retry: { attempts: 1 } });
+    await mq.consumeMessage(queue, handle, { dedup: "content", retry: { attempts: 1 } });
     await pika(
       url,
       range(3).map((n) => json(queue, n, { message_id: "7" })),
@@ -113,14 +119,14 @@ describe("one id", () => {
   });
 });
 
-describe("a copy", () => {
+describe.concurrent("a copy", () => {
   const short = (text: string) =>
     Buffer.from(String.fromCharCode(text.length) + text, "latin1").toString("hex");
   const sized = (hex: string) => (hex.length / 2).toString(16).padStart(8, "0") + hex;
   const header = (name: string, type: string, hex: string) =>
     short(name) + Buffer.from(type).toString("hex") + hex;
 
-  test("keeps every byte through a retry, a dead letter and a replay", async () => {
+  test("keeps every byte through a retry, a dead letter and a replay", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     const headers = [
@@ -154,7 +160,9 @@ describe("a copy", () => {
     expect(headers.filter((hex) => !letter.written.includes(hex))).toEqual([]);
   });
 
-  test("with no room in its frame gives up the account of the failure before any header of its own", async () => {
+  test("with no room in its frame gives up the account of the failure before any header of its own", async ({
+    expect,
+  }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     await mq.consumeMessage(queue, () => Promise.reject(new Error("e".repeat(5000))), {
@@ -171,13 +179,13 @@ describe("a copy", () => {
   });
 });
 
-describe("on a quorum queue", () => {
+describe.concurrent("on a quorum queue", () => {
   const QUORUM = { "x-queue-type": "quorum" };
 
   test(
     "messages that kill their consumer are dead-lettered, and their neighbours handled",
     { timeout: 180_000 },
-    async () => {
+    async ({ expect }) => {
       const queue = freshName();
       // Every version then drops a message, and sooner than RabbitMQ 4 does by default.
       await declare(queue, { ...QUORUM, "x-delivery-limit": 4 });
@@ -218,7 +226,9 @@ describe("on a quorum queue", () => {
     },
   );
 
-  test("consumers that come and go without settling a message neither drop nor condemn it", async () => {
+  test("consumers that come and go without settling a message neither drop nor condemn it", async ({
+    expect,
+  }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();
     await declare(queue, { ...QUORUM, "x-delivery-limit": 4 });
@@ -235,7 +245,7 @@ describe("on a quorum queue", () => {
     expect(await broker.depth(`${queue}.dead`)).toBe(0);
   });
 
-  test("dead letters can be listed any number of times, and keep their order", async () => {
+  test("dead letters can be listed any number of times, and keep their order", async ({ expect }) => {
     const { mq } = await open({ url });
     const queue = freshName();
     await declare(`${queue}.dead`, { ...QUORUM, "x-delivery-limit": 4 });

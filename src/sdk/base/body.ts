@@ -1,6 +1,6 @@
 import { constants } from "node:buffer";
 import { promisify, types } from "node:util";
-import { brotliDecompress, unzip } from "node:zlib";
+import { brotliDecompress, crc32, unzip } from "node:zlib";
 import { codeOf, messageOf } from "../../support/errors.ts";
 import { integer, invalid, oneOf } from "./checks.ts";
 import { DeadLetterError, WarrenError } from "./errors.ts";
@@ -37,6 +37,11 @@ export function encodeBody(body: unknown): Encoded {
   }
 }
 
+/** Shows that this SDK sent a message. It no longer fits if another program changes the id or the body. */
+export function sealOf(messageId: string, content: Buffer): number {
+  return crc32(content, crc32(messageId)) >>> 1;
+}
+
 function bytesOf(body: unknown): Uint8Array | undefined {
   if (ArrayBuffer.isView(body)) return new Uint8Array(body.buffer, body.byteOffset, body.byteLength);
   return types.isAnyArrayBuffer(body) ? new Uint8Array(body) : undefined;
@@ -46,13 +51,20 @@ function bytesOf(body: unknown): Uint8Array | undefined {
 function refuseLosses(value: unknown): void {
   if (typeof value === "number" && !Number.isFinite(value)) throw new Error(`JSON has no ${value}`);
   if (typeof value !== "object" || value === null) return;
-  if (typeof (value as { toJSON?: unknown }).toJSON === "function") {
+  const { toJSON } = value as { toJSON?: unknown };
+  if (toJSON === undefined && Object.getPrototypeOf(value) === Object.prototype) {
+    for (const name in value) refuseLosses((value as Record<string, unknown>)[name]);
+    return;
+  }
+  if (!Array.isArray(value) && bytesOf(value))
+    throw new Error("JSON has no bytes: send them as the whole body, or as base64 text");
+  if (typeof toJSON === "function") {
     if (types.isDate(value) && Number.isNaN(value.getTime())) throw new Error("it holds an invalid Date");
     return;
   }
   if (Array.isArray(value)) {
     for (const item of value as unknown[]) {
-      if (typeof item === "function" || typeof item === "symbol")
+      if (item === undefined || typeof item === "function" || typeof item === "symbol")
         throw new Error(`JSON has no ${typeof item}`);
       refuseLosses(item);
     }
@@ -136,10 +148,36 @@ function decodeBody(bytes: Buffer, contentType: string | undefined, as: Decoding
   try {
     const charset = /;\s*charset="?([\w-]+)/i.exec(contentType ?? "")?.[1];
     const text = (charset ? new TextDecoder(charset, { fatal: true }) : UTF8).decode(bytes);
-    return as === "text" ? text : JSON.parse(text.startsWith("\uFEFF") ? text.slice(1) : text);
+    if (as === "text") return text;
+    const body: unknown = JSON.parse(text.startsWith("\uFEFF") ? text.slice(1) : text);
+    if (hasWideNumber(body)) refuseRounding(text);
+    return body;
   } catch (cause) {
-    const message = `the body is not ${as === "text" ? "text" : "JSON"}: ${messageOf(cause)}`;
+    const message = `the body ${cause instanceof RangeError ? "cannot be read as" : "is not"} ${as === "text" ? "text" : "JSON"}: ${messageOf(cause)}`;
     throw new DeadLetterError(message, { reason: "undecodable", cause });
+  }
+}
+
+export function hasWideNumber(value: unknown): boolean {
+  for (const open = [value]; open.length > 0;) {
+    const item = open.pop();
+    if (typeof item === "number" && Math.abs(item) > Number.MAX_SAFE_INTEGER) return true;
+    if (typeof item !== "object" || item === null || ArrayBuffer.isView(item)) continue;
+    for (const inner of Array.isArray(item) ? (item as unknown[]) : Object.values(item))
+      if (typeof inner !== "string") open.push(inner);
+  }
+  return false;
+}
+
+/** An integer is safe if its number is the same one, or is written the same way. */
+function refuseRounding(json: string): void {
+  for (const [token] of json.replaceAll(/\\./g, "").matchAll(/"[^"]*"|-?\d[\d.e+-]*/gi)) {
+    const number = Number(token);
+    if (!(Math.abs(number) > Number.MAX_SAFE_INTEGER) || String(number) === token) continue;
+    if (Number.isFinite(number) && (/[.e]/i.test(token) || BigInt(number) === BigInt(token))) continue;
+    throw new RangeError(
+      `JavaScript would change ${token.slice(0, 64)} to ${number}; parse it yourself with decode: "text"`,
+    );
   }
 }
 

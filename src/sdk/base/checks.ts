@@ -10,18 +10,33 @@ export function invalid(message: string): WarrenError {
   return new WarrenError("INVALID_OPTION", message);
 }
 
+/** Without `known`, any names will do. */
 export function checkKeys<Options extends object>(
   what: string,
   options: Options,
-  known: Readonly<Record<keyof Options, true>>,
+  known?: Readonly<Record<keyof Options, true>>,
 ): void {
-  if (typeof options !== "object" || options === null || Array.isArray(options)) {
+  if (typeof options !== "object" || options === null || Array.isArray(options))
     throw invalid(`${what} takes an object of options`);
-  }
   for (const name in options) {
-    if (Object.hasOwn(known, name)) continue;
+    if (!known || Object.hasOwn(known, name)) continue;
     throw invalid(`${what} has no option "${name}"; it has ${Object.keys(known).join(", ")}`);
   }
+}
+
+/** Checks options by reading them. `read` must look at every one there is, since any other is refused. */
+export function readOptions<Options extends object, Result>(
+  what: string,
+  options: Options,
+  read: (options: Options) => Result,
+): Result {
+  checkKeys(what, options);
+  const known = {} as Record<keyof Options, true>;
+  const get = (_: object, name: string): unknown =>
+    Reflect.set(known, name, true) && Reflect.get(options, name);
+  const result = read(new Proxy<Options>({} as Options, { get }));
+  checkKeys<Options>(what, options, known);
+  return result;
 }
 
 export function durationMs(name: string, value: Duration, minMs = 1, maxMs: number = MAX_TIMEOUT_MS): number {

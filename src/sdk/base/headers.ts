@@ -1,9 +1,8 @@
 /** The headers that the SDK writes. They are a stored format. */
 
-import { crc32 } from "node:zlib";
 import { invalid } from "./checks.ts";
+import { isOfTheBroker } from "./delays.ts";
 import { HEADER_BYTES, HEADER_DEPTH, SHORT_STRING_BYTES } from "./limits.ts";
-import { DELAY_HEADER } from "./routes.ts";
 import type { Headers } from "./types.ts";
 
 export const FORMAT_VERSION = 1;
@@ -29,16 +28,8 @@ export const HEADER = {
   replyFailed: "x-warren-reply-failed",
 } as const;
 
-const FAILURE_FIELDS = [
-  "queue",
-  "attempts",
-  "reason",
-  "error",
-  "stderr",
-  "failed-at",
-  "retry-refused",
-] as const;
-type FailureField = (typeof FAILURE_FIELDS)[number];
+const FIELDS = ["queue", "attempts", "reason", "error", "stderr", "failed-at", "retry-refused"] as const;
+type FailureField = (typeof FIELDS)[number];
 /** What went wrong in one queue. `attempts` are those that have failed there. */
 export type Failure = Readonly<Record<FailureField, string | number | undefined>> & {
   readonly queue: string;
@@ -49,33 +40,21 @@ const FIRST = "x-warren-";
 /** The failure in a queue that it reached afterwards, such as that of its dead letters. */
 const LATER = "x-warren-later-";
 
-/** What a broker writes, and what steers it. With `x-death` it would take a second delay for a loop. */
-export const OF_THE_BROKER: ReadonlySet<string> = new Set([
-  DELAY_HEADER,
-  "x-death",
-  "x-delivery-count",
-  "x-acquired-count",
-  ...["first", "last"].flatMap((end) => ["exchange", "queue", "reason"].map((of) => `x-${end}-death-${of}`)),
-]);
-
 /** These tell of one message's journey. */
 const OF_ONE_JOURNEY = new Set<string>([
-  ...OF_THE_BROKER,
   ...Object.values(HEADER).filter(
     (name) => name !== HEADER.key && name !== HEADER.userId && name !== HEADER.dropped,
   ),
-  ...FAILURE_FIELDS.flatMap((field) => [FIRST + field, LATER + field]),
+  ...FIELDS.flatMap((field) => [FIRST + field, LATER + field]),
 ]);
-
-/** It no longer fits once another program has passed the headers on with an id or a body of its own. */
-export function sealOf(messageId: string, content: Buffer): number {
-  return crc32(content, crc32(messageId)) >>> 1;
-}
 
 /** The headers of a new message. A handler may be forwarding those of the one it got. */
 export function ownHeaders(given: Headers): Record<string, unknown> {
   const entries = Object.entries(plainTable("headers", given));
-  return boundedTable("headers", Object.fromEntries(entries.filter(([name]) => !OF_ONE_JOURNEY.has(name))));
+  return boundedTable(
+    "headers",
+    Object.fromEntries(entries.filter(([name]) => !OF_ONE_JOURNEY.has(name) && !isOfTheBroker(name))),
+  );
 }
 
 export function optionalArguments(what: string, given: Headers | undefined): Headers | undefined {
@@ -108,7 +87,7 @@ export function failureHeaders(headers: Headers, queue: string, failure?: Failur
     [HEADER.format]: FORMAT_VERSION,
     [HEADER.expiresAt]: undefined,
   };
-  for (const field of FAILURE_FIELDS) {
+  for (const field of FIELDS) {
     changes[LATER + field] = undefined;
     changes[(isLater ? LATER : FIRST) + field] = failure?.[field];
   }

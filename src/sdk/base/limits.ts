@@ -29,19 +29,24 @@ export const SEND_OVERHEAD_BYTES = 512;
 /** Published and not yet confirmed. A send that has not left can still be called off for certain. */
 export const WINDOW_MESSAGES = 4096;
 export const WINDOW_BYTES: number = 16 * MiB;
+/** The window of a delay's own channel. Well over this, a queue that never confirms would block the connection. */
+export const LANE_MESSAGES = 128;
+/** Such channels kept while idle, and open at once. */
+export const IDLE_LANES = 32;
+export const MAX_LANES = 256;
 
 /** AMQP's short string. */
 export const SHORT_STRING_BYTES = 255;
 /** Leaves room for the longest suffix of a delay queue. */
 export const NAME_BYTES = 230;
-export const DELAYED_EXCHANGE_BYTES = 220;
+export const DELAYED_EXCHANGE_BYTES = 215;
 export const KEY_BYTES: number = KiB;
 export const HEADER_BYTES: number = 32 * KiB;
 export const HEADER_DEPTH = 32;
 /** The most that a content header frame holds besides its headers. */
 export const PROPERTY_BYTES: number = 2 * KiB + 512;
 /** Left free in a copy's header frame for what the broker adds when a delay ends. */
-export const DEATH_BYTES: number = 3 * KiB;
+export const DEATH_BYTES: number = 8 * KiB;
 export const UNPACKED_BYTES: number = 64 * MiB;
 export const ERROR_BYTES: number = 2 * KiB;
 export const STDERR_BYTES: number = 8 * KiB;
@@ -57,10 +62,21 @@ export const DELAY_DECLARE_MS = 5000;
  */
 export const NEW_QUORUM_QUEUE_MS = 2000;
 export const REMEMBERED_DECLARES = 10_000;
+export const DECLARING_CHANNELS = 16;
+export const LOCK_RETRY_MS = 500;
+/** A due message waits this long for a relay. Copies of those that none took are kept within the two bounds. */
+export const RELAY_WAIT_MS = 1000;
+export const RELAY_PREFETCH = 2000;
+export const FORWARDED_TTL_MS: number = 30 * DAY_MS;
+export const FORWARDED_BYTES: number = 256 * MiB;
 
 export const HANDLER_TIMEOUT_MS = 30_000;
 /** An aborted handler has this long to stop, and to say why, before the next one takes its place. */
 export const ABORT_GRACE_MS = 1000;
+/** A key waits this long for a handler that ignores its abort. After that its messages fail without a run. */
+export const OVERRUN_MS = 600_000;
+/** A shorter pause gives nothing back, since a quorum queue would count that and might reorder it. */
+export const SHORT_PAUSE_MS = 2000;
 /** `basic.qos` holds 16 bits. */
 export const MAX_PREFETCH = 65_535;
 export const ATTEMPTS = 5;
@@ -87,6 +103,8 @@ export const DELIVERY_LIMIT = 20;
 export const SUSPECT_TTL_MS = 900_000;
 
 export const REPLAY_BATCH = 256;
+/** Looks, each 10 ms later than the last, for the letters that were given back: 5 s in all. */
+export const RETURN_POLLS = 32;
 export const LISTED_LETTERS = 1000;
 export const LISTED_BYTES: number = 512 * MiB;
 /** Reading a quorum queue counts as a return. A dead letter with this many is stored afresh. */

@@ -206,5 +206,3 @@ export interface DeadLetterOptions {
   /** Stops early. What has been moved by then stays moved. */
   readonly signal?: AbortSignal | undefined;
 }
-
-export type ReplayOptions = DeadLetterOptions;

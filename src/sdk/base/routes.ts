@@ -1,48 +1,35 @@
 /** The queues and exchanges that the SDK keeps on a broker. Their names are a stored format. */
 
-import { DELAY_DECLARE_MS, SUSPECT_TTL_MS } from "./limits.ts";
+import { SUSPECT_TTL_MS } from "./limits.ts";
 import type { Binding, Headers } from "./options.ts";
 
 export const TOPICS = "warren.topics";
 /** Delayed topic messages arrive here, so that one which no group wants by then is kept. */
 export const DUE_TOPICS = "warren.topics.due";
-/** A headers exchange ignores names that start with "x-". */
-export const DELAY_HEADER = "warren-delay";
-
-/**
- * A classic queue dead-letters without a confirm, so the next queue need not write the message to disk, and
- * a crash even seconds later loses it. These make the broker keep it until the next queue has confirmed.
- */
-const DELAY_QUEUE_ARGUMENTS = {
-  "x-queue-type": "quorum",
-  "x-dead-letter-strategy": "at-least-once",
-  "x-overflow": "reject-publish",
-};
-
-/** A direct reply-to address is no queue, and RabbitMQ returns a mandatory message that it has delivered there. */
-export const REPLY_PREFIX = "amq.rabbitmq.reply-to.";
 
 /** Something that must exist on the broker. Everything the SDK declares is durable. */
-export type Need = {
+export interface Need {
   /** Unique to what is declared. */
   readonly id: string;
+  readonly kind: "queue" | "exchange" | "binding";
+  /** Of a binding, where it leads. */
   readonly name: string;
   readonly args?: Headers | undefined;
+  /** An exchange's type, or a binding's exchange and pattern. */
+  readonly type?: string;
+  readonly from?: readonly [exchange: string, pattern: string];
+  readonly isToExchange?: boolean;
   /** How long a declare is trusted. For the whole session if absent. */
   readonly maxAgeMs?: number;
   /** It is looked for, and never made. */
   readonly isForeign?: boolean;
-} & (
-  | {
-      readonly kind: "queue";
-      /** The caller chose `args`, so a queue with others will not do. */
-      readonly isExact?: boolean;
-      /** No later step would show that it is missing. */
-      readonly needsProof?: boolean;
-    }
-  | { readonly kind: "exchange"; readonly type: string }
-  | { readonly kind: "binding"; readonly exchange: string; readonly pattern: string }
-);
+  /** The caller chose `args`, so a queue with others will not do. */
+  readonly isExact?: boolean;
+  /** No later step would show that the queue is missing. */
+  readonly needsProof?: boolean;
+  /** A quorum queue that only the SDK uses, and so may mend. */
+  readonly isHolding?: boolean;
+}
 
 export interface Route {
   /** For errors, such as `the queue "orders"`. */
@@ -50,10 +37,16 @@ export interface Route {
   readonly exchange: string;
   readonly routingKey: string;
   readonly needs: readonly Need[];
-  /** Steer the message to its delay queue. */
+  /** Routes with the same one share a channel, and so hold each other up. */
+  readonly lane?: string;
+  /** Steer the message through its delay queues. */
   readonly headers?: Readonly<Record<string, string>>;
+  /** The exchange to which a relay passes it on when it is due. */
+  readonly relayed?: string | undefined;
   /** It leads to a requester, who may have gone. */
   readonly isReply?: boolean;
+  /** A direct reply-to address is no queue, and RabbitMQ returns a mandatory message that it has delivered there. */
+  readonly isDirect?: boolean;
 }
 
 export function deadQueueOf(queue: string): string {
@@ -68,17 +61,34 @@ export function suspectQueueOf(queue: string): string {
   return `${queue}.suspect`;
 }
 
-function queueNeed(name: string, args?: Headers): Need & { kind: "queue" } {
+export function queueNeed(name: string, args?: Headers): Need {
   if (args) return { id: `q${name}\n${JSON.stringify(args)}`, kind: "queue", name, args, isExact: true };
   return { id: `q${name}`, kind: "queue", name };
 }
 
-function exchangeNeed(name: string, type: string): Need & { kind: "exchange" } {
+/**
+ * Holds each message for `ttlMs`. A classic queue dead-letters without a confirm, so a crash even seconds later
+ * loses the message. This one keeps it until the next queue has confirmed.
+ */
+export function holdingQueueNeed(name: string, ttlMs: number, outlet: string, more?: Headers): Need {
+  const args = {
+    "x-queue-type": "quorum",
+    "x-dead-letter-strategy": "at-least-once",
+    "x-overflow": "reject-publish",
+    "x-message-ttl": ttlMs,
+    "x-dead-letter-exchange": outlet,
+    ...more,
+  };
+  return { ...queueNeed(name), args, isHolding: true };
+}
+
+export function exchangeNeed(name: string, type: string): Need {
   return { id: `e${name}`, kind: "exchange", name, type };
 }
 
-function bindingNeed(name: string, exchange: string, pattern: string): Need & { kind: "binding" } {
-  return { id: `b${name}\n${exchange}\n${pattern}`, kind: "binding", name, exchange, pattern };
+export function bindingNeed(name: string, exchange: string, pattern: string, args?: Headers): Need {
+  const id = `b${JSON.stringify([name, exchange, pattern, args])}`;
+  return { id, kind: "binding", name, from: [exchange, pattern], args };
 }
 
 function foreign(need: Need): Need {
@@ -86,134 +96,69 @@ function foreign(need: Need): Need {
 }
 
 const UNCLAIMED = deadQueueOf(TOPICS);
-const DUE_TOPIC_NEEDS: readonly Need[] = [
+export const DUE_TOPIC_NEEDS: readonly Need[] = [
   queueNeed(UNCLAIMED),
   exchangeNeed(UNCLAIMED, "fanout"),
   bindingNeed(UNCLAIMED, UNCLAIMED, ""),
   { ...exchangeNeed(DUE_TOPICS, "topic"), args: { "alternate-exchange": UNCLAIMED } },
 ];
 
-export interface Intake {
-  readonly queue: string;
-  readonly queueArguments: Headers | undefined;
-  readonly topics: readonly string[];
-  readonly bindings: readonly Binding[];
-}
-
-export function consumerNeeds({ queue, queueArguments, topics, bindings }: Intake): Need[] {
+export function consumerNeeds(
+  queue: string,
+  args: Headers | undefined,
+  topics: string[],
+  bindings: Binding[],
+): Need[] {
   return [
-    queueNeed(queue, queueArguments),
+    queueNeed(queue, args),
     // Reading dead letters should not leave a "dead.dead" behind. It is still made if one fails.
     ...(isDeadQueue(queue) ? [] : [queueNeed(deadQueueOf(queue))]),
     ...(topics.length > 0 ? [exchangeNeed(TOPICS, "topic"), ...DUE_TOPIC_NEEDS] : []),
     ...topics.flatMap((topic) => [TOPICS, DUE_TOPICS].map((exchange) => bindingNeed(queue, exchange, topic))),
-    ...bindings.flatMap(({ exchange, routingKey = "", arguments: args, type }) => {
-      const need = bindingNeed(queue, exchange, routingKey);
-      const binding = { ...need, id: `${need.id}\n${JSON.stringify(args)}`, args };
-      return type === undefined ? [binding] : [exchangeNeed(exchange, type), binding];
-    }),
+    ...bindings.flatMap(({ exchange, type }) => (type === undefined ? [] : [exchangeNeed(exchange, type)])),
+    ...bindings.map((binding) =>
+      bindingNeed(queue, binding.exchange, binding.routingKey ?? "", binding.arguments),
+    ),
   ];
 }
 
-export function queueRoute(queue: string, delayMs = 0, args?: Headers): Route {
-  const route = {
-    label: `the queue "${queue}"`,
-    exchange: "",
-    routingKey: queue,
-    needs: [queueNeed(queue, args)],
-  };
-  if (delayMs === 0) return route;
-  // The broker cannot return a delayed message, so its queue is looked for each time.
-  return delayed(
-    queue,
-    { ...route, needs: [{ ...queueNeed(queue, args), maxAgeMs: 0, needsProof: true }] },
-    delayMs,
-  );
+export function queueRoute(queue: string, args?: Headers): Route {
+  return { label: `the queue "${queue}"`, exchange: "", routingKey: queue, needs: [queueNeed(queue, args)] };
 }
 
 /** A requester's queue is its own to make. One made for it would stay behind, and refuse it when it returns. */
 export function replyRoute(replyTo: string): Route {
-  return { label: `the queue "${replyTo}"`, exchange: "", routingKey: replyTo, needs: [], isReply: true };
+  const isDirect = replyTo.startsWith("amq.rabbitmq.reply-to.");
+  return { ...queueRoute(replyTo), needs: [], isReply: true, isDirect };
 }
 
 /** If no consumer comes back for the suspects, the broker returns them to their queue. */
 export function suspectRoute(queue: string): Route {
   const name = suspectQueueOf(queue);
-  const args = {
-    ...DELAY_QUEUE_ARGUMENTS,
-    "x-message-ttl": SUSPECT_TTL_MS,
-    "x-dead-letter-exchange": "",
-    "x-dead-letter-routing-key": queue,
-  };
-  return { ...queueRoute(name), needs: [{ ...queueNeed(name), args }] };
+  const need = holdingQueueNeed(name, SUSPECT_TTL_MS, "", { "x-dead-letter-routing-key": queue });
+  return { ...queueRoute(name), needs: [need], lane: name };
 }
 
-export function exchangeRoute(exchange: string, routingKey: string, delayMs = 0): Route {
-  // A publish to a missing exchange would close the channel that other sends share.
-  const need = foreign(exchangeNeed(exchange, ""));
-  const route = {
-    label: `"${routingKey}" on the exchange "${exchange}"`,
-    exchange,
-    routingKey,
-    needs: [need],
-  };
-  if (delayMs === 0) return route;
-  return delayed(
-    `warren.exchange.${exchange}`,
-    { ...route, needs: [{ ...need, maxAgeMs: DELAY_DECLARE_MS }] },
-    delayMs,
-  );
+/** A publish to a missing exchange would close the channel that other sends share, so it is looked for. */
+export function exchangeRoute(exchange: string, routingKey: string): Route {
+  const label = `"${routingKey}" on the exchange "${exchange}"`;
+  return { label, exchange, routingKey, needs: [foreign(exchangeNeed(exchange, ""))] };
 }
 
-/** The same way, with nothing made. A missing queue shows when the message is returned, unless it is delayed. */
-export function undeclared(route: Route): Route {
-  const isChecked = (need: Need): boolean =>
-    need.kind === "exchange" || (need.kind === "queue" && !!need.needsProof);
-  return { ...route, needs: route.needs.filter(isChecked).map(foreign) };
-}
-
-export function topicRoute(topic: string, delayMs = 0): Route {
-  const route = { label: `the topic "${topic}"`, routingKey: topic };
-  if (delayMs === 0) return { ...route, exchange: TOPICS, needs: [exchangeNeed(TOPICS, "topic")] };
-  const needs = DUE_TOPIC_NEEDS.map((need) => ({ ...need, maxAgeMs: DELAY_DECLARE_MS }));
-  return delayed(TOPICS, { ...route, exchange: DUE_TOPICS, needs }, delayMs);
-}
-
-/** A day, an hour, a minute, a second, and 100 ms for all that is shorter. */
-const LADDER_UNITS_MS = [86_400_000, 3_600_000, 60_000, 1000, 100];
-
-/** Rounds a delay up by less than a tenth, or than 10 ms. A whole number of its largest unit is exact. */
-export function rungOf(delayMs: number): number {
-  const unitMs = LADDER_UNITS_MS.find((candidateMs) => candidateMs <= delayMs) ?? 100;
-  const units = delayMs / unitMs;
-  const stepMs = unitMs / (units <= 3 ? 10 : units <= 5 ? 4 : units <= 10 ? 2 : 1);
-  return Math.ceil(delayMs / stepMs) * stepMs;
-}
-
-/**
- * The message waits in the one queue of its rung. All in a queue wait equally long, so none is held up by a
- * longer one, and the ladder bounds the number of queues. No delay queue has `x-expires`, which would delete
- * it with messages inside. The way in is a headers exchange, which leaves the routing key for the way out.
- */
-function delayed(owner: string, destination: Route, delayMs: number): Route {
-  const exchange = `${owner}.delay`;
-  const rungMs = rungOf(delayMs);
-  const queue = `${exchange}.${rungMs}`;
-  const headers = { [DELAY_HEADER]: String(rungMs) };
-  const args = {
-    ...DELAY_QUEUE_ARGUMENTS,
-    "x-message-ttl": rungMs,
-    "x-dead-letter-exchange": destination.exchange,
-  };
-  const needs: Need[] = [
-    exchangeNeed(exchange, "headers"),
-    { ...queueNeed(queue), args },
-    { ...bindingNeed(queue, exchange, ""), args: { "x-match": "all", ...headers } },
-  ];
+export function topicRoute(topic: string): Route {
   return {
-    ...destination,
-    exchange,
-    headers,
-    needs: [...destination.needs, ...needs.map((need) => ({ ...need, maxAgeMs: DELAY_DECLARE_MS }))],
+    label: `the topic "${topic}"`,
+    exchange: TOPICS,
+    routingKey: topic,
+    needs: [exchangeNeed(TOPICS, "topic")],
+  };
+}
+
+/** Unless it `declares`, the same way with nothing made. A missing queue then shows when the message is returned. */
+export function allowed(declares: boolean, route: Route): Route {
+  if (declares) return route;
+  return {
+    ...route,
+    needs: route.needs.filter((need) => need.kind === "exchange" || need.needsProof).map(foreign),
   };
 }

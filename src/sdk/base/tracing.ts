@@ -1,16 +1,7 @@
 /** W3C trace context, by way of OpenTelemetry. Until the application registers a propagator, nothing is done. */
 
-import {
-  type Attributes,
-  type Context,
-  context,
-  propagation,
-  ROOT_CONTEXT,
-  SpanKind,
-  SpanStatusCode,
-  type TextMapGetter,
-  trace,
-} from "@opentelemetry/api";
+import type { Context, TextMapGetter } from "@opentelemetry/api";
+import { context, propagation, ROOT_CONTEXT, SpanKind, SpanStatusCode, trace } from "@opentelemetry/api";
 import { textOf } from "./headers.ts";
 import type { Headers } from "./options.ts";
 
@@ -31,17 +22,11 @@ export function traceOf(headers: Headers): Trace | undefined {
 }
 
 /** Starts the span of a send and writes it into the headers. Outside a span, it continues what they hold. */
-export function startSend(
-  destination: string,
-  messageId: string,
-  headers: Record<string, unknown>,
-): Trace | undefined {
+export function startSend(to: string, id: string, headers: Record<string, unknown>): Trace | undefined {
   if (!isOn()) return undefined;
   const active = context.active();
   const parent = trace.getSpan(active) ? active : propagation.extract(active, headers, HEADER_GETTER);
-  const started = start(parent, "send", SpanKind.PRODUCER, destination, {
-    "messaging.message.id": messageId,
-  });
+  const started = startSpan(parent, to, id);
   propagation.inject(started, headers);
   return started;
 }
@@ -52,35 +37,19 @@ export function traceHeaders(current: Trace | undefined): Record<string, string>
   return headers;
 }
 
-export function startRun(
-  parent: Trace,
-  queue: string,
-  messageId: string | undefined,
-  attempt: number,
-): Trace {
-  return start(parent, "process", SpanKind.CONSUMER, queue, {
-    "messaging.message.id": messageId,
-    "warren.attempt": attempt,
-  });
-}
-
-function start(
-  parent: Trace,
-  operation: string,
-  kind: SpanKind,
-  destination: string,
-  more: Attributes,
-): Trace {
+/** The span of a handler's run has an `attempt`, and that of a send has none. */
+export function startSpan(parent: Trace, destination: string, id?: string, attempt?: number): Trace {
+  const operation = attempt === undefined ? "send" : "process";
+  const kind = attempt === undefined ? SpanKind.PRODUCER : SpanKind.CONSUMER;
   const attributes = {
     "messaging.system": "rabbitmq",
     "messaging.operation.type": operation,
     "messaging.destination.name": destination,
-    ...more,
+    "messaging.message.id": id,
+    "warren.attempt": attempt,
   };
-  const span = trace
-    .getTracer("warrenmq")
-    .startSpan(`${operation} ${destination}`, { kind, attributes }, parent);
-  return trace.setSpan(parent, span);
+  const tracer = trace.getTracer("warrenmq");
+  return trace.setSpan(parent, tracer.startSpan(`${operation} ${destination}`, { kind, attributes }, parent));
 }
 
 /** `problem` is why the work failed. */

@@ -14,6 +14,8 @@ export type * from "./options.ts";
 
 export interface Sent {
   readonly messageId: string;
+  /** It was a reply, and the queue that it was for does not exist. */
+  readonly dropped?: true;
 }
 
 /** AMQP's properties, as they arrived. */
@@ -87,7 +89,7 @@ export interface Consumer {
   /** Handlers running now. */
   readonly running: number;
   readonly paused: boolean;
-  /** Starts no more handlers. Once the running ones have finished, the rest go back to the queue. */
+  /** Starts no more handlers. After 2 s the messages in hand go back to the queue, unless one has a key. */
   pause(): void;
   resume(): void;
   /** The broker may send this many more, on top of those in hand. */
@@ -123,6 +125,13 @@ export type Status =
   | { readonly type: "certificate-failed"; readonly file: string; readonly error: WarrenError }
   /** The requester has gone, or the broker refused the reply. The request still counts as handled. */
   | { readonly type: "reply-dropped"; readonly replyTo: string; readonly error: WarrenError }
+  /** A delayed send to an exchange was due, and no queue took it. It is now in `queue`. */
+  | {
+      readonly type: "delayed-unroutable";
+      readonly queue: string;
+      readonly messageId: string | undefined;
+      readonly error: WarrenError;
+    }
   | { readonly type: "password-renewed"; readonly role: Role }
   /** The `password` function failed, and will be asked again. */
   | { readonly type: "password-failed"; readonly error: WarrenError }
@@ -172,6 +181,10 @@ export interface Client {
   deadLetters(queue: string, options?: DeadLetterOptions): Promise<DeadLetter[]>;
   /** Moves the dead letters of `queue` back to it, with their attempts reset. */
   replay(queue: string, options?: DeadLetterOptions): Promise<Replayed>;
+  /** Deletes the dead letters of `queue` that have the given `ids` or `reason`. */
+  discard(queue: string, options: DeadLetterOptions): Promise<{ readonly discarded: number }>;
+  /** The messages that wait in a queue. Those that consumers hold, or that are delayed, do not count. */
+  depth(queue: string): Promise<number>;
   /** Finishes running handlers, then unconfirmed sends. Nothing is left that keeps Node alive. */
   close(options?: CloseOptions): Promise<void>;
   on<Name extends keyof ClientEvents>(name: Name, listener: (...event: ClientEvents[Name]) => void): this;

@@ -15,43 +15,34 @@ export function onAbort(signal: AbortSignal, listener: () => void): () => void {
   return () => set.delete(listener);
 }
 
-/** Ends early, without an error, when the signal aborts. */
-export function pause(durationMs: number, signal: AbortSignal): Promise<void> {
-  if (signal.aborted) return Promise.resolve();
+/** Ends when the work settles either way, the signal aborts, or the time runs out. Says whether the work settled. */
+export function pauseUntil(
+  work: Promise<unknown> | undefined,
+  signal: AbortSignal | undefined,
+  timeoutMs = Infinity,
+): Promise<boolean> {
   return new Promise((resolve) => {
-    const end = (): void => {
+    const end = (hasSettled: boolean): void => {
       clearTimeout(timer);
-      forget();
-      resolve();
+      forget?.();
+      resolve(hasSettled);
     };
-    const timer = setTimeout(end, durationMs);
-    const forget = onAbort(signal, end);
+    const timer = timeoutMs < Infinity ? setTimeout(end, Math.max(0, timeoutMs), false) : undefined;
+    const forget = signal && onAbort(signal, () => end(false));
+    work?.then(
+      () => end(true),
+      () => end(true),
+    );
+    if (signal?.aborted) end(false);
   });
 }
 
-/** Ends when the work settles either way, or the signal aborts. */
-export function pauseUntil(work: Promise<unknown>, signal: AbortSignal): Promise<void> {
-  return new Promise((resolve) => {
-    const end = (): void => {
-      forget();
-      resolve();
-    };
-    const forget = onAbort(signal, end);
-    Promise.resolve(work).then(end, end);
-    if (signal.aborted) end();
-  });
+export function pause(durationMs: number, signal: AbortSignal): Promise<unknown> {
+  return pauseUntil(undefined, signal, durationMs);
 }
 
-/** Whether the work settled in time, either way. */
 export function settlesWithin(work: Promise<unknown>, timeoutMs: number): Promise<boolean> {
-  return new Promise((resolve) => {
-    const timer = setTimeout(resolve, Math.max(0, timeoutMs), false);
-    const settled = (): void => {
-      clearTimeout(timer);
-      resolve(true);
-    };
-    work.then(settled, settled);
-  });
+  return pauseUntil(work, undefined, timeoutMs);
 }
 
 /** With jitter, so that the clients of a restarted proxy do not all return at once. */
@@ -70,6 +61,11 @@ export class Tally {
 
   remove(): void {
     if (--this.#count === 0 && this.#waiters.length > 0) this.#waiters.splice(0).forEach((wake) => wake());
+  }
+
+  track<Result>(work: Promise<Result>): Promise<Result> {
+    this.add();
+    return work.finally(() => this.remove());
   }
 
   empty(): Promise<void> {

@@ -66,17 +66,39 @@ export function joinProperties(written: Written): string {
   return long(flags).slice(2) + NAMES.map((name) => written[name] ?? "").join("");
 }
 
+function valueEnd(bytes: string, typeAt: number): number {
+  // The one type that the table lacks is "L", which some clients write for "l".
+  const size = VALUE_BYTES[bytes[typeAt]!] ?? 8;
+  return typeAt + 1 + (size >= 0 ? size : 4 + longAt(bytes, typeAt + 1));
+}
+
 export function splitHeaders(table = ""): WrittenHeader[] {
   const headers: WrittenHeader[] = [];
   for (let offset = 4; offset < table.length;) {
     const typeAt = offset + 1 + table.charCodeAt(offset);
-    // The one type that the table lacks is "L", which some clients write for "l".
-    const size = VALUE_BYTES[table[typeAt]!] ?? 8;
-    const end = typeAt + 1 + (size >= 0 ? size : 4 + longAt(table, typeAt + 1));
+    const end = valueEnd(table, typeAt);
     headers.push({ name: table.slice(offset + 1, typeAt), bytes: table.slice(offset, end) });
     offset = end;
   }
   return headers;
+}
+
+/** amqplib rounds a 64-bit integer. In `decoded`, a table or an array, this puts its digits in place of each such one. */
+export function restoreIntegers(decoded: object, bytes: string, start = 0): void {
+  const isArray = Array.isArray(decoded);
+  for (let offset = start + 4, index = 0; offset < start + 4 + longAt(bytes, start); index++) {
+    const typeAt = isArray ? offset : offset + 1 + bytes.charCodeAt(offset);
+    const name = isArray ? index : Buffer.from(bytes.slice(offset + 1, typeAt), "latin1").toString();
+    const [type, value] = [bytes[typeAt]!, Reflect.get(decoded, name) as unknown];
+    offset = valueEnd(bytes, typeAt);
+    if ("FA".includes(type) && typeof value === "object" && value) restoreIntegers(value, bytes, typeAt + 1);
+    else if ("lL".includes(type) && typeof value === "number" && !Number.isSafeInteger(value))
+      Reflect.set(
+        decoded,
+        name,
+        String(Buffer.from(bytes.slice(typeAt + 1, offset), "latin1").readBigInt64BE()),
+      );
+  }
 }
 
 export function joinHeaders(headers: readonly WrittenHeader[]): string {

@@ -1,8 +1,10 @@
 /** All that the SDK needs of amqplib's insides, which is why package.json names one exact version of it. */
 
 import type { Writable } from "node:stream";
-import type { Channel, ChannelModel, Message as Delivered } from "amqplib";
+import type { ChannelModel, Message as Delivered } from "amqplib";
 import { HEADER_FRAME, frame as frameOf, PAYLOAD_OFFSET } from "../../amqp/frames.ts";
+import { hasWideNumber } from "../base/body.ts";
+import { restoreIntegers, splitProperties } from "../base/written.ts";
 
 interface Insides {
   readonly stream: Writable;
@@ -14,14 +16,7 @@ interface Insides {
   recvFrame(): false | { readonly size?: number; readonly fields: object };
   sendMethod(channel: number, method: number, fields: object): unknown;
   sendContent(channel: number, body: Buffer): boolean;
-  sendMessage(
-    channel: number,
-    method: number,
-    fields: object,
-    kind: number,
-    properties: object,
-    body: Buffer,
-  ): boolean;
+  sendMessage(channel: number, id: number, fields: object, kind: number, _: object, body: Buffer): boolean;
 }
 
 /** A header frame's class, weight and body size, which come before its properties. */
@@ -29,8 +24,9 @@ const PREAMBLE_BYTES = 12;
 /** What a header frame holds besides its properties. */
 export const HEADER_FRAME_BYTES: number = PAYLOAD_OFFSET + PREAMBLE_BYTES + 1;
 const WRITTEN = Symbol("written");
+let next: object | string = {};
 
-function insidesOf({ connection }: ChannelModel | Channel): Insides {
+function insidesOf({ connection }: ChannelModel): Insides {
   return connection as unknown as Insides;
 }
 
@@ -44,6 +40,7 @@ export function termsOf(model: ChannelModel): { frameMaxBytes: number; heartbeat
 export function adapt(model: ChannelModel): void {
   const insides = insidesOf(model);
   keepWrittenProperties(insides);
+  sendOwnProperties(insides);
   batchWrites(insides.stream);
 }
 
@@ -52,11 +49,18 @@ export function writtenOf({ properties }: Delivered): string {
   return (properties as unknown as { [WRITTEN]: string })[WRITTEN];
 }
 
-/** The one message that `publish` sends goes out with these properties. */
-export function publishAsWritten(channel: Channel, written: string, publish: () => unknown): void {
-  const insides = insidesOf(channel);
-  const usual = Reflect.get(insides, "sendMessage");
-  insides.sendMessage = (number, method, fields, kind, _, body) => {
+/** The message that `publish` sends gets these headers, which amqplib would copy at length, or these written properties. */
+export function publishWith(own: object | string, publish: () => unknown): void {
+  next = own;
+  publish();
+}
+
+function sendOwnProperties(insides: Insides): void {
+  const usual = insides.sendMessage.bind(insides);
+  insides.sendMessage = (number, method, fields, kind, properties, body) => {
+    const written = next;
+    if (typeof written !== "string")
+      return usual(number, method, fields, kind, Object.assign(properties, { headers: written }), body);
     const payload = Buffer.alloc(PREAMBLE_BYTES + written.length);
     payload.writeUInt16BE(kind);
     payload.writeBigUInt64BE(BigInt(body.length), 4);
@@ -66,11 +70,6 @@ export function publishAsWritten(channel: Channel, written: string, publish: () 
     insides.channels[number]!.buffer.write(frameOf(HEADER_FRAME, number, payload));
     return insides.sendContent(number, body);
   };
-  try {
-    publish();
-  } finally {
-    insides.sendMessage = usual;
-  }
 }
 
 function keepWrittenProperties(insides: Insides): void {
@@ -80,11 +79,10 @@ function keepWrittenProperties(insides: Insides): void {
     const frame = receive();
     // It calls itself after each read, so the innermost call is the one that had the whole frame in `bytes`.
     if (frame && frame.size !== undefined && !(WRITTEN in frame.fields)) {
-      const value = bytes.toString(
-        "latin1",
-        PAYLOAD_OFFSET + PREAMBLE_BYTES,
-        PAYLOAD_OFFSET + bytes.readUInt32BE(3),
-      );
+      const end = PAYLOAD_OFFSET + bytes.readUInt32BE(3);
+      const value = bytes.toString("latin1", PAYLOAD_OFFSET + PREAMBLE_BYTES, end);
+      const { headers } = frame.fields as { headers?: object };
+      if (headers && hasWideNumber(headers)) restoreIntegers(headers, splitProperties(value).headers!);
       Object.defineProperty(frame.fields, WRITTEN, { value });
     }
     return frame;

@@ -1,9 +1,8 @@
-import type { Endpoint } from "./endpoint.ts";
 import { WarrenError } from "../base/errors.ts";
 import { MAX_BACKOFF_MS } from "../base/limits.ts";
 import { Session, type SessionSettings } from "./session.ts";
 import type { Role, Status } from "../base/types.ts";
-import { backoffMs, onAbort, pause } from "../base/waits.ts";
+import { backoffMs, pause, pauseUntil } from "../base/waits.ts";
 
 /** Keeps one session open, over a list of URLs. A single loop makes every attempt, however many callers wait. */
 export class Connector {
@@ -12,7 +11,6 @@ export class Connector {
   /** That of the latest session. */
   origin = "";
   readonly #role: Role;
-  readonly #endpoints: readonly Endpoint[];
   readonly #settings: SessionSettings;
   readonly #report: (status: Status) => void;
   readonly #closing = new AbortController();
@@ -21,14 +19,8 @@ export class Connector {
   #next = 0;
   #loop: Promise<void> | undefined;
 
-  constructor(
-    role: Role,
-    endpoints: readonly Endpoint[],
-    settings: SessionSettings,
-    report: (status: Status) => void,
-  ) {
+  constructor(role: Role, settings: SessionSettings, report: (status: Status) => void) {
     this.#role = role;
-    this.#endpoints = endpoints;
     this.#settings = settings;
     this.#report = report;
   }
@@ -62,13 +54,15 @@ export class Connector {
     this.#loop = this.#keepOpen();
   }
 
-  /** The session, once there is one, or nothing if the signal aborts first. */
-  async whenOpen(signal: AbortSignal): Promise<Session | undefined> {
+  /** The session, once there is one, or nothing if the signal aborts or the time runs out first. */
+  async whenOpen(signal: AbortSignal, timeoutMs = Infinity): Promise<Session | undefined> {
     this.#loop ??= this.#keepOpen();
-    while (!this.session && !signal.aborted) {
-      const stops: (() => void)[] = [];
-      await new Promise<void>((wake) => stops.push(this.watch(wake), onAbort(signal, wake)));
-      for (const stop of stops) stop();
+    const endMs = performance.now() + timeoutMs;
+    while (!this.session && !signal.aborted && performance.now() < endMs) {
+      let unwatch!: () => void;
+      const changed = new Promise<void>((wake) => (unwatch = this.watch(wake)));
+      await pauseUntil(changed, signal, endMs - performance.now());
+      unwatch();
     }
     return signal.aborted ? undefined : this.session;
   }
@@ -101,9 +95,10 @@ export class Connector {
   /** Starts after the URL that was used last, which is the one most likely to be down. */
   async #tryEach(): Promise<WarrenError[]> {
     const { signal } = this.#closing;
+    const { endpoints } = this.#settings;
     const errors: WarrenError[] = [];
-    while (errors.length < this.#endpoints.length && !signal.aborted) {
-      const endpoint = this.#endpoints[this.#next++ % this.#endpoints.length]!;
+    while (errors.length < endpoints.length && !signal.aborted) {
+      const endpoint = endpoints[this.#next++ % endpoints.length]!;
       try {
         const session = await Session.open(endpoint, this.#settings, signal);
         if (signal.aborted) await session.close();

@@ -1,30 +1,19 @@
 /** The `password` option: fetched for each connection, and renewed on those that are open. */
 
-import type { ChannelModel } from "amqplib";
 import { messageOf } from "../../support/errors.ts";
 import { invalid } from "../base/checks.ts";
 import { WarrenError } from "../base/errors.ts";
-import {
-  MAX_BACKOFF_MS,
-  MAX_TIMEOUT_MS,
-  MIN_PASSWORD_REFRESH_MS,
-  PASSWORD_REFRESH_MS,
-} from "../base/limits.ts";
+import * as limits from "../base/limits.ts";
 import type { PasswordSource, Secret, Status } from "../base/types.ts";
 import { settlesWithin } from "../base/waits.ts";
-
-/** An open connection. */
-interface Holder {
-  readonly model: ChannelModel;
-  readonly ended: Promise<unknown>;
-}
+import type { Session } from "./session.ts";
 
 export class Password {
   report: (status: Status) => void = () => {};
   readonly #source: PasswordSource;
   readonly #timeoutMs: number;
   /** What each connection was last given. */
-  readonly #given = new Map<Holder, string>();
+  readonly #given = new Map<Session, string>();
   #latest = "";
   #expiresAt: number | undefined;
   #fetching: Promise<string> | undefined;
@@ -43,11 +32,11 @@ export class Password {
   }
 
   /** Keeps a connection that logged in with `password` up to date for as long as it lasts. */
-  follow(holder: Holder, password: string): void {
-    this.#given.set(holder, password);
+  follow(session: Session, password: string): void {
+    this.#given.set(session, password);
     this.#spread();
-    void holder.ended.then(() => {
-      this.#given.delete(holder);
+    void session.ended.then(() => {
+      this.#given.delete(session);
       if (this.#given.size === 0) clearTimeout(this.#timer);
     });
   }
@@ -66,13 +55,13 @@ export class Password {
   }
 
   #spread(): void {
-    for (const [holder, given] of this.#given) {
+    for (const [session, given] of this.#given) {
       if (given === this.#latest) continue;
-      this.#given.set(holder, this.#latest);
+      this.#given.set(session, this.#latest);
       // A broker that refuses it closes the connection, and the next one asks again.
-      (async () => holder.model.updateSecret(Buffer.from(this.#latest), "renewed"))().catch(() => {});
+      (async () => session.model.updateSecret(Buffer.from(this.#latest), "renewed"))().catch(() => {});
     }
-    this.#renewWithin(MAX_TIMEOUT_MS);
+    this.#renewWithin(limits.MAX_TIMEOUT_MS);
   }
 
   /** At half of what is left, so a source that still has only the old one is asked ever more often. */
@@ -80,13 +69,14 @@ export class Password {
     clearTimeout(this.#timer);
     if (this.#given.size === 0) return;
     const leftMs = this.#expiresAt === undefined ? undefined : this.#expiresAt - Date.now();
-    const dueMs = leftMs === undefined ? PASSWORD_REFRESH_MS : leftMs > 0 ? leftMs / 2 : MAX_BACKOFF_MS;
+    const dueMs =
+      leftMs === undefined ? limits.PASSWORD_REFRESH_MS : leftMs > 0 ? leftMs / 2 : limits.MAX_BACKOFF_MS;
     const renew = (): void =>
       void this.fetch().catch((error: WarrenError) => {
-        this.#renewWithin(MAX_BACKOFF_MS);
+        this.#renewWithin(limits.MAX_BACKOFF_MS);
         this.report({ type: "password-failed", error });
       });
-    this.#timer = setTimeout(renew, Math.max(MIN_PASSWORD_REFRESH_MS, Math.min(dueMs, maxMs))).unref();
+    this.#timer = setTimeout(renew, Math.max(limits.MIN_PASSWORD_REFRESH_MS, Math.min(dueMs, maxMs))).unref();
   }
 }
 

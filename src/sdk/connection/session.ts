@@ -1,11 +1,5 @@
-import {
-  type Channel,
-  type ChannelModel,
-  type ConfirmChannel,
-  connect,
-  credentials,
-  type SocketOptions,
-} from "amqplib";
+import type { Channel, ChannelModel, ConfirmChannel, SocketOptions } from "amqplib";
+import { connect, credentials } from "amqplib";
 import { socketOf } from "../../certs/dialer.ts";
 import { messageOf } from "../../support/errors.ts";
 import type { Endpoint } from "./endpoint.ts";
@@ -18,6 +12,7 @@ import { Topology } from "./topology.ts";
 import { onAbort, settlesWithin } from "../base/waits.ts";
 
 export interface SessionSettings {
+  readonly endpoints: readonly Endpoint[];
   readonly name: string | undefined;
   readonly connectTimeoutMs: number;
   readonly queueType: string | undefined;
@@ -101,12 +96,7 @@ export class Session {
     }
   }
 
-  private constructor(
-    address: string,
-    model: ChannelModel,
-    socket: AbortController,
-    settings: SessionSettings,
-  ) {
+  constructor(address: string, model: ChannelModel, socket: AbortController, settings: SessionSettings) {
     this.address = address;
     this.model = model;
     this.#socket = socket;

@@ -1,22 +1,21 @@
-import type { Channel } from "amqplib";
+import { setTimeout as sleep } from "node:timers/promises";
+import type { Channel, Replies } from "amqplib";
 import { messageOf } from "../../support/errors.ts";
 import { WarrenError } from "../base/errors.ts";
-import { REMEMBERED_DECLARES } from "../base/limits.ts";
-import type { Headers } from "../base/options.ts";
+import {
+  DECLARING_CHANNELS,
+  LOCK_RETRY_MS,
+  NEW_QUORUM_QUEUE_MS,
+  REMEMBERED_DECLARES,
+} from "../base/limits.ts";
 import type { Need } from "../base/routes.ts";
+import { Slots } from "../base/waits.ts";
+import type { Session } from "./session.ts";
 
 const ACCESS_REFUSED = 403;
 export const NOT_FOUND = 404;
 const RESOURCE_LOCKED = 405;
 const PRECONDITION_FAILED = 406;
-
-/** What declaring needs of a session. */
-interface Line {
-  readonly alive: boolean;
-  readonly ended: Promise<WarrenError>;
-  channel(): Promise<Channel>;
-  call<Reply>(reply: Promise<Reply>): Promise<Reply>;
-}
 
 /** The AMQP code with which the broker closed a channel. */
 export function replyCodeOf(error: unknown): number | undefined {
@@ -31,16 +30,17 @@ export function refusal(what: string, error: unknown): WarrenError {
   return new WarrenError("REFUSED", `the broker refused ${what}: ${words}`, { cause: error });
 }
 
-/** Declares on one session, one at a time, on a channel of its own: a refusal closes the channel it is on. */
+/** Declares on one session, on channels of its own: a refusal closes the channel it is on. */
 export class Topology {
-  readonly #session: Line;
+  readonly #session: Session;
   readonly #queueType: string | undefined;
   /** When each declare was sent, by `performance.now()`. */
   readonly #declaredMs = new Map<string, number>();
-  #channel: Channel | undefined;
-  #turn: Promise<unknown> = Promise.resolve();
+  readonly #declaring = new Map<string, Promise<void>>();
+  readonly #slots = new Slots(DECLARING_CHANNELS);
+  readonly #idle: Channel[] = [];
 
-  constructor(session: Line, queueType: string | undefined) {
+  constructor(session: Session, queueType: string | undefined) {
     this.#session = session;
     this.#queueType = queueType;
   }
@@ -55,63 +55,71 @@ export class Topology {
   }
 
   /** Rejects with "REFUSED", or with whatever ended the session. `onNew` hears of each quorum queue made. */
-  ensure(
+  async ensure(
     needs: readonly Need[],
     askedMs: number,
     doubtedMs: number,
     onNew?: (id: string) => void,
   ): Promise<void> {
-    const work = this.#turn.then(async () => {
-      if (this.#declaredMs.size >= REMEMBERED_DECLARES) this.#declaredMs.clear();
-      for (const need of needs) {
-        if (this.has([need], askedMs, doubtedMs)) continue;
-        const startedMs = performance.now();
-        await this.#declare(need, onNew).catch(async (error: unknown) => {
-          if (!this.#session.alive) throw await this.#session.ended;
-          throw refusal(`the ${need.kind === "binding" ? "binding of" : need.kind} "${need.name}"`, error);
-        });
-        this.#declaredMs.set(need.id, startedMs);
-      }
-    });
-    this.#turn = work.catch(() => {});
-    return work;
+    const meet = async (need: Need): Promise<void> => {
+      while (!this.has([need], askedMs, doubtedMs))
+        await (this.#declaring.get(need.id) ?? this.#start(need, onNew));
+    };
+    if (this.#declaredMs.size >= REMEMBERED_DECLARES) this.#declaredMs.clear();
+    for (const need of needs) if (need.kind !== "binding" && !need.isHolding) await meet(need);
+    await Promise.all(needs.filter(({ isHolding }) => isHolding).map(meet));
+    for (const need of needs) if (need.kind === "binding") await meet(need);
+  }
+
+  look(queue: string): Promise<Replies.AssertQueue> {
+    return this.#call((channel) => channel.checkQueue(queue));
   }
 
   /** The messages that wait in a queue: none if it is missing, or not for this login to see. */
   depthOf(queue: string): Promise<number> {
-    const work = this.#turn.then(() =>
-      this.#call((channel) => channel.checkQueue(queue)).then(
-        ({ messageCount }) => messageCount,
-        (error: unknown) => tolerate(NOT_FOUND, RESOURCE_LOCKED, ACCESS_REFUSED)(error) && 0,
-      ),
+    const none = tolerate(NOT_FOUND, RESOURCE_LOCKED, ACCESS_REFUSED);
+    return this.look(queue).then(
+      ({ messageCount }) => messageCount,
+      (error: unknown) => none(error) && 0,
     );
-    this.#turn = work.catch(() => {});
+  }
+
+  #start(need: Need, onNew: ((id: string) => void) | undefined): Promise<void> {
+    const startedMs = performance.now();
+    const work = this.#declare(need, onNew)
+      .then(
+        () => void this.#declaredMs.set(need.id, startedMs),
+        async (error: unknown) => {
+          if (!this.#session.alive) throw await this.#session.ended;
+          throw refusal(`the ${need.kind === "binding" ? "binding of" : need.kind} "${need.name}"`, error);
+        },
+      )
+      .finally(() => this.#declaring.delete(need.id));
+    this.#declaring.set(need.id, work);
     return work;
   }
 
-  async #declare(need: Need, onNew: ((id: string) => void) | undefined): Promise<void> {
-    const { name } = need;
-    if (need.kind === "binding") {
-      await this.#call((channel) => channel.bindQueue(name, need.exchange, need.pattern, need.args));
-      return;
-    }
-    const isQueue = need.kind === "queue";
+  async #declare(need: Need, onNew: ((id: string) => void) | undefined): Promise<unknown> {
+    const { name, from, isForeign } = need;
+    const bind = need.isToExchange ? "bindExchange" : "bindQueue";
+    if (from) return this.#call((channel) => channel[bind](name, ...from, need.args));
     // A refusal to look does not say that it exists. Mostly the publish or the consumer that follows will tell.
     const tolerated = [RESOURCE_LOCKED];
-    if (need.isForeign || !(isQueue && need.needsProof)) tolerated.push(ACCESS_REFUSED);
-    if (!need.isForeign) tolerated.push(NOT_FOUND);
+    if (isForeign || !need.needsProof) tolerated.push(ACCESS_REFUSED);
+    if (!isForeign) tolerated.push(NOT_FOUND);
     // Looking first accepts a queue with other arguments, and a login that may not configure.
-    const found = await this.#call<unknown>((channel) =>
-      isQueue ? channel.checkQueue(name) : channel.checkExchange(name),
-    ).then(() => true, tolerate(...tolerated));
+    const found = await this.#find(need.kind, name, ...tolerated);
     const isMissing = found === NOT_FOUND;
-    const isExact = isQueue && need.isExact === true && !need.isForeign;
+    if (need.isHolding && (isMissing || (!this.#declaredMs.has(need.id) && (await this.#isMarked(name)))))
+      return this.#raise(need);
+    const isExact = need.isExact === true && !isForeign;
     if (!isMissing && !(isExact && found === true)) return;
-    const args = isQueue ? this.#queueArguments(need.args) : need.args;
+    const type = need.kind === "queue" && this.#queueType;
+    const args = type ? { "x-queue-type": type, ...need.args } : need.args;
     await this.#call<unknown>((channel) =>
-      isQueue
+      need.kind === "queue"
         ? channel.assertQueue(name, { durable: true, arguments: args })
-        : channel.assertExchange(name, need.type, { durable: true, arguments: args }),
+        : channel.assertExchange(name, need.type!, { durable: true, arguments: args }),
     ).catch((error: unknown) => {
       const code = replyCodeOf(error);
       const isMadeMeanwhile =
@@ -122,13 +130,52 @@ export class Topology {
     if (isMissing && args?.["x-queue-type"] === "quorum") onNew?.(need.id);
   }
 
-  #queueArguments(args: Headers | undefined): Headers {
-    return { ...(this.#queueType !== undefined && { "x-queue-type": this.#queueType }), ...args };
+  /**
+   * A crash leaves a new quorum queue without a leader for good, which looks like any outage. So until a holding
+   * queue is safe, an exchange of its name marks it, and no client sends to it. Whoever holds the lock and
+   * finds that mark can therefore make it afresh, and loses nothing.
+   */
+  async #raise({ name, args }: Need): Promise<void> {
+    const lock = `${name}~`;
+    const take = (channel: Channel): Promise<unknown> =>
+      channel.assertQueue(lock, { exclusive: true, durable: false });
+    while ((await this.#call(take).catch(tolerate(RESOURCE_LOCKED))) === RESOURCE_LOCKED)
+      await sleep(LOCK_RETRY_MS, undefined, { ref: false });
+    try {
+      const exists = (await this.#find("queue", name, NOT_FOUND)) === true;
+      if (exists && !(await this.#isMarked(name))) return;
+      // An earlier release knows no mark, and may have sent to it.
+      if (!exists || (await this.depthOf(name)) === 0) {
+        if (exists) await this.#call((channel) => channel.deleteQueue(name));
+        await this.#call((channel) => channel.assertExchange(name, "fanout", { durable: true }));
+        await this.#call((channel) => channel.assertQueue(name, { durable: true, arguments: args }));
+        await sleep(NEW_QUORUM_QUEUE_MS, undefined, { ref: false });
+      }
+      await this.#call((channel) => channel.deleteExchange(name));
+    } finally {
+      await this.#call((channel) => channel.deleteQueue(lock));
+    }
+  }
+
+  async #isMarked(queue: string): Promise<boolean> {
+    return (await this.#find("exchange", queue, NOT_FOUND, ACCESS_REFUSED)) === true;
+  }
+
+  #find(kind: Need["kind"], name: string, ...tolerated: number[]): Promise<true | number> {
+    const look = kind === "queue" ? "checkQueue" : "checkExchange";
+    return this.#call<unknown>((channel) => channel[look](name)).then(() => true, tolerate(...tolerated));
   }
 
   async #call<Reply>(method: (channel: Channel) => Promise<Reply>): Promise<Reply> {
-    this.#channel ??= (await this.#session.channel()).once("close", () => (this.#channel = undefined));
-    return this.#session.call(method(this.#channel));
+    await this.#slots.take();
+    try {
+      const channel = this.#idle.pop() ?? (await this.#session.channel());
+      const reply = await this.#session.call(method(channel));
+      this.#idle.push(channel);
+      return reply;
+    } finally {
+      this.#slots.give();
+    }
   }
 }
 

@@ -5,12 +5,15 @@ import { settlesWithin } from "../base/waits.ts";
 import type { Session } from "../connection/session.ts";
 import { refusal } from "../connection/topology.ts";
 import { Acks } from "./acks.ts";
-import type { Feed } from "./delivery.ts";
 
-/** A consumer's channel. */
-export class Attachment implements Feed {
+type Taker = (delivered: Delivered) => void;
+
+/** A consumer's channel. Whatever is unacked when it closes goes back to the queue. */
+export class Attachment {
   readonly frameMaxBytes: number;
+  /** The channel has closed, or is closing. */
   readonly closed: AbortSignal;
+  /** No more of its deliveries are started. It aborts no later than `closed`. */
   readonly stopped: AbortSignal;
   /** Why deliveries have ended, or nothing if `stop` ended them. Never rejects. */
   readonly ended: Promise<WarrenError | undefined>;
@@ -21,6 +24,7 @@ export class Attachment implements Feed {
   readonly #closed = new AbortController();
   readonly #stopped = new AbortController();
   #end!: (why: WarrenError | Promise<WarrenError> | undefined) => void;
+  #onDelivery: Taker | undefined;
   #consumerTag: string | undefined;
   #consuming: Promise<unknown> = Promise.resolve();
   #closing: Promise<unknown> = Promise.resolve();
@@ -44,7 +48,9 @@ export class Attachment implements Feed {
   }
 
   /** A prefetch holds for consumers made after it, so a second call replaces the consumer. Unacked messages stay. */
-  consume(prefetch: number, onDelivery: (delivered: Delivered) => void): Promise<void> {
+  async consume(prefetch: number, onDelivery: Taker | undefined = this.#onDelivery): Promise<void> {
+    if (!onDelivery) return;
+    this.#onDelivery = onDelivery;
     const channel = this.#channel;
     const onCancel = (): void => {
       const why = `"${this.#queue}" may have been deleted, or a message held past the consumer timeout`;
@@ -73,12 +79,9 @@ export class Attachment implements Feed {
 
   async get(queue: string): Promise<Delivered | undefined> {
     this.#acks.flush();
-    try {
-      return (await this.#session.call(this.#channel.get(queue))) || undefined;
-    } catch {
-      // The channel has closed, and `ended` says why.
-      return undefined;
-    }
+    const getting = (async () => this.#session.call(this.#channel.get(queue)))();
+    // If this fails the channel has closed, and `ended` says why.
+    return (await getting.catch(() => undefined)) || undefined;
   }
 
   stop(): void {

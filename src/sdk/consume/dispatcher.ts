@@ -2,16 +2,16 @@
 
 import { Fifo } from "../../support/fifo.ts";
 import { parseDurationMs } from "../../support/units.ts";
-import { type Encoded, readBody } from "../base/body.ts";
-import { DeadLetterError, HandlerAbortedError, RequeueError } from "../base/errors.ts";
-import { HEADER, isFromLaterVersion } from "../base/headers.ts";
-import { CLAIM_RETRY_MS, MAX_TIMEOUT_MS, REQUEUE_DELAY_MS } from "../base/limits.ts";
+import type { Encoded } from "../base/body.ts";
+import { HandlerAbortedError, RequeueError } from "../base/errors.ts";
+import { HEADER } from "../base/headers.ts";
+import { CLAIM_RETRY_MS, MAX_TIMEOUT_MS, OVERRUN_MS, REQUEUE_DELAY_MS } from "../base/limits.ts";
 import type { Handler } from "../base/types.ts";
 import { pause, pauseUntil, Slots, Tally } from "../base/waits.ts";
-import { type Claim, type Dedup, NO_CLAIM } from "../dedup/dedup.ts";
-import { chosenIdentity, identityOf } from "./identity.ts";
+import type { Dedup } from "../dedup/dedup.ts";
+import { type Claim, NO_CLAIM } from "../dedup/lease.ts";
 import type { Delivery, Host } from "./delivery.ts";
-import { messageFor } from "./message.ts";
+import { chosenIdentity, identityOf } from "./identity.ts";
 import { RateLimit } from "./pace.ts";
 import { type Result, Run } from "./run.ts";
 import type { ConsumerSettings } from "./settings.ts";
@@ -21,6 +21,8 @@ import { Settler } from "./settler.ts";
 type Hold = number | Promise<unknown>;
 
 export class Dispatcher<Body> {
+  /** While there is one, no handler starts. */
+  paused: Promise<void> | undefined;
   readonly #settings: ConsumerSettings<Body>;
   readonly #handler: Handler<Body>;
   readonly #host: Host;
@@ -31,6 +33,8 @@ export class Dispatcher<Body> {
   readonly #rateLimit: RateLimit | undefined;
   /** For each key in hand, the deliveries behind it. It outlives a channel, as a running handler does. */
   readonly #behind = new Map<string, Fifo<Delivery>>();
+  /** For each key, a handler that has outlived its run, and when the key stops waiting for it. */
+  readonly #overruns = new Map<string, { readonly call: Promise<void>; readonly untilMs: number }>();
   readonly #runs = new Set<Run<Body>>();
   readonly #unsettled = new Tally();
 
@@ -47,6 +51,10 @@ export class Dispatcher<Body> {
 
   get running(): number {
     return this.#runs.size;
+  }
+
+  get holdsKeys(): boolean {
+    return this.#behind.size > 0;
   }
 
   accept(delivery: Delivery): void {
@@ -78,15 +86,10 @@ export class Dispatcher<Body> {
   }
 
   async #process(delivery: Delivery): Promise<void> {
-    const { feed, headers, messageId } = delivery;
+    const { feed, messageId = "", verdict } = delivery;
+    const { queue } = this.#settings;
     const settler = this.#settler;
-    const verdict = isFromLaterVersion(headers)
-      ? new DeadLetterError("a later version of Warren wrote this message")
-      : delivery.verdict;
-    if (verdict) {
-      await settler.fail(delivery, verdict);
-      return;
-    }
+    if (verdict) return settler.fail(delivery, verdict).then(() => {});
     const slots = delivery.runsAlone ? this.#settings.concurrency : 1;
     let hold: Hold | undefined = Math.max(0, settler.resume(delivery)) || undefined;
     for (;;) {
@@ -96,30 +99,34 @@ export class Dispatcher<Body> {
         await (typeof hold === "number" ? pause(hold, feed.stopped) : pauseUntil(hold, feed.stopped));
       }
       if (feed.stopped.aborted) return;
+      const overrun = delivery.key === undefined ? undefined : this.#overruns.get(delivery.key);
+      if (overrun) {
+        delivery.onRest?.(false);
+        await pauseUntil(overrun.call, feed.stopped, overrun.untilMs - performance.now());
+      }
       await this.#slots.take(slots);
-      const claim = await this.#claim(delivery).catch((error: unknown) => ({ error }));
-      if (typeof claim === "object" && "error" in claim) {
-        this.#slots.give(slots);
-        hold = await settler.fail(delivery, claim.error);
-        if (hold === undefined) return;
-        continue;
-      }
-      if (typeof claim === "string") {
-        this.#slots.give(slots);
+      let claim: Claim | "duplicate" | "expired" | "later" = NO_CLAIM;
+      let result: Result;
+      try {
+        claim = await this.#claim(delivery);
         if (claim === "duplicate" || claim === "expired") return settler.ack(delivery, claim);
-        // Its holder may yet die, so it is neither acked nor charged an attempt.
-        hold = CLAIM_RETRY_MS;
-        continue;
+        if (claim === "later") {
+          // Its holder may yet die, so it is neither acked nor charged an attempt.
+          hold = CLAIM_RETRY_MS;
+          continue;
+        }
+        result = await this.#run(delivery, claim);
+      } catch (error) {
+        result = { ok: false, error };
+      } finally {
+        this.#slots.give(slots);
       }
-      const result = await this.#run(delivery, claim);
-      this.#slots.give(slots);
+      if (typeof claim === "string") claim = NO_CLAIM;
       if (result.ok) {
         // Before the record, so that a duplicate finds the reply.
         if (result.reply)
           await Promise.all([settler.reply(delivery, result.reply), this.#keep(delivery, result.reply)]);
-        if (!(await claim.complete())) {
-          this.#host.report({ type: "repeat-possible", queue: this.#settings.queue, messageId: messageId! });
-        }
+        if (!(await claim.complete())) this.#host.report({ type: "repeat-possible", queue, messageId });
         return settler.ack(delivery, "handled");
       }
       await claim.release();
@@ -133,17 +140,19 @@ export class Dispatcher<Body> {
   /** It keeps its slot while Redis is away, so that the deliveries start in order when Redis is back. */
   async #claim(delivery: Delivery): Promise<Claim | "duplicate" | "expired" | "later"> {
     const { feed, headers, attempt } = delivery;
-    const { dedup: rule, replies, queue } = this.#settings;
+    const { dedup: rule, replies } = this.#settings;
     const expiresAt = headers[HEADER.expiresAt];
-    if (this.#dedup && typeof rule === "function") {
-      const body = await readBody(delivery.raw, delivery.properties, this.#settings);
-      delivery.identity = chosenIdentity(
-        rule(messageFor(delivery, queue, body as never, new AbortController())),
-      );
-    } else if (this.#dedup && typeof rule === "string") {
-      delivery.identity = identityOf(delivery, rule, replies);
-    }
+    if (this.#dedup && typeof rule === "string") delivery.identity = identityOf(delivery, rule, replies);
+    else if (this.#dedup && typeof rule === "function")
+      delivery.identity = await chosenIdentity(delivery, rule, this.#settings);
     while (!feed.stopped.aborted) {
+      if (this.paused) {
+        delivery.onRest?.(false);
+        await pauseUntil(this.paused, feed.stopped);
+        continue;
+      }
+      if (delivery.key !== undefined && this.#overruns.has(delivery.key))
+        throw new HandlerAbortedError("TIMEOUT", "an earlier handler of its key is still running");
       if (typeof expiresAt === "number" && attempt === 1 && Date.now() > expiresAt) return "expired";
       let claim = this.#dedup ? await this.#dedup.claim(this.#scope, delivery) : NO_CLAIM;
       if (claim === "done") {
@@ -162,7 +171,7 @@ export class Dispatcher<Body> {
         if (claim !== NO_CLAIM) claim.onLost = () => (isLost = true);
         await this.#rateLimit.pass(feed.stopped);
       }
-      if (!feed.stopped.aborted && !isLost) return claim;
+      if (!feed.stopped.aborted && !isLost && !this.paused) return claim;
       await claim.release();
     }
     return "later";
@@ -171,16 +180,14 @@ export class Dispatcher<Body> {
   /** A request with no id of its own comes again only while its requester waits. */
   async #keep({ identity, properties }: Delivery, reply: Encoded): Promise<void> {
     const { messageId, correlationId, expiration } = properties;
-    const keepMs = (messageId === correlationId && Number(expiration)) || undefined;
+    const keepMs = (messageId === correlationId && Number(expiration)) || Infinity;
     if (identity !== undefined) await this.#dedup?.keepReply(this.#scope, identity, reply, keepMs);
   }
 
   async #run(delivery: Delivery, claim: Claim): Promise<Result> {
-    const {
-      properties: { replyTo },
-      headers,
-    } = delivery;
-    const forget = replyTo && !headers[HEADER.lastingReplyTo] ? this.#host.expectReply(replyTo) : undefined;
+    const { properties, headers, key } = delivery;
+    const replyTo = headers[HEADER.lastingReplyTo] ? undefined : properties.replyTo;
+    if (replyTo) count(this.#host.requesters, replyTo, 1);
     const startedMs = performance.now();
     const run = new Run(this.#settings, this.#handler, delivery);
     if (claim !== NO_CLAIM) {
@@ -190,10 +197,19 @@ export class Dispatcher<Body> {
     this.#runs.add(run);
     const result = await run.result;
     this.#runs.delete(run);
-    forget?.();
+    if (run.isInHandler && key !== undefined) {
+      const call = run.call.then(() => void this.#overruns.delete(key));
+      this.#overruns.set(key, { call, untilMs: performance.now() + OVERRUN_MS });
+    }
+    if (replyTo) count(this.#host.requesters, replyTo, -1);
     delivery.durationMs = performance.now() - startedMs;
     return result;
   }
+}
+
+function count(counts: Map<string, number>, name: string, change: number): void {
+  counts.set(name, (counts.get(name) ?? 0) + change);
+  if (counts.get(name) === 0) counts.delete(name);
 }
 
 /** How long to hold a message that is put back, or nothing if the error spends an attempt. */

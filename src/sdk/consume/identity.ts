@@ -1,14 +1,18 @@
 /** What makes two deliveries one message. An identity is part of a Redis key, and so a stored format. */
 
 import { hash } from "node:crypto";
-import { HEADER, sealOf } from "../base/headers.ts";
-import type { Received } from "./received.ts";
+import { readBody, sealOf } from "../base/body.ts";
+import { HEADER } from "../base/headers.ts";
+import type { Message } from "../base/types.ts";
+import type { Delivery } from "./delivery.ts";
+import { messageFor } from "./message.ts";
+import type { ConsumerSettings } from "./settings.ts";
 
 /** "sealed" goes by id, but only for what this SDK sent: another producer's id may name an entity. */
 export type Rule = "sealed" | "id" | "content";
 
 /** `replies`: the consumer sends the replies itself, and so can send one again. */
-export function identityOf(message: Received, rule: Rule, replies: boolean): string | undefined {
+export function identityOf(message: Delivery, rule: Rule, replies: boolean): string | undefined {
   const { messageId, headers, properties, exchange, routingKey } = message;
   if (messageId === undefined) return undefined;
   if (rule === "content") return `${messageId}:${message.fingerprint}`;
@@ -20,8 +24,14 @@ export function identityOf(message: Received, rule: Rule, replies: boolean): str
   return `${messageId}:${way.map(encodeURIComponent).join("/")}`;
 }
 
-/** From the answer of a consumer's own function. */
-export function chosenIdentity(name: unknown): string | undefined {
+/** By a consumer's own function. It fails as a handler would. */
+export async function chosenIdentity(
+  delivery: Delivery,
+  rule: (message: Message<never>) => unknown,
+  settings: ConsumerSettings<unknown>,
+): Promise<string | undefined> {
+  const body = (await readBody(delivery.raw, delivery.properties, settings)) as never;
+  const name = rule(messageFor(delivery, body, new AbortController()));
   if (name === undefined || name === null || name === "") return undefined;
   if (typeof name === "string" || typeof name === "number")
     return `:${hash("sha256", String(name), "base64url")}`;

@@ -8,49 +8,31 @@ class Lazy {
   readonly #delivery: Delivery;
   readonly #controller: AbortController;
 
-  /** Own properties, so that `{ ...message }` has them. */
-  static readonly #signal: PropertyDescriptor = {
-    enumerable: true,
-    get(this: Lazy) {
-      return this.#controller.signal;
-    },
-  };
-  static readonly #fingerprint: PropertyDescriptor = {
-    enumerable: true,
-    get(this: Lazy) {
-      return this.#delivery.fingerprint;
-    },
-  };
-
   constructor(delivery: Delivery, controller: AbortController) {
     this.#delivery = delivery;
     this.#controller = controller;
     Object.defineProperty(this, "signal", Lazy.#signal);
     Object.defineProperty(this, "fingerprint", Lazy.#fingerprint);
   }
+
+  static readonly #signal = ownGetter((message) => message.#controller.signal);
+  static readonly #fingerprint = ownGetter((message) => message.#delivery.fingerprint);
 }
 
-export function messageFor<Body>(
-  delivery: Delivery,
-  queue: string,
-  body: Body,
-  controller: AbortController,
-): Message<Body> {
-  const message = new Lazy(delivery, controller) as unknown as {
-    -readonly [Field in keyof Message<Body>]: Message<Body>[Field];
+/** Enumerable and not inherited, so that `{ ...message }` has it. */
+function ownGetter(read: (message: Lazy) => unknown): PropertyDescriptor {
+  return {
+    enumerable: true,
+    get(this: Lazy) {
+      return read(this);
+    },
   };
-  message.body = body;
-  message.raw = delivery.raw;
-  message.messageId = delivery.messageId;
-  message.identity = delivery.identity;
-  message.queue = queue;
-  message.exchange = delivery.exchange;
-  message.routingKey = delivery.routingKey;
-  message.topic = delivery.topic;
-  message.key = delivery.key;
-  message.headers = delivery.headers;
-  message.properties = delivery.properties;
-  message.attempt = delivery.attempt;
-  message.redelivered = delivery.delivered.fields.redelivered;
-  return message;
+}
+
+export function messageFor<Body>(delivery: Delivery, body: Body, controller: AbortController): Message<Body> {
+  const { raw, messageId, identity, queue, exchange, routingKey, topic, key, headers, properties } = delivery;
+  const { attempt, delivered } = delivery;
+  const envelope = { raw, messageId, identity, queue, exchange, routingKey, topic, key, headers, properties };
+  const run = { body, attempt, redelivered: delivered.fields.redelivered };
+  return Object.assign(new Lazy(delivery, controller), run, envelope) as unknown as Message<Body>;
 }

@@ -1,16 +1,10 @@
 /** What the SDK reads from a delivery: its id, its route and its fingerprint. */
 
-import { createHash } from "node:crypto";
+import { createHash, randomUUID } from "node:crypto";
 import type { Message as Delivered } from "amqplib";
-import {
-  type Changes,
-  firstQueueOf,
-  HEADER,
-  isFromLaterVersion,
-  OF_THE_BROKER,
-  textOf,
-} from "../base/headers.ts";
-import { DUE_TOPICS, type Route, suspectQueueOf, TOPICS } from "../base/routes.ts";
+import { type Changes, firstQueueOf, HEADER, isFromLaterVersion, textOf } from "../base/headers.ts";
+import { beforeDelay, isOfTheBroker } from "../base/delays.ts";
+import { type Route, suspectQueueOf, TOPICS } from "../base/routes.ts";
 import { type Trace, traceOf } from "../base/tracing.ts";
 import type { Envelope, Headers, Properties } from "../base/types.ts";
 import { splitHeaders, splitProperties } from "../base/written.ts";
@@ -28,6 +22,8 @@ const INCIDENTAL = new RegExp(
   "i",
 );
 
+const TELLING = ["contentType", "contentEncoding", "correlationId", "replyTo", "type", "appId"] as const;
+
 export class Received implements Envelope {
   readonly delivered: Delivered;
   readonly raw: Buffer;
@@ -41,11 +37,12 @@ export class Received implements Envelope {
   readonly trace: Trace | undefined;
   /** How often a quorum queue has had it back. Other queues do not count. */
   readonly returns: number;
-  readonly #queue: string;
+  readonly queue: string;
+  readonly #frameMaxBytes: number;
   #digest: string | undefined;
 
   /** `queue` is the one whose consumer it is for, also if it lies among that queue's suspects or dead letters. */
-  constructor(delivered: Delivered, queue: string) {
+  constructor(delivered: Delivered, queue: string, frameMaxBytes: number) {
     const { exchange, routingKey, redelivered } = delivered.fields;
     const properties: Properties = delivered.properties;
     const { headers = {} } = properties;
@@ -59,9 +56,10 @@ export class Received implements Envelope {
     this.topic = textOf(headers[HEADER.topic]);
     this.trace = traceOf(headers);
     this.returns = typeof returns === "number" ? returns : 0;
-    this.#queue = queue;
+    this.queue = queue;
+    this.#frameMaxBytes = frameMaxBytes;
     if (exchange !== "") {
-      this.exchange = exchange === DUE_TOPICS ? TOPICS : exchange;
+      this.exchange = beforeDelay(exchange);
       this.routingKey = routingKey;
     } else if (this.topic !== undefined && headers[HEADER.exchange] === undefined) {
       this.exchange = TOPICS;
@@ -86,46 +84,32 @@ export class Received implements Envelope {
     return (this.#digest ??= this.#hash());
   }
 
-  copy(route: Route, changes: Changes, frameMaxBytes: number): Outgoing {
+  copy(route: Route, changes: Changes): Outgoing {
     // What a later version wrote goes on as it is, under the id it has or none.
-    if (isFromLaterVersion(this.headers)) {
-      return copyOf(
-        { delivered: this.delivered, messageId: this.messageId ?? "", trace: this.trace },
-        route,
-        {},
-        frameMaxBytes,
-      );
-    }
+    if (isFromLaterVersion(this.headers)) return copyOf(this, route, {}, this.#frameMaxBytes);
     const { exchange, routingKey, topic } = this;
     const isImplied =
       topic === undefined
-        ? exchange === "" && routingKey === this.#queue
+        ? exchange === "" && routingKey === this.queue
         : exchange === TOPICS && routingKey === topic;
     const way = isImplied ? {} : { [HEADER.exchange]: exchange, [HEADER.routingKey]: routingKey };
-    return copyOf(this, route, { ...changes, ...way }, frameMaxBytes);
+    const id = this.messageId === undefined && { [HEADER.id]: randomUUID() };
+    return copyOf(this, route, { ...changes, ...way, ...id }, this.#frameMaxBytes);
   }
 
   #hash(): string {
     const written = splitProperties(writtenOf(this.delivered));
     const headers = splitHeaders(written.headers)
-      .filter(({ name }) => !OF_THE_BROKER.has(name) && !INCIDENTAL.test(name))
+      .filter(({ name }) => !isOfTheBroker(name) && !INCIDENTAL.test(name))
       .map(({ bytes }) => bytes)
       // The broker sorts the headers of a message that it has delayed.
       .sort();
-    const {
-      contentType = "\0",
-      contentEncoding = "\0",
-      correlationId = "\0",
-      replyTo = "\0",
-      type = "\0",
-      appId = "\0",
-    } = written;
     const user = this.properties.userId ?? textOf(this.headers[HEADER.userId]) ?? "";
     const id = this.properties.messageId ? written.messageId : this.messageId;
     // No part can run into the next: each has its length, or is quoted.
     const outline =
       JSON.stringify([id, this.exchange, this.routingKey, user, headers]) +
-      (contentType + contentEncoding + correlationId + replyTo + type + appId);
+      TELLING.map((name) => written[name] ?? "\0").join("");
     return createHash("sha256").update(outline).update(this.raw).digest("base64url");
   }
 }

@@ -3,7 +3,7 @@
 import { type Encoded, encodeBody, readBody } from "../base/body.ts";
 import { HandlerAbortedError, HandlerError, RequeueError } from "../base/errors.ts";
 import { ABORT_GRACE_MS, LOOP_TURN_MS } from "../base/limits.ts";
-import { endSpan, inTrace, startRun, type Trace } from "../base/tracing.ts";
+import { endSpan, inTrace, startSpan, type Trace } from "../base/tracing.ts";
 import type { Handler } from "../base/types.ts";
 import { describe } from "../send/failure.ts";
 import type { Delivery } from "./delivery.ts";
@@ -19,6 +19,9 @@ const SUCCESS: Result = { ok: true };
 export class Run<Body> {
   /** Never rejects, and settles even if the handler does not. */
   readonly result: Promise<Result>;
+  /** Settles when the handler does. */
+  readonly call: Promise<void>;
+  isInHandler = true;
   readonly #controller = new AbortController();
   readonly #trace: Trace | undefined;
   #aborted: HandlerAbortedError | undefined;
@@ -28,9 +31,9 @@ export class Run<Body> {
   constructor(settings: ConsumerSettings<Body>, handler: Handler<Body>, delivery: Delivery) {
     const { trace, messageId, attempt } = delivery;
     this.result = new Promise((resolve) => (this.#resolve = resolve));
-    this.#trace = trace && startRun(trace, settings.queue, messageId, attempt);
+    this.#trace = trace && startSpan(trace, settings.queue, messageId, attempt);
     this.#startClock(settings.timeoutMs);
-    void inTrace(this.#trace, () => this.#call(settings, handler, delivery));
+    this.call = inTrace(this.#trace, () => this.#call(settings, handler, delivery));
   }
 
   abort(code: HandlerAbortedError["code"], why: string): void {
@@ -42,10 +45,8 @@ export class Run<Body> {
   }
 
   #startClock(timeoutMs: number): void {
-    this.#timer = setTimeout(
-      () => this.abort("TIMEOUT", `the handler timed out after ${timeoutMs} ms`),
-      timeoutMs,
-    );
+    const why = `the handler timed out after ${timeoutMs} ms`;
+    this.#timer = setTimeout(() => this.abort("TIMEOUT", why), timeoutMs);
   }
 
   async #call(settings: ConsumerSettings<Body>, handler: Handler<Body>, delivery: Delivery): Promise<void> {
@@ -58,8 +59,7 @@ export class Run<Body> {
         await new Promise((resolve) => setTimeout(resolve, LOOP_TURN_MS));
         if (!this.#aborted) this.#startClock(settings.timeoutMs);
       }
-      const value =
-        this.#aborted ?? (await handler(messageFor(delivery, settings.queue, body, this.#controller)));
+      const value = this.#aborted ?? (await handler(messageFor(delivery, body, this.#controller)));
       // A handler that returns after an abort may have stopped half-way.
       if (this.#aborted) throw this.#aborted;
       const isAsked = settings.replies && delivery.properties.replyTo;
@@ -69,6 +69,7 @@ export class Run<Body> {
       const isOwn = !this.#aborted || (this.#aborted.code === "TIMEOUT" && knowsBetter);
       this.#end({ ok: false, error: isOwn ? error : this.#aborted });
     }
+    this.isInHandler = false;
   }
 
   #end(result: Result): void {

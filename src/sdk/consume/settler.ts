@@ -1,16 +1,17 @@
 /** What follows a run: the reply, the retry or the dead letter, and the ack. */
 
 import { type Encoded, encodeBody } from "../base/body.ts";
+import { delayed } from "../base/delays.ts";
 import { DeadLetterError, type WarrenError } from "../base/errors.ts";
 import { failureHeaders } from "../base/headers.ts";
 import { MAX_TIMEOUT_MS, REMEMBERED_RETRIES, RETRY_REFUSALS } from "../base/limits.ts";
-import { deadQueueOf, queueRoute } from "../base/routes.ts";
+import { allowed, deadQueueOf, queueRoute } from "../base/routes.ts";
 import type { Outcome } from "../base/types.ts";
 import { backoffMs, pause } from "../base/waits.ts";
 import { replyOf } from "../send/copy.ts";
 import { failureOf } from "../send/failure.ts";
 import type { Delivery, Host } from "./delivery.ts";
-import { allowed, type ConsumerSettings } from "./settings.ts";
+import type { ConsumerSettings } from "./settings.ts";
 
 export class Settler {
   readonly #settings: ConsumerSettings<unknown>;
@@ -55,7 +56,7 @@ export class Settler {
     const { attempts, retryDelayMs, keepsOrder, declares } = this.#settings;
     const isFinal = delivery.attempt >= attempts || error instanceof DeadLetterError;
     const staysHere = !declares || (keepsOrder && delivery.key !== undefined);
-    if (isFinal || !staysHere) return this.#handOn(delivery, error, isFinal).then(() => undefined);
+    if ((isFinal || !staysHere) && (await this.#handOn(delivery, error, isFinal))) return undefined;
     const delayMs = Math.min(retryDelayMs(delivery.attempt), MAX_TIMEOUT_MS);
     this.record(delivery, "retried", error);
     if (this.#inPlace.size >= REMEMBERED_RETRIES) this.#inPlace.clear();
@@ -63,10 +64,13 @@ export class Settler {
     return delayMs;
   }
 
-  /** The original is acked only once its copy is confirmed. If its channel closes first, it comes again. */
-  async #handOn(delivery: Delivery, error: unknown, isFinal: boolean): Promise<void> {
+  /**
+   * The original is acked only once its copy is confirmed. If its channel closes first, it comes again.
+   * False if a delay queue does not answer, so that the retry had better wait here.
+   */
+  async #handOn(delivery: Delivery, error: unknown, isFinal: boolean): Promise<boolean> {
     const { feed, headers, attempt } = delivery;
-    const { queue, queueArguments, retryDelayMs, replies } = this.#settings;
+    const { queue, queueArguments, retryDelayMs, replies, declares } = this.#settings;
     let refusals = 0;
     let refusal: WarrenError | undefined;
     if (isFinal && replies && delivery.properties.replyTo) {
@@ -78,18 +82,15 @@ export class Settler {
       const isDead = isFinal || (refusals >= RETRY_REFUSALS && refusal !== undefined);
       const route = isDead
         ? queueRoute(deadQueueOf(queue))
-        : queueRoute(queue, retryDelayMs(attempt), queueArguments);
-      const changes = failureHeaders(
-        headers,
-        queue,
-        failureOf(queue, attempt, error, isDead ? refusal : undefined),
-      );
+        : delayed(queueRoute(queue, queueArguments), retryDelayMs(attempt));
+      const failure = failureOf(queue, attempt, error, isDead ? refusal : undefined);
       try {
         await this.#host.sendCopy(
-          delivery.copy(allowed(this.#settings, route), changes, feed.frameMaxBytes),
+          delivery.copy(allowed(declares, route), failureHeaders(headers, queue, failure)),
           feed.closed,
         );
-        return this.ack(delivery, isDead ? "dead-lettered" : "retried", error);
+        this.ack(delivery, isDead ? "dead-lettered" : "retried", error);
+        return true;
       } catch (caught) {
         if (feed.closed.aborted) break;
         const problem = caught as WarrenError;
@@ -97,10 +98,12 @@ export class Settler {
           !isDead && (problem.code === "REFUSED" || problem.code === "UNROUTABLE") ? problem : undefined;
         if (refusal) refusals++;
         this.#host.report({ type: "copy-failed", queue, error: problem });
+        if (!isDead && problem.code === "TIMEOUT") return false;
         await pause(backoffMs(failures), feed.stopped);
         if (feed.stopped.aborted) break;
       }
     }
     this.record(delivery, "requeued", error);
+    return true;
   }
 }

@@ -1,6 +1,6 @@
 import { integer } from "../base/checks.ts";
 import { WarrenError } from "../base/errors.ts";
-import { ABORT_GRACE_MS, FAREWELL_MS, MAX_BACKOFF_MS, MAX_PREFETCH } from "../base/limits.ts";
+import { ABORT_GRACE_MS, FAREWELL_MS, MAX_BACKOFF_MS, MAX_PREFETCH, SHORT_PAUSE_MS } from "../base/limits.ts";
 import { suspectQueueOf } from "../base/routes.ts";
 import type { CloseOptions, Consumer, Handler } from "../base/types.ts";
 import { backoffMs, onAbort, pause, pauseUntil, settlesWithin } from "../base/waits.ts";
@@ -13,13 +13,6 @@ import { Dispatcher } from "./dispatcher.ts";
 import { closeTimeoutMs, type ConsumerSettings } from "./settings.ts";
 import { Suspects } from "./suspects.ts";
 
-interface Current {
-  readonly attachment: Attachment;
-  readonly suspects: Suspects;
-  /** The suspects that were waiting have been tried, and the queue's own messages are asked for. */
-  isFed: boolean;
-}
-
 /** Keeps a consumer on its queue, through lost connections, closed channels and a deleted queue. */
 export class Subscription<Body> implements Consumer {
   readonly queue: string;
@@ -27,34 +20,27 @@ export class Subscription<Body> implements Consumer {
   readonly #connector: Connector;
   readonly #host: Host;
   readonly #dispatcher: Dispatcher<Body>;
-  readonly #onClosed: () => void;
   readonly #closing = new AbortController();
   #prefetch: number;
-  #current: Current | undefined;
-  /** Aborts at `resume`. */
-  #pause: AbortController | undefined;
+  #feed: Attachment | undefined;
+  #suspects: Suspects | undefined;
+  #resume: (() => void) | undefined;
   /** Why the latest try to attach failed. */
   #problem: WarrenError | undefined;
-  #closed: Promise<void> | undefined;
+  #closed: Promise<unknown> | undefined;
 
-  constructor(
-    settings: ConsumerSettings<Body>,
-    handler: Handler<Body>,
-    connector: Connector,
-    host: Host,
-    onClosed: () => void,
-  ) {
+  constructor(settings: ConsumerSettings<Body>, handler: Handler<Body>, connector: Connector, host: Host) {
     this.queue = settings.queue;
     this.#settings = settings;
     this.#connector = connector;
     this.#host = host;
     this.#dispatcher = new Dispatcher(settings, handler, host);
-    this.#onClosed = onClosed;
+    host.consumers.add(this);
     this.#prefetch = settings.prefetch;
   }
 
   get active(): boolean {
-    return this.#current !== undefined && !this.#current.attachment.stopped.aborted;
+    return !this.paused && this.#feed?.stopped.aborted === false;
   }
 
   get running(): number {
@@ -62,7 +48,7 @@ export class Subscription<Body> implements Consumer {
   }
 
   get paused(): boolean {
-    return this.#pause !== undefined;
+    return this.#dispatcher.paused !== undefined;
   }
 
   /** Resolves at the first attachment. Until then a refusal is the caller's mistake, and is final. */
@@ -81,48 +67,48 @@ export class Subscription<Body> implements Consumer {
     }
   }
 
+  /** Messages with a key stay in hand, since a quorum queue may put what it gets back behind newer ones. */
   pause(): void {
-    this.#pause ??= new AbortController();
-    this.#current?.attachment.stop();
+    const dispatcher = this.#dispatcher;
+    if (dispatcher.paused) return;
+    const resumed = (dispatcher.paused = new Promise((resolve) => (this.#resume = resolve)));
+    void pauseUntil(resumed, this.#closing.signal, SHORT_PAUSE_MS).then(() => {
+      if (dispatcher.paused === resumed && !dispatcher.holdsKeys) this.#feed?.stop();
+    });
   }
 
   resume(): void {
-    this.#pause?.abort();
-    this.#pause = undefined;
+    this.#dispatcher.paused = undefined;
+    this.#resume?.();
   }
 
   async setPrefetch(prefetch: number): Promise<void> {
     this.#prefetch = integer("prefetch", prefetch, 1, MAX_PREFETCH);
     // If this fails the channel has closed, and the next one takes the new value.
-    if (this.#current?.isFed) await this.#feed(this.#current).catch(() => {});
+    await this.#feed?.consume(prefetch).catch(() => {});
   }
 
   async close(options: CloseOptions = {}): Promise<void> {
     const timeoutMs = closeTimeoutMs(options);
-    this.#closed ??= this.#close();
+    this.#closing.abort();
+    this.#closed ??= this.#detach().then(() => this.#host.consumers.delete(this));
     // Each caller's own deadline holds, so a second close can hurry the first.
     if (await settlesWithin(this.#closed, timeoutMs)) return;
     this.#dispatcher.abortRuns();
     // Until its handler has stopped, a message should not reach another consumer.
     if (await settlesWithin(this.#dispatcher.idle(), ABORT_GRACE_MS + 100))
       await settlesWithin(this.#closed, FAREWELL_MS);
-    await this.#current?.attachment.close();
-    this.#onClosed();
-  }
-
-  async #close(): Promise<void> {
-    this.#closing.abort();
-    await this.#detach();
-    this.#onClosed();
+    await this.#feed?.close();
+    this.#host.consumers.delete(this);
   }
 
   /** Finishes the running handlers, and gives the rest back. */
   async #detach(): Promise<void> {
-    const current = this.#current;
-    current?.attachment.stop();
+    const [feed, suspects] = [this.#feed, this.#suspects];
+    feed?.stop();
     await this.#dispatcher.idle();
-    await current?.suspects.release();
-    await current?.attachment.close();
+    await suspects?.release();
+    await feed?.close();
   }
 
   async #keepAttached(onFirst: () => void): Promise<void> {
@@ -135,10 +121,7 @@ export class Subscription<Body> implements Consumer {
       this.#host.report({ type: "consuming", queue });
     };
     for (let failures = 0; ;) {
-      while (this.#pause && !signal.aborted) {
-        const resumed = this.#pause.signal;
-        await pauseUntil(new Promise((resolve) => onAbort(resumed, () => resolve(undefined))), signal);
-      }
+      while (this.paused && !signal.aborted) await pauseUntil(this.#dispatcher.paused, signal);
       const session = await this.#connector.whenOpen(signal);
       if (!session) return;
       const startedMs = performance.now();
@@ -157,7 +140,7 @@ export class Subscription<Body> implements Consumer {
       }
       this.#problem = error;
       this.#host.report({ type: "consumer-interrupted", queue, error });
-      await this.#current?.attachment.close();
+      await this.#feed?.close();
       if (performance.now() - startedMs > MAX_BACKOFF_MS) failures = 0;
       await pause(backoffMs(failures++), signal);
     }
@@ -169,26 +152,17 @@ export class Subscription<Body> implements Consumer {
     const nowMs = performance.now();
     await session.topology.ensure(needs, nowMs, nowMs);
     const hasSuspects = (await session.topology.depthOf(suspectQueueOf(queue))) > 0;
-    const attachment = new Attachment(session, await session.channel(), queue);
-    if (this.#closing.signal.aborted || this.#pause) return attachment.close().then(() => undefined);
-    const suspects = new Suspects(this.#settings, attachment, this.#host, (delivery) =>
-      this.#dispatcher.accept(delivery),
-    );
-    const current = (this.#current = { attachment, suspects, isFed: false as boolean });
+    const feed = new Attachment(session, await session.channel(), queue);
+    if (this.#closing.signal.aborted || this.paused) return feed.close().then(() => undefined);
+    const suspects = (this.#suspects = new Suspects(this.#settings, feed, this.#host, this.#dispatcher));
+    this.#feed = feed;
     if (hasSuspects) {
       onAttached();
       // Nothing else is taken meanwhile, so a crash counts against no other message.
-      await pauseUntil(suspects.resume(), attachment.stopped);
+      await pauseUntil(suspects.resume(), feed.stopped);
     }
-    current.isFed = true;
-    await this.#feed(current);
+    await feed.consume(this.#prefetch, (delivered) => suspects.screen(new Delivery(feed, delivered, queue)));
     if (!hasSuspects && !this.#closing.signal.aborted) onAttached();
-    return attachment.ended;
-  }
-
-  #feed({ attachment, suspects }: Current): Promise<void> {
-    return attachment.consume(this.#prefetch, (delivered) =>
-      suspects.screen(new Delivery(attachment, delivered, this.queue)),
-    );
+    return feed.ended;
   }
 }

@@ -7,10 +7,13 @@
 
 import { DeadLetterError, type WarrenError } from "../base/errors.ts";
 import { DELIVERY_LIMIT, FATAL_RETURNS, SUSPECT_RETURNS } from "../base/limits.ts";
-import { queueRoute, type Route, suspectQueueOf, suspectRoute } from "../base/routes.ts";
+import { allowed, queueRoute, type Route, suspectQueueOf, suspectRoute } from "../base/routes.ts";
 import { pauseUntil, Slots } from "../base/waits.ts";
-import { Delivery, type Feed, type Host } from "./delivery.ts";
-import { allowed, type ConsumerSettings } from "./settings.ts";
+import type { Attachment } from "./attachment.ts";
+import { Delivery, type Host } from "./delivery.ts";
+import type { ConsumerSettings } from "./settings.ts";
+
+type Taker = { accept(delivery: Delivery): void };
 
 /** A crash takes every consumer of the process with it, so they try their suspects in turn. */
 const stand = new Slots(1);
@@ -18,9 +21,9 @@ const stand = new Slots(1);
 /** For one channel. */
 export class Suspects {
   readonly #settings: ConsumerSettings<unknown>;
-  readonly #feed: Feed;
+  readonly #feed: Attachment;
   readonly #host: Host;
-  readonly #accept: (delivery: Delivery) => void;
+  readonly #dispatcher: Taker;
   /** What has arrived since the trials began, in order. */
   readonly #arrivals: Delivery[] = [];
   /** Taken from the suspects' queue, and not yet acked. */
@@ -29,22 +32,17 @@ export class Suspects {
   #trials: Promise<void> | undefined;
   #hasBlamed = false;
 
-  constructor(
-    settings: ConsumerSettings<unknown>,
-    feed: Feed,
-    host: Host,
-    accept: (delivery: Delivery) => void,
-  ) {
+  constructor(settings: ConsumerSettings<unknown>, feed: Attachment, host: Host, dispatcher: Taker) {
     this.#settings = settings;
     this.#feed = feed;
     this.#host = host;
-    this.#accept = accept;
+    this.#dispatcher = dispatcher;
   }
 
   /** Passes a delivery on, once the suspects ahead of it have been tried. */
   screen(delivery: Delivery): void {
     const isSuspect = delivery.returns >= SUSPECT_RETURNS;
-    if (!isSuspect && !this.#trials) return this.#accept(delivery);
+    if (!isSuspect && !this.#trials) return this.#dispatcher.accept(delivery);
     this.#arrivals.push(delivery);
     if (!isSuspect || this.#feed.stopped.aborted) return;
     this.#moves.push(this.#move(delivery, suspectRoute(this.#settings.queue)));
@@ -62,16 +60,16 @@ export class Suspects {
     const { queue, queueArguments } = this.#settings;
     // One with a key stays ahead of its key's later messages.
     const routeOf = ({ key }: Delivery): Route =>
-      key === undefined ? queueRoute(queue, 0, queueArguments) : suspectRoute(queue);
+      key === undefined ? queueRoute(queue, queueArguments) : suspectRoute(queue);
     const left = [...this.#taken].filter(({ isAcked }) => !isAcked);
     this.#taken.clear();
     await Promise.all(left.map((delivery) => this.#move(delivery, routeOf(delivery))));
   }
 
   async #move(delivery: Delivery, route: Route): Promise<boolean> {
-    const { frameMaxBytes, closed } = this.#feed;
+    const { closed } = this.#feed;
     try {
-      await this.#host.sendCopy(delivery.copy(allowed(this.#settings, route), {}, frameMaxBytes), closed);
+      await this.#host.sendCopy(delivery.copy(allowed(this.#settings.declares, route), {}), closed);
       delivery.ack();
     } catch (error) {
       const isWorthTelling = this.#settings.declares && !closed.aborted;
@@ -91,7 +89,7 @@ export class Suspects {
     for (const delivery of this.#arrivals.splice(0)) {
       if (delivery.isAcked) continue;
       if (delivery.returns >= SUSPECT_RETURNS) this.#judgeInPlace(delivery);
-      this.#accept(delivery);
+      this.#dispatcher.accept(delivery);
     }
   }
 
@@ -120,7 +118,7 @@ export class Suspects {
         // One that has been here before must not be in hand at the next one's crash.
         if (isDone || delivery.returns === 0) next();
       };
-      this.#accept(delivery);
+      this.#dispatcher.accept(delivery);
     });
     return true;
   }

@@ -2,6 +2,7 @@
 
 import type { Redis } from "ioredis";
 import { REDIS_BATCH } from "../base/limits.ts";
+import type { DedupSettings } from "./settings.ts";
 
 /** Each is run for `KEYS[i]` and its `lease`, and gives an `answer`. */
 const STEPS = {
@@ -50,11 +51,7 @@ export class Scripts {
   readonly #onError: (error: unknown) => void;
   readonly #open = new Map<ScriptName, Batch>();
 
-  constructor(
-    redis: Redis,
-    { leaseMs, retentionMs }: { readonly leaseMs: number; readonly retentionMs: number },
-    onError: (error: unknown) => void,
-  ) {
+  constructor(redis: Redis, { leaseMs, retentionMs }: DedupSettings, onError: (error: unknown) => void) {
     for (const [name, step] of Object.entries(STEPS))
       redis.defineCommand(`warren-${name}`, { lua: luaOf(step) });
     this.#commands = redis as unknown as Commands;
@@ -75,14 +72,14 @@ export class Scripts {
       await new Promise((resolve) => setImmediate(resolve));
       if (this.#open.get(name) === batch) this.#open.delete(name);
       const { keys, tokens } = batch;
-      try {
-        return (
-          await this.#commands[`warren-${name}`](keys.length, keys, this.#timesMs[name], tokens.join(" "))
-        ).split(" ");
-      } catch (error) {
-        this.#onError(error);
-        throw error;
-      }
+      const answering = this.#commands[`warren-${name}`](
+        keys.length,
+        keys,
+        this.#timesMs[name],
+        tokens.join(" "),
+      );
+      answering.catch(this.#onError);
+      return (await answering).split(" ");
     };
     const batch: Batch = { keys: [], tokens: [], answers: send() };
     this.#open.set(name, batch);

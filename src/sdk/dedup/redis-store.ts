@@ -6,7 +6,6 @@ import { checkServerIdentity, connect, type ConnectionOptions, type PeerCertific
 import { Redis, type RedisOptions } from "ioredis";
 import { formatAddress } from "../../support/address.ts";
 import { messageOf } from "../../support/errors.ts";
-import type { Keys, Store } from "./dedup.ts";
 import { WarrenError } from "../base/errors.ts";
 import { type ScriptName, Scripts } from "./redis-scripts.ts";
 import type { DedupSettings, RedisTarget } from "./settings.ts";
@@ -36,33 +35,28 @@ function failoverOptions(timeoutMs: number): RedisOptions {
   };
 }
 
-export class RedisStore implements Store {
-  readonly #redis: Redis;
+export class RedisStore {
+  readonly redis: Redis;
+  readonly settings: DedupSettings;
+  readonly #closing = new AbortController();
+  readonly closed: AbortSignal = this.#closing.signal;
   readonly #target: RedisTarget;
-  readonly #settings: DedupSettings;
   readonly #scripts: Scripts;
   readonly #tls: ClientTls;
   readonly #report: (status: Status) => void;
   #problem: WarrenError | undefined;
-  #isClosed = false;
 
-  constructor(
-    target: RedisTarget,
-    settings: DedupSettings,
-    tls: ClientTls,
-    report: (status: Status) => void,
-  ) {
-    this.#target = target;
-    this.#settings = settings;
+  constructor(settings: DedupSettings, tls: ClientTls, report: (status: Status) => void) {
+    const target = (this.#target = settings.redis!);
+    this.settings = settings;
     this.#tls = tls;
     this.#report = report;
-    const redis = new Redis({
+    const redis = (this.redis = new Redis({
       ...target.options,
-      ...failoverOptions(target.timeoutMs),
+      ...failoverOptions(settings.redisTimeoutMs),
       ...(target.secure && { tls: {}, sentinelTLS: {}, enableTLSForSentinelMode: true }),
       lazyConnect: true,
-    });
-    this.#redis = redis;
+    }));
     this.#scripts = new Scripts(redis, settings, (error) => this.#onProblem(error));
     redis.on("error", (error) => this.#onProblem(error));
     redis.on("close", () => this.#onProblem(new Error("the connection closed")));
@@ -75,13 +69,13 @@ export class RedisStore implements Store {
   }
 
   get connected(): boolean {
-    return this.#redis.status === "ready" && !this.#problem;
+    return this.redis.status === "ready" && !this.#problem;
   }
 
   /** Rejects at the first sign of a mistake in the settings. Later failures are ridden out. */
   async open(timeoutMs: number): Promise<void> {
-    const redis = this.#redis;
-    const { label, options, prefix } = this.#target;
+    const redis = this.redis;
+    const { label, options } = this.#target;
     const complaints: string[] = [];
     const onComplaint = (error: Error): number => complaints.push(error.message);
     let onError!: (error: Error) => void;
@@ -94,7 +88,7 @@ export class RedisStore implements Store {
         redis.connect().catch(() => {});
       });
       // A login that may not run the scripts, or a replica, would otherwise hold every message for ever.
-      await this.#scripts.run("complete", [`${prefix}:v2:probe`], "probe");
+      await this.#scripts.run("complete", [`${this.settings.prefix}:v2:probe`], "probe");
     } catch (error) {
       const why = complaints.length > 0 && isAllSentinels(error) ? complaints.join("; ") : messageOf(error);
       const tlsProblem = await this.#sentinelTlsProblem(why);
@@ -102,7 +96,7 @@ export class RedisStore implements Store {
         ? new WarrenError("UNKNOWN_MASTER", `no Sentinel knows a master named "${options.name}"`)
         : explain(label, tlsProblem ?? why);
       const isAway = problem.code === "REDIS_UNREACHABLE" && !/certificate/i.test(problem.message);
-      if (isAway && this.#settings.handlesWithoutStore) return this.#onProblem(error);
+      if (isAway && this.settings.handlesWithoutStore) return this.#onProblem(error);
       this.close();
       throw problem;
     } finally {
@@ -111,44 +105,24 @@ export class RedisStore implements Store {
     }
   }
 
-  claim(keys: Keys, token: string): ReturnType<Store["claim"]> {
-    return this.#run("claim", keys, token);
-  }
-
-  complete(key: string, token: string): ReturnType<Store["complete"]> {
-    return this.#run("complete", [key], token);
-  }
-
-  release(key: string, token: string): Promise<unknown> {
-    return this.#run("release", [key], token);
-  }
-
-  set(key: string, value: Buffer, keepMs: number): Promise<unknown> {
-    return this.#redis.set(key, value, "PX", keepMs);
-  }
-
-  get(key: string): Promise<Buffer | null> {
-    return this.#redis.getBuffer(key);
+  /** Resolves to the script's answer, or to "unknown" if none came. */
+  run(script: ScriptName, keys: readonly string[], token: string): Promise<string> {
+    const onAnswer = (answer: string): string => {
+      // A full Redis still answers what needs no write.
+      if (this.#problem && (answer === "claimed" || script === "complete")) this.#onWorking();
+      return answer;
+    };
+    return this.#scripts.run(script, keys, token).then(onAnswer, () => "unknown");
   }
 
   close(): void {
-    this.#isClosed = true;
-    this.#redis.disconnect();
-  }
-
-  #run<Answer>(script: ScriptName, keys: readonly string[], token: string): Promise<Answer> {
-    const answering = this.#scripts.run(script, keys, token);
-    if (!this.#problem) return answering as Promise<Answer>;
-    return answering.then((answer) => {
-      // A full Redis still answers what needs no write.
-      if (this.#problem && (answer === "claimed" || script === "complete")) this.#onWorking();
-      return answer as Answer;
-    });
+    this.#closing.abort();
+    this.redis.disconnect();
   }
 
   /** ioredis reads these objects anew for each connection, also those to Sentinels that it never tells of. */
   #refreshTls(): void {
-    const { tls, sentinelTLS } = this.#redis.options;
+    const { tls, sentinelTLS } = this.redis.options;
     Object.assign(tls!, this.#tlsOptions());
     Object.assign(sentinelTLS!, this.#tlsOptions());
   }
@@ -164,12 +138,12 @@ export class RedisStore implements Store {
 
   /** ioredis keeps to itself why a Sentinel's handshake failed, so one is made to find out. */
   async #sentinelTlsProblem(complaint: string): Promise<string | undefined> {
-    const { secure, options, timeoutMs } = this.#target;
+    const { secure, options } = this.#target;
     if (!secure || !/Connection is closed/.test(complaint)) return undefined;
     const problems = (options.sentinels ?? []).map(async (address) => {
       const socket = connect({ ...address, ...this.#tlsOptions() });
       try {
-        await once(socket, "secureConnect", { signal: AbortSignal.timeout(timeoutMs) });
+        await once(socket, "secureConnect", { signal: AbortSignal.timeout(this.settings.redisTimeoutMs) });
         return `${formatAddress(address)}: it hung up, and may need a client certificate`;
       } catch (error) {
         return `${formatAddress(address)}: ${messageOf(error)}`;
@@ -186,7 +160,7 @@ export class RedisStore implements Store {
   }
 
   #onProblem(error: unknown): void {
-    if (this.#problem || this.#isClosed) return;
+    if (this.#problem || this.closed.aborted) return;
     this.#problem = explain(this.#target.label, error);
     this.#report({ type: "redis-unavailable", error: this.#problem });
   }

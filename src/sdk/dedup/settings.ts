@@ -1,7 +1,7 @@
 /** Checks the `dedup` option. */
 
 import { formatAddress, parseAddress } from "../../support/address.ts";
-import { checkKeys, durationMs, integer, invalid, list, oneOf, text } from "../base/checks.ts";
+import { durationMs, integer, invalid, list, oneOf, readOptions, text } from "../base/checks.ts";
 import { WarrenError } from "../base/errors.ts";
 import * as limits from "../base/limits.ts";
 import type * as api from "../base/types.ts";
@@ -17,8 +17,6 @@ export interface RedisTarget {
   readonly secure: boolean;
   /** What the certificate of a server that Sentinel announces by its IP may name instead. */
   readonly tlsNames?: readonly string[];
-  readonly prefix: string;
-  readonly timeoutMs: number;
   readonly options: Omit<api.SentinelOptions, "sentinels" | "name" | "tls" | "tlsNames"> & {
     readonly host?: string;
     readonly port?: number;
@@ -31,6 +29,7 @@ export interface DedupSettings {
   readonly retentionMs: number;
   readonly maxIds: number;
   readonly leaseMs: number;
+  readonly redisTimeoutMs: number;
   readonly prefix: string;
   /** The caller has said whose keys these are, so they need not name the fleet. */
   readonly hasOwnPrefix: boolean;
@@ -40,44 +39,32 @@ export interface DedupSettings {
 }
 
 export function dedupSettings(options: api.DedupOptions): DedupSettings {
-  checkKeys("dedup", options, {
-    redis: true,
-    tls: true,
-    retention: true,
-    maxIds: true,
-    lease: true,
-    redisTimeout: true,
-    prefix: true,
-    whenUnavailable: true,
-  });
-  const { redis, retention = limits.RETENTION_MS, whenUnavailable = "wait" } = options;
-  const prefix = text("dedup.prefix", options.prefix ?? "warren");
-  const timeoutMs = durationMs(
-    "dedup.redisTimeout",
-    options.redisTimeout ?? limits.REDIS_TIMEOUT_MS,
-    100,
-    864e5,
-  );
-  const place =
-    redis === undefined ? undefined : typeof redis === "string" ? singleRedis(redis) : sentinelRedis(redis);
+  const {
+    redis,
+    retention = limits.RETENTION_MS,
+    redisTimeout = limits.REDIS_TIMEOUT_MS,
+    whenUnavailable = "wait",
+  } = options;
+  let place: RedisTarget | undefined;
+  if (typeof redis === "string") place = singleRedis(redis);
+  else if (redis !== undefined) place = readOptions("dedup.redis", redis, sentinelRedis);
   if (options.tls !== undefined && !place?.secure) {
     throw invalid("TLS files are given for Redis, so use a rediss:// URL, or turn on TLS for the Sentinels");
   }
   return {
-    prefix,
+    prefix: text("dedup.prefix", options.prefix ?? "warren"),
+    redisTimeoutMs: durationMs("dedup.redisTimeout", redisTimeout, 100, 864e5),
     hasOwnPrefix: options.prefix !== undefined,
     tls: options.tls === undefined ? undefined : new ClientTls("dedup.tls", options.tls),
     retentionMs: durationMs("dedup.retention", retention, 1, limits.MAX_RETENTION_MS),
     maxIds: integer("dedup.maxIds", options.maxIds ?? limits.REMEMBERED_IDS, 1, limits.MAX_REMEMBERED_IDS),
     leaseMs: durationMs("dedup.lease", options.lease ?? limits.LEASE_MS, limits.MIN_LEASE_MS),
     handlesWithoutStore: oneOf("dedup.whenUnavailable", whenUnavailable, ["wait", "handle"]) === "handle",
-    redis: place && { ...place, prefix, timeoutMs },
+    redis: place,
   };
 }
 
-type RedisPlace = Pick<RedisTarget, "label" | "secure" | "tlsNames" | "options">;
-
-function singleRedis(source: string): RedisPlace {
+function singleRedis(source: string): RedisTarget {
   const url = parseUrl("the Redis URL", source, "redis", [6379, 6379]);
   if (!/^\d{0,9}$/.test(url.path) || url.query.size > 0) {
     throw new WarrenError("INVALID_URL", "the Redis URL may end only in a database number");
@@ -90,19 +77,19 @@ function singleRedis(source: string): RedisPlace {
   };
 }
 
-function sentinelRedis(options: api.SentinelOptions): RedisPlace {
-  checkKeys("dedup.redis", options, {
-    sentinels: true,
-    name: true,
-    username: true,
-    password: true,
-    sentinelUsername: true,
-    sentinelPassword: true,
-    db: true,
-    tls: true,
-    tlsNames: true,
-  });
-  const { sentinels, name, tls = false, tlsNames, db = 0, ...logins } = options;
+function sentinelRedis(options: api.SentinelOptions): RedisTarget {
+  const {
+    sentinels,
+    name,
+    tls = false,
+    tlsNames,
+    db = 0,
+    username,
+    password,
+    sentinelUsername,
+    sentinelPassword,
+  } = options;
+  const logins = { username, password, sentinelUsername, sentinelPassword };
   if (!Array.isArray(sentinels) || sentinels.length === 0)
     throw invalid("dedup.redis.sentinels must be a list");
   const addresses = (sentinels as api.SentinelOptions["sentinels"]).map((entry, index) => {

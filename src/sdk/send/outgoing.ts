@@ -3,31 +3,12 @@
 import { randomUUID } from "node:crypto";
 import { gzipSync } from "node:zlib";
 import type { Options } from "amqplib";
-import { encodeBody } from "../base/body.ts";
-import {
-  brokerName,
-  checkKeys,
-  durationMs,
-  flag,
-  integer,
-  invalid,
-  optionalSignal,
-  optionalText,
-  queueName,
-  routingKey,
-} from "../base/checks.ts";
+import { encodeBody, sealOf } from "../base/body.ts";
+import * as check from "../base/checks.ts";
+import { delayed, rungOf } from "../base/delays.ts";
 import { FORMAT_VERSION, HEADER, optionalArguments, ownHeaders, tableBytes } from "../base/headers.ts";
 import * as limits from "../base/limits.ts";
-import {
-  exchangeRoute,
-  queueRoute,
-  REPLY_PREFIX,
-  replyRoute,
-  type Route,
-  rungOf,
-  topicRoute,
-  undeclared,
-} from "../base/routes.ts";
+import { allowed, exchangeRoute, queueRoute, replyRoute, type Route, topicRoute } from "../base/routes.ts";
 import { startSend, type Trace } from "../base/tracing.ts";
 import type { SendOptions } from "../base/types.ts";
 
@@ -36,8 +17,8 @@ export interface Outgoing {
   readonly content: Buffer;
   readonly messageId: string;
   readonly properties: Options.Publish;
-  /** The properties byte for byte. `properties` then only steer the publish, and tell its return. */
-  readonly written?: string;
+  /** The headers, or all properties byte for byte. `properties` then only steer the publish, and tell its return. */
+  readonly own: object | string;
   readonly headerBytes: number;
   /** From its publish to the end of its time to live, for a delayed message that has one. */
   readonly lifeMs?: number | undefined;
@@ -47,8 +28,8 @@ export interface Outgoing {
 /** What a send takes from its client. */
 export interface Sender {
   readonly declares: boolean;
-  /** Whether a running handler's message asks for a reply there. */
-  isRequester(name: string): boolean;
+  /** For each `replyTo`, the running handlers whose messages name it. A send there is a reply. */
+  readonly requesters: Map<string, number>;
 }
 
 /** What `request` takes too. */
@@ -84,17 +65,17 @@ function isTemporary(name: string): boolean {
 
 /** Once this has returned, the caller owes `trace` its end. */
 export function newMessage(name: string, body: unknown, options: SendOptions, sender: Sender): Outgoing {
-  checkKeys("sendMessage", options, SEND_KEYS);
+  check.checkKeys("sendMessage", options, SEND_KEYS);
   const { key, delay = 0, ttl, topic, priority } = options;
-  optionalSignal(options.signal);
-  const delayMs = durationMs("delay", delay, 0, limits.MAX_DELAY_MS);
-  const ttlMs = ttl === undefined ? undefined : durationMs("ttl", ttl, 1, limits.MAX_TTL_MS);
-  const declared = routeOf(name, options, delayMs, sender);
-  const route = flag("declare", options.declare, sender.declares) ? declared : undeclared(declared);
-  const replyTo = optionalText("replyTo", options.replyTo);
+  check.optionalSignal(options.signal);
+  const delayMs = check.durationMs("delay", delay, 0, limits.MAX_DELAY_MS);
+  const ttlMs = ttl === undefined ? undefined : check.durationMs("ttl", ttl, 1, limits.MAX_TTL_MS);
+  const declares = check.flag("declare", options.declare, sender.declares);
+  const route = allowed(declares, delayed(routeOf(name, options, delayMs, sender), delayMs, declares));
+  const replyTo = check.optionalText("replyTo", options.replyTo);
 
   const headers = options.headers === undefined ? {} : ownHeaders(options.headers);
-  if (key !== undefined) headers[HEADER.key] = optionalText("key", key, limits.KEY_BYTES);
+  if (key !== undefined) headers[HEADER.key] = check.optionalText("key", key, limits.KEY_BYTES);
   if (replyTo !== undefined && !isTemporary(replyTo)) headers[HEADER.lastingReplyTo] = true;
   if (topic) headers[HEADER.topic] = name;
   if (topic || delayMs > 0) Object.assign(headers, route.headers, { [HEADER.format]: FORMAT_VERSION });
@@ -103,50 +84,55 @@ export function newMessage(name: string, body: unknown, options: SendOptions, se
   // This keeps the header's room. Its value is set at each publish.
   if (lifeMs !== undefined) headers[HEADER.expiresAt] = 0;
 
-  const compresses = flag("compress", options.compress, false);
+  const compresses = check.flag("compress", options.compress, false);
   if (compresses && options.contentEncoding !== undefined)
-    throw invalid("compress sets contentEncoding itself");
+    throw check.invalid("compress sets contentEncoding itself");
   const encoded = encodeBody(body);
-  const messageId = optionalText("messageId", options.messageId) ?? randomUUID();
+  const messageId = check.optionalText("messageId", options.messageId) ?? randomUUID();
   const properties = {
-    mandatory: isMandatory(route),
+    mandatory: !route.isDirect,
     persistent: true,
     messageId,
     timestamp: Math.floor(Date.now() / 1000),
-    headers,
-    contentType: optionalText("contentType", options.contentType) ?? encoded.contentType,
-    contentEncoding: compresses ? "gzip" : optionalText("contentEncoding", options.contentEncoding),
-    correlationId: optionalText("correlationId", options.correlationId),
+    contentType: check.optionalText("contentType", options.contentType) ?? encoded.contentType,
+    contentEncoding: compresses ? "gzip" : check.optionalText("contentEncoding", options.contentEncoding),
+    correlationId: check.optionalText("correlationId", options.correlationId),
     replyTo,
-    type: optionalText("type", options.type),
-    priority: priority === undefined ? undefined : integer("priority", priority, 0, 255),
+    type: check.optionalText("type", options.type),
+    priority: priority === undefined ? undefined : check.integer("priority", priority, 0, 255),
     expiration: delayMs > 0 ? undefined : ttlMs,
   };
   // Packing on another thread would let later sends overtake this one.
   const content = compresses ? gzipSync(encoded.content) : encoded.content;
+  headers[HEADER.seal] = sealOf(messageId, content);
   const trace = startSend(route.isReply ? "(reply)" : options.exchange || name, messageId, headers);
-  return { route, content, messageId, properties, headerBytes: tableBytes(headers), lifeMs, trace };
-}
-
-export function isMandatory({ isReply, routingKey: name }: Route): boolean {
-  return !(isReply && name.startsWith(REPLY_PREFIX));
+  return {
+    route,
+    content,
+    messageId,
+    properties,
+    own: headers,
+    headerBytes: tableBytes(headers),
+    lifeMs,
+    trace,
+  };
 }
 
 function routeOf(name: string, options: SendOptions, delayMs: number, sender: Sender): Route {
   const { exchange = "", queueArguments } = options;
-  const isTopic = flag("topic", options.topic, false);
+  const isTopic = check.flag("topic", options.topic, false);
   if (Number(isTopic) + Number(exchange !== "") + Number(queueArguments !== undefined) > 1) {
-    throw invalid("give only one of topic, exchange and queueArguments");
+    throw check.invalid("give only one of topic, exchange and queueArguments");
   }
-  if (isTopic) return topicRoute(brokerName("the topic", name), delayMs);
+  if (isTopic) return topicRoute(check.brokerName("the topic", name));
   if (exchange !== "") {
     const maxBytes = delayMs > 0 ? limits.DELAYED_EXCHANGE_BYTES : undefined;
-    return exchangeRoute(brokerName("the exchange", exchange, maxBytes), routingKey(name), delayMs);
+    return exchangeRoute(check.brokerName("the exchange", exchange, maxBytes), check.routingKey(name));
   }
-  if (isTemporary(brokerName("the queue's name", name))) {
-    if (delayMs > 0) throw invalid("a reply to a temporary queue cannot be delayed");
+  if (isTemporary(check.brokerName("the queue's name", name))) {
+    if (delayMs > 0) throw check.invalid("a reply to a temporary queue cannot be delayed");
     return replyRoute(name);
   }
-  if (delayMs === 0 && sender.isRequester(name)) return replyRoute(name);
-  return queueRoute(queueName(name), delayMs, optionalArguments("queueArguments", queueArguments));
+  if (delayMs === 0 && sender.requesters.has(name)) return replyRoute(name);
+  return queueRoute(check.queueName(name), optionalArguments("queueArguments", queueArguments));
 }

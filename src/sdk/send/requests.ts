@@ -9,7 +9,7 @@ import { ReplyError, WarrenError } from "../base/errors.ts";
 import { HEADER, textOf } from "../base/headers.ts";
 import { endSpan } from "../base/tracing.ts";
 import type { Properties, Reply, RequestOptions } from "../base/types.ts";
-import { onAbort, Tally } from "../base/waits.ts";
+import { pauseUntil } from "../base/waits.ts";
 import type { Connector } from "../connection/connector.ts";
 import { Outbox } from "./outbox.ts";
 import { MESSAGE_KEYS, newMessage, type Outgoing, type Sender } from "./outgoing.ts";
@@ -17,7 +17,7 @@ import { MESSAGE_KEYS, newMessage, type Outgoing, type Sender } from "./outgoing
 const DIRECT_REPLY_TO = "amq.rabbitmq.reply-to";
 const REQUEST_KEYS = { ...MESSAGE_KEYS, decode: true, schema: true, maxUnpackedBytes: true } as const;
 /** A queue that nobody has made has nobody to answer. */
-const SENDER: Sender = { declares: false, isRequester: () => false };
+const SENDER: Sender = { declares: false, requesters: new Map() };
 
 interface Pending {
   /** From then on the reply can come only on the channel that is open now. */
@@ -30,7 +30,6 @@ export class Requests {
   readonly #outbox: Outbox;
   readonly #timeoutMs: number;
   readonly #pending = new Map<string, Pending>();
-  readonly #unanswered = new Tally();
 
   constructor(connector: Connector, maxBytes: number, timeoutMs: number) {
     this.#outbox = new Outbox(connector, maxBytes, (channel) => this.#listen(channel));
@@ -48,7 +47,7 @@ export class Requests {
     const message = newMessage(name, body, { ...sending, ...addressing }, SENDER);
     let problem: string | undefined;
     try {
-      const reply = await this.#exchange(message, correlationId, timeoutMs, options.signal);
+      const reply = await this.#ask(message, timeoutMs, options.signal);
       const raw = reply.content;
       const properties: Properties = reply.properties;
       const { headers = {} } = properties;
@@ -64,50 +63,28 @@ export class Requests {
     }
   }
 
-  answered(): Promise<void> {
-    return this.#unanswered.empty();
-  }
-
   close(): void {
     this.#outbox.close();
     this.#endConfirmed(new WarrenError("CLOSED", "the client closed before the reply came"));
   }
 
   /** Until the request is confirmed, the outbox keeps the time and says whether it may have been sent. */
-  #exchange(
-    message: Outgoing,
-    id: string,
-    timeoutMs: number,
-    signal: AbortSignal | undefined,
-  ): Promise<Delivered> {
+  async #ask(message: Outgoing, timeoutMs: number, signal: AbortSignal | undefined): Promise<Delivered> {
+    const id = message.properties.correlationId!;
     const deadlineMs = performance.now() + timeoutMs;
-    return new Promise((resolve, reject) => {
-      let timer: NodeJS.Timeout | undefined;
-      let forget: (() => void) | undefined;
-      const end = (outcome: Delivered | Error): void => {
-        if (!this.#pending.delete(id)) return;
-        clearTimeout(timer);
-        forget?.();
-        if (outcome instanceof Error) reject(outcome);
-        else resolve(outcome);
-        this.#unanswered.remove();
-      };
-      const pending = { isConfirmed: false, end };
-      const onConfirmed = (): void => {
-        if (!this.#pending.has(id)) return;
-        pending.isConfirmed = true;
-        const late = (): void =>
-          end(new WarrenError("TIMEOUT", `no reply from ${message.route.label} in ${timeoutMs} ms`));
-        const abort = (): void =>
-          end(new WarrenError("ABORTED", "the request was aborted", { cause: signal?.reason }));
-        timer = setTimeout(late, Math.max(0, deadlineMs - performance.now()));
-        forget = signal && onAbort(signal, abort);
-        if (signal?.aborted) abort();
-      };
-      this.#pending.set(id, pending);
-      this.#unanswered.add();
-      this.#outbox.send(message, timeoutMs, signal).then(onConfirmed, end);
-    });
+    const ended = new Promise<Delivered | Error>((end) => this.#pending.set(id, { isConfirmed: false, end }));
+    try {
+      await Promise.race([this.#outbox.send(message, timeoutMs, signal), ended]);
+      this.#pending.get(id)!.isConfirmed = true;
+      const outcome = (await pauseUntil(ended, signal, deadlineMs - performance.now())) && (await ended);
+      if (outcome instanceof Error) throw outcome;
+      if (outcome) return outcome;
+      if (signal?.aborted)
+        throw new WarrenError("ABORTED", "the request was aborted", { cause: signal.reason });
+      throw new WarrenError("TIMEOUT", `no reply from ${message.route.label} in ${timeoutMs} ms`);
+    } finally {
+      this.#pending.delete(id);
+    }
   }
 
   #listen(channel: ConfirmChannel): Promise<unknown> {
