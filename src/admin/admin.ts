@@ -141,6 +141,7 @@ function addApi(
     if (!by) return context.json({ error: `sort takes one of ${CLIENT_SORTS.join(", ")}` }, 400);
     return context.json(await proxies.clients({ filter, sort: by }));
   });
+  app.get("/api/dependents", async (context) => context.json(await proxies.dependents()));
   app.get("/api/queues", async (context) =>
     context.json(await queues.list(context.req.query("filter") ?? "")),
   );

@@ -12,6 +12,7 @@ import { type Finding, Report } from "./finding.ts";
 import { compareNodes } from "./fleet.ts";
 import { checkLoopback } from "./loopback.ts";
 import { checkNode } from "./node.ts";
+import { vhostNotes } from "./vhosts.ts";
 
 /** Throws a UserError if the file is not a valid config. */
 export async function checkConfig(file: string, offline: boolean): Promise<Finding[]> {
@@ -32,6 +33,7 @@ export async function checkConfig(file: string, offline: boolean): Promise<Findi
   const dialer = new Dialer(() => material);
   const isLone = config.nodes.length === 1;
   const nodes = await Promise.all(config.nodes.map((node) => checkNode({ ...node, dialer }, isLone)));
+  for (const { contents, report: own } of nodes) if (contents) own.addNotes(vhostNotes(contents));
   if (!isLone) compareNodes(nodes);
   return [report, ...nodes.map((node) => node.report)].flatMap(({ findings }) => findings);
 }

@@ -1,11 +1,13 @@
 /** Compares the nodes that could be read, and foresees what a starting proxy would make of them. */
 
 import { labelOf, type Snapshot } from "../fleet/definitions/definitions.ts";
+import { dialectOf } from "../fleet/definitions/dialects.ts";
 import { itemOf, plan, type Step, unrelated } from "../fleet/definitions/plan.ts";
 import { fleetsOf } from "../fleet/record/quorum.ts";
 import { NOTHING } from "../fleet/definitions/reader.ts";
 import { type FleetRecord, has, hasJoined } from "../fleet/record/record.ts";
-import { foreseeJoining } from "./move.ts";
+import { translates } from "../translation/dialect.ts";
+import { moveNotes } from "./move.ts";
 import type { CheckedNode, Contents } from "./node.ts";
 
 type ReadNode = CheckedNode & { readonly contents: Contents };
@@ -115,10 +117,11 @@ function checkDrift(home: ReadNode, node: ReadNode, record: FleetRecord | undefi
   // Clients make their own exclusive queues on each node.
   let steps = planned.filter(({ action }) => action !== "await");
   if (steps.length === 0) report.add("ok", "its definitions match the home's");
-  if (!isMember(node, record)) {
-    foreseeJoining(home.contents, contents, planned, report);
-    steps = steps.filter(({ action }) => action !== "copy" && own.length === 0);
-  }
+  const isJoining = !isMember(node, record);
+  const isMoving =
+    !marked("draining") && translates(dialectOf(contents.snapshot), dialectOf(home.contents.snapshot));
+  if (isJoining || isMoving) report.addNotes(moveNotes(home.contents, contents, isJoining ? planned : []));
+  if (isJoining) steps = steps.filter(({ action }) => action !== "copy" && own.length === 0);
   const kinds = [
     [
       ["copy", "remove", "replace"],

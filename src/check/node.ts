@@ -8,6 +8,7 @@ import { PEER_QUEUE_PREFIX, RECORD_NAME } from "../fleet/own.ts";
 import { type ByteChannel, ChannelClosed, LoginRefused, withChannel } from "../fleet/rabbit/byte-channel.ts";
 import { connectSocket, grantAdvice, shellWord } from "../fleet/rabbit/connect.ts";
 import { queueKey, type Snapshot } from "../fleet/definitions/definitions.ts";
+import { type QueueDepth, readDepths } from "../fleet/rabbit/depths.ts";
 import { Management, ManagementError } from "../fleet/rabbit/management.ts";
 import { Reader } from "../fleet/definitions/reader.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";
@@ -40,6 +41,7 @@ export interface Contents {
   readonly exclusivelyConsumed: ReadonlySet<string>;
   readonly found: Found;
   readonly snapshot: Snapshot;
+  readonly depths: readonly QueueDepth[];
 }
 
 export interface CheckedNode {
@@ -223,11 +225,7 @@ async function checkContents(
     (await management.get<{ value: unknown }>(`/global-parameters/${name}`, QUICK))?.value;
   const members = await management.list<ClusterMember>("/nodes?columns=name,applications", QUICK);
   const brokers = members.map(({ name }) => name);
-  const snapshot = await new Reader(
-    SYSTEM.clock,
-    () => management,
-    () => {},
-  ).snapshot();
+  const snapshot = await Reader.once(SYSTEM.clock, management);
   checkPermissions(config, snapshot, report);
   return {
     cluster: JSON.stringify([await parameter("internal_cluster_id"), brokers.sort()]),
@@ -236,6 +234,7 @@ async function checkContents(
     exclusivelyConsumed: await exclusivelyConsumed(management),
     found: parseRecord(await parameter(RECORD_NAME), brokers),
     snapshot,
+    depths: await readDepths(management),
   };
 }
 

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import type { Finding } from "../check/finding.ts";
+import { countOf, type Finding, verdictsOf } from "../check/finding.ts";
 import { printable } from "../support/text.ts";
 import { example } from "./options.ts";
 
@@ -11,7 +11,7 @@ export function addCheck(program: Command): void {
     .summary("check a config and try its nodes")
     .description(
       "Validate a config, then try each node's AMQP port, management API, login, permissions, version " +
-        "and drift. For a node that has not joined, list what would be copied and translated. " +
+        "and drift. Give a verdict for each vhost, and list what a move would copy, translate and change. " +
         "It changes nothing, and exits with 1 if anything fails.",
     )
     .requiredOption("-c, --config <file>", "the YAML config")
@@ -21,15 +21,18 @@ export function addCheck(program: Command): void {
     .action(async (options: { config: string; offline?: boolean; json?: boolean }) => {
       const { checkConfig } = await import("../check/check.ts");
       const findings = await checkConfig(options.config, options.offline === true);
-      console.log(
-        options.json ? JSON.stringify(findings, null, 2) : report(findings).map(printable).join("\n"),
+      const all = [...verdictsOf(findings), ...findings];
+      const tally = (["problem", "warning"] as const).map((level) =>
+        countOf(findings.filter((finding) => finding.level === level).length, level),
       );
+      const lines = [...linesOf(all), "", `Found ${tally.join(" and ")}.`];
+      console.log(options.json ? JSON.stringify(all, null, 2) : lines.map(printable).join("\n"));
       if (findings.some(({ level }) => level === "problem")) process.exitCode = 1;
     });
 }
 
-function report(findings: readonly Finding[]): string[] {
-  const lines = [...new Set(findings.map(({ subject }) => subject))].flatMap((subject) => [
+export function linesOf(findings: readonly Finding[]): string[] {
+  return [...new Set(findings.map(({ subject }) => subject))].flatMap((subject) => [
     subject,
     ...findings
       .filter((finding) => finding.subject === subject)
@@ -38,9 +41,4 @@ function report(findings: readonly Finding[]): string[] {
         ...details.map((detail) => `          ${detail}`),
       ]),
   ]);
-  const tally = (["problem", "warning"] as const).map((level) => {
-    const total = findings.filter((finding) => finding.level === level).length;
-    return `${total || "no"} ${level}${total === 1 ? "" : "s"}`;
-  });
-  return [...lines, "", `Found ${tally.join(" and ")}.`];
 }

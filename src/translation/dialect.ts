@@ -6,13 +6,14 @@ export type Arguments = Readonly<Record<string, unknown>>;
 export interface Broker {
   /** Empty if it is not known. */
   readonly version: string;
-  /** The deprecated features that it does not permit, by RabbitMQ's names. */
+  /** The deprecated features that it does not permit, by RabbitMQ's names, and `operator_policy_changes`. */
   readonly denied: readonly string[];
   /** The default queue type of a vhost that names none. */
   readonly defaultType: string;
 }
 
 export interface Policy {
+  readonly name?: string;
   readonly pattern: string;
   readonly "apply-to": string;
   readonly priority: number;
@@ -26,10 +27,9 @@ export interface Held {
   readonly declaredType: string;
   readonly isTranslated: boolean;
   readonly isMadeDurable: boolean;
-  /** Translation lifted its delivery limit. */
-  readonly isUnlimited: boolean;
-  /** It is classic, though nothing in its declare requires that. */
-  readonly isKeptClassic: boolean;
+  /** Warren 0.2 lifted its delivery limit by an argument, which it can never lose. */
+  readonly hasLimitArgument: boolean;
+  readonly leftOut: readonly string[];
 }
 
 export interface VhostDialect {
@@ -55,6 +55,15 @@ export const UNKNOWN: Dialect = {
 export function vhostOf({ broker, vhosts }: Dialect, name: string): VhostDialect {
   const { defaultType } = broker;
   return vhosts.get(name) ?? { defaultType, hasConverted: false, policies: [], queues: new Map() };
+}
+
+/** The node with that queue in another form, or without it. */
+export function withHeld(dialect: Dialect, vhost: string, name: string, held?: Held): Dialect {
+  const known = vhostOf(dialect, vhost);
+  const queues = new Map(known.queues);
+  if (held) queues.set(name, held);
+  else queues.delete(name);
+  return { ...dialect, vhosts: new Map(dialect.vhosts).set(vhost, { ...known, queues }) };
 }
 
 export function isAtLeast({ version }: Broker, major: number, minor = 0): boolean {

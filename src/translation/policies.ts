@@ -10,10 +10,26 @@ const MIRRORING = [
   "ha-promote-on-shutdown",
   "ha-promote-on-failure",
 ];
-/** A policy that has any of these does not apply to a quorum queue at all. */
 const CLASSIC_ONLY = [...MIRRORING, "queue-mode", "queue-master-locator"];
 /** Where and how a classic queue is stored. No client can tell. */
 const STORAGE = [...CLASSIC_ONLY, "queue-version"];
+const QUORUM_ONLY = ["delivery-limit", "dead-letter-strategy", "target-group-size"];
+const IN_MEMORY = ["max-in-memory-length", "max-in-memory-bytes"];
+const STREAM_ONLY = ["max-age", "stream-max-segment-size-bytes", "initial-cluster-size"];
+const NOT_FOR_STREAMS = [
+  "expires",
+  "message-ttl",
+  "dead-letter-exchange",
+  "dead-letter-routing-key",
+  "max-length",
+  "overflow",
+];
+/** A policy that has any of these keys does not apply to that type of queue at all. */
+const FOREIGN: Readonly<Record<string, readonly string[]>> = {
+  classic: [...QUORUM_ONLY, ...IN_MEMORY, ...STREAM_ONLY],
+  quorum: [...CLASSIC_ONLY, ...STREAM_ONLY],
+  stream: [...CLASSIC_ONLY, ...QUORUM_ONLY, ...IN_MEMORY, ...NOT_FOR_STREAMS],
+};
 /** A policy cannot be empty, and must stay, since it hides those of lower priority. This changes nothing. */
 const PLACEHOLDER = { "queue-version": 2 };
 
@@ -24,9 +40,12 @@ const TARGETS: Readonly<Record<string, readonly string[]>> = {
   stream: ["all", "queues", "streams"],
 };
 
+/** What `allBut` makes. */
+const ALL_BUT = /^\^\(\?!\(\?:.*\)\$\)$/s;
+
 const patterns = new WeakMap<Policy, RegExp>();
 
-function matches(policy: Policy, name: string): boolean {
+export function matches(policy: Policy, name: string): boolean {
   if (!patterns.has(policy)) {
     try {
       patterns.set(policy, new RegExp(policy.pattern));
@@ -38,31 +57,53 @@ function matches(policy: Policy, name: string): boolean {
   return patterns.get(policy)!.test(name);
 }
 
-/**
- * What the governing policy of each list sets, an earlier list first. `type` is a queue's type, or
- * "exchange".
- */
-export function settingsOf(lists: readonly (readonly Policy[])[], type: string, name: string): Arguments {
-  const targets = Object.hasOwn(TARGETS, type) ? TARGETS[type]! : ["all", "queues"];
-  const isReplicated = type === "quorum" || type === "stream";
-  let settings: Arguments = {};
-  for (const policies of lists) {
-    let best: Policy | undefined;
-    for (const policy of policies) {
-      if (!targets.includes(policy["apply-to"]) || (best && best.priority >= policy.priority)) continue;
-      if (isReplicated && CLASSIC_ONLY.some((key) => key in policy.definition)) continue;
-      if (matches(policy, name)) best = policy;
-    }
-    settings = { ...best?.definition, ...settings };
-  }
-  return settings;
+/** `type` is a queue's type, or "exchange". */
+export function appliesTo({ "apply-to": target, definition }: Policy, type: string): boolean {
+  if (!(Object.hasOwn(TARGETS, type) ? TARGETS[type]! : ["all", "queues"]).includes(target)) return false;
+  return !Object.hasOwn(FOREIGN, type) || !FOREIGN[type]!.some((key) => key in definition);
 }
 
-/** A setting that the queue has from a policy, and would not have as a quorum queue. */
-export function lostAsQuorum(lists: readonly (readonly Policy[])[], name: string): string | undefined {
-  const [classic, quorum] = [settingsOf(lists, "classic", name), settingsOf(lists, "quorum", name)];
-  if (classic["overflow"] === "reject-publish-dlx") return "overflow: reject-publish-dlx";
-  return Object.keys(classic).find((key) => !STORAGE.includes(key) && !(key in quorum));
+/** What the users' policies and the operator's would set. For a queue that exists, ask its broker instead. */
+export function settingsOf(lists: readonly (readonly Policy[])[], type: string, name: string): Arguments {
+  return lists.reduce<Arguments>((settings, policies) => {
+    let best: Policy | undefined;
+    for (const policy of policies) {
+      if ((!best || policy.priority > best.priority) && appliesTo(policy, type) && matches(policy, name))
+        best = policy;
+    }
+    return best ? underOperator(settings, best.definition) : settings;
+  }, {});
+}
+
+/** Of two limits the lower holds, and a negative one is none. Otherwise the operator has the last word. */
+export function underOperator(user: Arguments, operator: Arguments): Arguments {
+  const isStricter = ([key, value]: [string, unknown]): boolean =>
+    Number(value) >= 0 && (Number(operator[key]) < 0 || Number(value) < Number(operator[key]));
+  return { ...user, ...operator, ...Object.fromEntries(Object.entries(user).filter(isStricter)) };
+}
+
+/** The settings that a client can tell. */
+export function noticeable(settings: Arguments): Arguments {
+  const isUnlimited = Number(settings["delivery-limit"]) < 0;
+  return without(settings, [...STORAGE, "queue-leader-locator", isUnlimited ? "delivery-limit" : ""]);
+}
+
+/** A setting that a client could tell apart in the two. */
+export function differingKey(a: Arguments, b: Arguments): string | undefined {
+  const [ours, theirs] = [noticeable(a), noticeable(b)];
+  return Object.keys({ ...ours, ...theirs }).find((key) => ours[key] !== theirs[key]);
+}
+
+/** A pattern for every name but these. */
+export function allBut(names: readonly string[]): string {
+  const escaped = names.toSorted().map((name) => name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+  return names.length === 0 ? ".*" : `^(?!(?:${escaped.join("|")})$)`;
+}
+
+/** A pattern for the names that match both. */
+export function both(first: string, second: string): string {
+  if (first === ".*") return second;
+  return `${ALL_BUT.test(first) ? first : `^(?=.*?(?:${first}))`}.*?(?:${second})`;
 }
 
 function obsoleteKeys(broker: Broker): readonly string[] {
@@ -87,15 +128,25 @@ export function without(definition: Arguments, keys: readonly string[]): Argumen
   return Object.fromEntries(Object.entries(definition).filter(([key]) => !keys.includes(key)));
 }
 
-/** The home's definition for a node. `own` is what the node has under that name, whose mirroring stays. */
+/**
+ * The home's policy for a node. `own` is what the node has under that name, whose mirroring stays. `spared` are the
+ * queues that it passes over on the home for its mirroring, and must be kept from by name where it has none.
+ */
 export function translatePolicy(
-  definition: Arguments,
-  own: Arguments,
-  node: Broker,
-  home: Broker,
-): Arguments {
-  const keys = unsharedKeys(node, home);
-  const kept = Object.entries(own).filter(([key]) => keys.includes(key));
-  const translated = { ...Object.fromEntries(kept), ...without(definition, keys) };
-  return Object.keys(translated).length > 0 ? translated : PLACEHOLDER;
+  policy: Policy,
+  own: Policy | undefined,
+  keys: readonly string[],
+  spared: readonly string[],
+): Pick<Policy, "pattern" | "definition"> {
+  const kept = Object.entries(own?.definition ?? {}).filter(([key]) => keys.includes(key));
+  const translated = { ...Object.fromEntries(kept), ...without(policy.definition, keys) };
+  const definition = Object.keys(translated).length > 0 ? translated : PLACEHOLDER;
+  if (!isForClassicOnly(definition)) return { definition, pattern: both(allBut(spared), policy.pattern) };
+  const suffix = `.*?(?:${own?.pattern})`;
+  const isNarrowed = policy.pattern.endsWith(suffix) && ALL_BUT.test(policy.pattern.slice(0, -suffix.length));
+  return { definition, pattern: isNarrowed ? own!.pattern : policy.pattern };
+}
+
+export function isForClassicOnly(definition: Arguments): boolean {
+  return CLASSIC_ONLY.some((key) => key in definition);
 }

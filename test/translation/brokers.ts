@@ -32,13 +32,17 @@ export async function hideDenials(broker: Rabbit) {
   return `http://127.0.0.1:${(server.address() as AddressInfo).port}`;
 }
 
-export async function addMirroredVhost(broker: Rabbit, vhost: string) {
-  await broker.api("PUT", `/vhosts/${vhost}`, {});
+export async function addVhost(broker: Rabbit, vhost: string, settings = {}) {
+  await broker.api("PUT", `/vhosts/${vhost}`, settings);
   await broker.api("PUT", `/permissions/${vhost}/${ADMIN.username}`, {
     configure: ".*",
     write: ".*",
     read: ".*",
   });
+}
+
+export async function addMirroredVhost(broker: Rabbit, vhost: string) {
+  await addVhost(broker, vhost);
   const definition = { "ha-mode": "all", "ha-sync-mode": "automatic" };
   await broker.api("PUT", `/policies/${vhost}/mirror`, { pattern: "", definition });
 }

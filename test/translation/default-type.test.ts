@@ -1,7 +1,7 @@
 import { connect } from "amqplib";
 import { expect, test } from "vitest";
-import { ADMIN, startNodes, startWarren, until } from "../support/index.ts";
-import { typesOn } from "./brokers.ts";
+import { ADMIN, startNode, startNodes, startWarren, until } from "../support/index.ts";
+import { addVhost, typesOn } from "./brokers.ts";
 
 test("a vhost that is made again to default to quorum gets quorum queues on every node, and survives the home", async () => {
   const [a, b] = await startNodes(2);
@@ -30,5 +30,23 @@ test("a vhost that is made again to default to quorum gets quorum queues on ever
   channel.sendToQueue("late", Buffer.from("x"));
   await channel.waitForConfirms();
   expect(await channel.get("late")).toBeTruthy();
+  await connection.close();
+});
+
+test("global qos works in a vhost that has only just been made to default to quorum", async () => {
+  const node = await startNode("a", { version: "4.2.5" });
+  const warren = await startWarren({ nodes: [node] });
+  await addVhost(node, "v", { default_queue_type: "quorum" });
+  const connection = await connect(`${warren.url}/v`);
+  const channel = await connection.createConfirmChannel();
+  await channel.assertQueue("tasks");
+  await channel.prefetch(2, true);
+  let held = 0;
+  await channel.consume("tasks", () => held++);
+  for (let count = 0; count < 5; count++) channel.sendToQueue("tasks", Buffer.from("x"));
+  await channel.waitForConfirms();
+  await until(() => held >= 2);
+  expect(await typesOn(node, "v")).toEqual({ tasks: "quorum" });
+  expect(held).toBe(2);
   await connection.close();
 });

@@ -3,6 +3,8 @@
  * Programs print "sent FLOW N" and "received FLOW N"; any other line is an error.
  */
 
+import { existsSync, readdirSync } from "node:fs";
+import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
@@ -29,8 +31,8 @@ export class Flows {
     if (this.errors.length > 0) throw new Error(`before ${what}: ${this.errors.join("\n")}`);
   }
 
-  async channel(url: string) {
-    const connection = await connect(url);
+  async channel(url: string, name?: string) {
+    const connection = await connect(url, { clientProperties: name ? { connection_name: name } : {} });
     onCleanup(() => connection.close().catch(() => {}));
     connection.on("error", (error) => this.errors.push(`connection: ${error.message}`));
     connection.on("close", () => this.errors.push("a connection closed"));
@@ -88,7 +90,26 @@ export class Flows {
 
   async python(args: string[], url: string) {
     const { root, env } = await fetchDebianPackages(["python3-celery", "python3-pika"]);
-    const child = new Child([findProgram("python3", `${root}/usr/bin:/usr/bin`)!, "-B", "-u", ...args], {
+    return this.#run([findProgram("python3", `${root}/usr/bin:/usr/bin`)!, "-B", "-u", ...args], env, url);
+  }
+
+  async symfony(url: string) {
+    const { root, env } = await fetchDebianPackages(["php-cli", "php-amqp", "php-symfony-amqp-messenger"]);
+    const find = (folder: string, name: RegExp) =>
+      [root, "/"]
+        .map((base) => join(base, folder))
+        .filter((path) => existsSync(path))
+        .flatMap((path) => readdirSync(path, { recursive: true }).map((file) => join(path, `${file}`)))
+        .find((file) => name.test(file))!;
+    const extension = `extension=${find("usr/lib/php", /\/amqp\.so$/)}`;
+    const autoload = find("usr/share/php", /Bridge\/Amqp\/autoload\.php$/);
+    const paths = `include_path=${root}/usr/share/php:/usr/share/php`;
+    const php = [find("usr/bin", /\/php\d[\d.]*$/), "-n", "-d", extension, "-d", paths];
+    return this.#run([...php, "old_symfony.php", autoload], env, url);
+  }
+
+  #run(command: string[], env: object, url: string) {
+    const child = new Child(command, {
       cwd: fileURLToPath(new URL(".", import.meta.url)),
       env: { ...process.env, ...env, AMQP_URL: url },
       onLine: (line) => {
@@ -102,7 +123,7 @@ export class Flows {
       if (/(ERROR|CRITICAL)\/|Connection to broker lost/.test(line)) this.errors.push(line);
     });
     void child.exited.then(
-      ({ code }) => code && this.errors.push(`${args[0]} failed: ${child.output.slice(-2000)}`),
+      ({ code }) => code && this.errors.push(`${command.join(" ")} failed: ${child.output.slice(-2000)}`),
     );
     onCleanup(() => child.kill());
     return child;

@@ -1,7 +1,16 @@
 /** docs/migrating.md, from end to end, under clients that know nothing of it. */
 
+import type { ConfirmChannel } from "amqplib";
 import { expect, test } from "vitest";
-import { nodeEntry, onCleanup, runCli, startNode, startWarren, type Warren } from "../support/index.ts";
+import {
+  nodeEntry,
+  onCleanup,
+  type Rabbit,
+  runCli,
+  startNode,
+  startWarren,
+  type Warren,
+} from "../support/index.ts";
 import { addMirroredVhost, startNewNode, typesOn } from "./brokers.ts";
 import { Flows } from "./flows.ts";
 
@@ -13,7 +22,6 @@ const QUEUES = {
   archive: {},
   work: { deadLetterExchange: "", deadLetterRoutingKey: "wait" },
   wait: { deadLetterExchange: "", deadLetterRoutingKey: "work", messageTtl: 200 },
-  urgent: { maxPriority: 5 },
   latest: { maxLength: LIMIT },
   single: { arguments: { "x-single-active-consumer": true } },
   shard1: {},
@@ -23,22 +31,38 @@ const QUEUES = {
 const upTo = (count: number) => Array.from({ length: count }, (_, index) => index);
 
 async function startOldCluster() {
-  const options = { version: "system", plugins: PLUGINS } as const;
+  const options = { version: "3.13.7", plugins: PLUGINS } as const;
   const first = await startNode("broker1", options);
-  // Before the second joins: on a busy machine, 3.10 can time out making a vhost on a whole cluster.
-  for (const vhost of ["shop", "billing", "tasks"]) await addMirroredVhost(first, vhost);
+  for (const vhost of ["shop", "billing", "tasks", "mail"]) await addMirroredVhost(first, vhost);
   return [first, await startNode("broker2", { ...options, clusterWith: first })];
+}
+
+async function declareShop(channel: ConfirmChannel) {
+  for (const [queue, options] of Object.entries(QUEUES)) await channel.assertQueue(queue, options);
+  await channel.assertExchange("shards", "x-consistent-hash");
+  for (const queue of ["shard1", "shard2"]) await channel.bindQueue(queue, "shards", "1");
+}
+
+/** What the clients that `warren leave` does not name do, straight against a broker. */
+async function expectShopWorks(broker: Rabbit) {
+  const flows = new Flows();
+  const channel = await flows.channel(`${broker.url}/shop`);
+  await declareShop(channel);
+  await channel.prefetch(10);
+  let returns = 0;
+  await flows.consume(channel, "orders", (message) => channel.reject(message, ++returns < 30));
+  for (const queue of ["shard1", "shard2", "single"]) await flows.consume(channel, queue);
+  for (const queue of ["orders", "single"]) await flows.send(channel, queue, "", queue);
+  await flows.send(channel, "key", "shards", "a");
+  await flows.until(() => returns === 30 && flows.received.single && flows.received.key, "the shop works");
 }
 
 /** The amqplib clients. They publish through one proxy, and consume through the other or through both. */
 async function openShop(flows: Flows, [first, second]: string[]) {
-  const out = await flows.channel(first);
-  const declare = async () => {
-    for (const [queue, options] of Object.entries(QUEUES)) await out.assertQueue(queue, options);
-  };
+  const out = await flows.channel(first, "shop");
+  const ranked = await flows.channel(first, "ranked");
+  const declare = () => Promise.all([declareShop(out), ranked.assertQueue("urgent", { maxPriority: 5 })]);
   await declare();
-  await out.assertExchange("shards", "x-consistent-hash");
-  for (const queue of ["shard1", "shard2"]) await out.bindQueue(queue, "shards", "1");
 
   const toQueue = (queue: string) => flows.send(out, queue, "", queue);
   await Promise.all(upTo(500).map(() => toQueue("archive")));
@@ -98,6 +122,7 @@ test(
     const pika = await flows.python(["old_pika.py", urls("billing")[1]], "");
     await flows.celeryWorker(urls("tasks")[0]);
     const caller = await flows.python(["old_celery.py", "steady"], urls("tasks")[1]);
+    const symfony = await flows.symfony(urls("mail")[0]);
 
     const arrived = (flow: string) => flows.received[flow]?.length ?? 0;
     const everyFlowMoves = (when: string) => {
@@ -120,7 +145,11 @@ test(
       return flows.until(async () => (await Promise.all(proxies.map(shows))).every(Boolean), states);
     };
     await flows.until(
-      () => arrived("celery-eta") > 0 && arrived("pika-transient") > 0 && arrived("retried") > 0,
+      () =>
+        arrived("celery-eta") > 0 &&
+        arrived("pika-transient") > 0 &&
+        arrived("retried") > 0 &&
+        arrived("symfony") > 0,
       "the clients run",
     );
 
@@ -150,7 +179,7 @@ test(
     await shop.declare();
     await everyFlowMoves("without the old cluster");
 
-    pika.signal("SIGTERM");
+    for (const program of [pika, symfony]) program.signal("SIGTERM");
     await Promise.all([flows.stopSending(), caller.stop(60_000)]);
     await (
       await flows.python(["old_celery.py", "far-off"], urls("tasks")[0])
@@ -166,7 +195,7 @@ test(
     await annotate(`the longest wait for a confirm was ${Math.round(flows.longestConfirmMs)} ms`);
 
     // A timer, not a queue, orders the tasks that have an ETA and the retries.
-    for (const flow of ["celery-eta", "retried"]) flows.received[flow].sort((a, b) => a - b);
+    for (const flow of ["celery-eta", "retried", "symfony"]) flows.received[flow].sort((a, b) => a - b);
     expect(flows.errors).toEqual([]);
     expect.soft(flows.longestConfirmMs, "the longest wait for a confirm").toBeLessThanOrEqual(1000);
     for (const [flow, count] of Object.entries(sent()))
@@ -180,5 +209,35 @@ test(
     expect(await typesOn(fresh, "shop")).toEqual({ ...quorum, urgent: "classic" });
     expect(await typesOn(fresh, "billing")).toEqual({ "pika-lazy": "quorum", "pika-transient": "classic" });
     expect(await typesOn(fresh, "tasks")).toMatchObject({ celery: "quorum" });
+
+    const leave = (...args: string[]) => runCli(["leave", "--config", proxies[0].configFile, ...args]);
+    const { stdout } = await leave();
+    const named = [...stdout.matchAll(/user "warren", (.*), depends on Warren/g)].map(([, who]) => who);
+    expect(named.sort(), stdout).toEqual([
+      'connection "ranked" (amqplib), in vhost "shop"',
+      'connection "symfony" (rabbitmq-c), in vhost "mail"',
+      'unnamed (Pika Python Client Library), in vhost "billing"',
+      'unnamed (py-amqp), in vhost "tasks"',
+    ]);
+    expect(stdout).toMatch(
+      /"billing", depends on Warren\n.*global qos\n.*"pika-lazy".*x-queue-mode\n.*"pika-transient".*durable/,
+    );
+    await proxies[0].stop();
+    expect(await leave("--yes")).toMatchObject({
+      code: 1,
+      stderr: expect.stringContaining("stop every proxy"),
+    });
+    await proxies[1].stop();
+    expect(await leave("--yes")).toMatchObject({ code: 0 });
+    await expectShopWorks(fresh);
+
+    const definitions = await fresh.api<any>("GET", "/definitions");
+    expect(JSON.stringify(definitions)).not.toMatch(
+      /"warren\.(shared|peer|move|lock)|"name":"warren","value"/,
+    );
+    await fresh.wipe();
+    await fresh.start();
+    await fresh.api("POST", "/definitions", definitions);
+    await expectShopWorks(fresh);
   },
 );

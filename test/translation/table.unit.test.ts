@@ -13,6 +13,9 @@ import {
 } from "../../src/fleet/definitions/definitions.ts";
 import { dialectOf, translateItem } from "../../src/fleet/definitions/dialects.ts";
 import { plan, unrelated } from "../../src/fleet/definitions/plan.ts";
+import { moveNotes } from "../../src/check/move.ts";
+import { liftsFor } from "../../src/translation/delivery-limit.ts";
+import { settingsOf } from "../../src/translation/policies.ts";
 import type { Broker } from "../../src/translation/dialect.ts";
 import { translateMethod } from "../../src/translation/methods.ts";
 import { type Queue, translateQueue } from "../../src/translation/queues.ts";
@@ -52,6 +55,12 @@ const policy = (definition: object, more = {}) => ({
   definition,
   ...more,
 });
+const operator = (name: string, definition: object, more = {}) => ({
+  vhost: "v",
+  component: "operator_policy",
+  name,
+  value: { pattern: ".*", definition, ...more },
+});
 const imports = (home: Snapshot, to: Snapshot) =>
   plan(home, to, rules).map((step) => importable(translateItem(step.home!, home, to)));
 
@@ -60,7 +69,10 @@ describe("a queue", () => {
     ["plain", queue(), "quorum"],
     ["named classic", queue({ "x-queue-type": "classic" }), "quorum"],
     ["lazy", queue({ "x-queue-mode": "lazy" }), "quorum"],
-    ["length-limited", queue({ "x-max-length": 5, "x-overflow": "reject-publish" }), "quorum"],
+    ["length-limited", queue({ "x-max-length": 5, "x-overflow": "drop-head" }), "quorum"],
+    ["that refuses its overflow", queue({ "x-max-length": 5, "x-overflow": "reject-publish" }), "classic"],
+    ["that expires", queue({ "x-expires": 5000 }), "classic"],
+    ["with a plugin's argument", queue({ "x-message-deduplication": true }), "classic"],
     ["exclusive", queue({}, { exclusive: true }), "classic"],
     ["auto-delete", queue({}, { autoDelete: true }), "classic"],
     ["transient", queue({}, { durable: false }), "classic"],
@@ -70,13 +82,15 @@ describe("a queue", () => {
   ])("%s, on a node that defaults to quorum", (_, declared, type) => {
     const { arguments: args } = form(declared, node(NEW), node(OLD)).queue;
     expect(args["x-queue-type"]).toBe(type);
-    expect(args["x-delivery-limit"]).toBe(type === "quorum" ? -1 : undefined);
+    expect(args).not.toHaveProperty("x-delivery-limit");
     expect(args).not.toHaveProperty("x-queue-mode");
   });
 
-  test("gets no delivery limit of -1 on 3.x, where that drops a message at its first return", () => {
-    const { type, queue: made } = form(queue(), node({ ...V3_13, defaultType: "quorum" }), node(OLD));
-    expect([type, made.arguments["x-delivery-limit"]]).toEqual(["quorum", undefined]);
+  test("stays classic where no operator policy can lift its delivery limit", () => {
+    const barred = { ...NEW, denied: ["operator_policy_changes"] };
+    expect(form(queue(), node(barred), node(OLD)).type).toBe("classic");
+    const parameters = [operator("warren-delivery-limit", { "delivery-limit": -1 })];
+    expect(form(queue(), node(barred, { parameters }), node(OLD)).type).toBe("quorum");
   });
 
   test("is left alone in a fleet whose vhost has always defaulted to quorum", () => {
@@ -91,8 +105,12 @@ describe("a queue", () => {
     expect(form(queue(), survivor, survivor).type).toBe("quorum");
   });
 
-  test("stays classic if it would lose a setting of its policy", () => {
-    const typeUnder = (...policies: object[]) => form(queue(), node(NEW, { policies }), node(V3_13)).type;
+  test("stays classic if its policy has an unknown key, or would be another", () => {
+    const typeUnder = (...policies: object[]) =>
+      form(queue(), node(NEW, { policies }), node(V3_13, { policies })).type;
+    expect(typeUnder(policy({ expires: 1000 }))).toBe("classic");
+    expect(typeUnder(policy({ "delivery-limit": 5 }))).toBe("classic");
+    expect(typeUnder(policy({ "message-ttl": 5, "dead-letter-strategy": "at-least-once" }))).toBe("classic");
     const classic = policy({ "dead-letter-exchange": "x" }, { "apply-to": "classic_queues" });
     expect(typeUnder(classic)).toBe("classic");
     expect(typeUnder(classic, { ...classic, name: "twin", "apply-to": "quorum_queues" })).toBe("quorum");
@@ -102,10 +120,13 @@ describe("a queue", () => {
 
   test("loses the arguments that 4.3 refuses, and only there", () => {
     const declared = queue(
-      { "x-queue-master-locator": "client-local", "x-queue-mode": "lazy" },
+      { "x-queue-master-locator": "client-local", "x-queue-mode": "lazy", "x-consumer-timeout": 9 },
       { exclusive: true },
     );
-    expect(form(declared, node(V4_3), node(OLD)).leftOut).toEqual(["x-queue-mode", "x-queue-master-locator"]);
+    expect(form(declared, node(V4_3), node(OLD)).leftOut).toEqual([
+      "x-queue-master-locator",
+      "x-consumer-timeout",
+    ]);
     expect(form(declared, node(NEW), node(OLD)).leftOut).toEqual([]);
   });
 
@@ -137,11 +158,10 @@ describe("a queue", () => {
           const old = node(OLD, { queues: [listed(declared, "classic")] });
           const { queue: made, type } = form(declared, node(broker), old);
           const moved = node(broker, { queues: [listed(made, type)] });
-          const essence = ({ durable, arguments: { "x-queue-type": named = "classic", ...rest } }: any) => [
+          const essence = ({
             durable,
-            named,
-            rest,
-          ];
+            arguments: { "x-queue-type": named = "classic", "x-warren-declared": _, ...rest },
+          }: any) => [durable, named, rest];
           expect(imports(old, node(broker)).map(essence)).toEqual([essence(made)]);
           expect([...plan(old, moved, rules), ...plan(moved, old, rules)]).toEqual([]);
           expect(essence(form(declared, moved, moved).queue)).toEqual(essence(made));
@@ -176,7 +196,7 @@ describe("a queue", () => {
       ).arguments,
     );
     expect([table.get("x-max-length"), table.get("note")]).toEqual([short, stringField("\xff")]);
-    expect(stringOf(table.get("x-delivery-limit")!)).toBe("-1");
+    expect(stringOf(table.get("x-queue-type")!)).toBe("classic");
     for (const method of [declare(Buffer.from([9, 1])), { ...declare(EMPTY), passive: true }])
       expect(send(method)).toBe(method);
   });
@@ -203,9 +223,83 @@ describe("a policy", () => {
     expect(plan(old, node(NEW, { policies }), rules)).toEqual([]);
   });
 
+  test("is kept from the quorum queues that its mirroring kept it from, whichever node is the home", () => {
+    const queues = [listed({ ...queue({ "x-queue-type": "quorum" }), name: "a.b" }, "quorum")];
+    const old = node(V3_13, { policies: [policy({ "ha-mode": "all", "message-ttl": 5 })], queues });
+    const policies: any[] = imports(old, node(NEW, { queues }));
+    expect(["a.b", "a-b", "a.b.c"].map((name) => new RegExp(policies[0].pattern).test(name))).toEqual([
+      false,
+      true,
+      true,
+    ]);
+    const moved = node(NEW, { policies, queues });
+    expect([...plan(old, moved, rules), ...plan(moved, old, rules)]).toEqual([]);
+    expect(plan(old, node(NEW, { policies: [policy({ "message-ttl": 5 })], queues }), rules)).toHaveLength(1);
+  });
+
   test("is compared whole between nodes that both mirror", () => {
     expect(imports(mirrored, node(V3_13, { policies: [policy({ "max-length": 5 })] }))).toHaveLength(1);
   });
+});
+
+describe("the delivery limit", () => {
+  const lifts = (to: Snapshot, home: Snapshot) => liftsFor(dialectOf(to), dialectOf(home), "v");
+  const native = [listed(queue({ "x-queue-type": "quorum" }), "quorum")];
+
+  test("is lifted on RabbitMQ 4 only, and not in a vhost that always had it", () => {
+    expect(lifts(node({ ...V3_13, defaultType: "quorum" }), node(OLD))).toEqual([]);
+    expect(lifts(node(NEW), node(NEW, { queues: native }))).toEqual([]);
+    expect(lifts(node({ ...NEW, defaultType: "classic" }), node(OLD, { queues: native }))).toHaveLength(1);
+  });
+
+  test("stays on the quorum queues that had it before the move, under each operator policy", () => {
+    const parameters = [
+      operator("low", { "max-length": 9 }),
+      operator("high", { "max-length": 3 }, { pattern: "^[qr]", priority: 4 }),
+    ];
+    const home = node({ ...NEW, defaultType: "classic" }, { queues: native, parameters });
+    const operators = [...dialectOf(home).vhosts.get("v")!.policies[1], ...lifts(node(NEW), home)];
+    expect(["q", "r", "s"].map((name) => settingsOf([operators], "quorum", name))).toEqual([
+      { "max-length": 3 },
+      { "max-length": 3, "delivery-limit": -1 },
+      { "max-length": 9, "delivery-limit": -1 },
+    ]);
+    expect(settingsOf([operators], "classic", "r")).toEqual({ "max-length": 3 });
+  });
+});
+
+test("check names what RabbitMQ 4.3 refuses, and how it orders a plain queue", () => {
+  const contents = (snapshot: Snapshot): any => ({
+    snapshot,
+    depths: [],
+    exchangeTypes: ["topic"],
+    exclusivelyConsumed: new Set(),
+  });
+  const binding = (key: string) => ({
+    vhost: "v",
+    source: "amq.topic",
+    destination_type: "queue",
+    destination: "q",
+    routing_key: key,
+    arguments: {},
+  });
+  const timed = { ...queue({ "x-consumer-timeout": 9 }), name: "timed" };
+  const old = node(V3_13, {
+    queues: [queue(), timed].map((each) => listed(each, "classic")),
+    bindings: ["#.a.#", "#.a.#.b.#"].map(binding),
+  });
+  const said = (broker: Broker) =>
+    [...moveNotes(contents(old), contents(node(broker)), [])].map(
+      ({ level, message, detail }) => `${level} ${message} ${detail}`,
+    );
+  expect(said(V4_3).filter((line) => line.startsWith("problem"))).toEqual([
+    expect.stringContaining('"#.a.#.b.#"'),
+  ]);
+  expect(said(V4_3).join("\n")).toMatch(
+    /in order of priority.*queue "q"[^]*left out queue "timed": x-consumer-timeout/,
+  );
+  expect(said(V4_3).join()).not.toContain("goes to the back");
+  expect(said(NEW).join()).not.toMatch(/problem|left out/);
 });
 
 describe("a managed broker", () => {

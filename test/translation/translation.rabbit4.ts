@@ -6,6 +6,7 @@ import { type ConfirmChannel, connect } from "amqplib";
 import { beforeAll, describe, expect, test } from "vitest";
 import { stringify } from "yaml";
 import { checkConfig } from "../../src/check/check.ts";
+import { SAME } from "../../src/translation/queues.ts";
 import {
   nodeEntry,
   type Rabbit,
@@ -16,8 +17,9 @@ import {
   until,
   type Warren,
 } from "../support/index.ts";
-import { addMirroredVhost, hideDenials, startNewNode, typesOn } from "./brokers.ts";
+import { addMirroredVhost, addVhost, hideDenials, startNewNode, typesOn } from "./brokers.ts";
 import { Flows } from "./flows.ts";
+import { DIFFERENT, SAME_SCENES, type Scene, Stage } from "./same.ts";
 
 const QUEUES = {
   plain: {},
@@ -26,6 +28,8 @@ const QUEUES = {
   passing: { durable: false },
   located: { autoDelete: true, arguments: { "x-queue-master-locator": "client-local" } },
   locked: {},
+  delay: { expires: 600_000, messageTtl: 90_000, deadLetterExchange: "" },
+  native: { arguments: { "x-queue-type": "quorum" } },
 };
 const TYPES = {
   plain: "quorum",
@@ -34,6 +38,8 @@ const TYPES = {
   passing: "classic",
   located: "classic",
   locked: "quorum",
+  delay: "classic",
+  native: "quorum",
 };
 
 let old: Rabbit;
@@ -48,8 +54,12 @@ async function declareAll(channel: ConfirmChannel) {
 }
 
 /** Runs on a connection of its own, which may fail. */
-async function visit<T>(work: (channel: ConfirmChannel) => Promise<T>, vhost = "shop") {
-  const connection = (await connect(`${warren.url}/${vhost}`)).on("error", () => {});
+async function visit<T>(
+  work: (channel: ConfirmChannel) => Promise<T>,
+  vhost = "shop",
+  at: { url: string } = warren,
+) {
+  const connection = (await connect(`${at.url}/${vhost}`)).on("error", () => {});
   try {
     return await work((await connection.createConfirmChannel()).on("error", () => {}));
   } finally {
@@ -65,10 +75,29 @@ async function expectLiveClientsServed() {
   );
 }
 
-async function dryRun() {
+function configOf(...brokers: Rabbit[]) {
   const file = join(tempDir(), "warren.yaml");
-  writeFileSync(file, stringify({ nodes: [nodeEntry(old), nodeEntry(fresh)] }));
-  return (await checkConfig(file, false)).filter(({ subject }) => subject === "node new");
+  writeFileSync(
+    file,
+    stringify({ nodes: brokers.map((broker) => nodeEntry(broker)), admin: warren.adminPort }),
+  );
+  return file;
+}
+
+async function dryRun() {
+  return (await checkConfig(configOf(old, fresh), false)).filter(({ subject }) => subject === "node new");
+}
+
+async function policyOf(queue: string, vhost = "shop") {
+  const row = await fresh.api<any>("GET", `/queues/${vhost}/${queue}?disable_stats=true`);
+  return row.effective_policy_definition;
+}
+
+async function requeueOften(channel: ConfirmChannel, queue: string) {
+  channel.sendToQueue(queue, Buffer.from("again"));
+  await channel.waitForConfirms();
+  for (let returns = 0; returns < 30; returns++)
+    channel.reject(await until(() => channel.get(queue), { timeoutMs: 20_000 }));
 }
 
 async function expectConditionalDeletes(queue: string) {
@@ -94,13 +123,20 @@ async function expectConditionalDeletes(queue: string) {
 
 beforeAll(async () => {
   const plugins = ["rabbitmq_consistent_hash_exchange"];
-  [old, fresh] = await Promise.all([startNode("old", { version: "system", plugins }), startNewNode()]);
+  [old, fresh] = await Promise.all([startNode("old", { version: "3.13.7", plugins }), startNewNode()]);
   await addMirroredVhost(old, "shop");
   await old.api("PUT", "/policies/shop/short", {
-    pattern: "^lazy$",
+    pattern: "^(lazy|native)$",
     priority: 1,
     definition: { "ha-mode": "all", "queue-mode": "lazy", "max-length": 2 },
   });
+  await old.api("PUT", "/operator-policies/shop/cap", {
+    pattern: "^(plain|ranked)$",
+    "apply-to": "queues",
+    definition: { "max-length": 1000 },
+  });
+  await old.api("PUT", "/users/narrow", { password: "narrow", tags: "" });
+  await old.api("PUT", "/permissions/shop/narrow", { configure: "^amq\\.gen", write: "", read: ".*" });
   await fresh.api("PUT", "/users/watch", { password: "its-own", tags: "protected,monitoring" });
   warren = await startWarren({ nodes: [old] });
   live = await flows.channel(`${warren.url}/shop`);
@@ -111,8 +147,48 @@ beforeAll(async () => {
   });
   await live.prefetch(3, true);
   for (const queue of ["plain", "ranked", "mine"]) await flows.consume(live, queue);
-  await live.consume("locked", () => {}, { exclusive: true });
+  await (await flows.channel(`${warren.url}/shop`)).consume("locked", () => {}, { exclusive: true });
   await live.assertExchange("shards", "x-consistent-hash");
+});
+
+describe("side by side, a classic queue of 3.13 and a quorum queue of 4.2", () => {
+  beforeAll(async () => {
+    await Promise.all([old, fresh].map((broker) => addVhost(broker, "sides")));
+    return () => Promise.all([old, fresh].map((broker) => broker.api("DELETE", "/vhosts/sides")));
+  });
+
+  async function play(broker: Rabbit, name: string, { settings, play: scene }: Scene, by: string) {
+    const connection = await connect(`${broker.url}/sides`);
+    const channel = (await connection.createConfirmChannel()).on("error", () => {});
+    const [queue, dead] = [`${name} by ${by}`, `dead ${name} by ${by}`];
+    await channel.assertExchange(dead, "fanout");
+    await channel.assertQueue(dead);
+    await channel.bindQueue(dead, dead, "");
+    const definition = { "dead-letter-exchange": dead, ...settings };
+    if (by === "policy")
+      await broker.api("PUT", `/policies/sides/${queue}`, { pattern: `^${queue}$`, definition });
+    const given =
+      by === "policy" ? [] : Object.entries(definition).map(([key, value]) => [`x-${key}`, value]);
+    const declare = () => channel.assertQueue(queue, { arguments: Object.fromEntries(given) });
+    await declare();
+    expect((await typesOn(broker, "sides"))[queue]).toBe(broker === old ? "classic" : "quorum");
+    return scene(new Stage(channel, queue, dead, declare)).finally(() => connection.close());
+  }
+
+  test.concurrent.each(Object.keys(SAME))("do the same with %s", async (name) => {
+    const scene = SAME_SCENES[name];
+    // No policy can set this one.
+    for (const by of name === "single-active-consumer" ? ["argument"] : ["argument", "policy"])
+      for (const broker of [old, fresh]) expect(await play(broker, name, scene, by)).toEqual(scene.outcome);
+  });
+
+  test.concurrent.each(Object.entries(DIFFERENT))("differ over %s", async (name, scene) => {
+    const [classic, quorum] = await Promise.all(
+      [old, fresh].map((broker) => play(broker, name, scene, "argument").catch(String)),
+    );
+    expect(classic).toEqual(scene.outcome);
+    expect(quorum).not.toEqual(scene.outcome);
+  });
 });
 
 describe("before the node has joined", () => {
@@ -127,7 +203,7 @@ describe("before the node has joined", () => {
     const about = (text: string) =>
       findings.find(({ message }) => message.startsWith('vhost "shop": ') && message.includes(text));
     expect(about("joining copies")?.message).toContain(
-      "the vhost, 1 permission, 2 policies, 1 exchange, 6 queues",
+      "the vhost, 2 permissions, 1 parameter, 2 policies, 1 exchange, 8 queues",
     );
     expect(about("a requeued message goes to the back")?.details).toEqual([
       'queue "lazy"',
@@ -135,12 +211,34 @@ describe("before the node has joined", () => {
       'queue "plain"',
     ]);
     expect(about("no longer mirrored")?.details).toContain('queue "ranked": it has priorities');
+    expect(about("no longer mirrored")?.details).toContainEqual(
+      expect.stringMatching(/"delay": its x-expires/),
+    );
+    expect(about("x-death")?.details).toEqual(['queue "delay"']);
+    expect(about("left to expire")?.details).toEqual(['queue "delay": 90 s']);
     expect(about("become durable")?.details).toEqual(['queue "passing"']);
     expect(about("exclusive consumer")?.details).toEqual(['queue "locked"']);
     expect(about("without the keys")?.details).toContain('policy "short": ha-mode, queue-mode');
     expect(findings.filter(({ level }) => level === "problem")).toEqual([
       about("rabbitmq-plugins enable rabbitmq_consistent_hash_exchange"),
     ]);
+  });
+
+  test("check begins with each vhost's verdict, and names a stream's messages and a user of amq.gen", async () => {
+    await live.assertQueue("log", { arguments: { "x-queue-type": "stream" } });
+    await flows.send(live, "log", "", "log");
+    const { stdout } = await until(
+      async () => {
+        const run = await runCli(["check", "--config", configOf(old, fresh)]);
+        return /FAIL.*stream's messages.*\n.*"log"/.test(run.stdout) && run;
+      },
+      { intervalMs: 1000 },
+    );
+    expect(stdout).toMatch(
+      /^verdict\n +ok +vhost "\/": ready\n +FAIL +vhost "shop": blocked by 2 problems\n/,
+    );
+    expect(stdout).toMatch(/WARN.*warren\.gen.*\n +user "narrow": configure\n/);
+    await live.deleteQueue("log");
   });
 
   test("what it refuses is its own drift, with its reason, and closes no client", async () => {
@@ -168,11 +266,16 @@ describe("beside the old node", () => {
   });
 
   test("a policy loses its mirroring, and still governs the quorum queue", async () => {
-    const { effective_policy_definition: definition } = await fresh.api<any>(
-      "GET",
-      "/queues/shop/lazy?disable_stats=true",
-    );
-    expect(definition).toEqual({ "max-length": 2 });
+    expect(await policyOf("lazy")).toEqual({ "max-length": 2, "delivery-limit": -1 });
+  });
+
+  test("a policy whose mirroring kept it from a quorum queue still does not govern that", async () => {
+    expect(await policyOf("native")).toEqual({ "delivery-limit": -1 });
+  });
+
+  test("an operator policy governs queues of both types, beside the one that lifts the delivery limit", async () => {
+    expect(await policyOf("plain")).toMatchObject({ "max-length": 1000, "delivery-limit": -1 });
+    expect(await policyOf("ranked")).toMatchObject({ "max-length": 1000 });
   });
 
   test("its protected user is left alone", async () => {
@@ -216,13 +319,15 @@ describe("once the old node is gone, behind a new proxy", () => {
     );
   });
 
-  test("a translated queue has no delivery limit", async () => {
-    await visit(async (channel) => {
-      channel.sendToQueue("plain", Buffer.from("again"));
-      await channel.waitForConfirms();
-      for (let returns = 0; returns < 30; returns++)
-        channel.reject(await until(() => channel.get("plain"), { timeoutMs: 20_000 }));
-    });
+  test("a translated queue has no delivery limit, and takes a plain declare that bypasses Warren", async () => {
+    await visit(
+      async (channel) => {
+        await channel.assertQueue("plain");
+        await requeueOften(channel, "plain");
+      },
+      "shop",
+      fresh,
+    );
   });
 
   test("if-empty and if-unused work on a translated queue", () => expectConditionalDeletes("briefer"));
@@ -256,5 +361,94 @@ describe("once the old node is gone, behind a new proxy", () => {
     expect((await fresh.api<any>("GET", "/queues/%2F/native?disable_stats=true")).arguments).toEqual({
       "x-queue-type": "quorum",
     });
+  });
+});
+
+describe("in a vhost that defaults to quorum", () => {
+  const CLASSIC = { arguments: { "x-queue-type": "classic" } };
+  /** As Warren 0.2 made them. */
+  const FORMER = {
+    "x-queue-type": "quorum",
+    "x-delivery-limit": -1,
+    "x-warren-declared": '{"type":"classic","added":["x-delivery-limit"]}',
+  };
+  const DELAY = { expires: 600_000 };
+  let other: Warren;
+
+  beforeAll(async () => {
+    for (const vhost of ["upgraded", "former"]) await addVhost(fresh, vhost);
+    await visit((channel) => channel.assertQueue("old", CLASSIC), "upgraded", fresh);
+    await visit(
+      async (channel) => {
+        await channel.assertQueue("jobs", { arguments: FORMER });
+        await channel.assertQueue("delay", { ...DELAY, arguments: FORMER });
+      },
+      "former",
+      fresh,
+    );
+    [other] = await Promise.all([startWarren({ nodes: [fresh] }), warren.restart()]);
+  });
+
+  test("an old classic queue stays so, and is a quorum queue for every proxy once it is deleted and declared again", async () => {
+    await visit((channel) => channel.assertQueue("old"), "upgraded");
+    expect(await typesOn(fresh, "upgraded")).toEqual({ old: "classic" });
+    await visit((channel) => channel.deleteQueue("old"), "upgraded");
+    for (const proxy of [warren, other])
+      await visit((channel) => channel.assertQueue("old"), "upgraded", proxy);
+    expect(await typesOn(fresh, "upgraded")).toEqual({ old: "quorum" });
+  });
+
+  test("the queues that Warren 0.2 translated keep working, and new ones need no argument", async () => {
+    await visit(async (channel) => {
+      await channel.assertQueue("delay", DELAY);
+      for (const queue of ["jobs", "later"]) {
+        await channel.assertQueue(queue);
+        await requeueOften(channel, queue);
+      }
+    }, "former");
+    await visit((channel) => channel.assertQueue("later"), "former", fresh);
+  });
+
+  test("check names one that would now stay classic, which it does once it is deleted", async () => {
+    const { stdout } = await runCli(["check", "--config", configOf(fresh)]);
+    expect(stdout).toMatch(
+      /would now stay classic: delete each.*\n +queue "delay": its x-expires.*\n(?! +queue)/,
+    );
+    await visit((channel) => channel.deleteQueue("delay"), "former");
+    for (const proxy of [warren, other])
+      await visit((channel) => channel.assertQueue("delay", DELAY), "former", proxy);
+    expect(await typesOn(fresh, "former")).toEqual({ jobs: "quorum", later: "quorum", delay: "classic" });
+  });
+
+  test("leave names the declares that fail without Warren, and each of its remedies works", async () => {
+    const { stdout } = await runCli(["leave", "--config", configOf(fresh)]);
+    const [, lines] =
+      /user "warren", unnamed \(amqplib\), in vhost "former", depends on Warren\n((?: +queue.*\n)+)/.exec(
+        stdout,
+      )!;
+    expect(lines.trim().split(/\n +/).sort()).toEqual([
+      'queue "delay": declare it with x-queue-type: classic',
+      'queue "jobs": declare it with x-delivery-limit: -1',
+    ]);
+    expect(stdout).toContain('queue "jobs" in vhost "former": declare it with x-delivery-limit: -1');
+    expect(stdout).not.toContain('"upgraded"');
+
+    const direct = (queue: string, options: object, vhost = "former") =>
+      visit((channel) => channel.assertQueue(queue, options), vhost, fresh);
+    await expect(direct("jobs", {})).rejects.toThrow(/406/);
+    await expect(direct("delay", DELAY)).rejects.toThrow(/406/);
+    await direct("jobs", { arguments: { "x-delivery-limit": -1 } });
+    await direct("delay", { ...DELAY, ...CLASSIC });
+
+    expect(stdout).toContain("relaxed_checks_on_redeclaration = true");
+    await fresh.ctl("eval", "application:set_env(rabbit, quorum_relaxed_checks_on_redeclaration, true).");
+    for (const vhost of ["former", "shop"])
+      await fresh.api("PUT", `/vhosts/${vhost}`, { default_queue_type: "classic" });
+    await Promise.all([
+      direct("jobs", {}),
+      direct("later", CLASSIC),
+      direct("delay", DELAY),
+      direct("lazy", QUEUES.lazy, "shop"),
+    ]);
   });
 });

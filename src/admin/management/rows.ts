@@ -83,6 +83,6 @@ export function keepColumns(value: unknown, columns: readonly (readonly string[]
   );
 }
 
-function isRow(value: unknown): value is Row {
+export function isRow(value: unknown): value is Row {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }

@@ -7,6 +7,7 @@ import { HISTORY_MS, type Sample, sumHistories } from "./history.ts";
 import {
   type ClientQuery,
   type ClientReport,
+  type Dependents,
   type ProcessStatus,
   type Question,
   report,
@@ -95,6 +96,13 @@ export class Proxies {
     );
     const total = reports.reduce((sum, { clients }) => sum + (clients?.total ?? 0), 0);
     return { total, rows: topClients(rows, query.sort) };
+  }
+
+  async dependents(): Promise<Dependents> {
+    const { others, silent } = await this.#ask({ dependents: true });
+    const all = [this.#own.report({ dependents: true }), ...others].map(({ dependents }) => dependents);
+    const isPartial = silent.length > 0 || all.some((each) => each?.isPartial !== false);
+    return { isPartial, rows: all.flatMap((each) => each?.rows ?? []) };
   }
 
   async #refresh(): Promise<ProxyRow[]> {

@@ -18,6 +18,7 @@ export const question = z.object({
   /** How far back the samples go. */
   historyMs: z.number().default(0),
   clients: clientQuery.optional(),
+  dependents: z.boolean().optional(),
 });
 
 /** Rates are in messages a second. */
@@ -43,6 +44,22 @@ const client = z.object({
   unacked: z.number(),
   publishRate: z.number(),
   deliveryRate: z.number(),
+});
+
+const text = z.string().optional();
+const dependents = z.object({
+  isPartial: z.boolean(),
+  rows: z.array(
+    z.object({
+      user: text,
+      vhost: text,
+      name: text,
+      product: text,
+      queue: text,
+      change: z.string(),
+      setting: text,
+    }),
+  ),
 });
 
 const status = z.object({
@@ -73,6 +90,7 @@ export const report = z.object({
   status,
   history: z.array(tick),
   clients: z.object({ total: z.number(), rows: z.array(client) }).optional(),
+  dependents: dependents.optional(),
 });
 
 export type ClientQuery = z.infer<typeof clientQuery>;
@@ -80,5 +98,7 @@ export type Question = z.input<typeof question>;
 /** One second of one process's traffic. */
 export type Tick = z.infer<typeof tick>;
 export type ClientReport = z.infer<typeof client>;
+/** The clients that could not do without Warren. */
+export type Dependents = z.infer<typeof dependents>;
 export type ProcessStatus = z.infer<typeof status>;
 export type Report = z.infer<typeof report>;

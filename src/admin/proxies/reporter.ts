@@ -30,7 +30,11 @@ export class Reporter {
   }
 
   report(asked: unknown): Report {
-    const { historyMs, clients } = question.parse(asked);
+    const { historyMs, clients, dependents } = question.parse(asked);
+    const {
+      home,
+      catalog: { uses },
+    } = this.#proxy.hub;
     const timeMs = Date.now();
     return {
       id: this.id,
@@ -38,6 +42,7 @@ export class Reporter {
       status: this.#status(),
       history: this.history.filter((tick) => tick.timeMs > timeMs - historyMs),
       clients: clients && this.#meter.list(clients),
+      dependents: dependents && home ? { isPartial: uses.isPartial, rows: uses.dependents(home) } : undefined,
     };
   }
 

@@ -5,6 +5,7 @@ import type { Task } from "../upstream/call.ts";
 import type { Channel } from "./channel.ts";
 import { cancel, consume, recover, setQos } from "./consume-methods.ts";
 import { get } from "./get.ts";
+import { checkHeld } from "./held-queues.ts";
 import { deleteQueue, purgeQueue } from "./removals.ts";
 import { changeBinding, changeExchange, declareQueue } from "./topology-methods.ts";
 import { Transaction } from "./transaction.ts";
@@ -33,6 +34,7 @@ export function* execute(channel: Channel, method: Method | Refusal): Task {
     if (order.refused) return;
     if (method.name === "queue.delete") channel.deferCancels();
     const reply = yield* perform(channel, method);
+    channel.hub.catalog.uses.note(channel.client, method);
     if (reply && !("nowait" in method && method.nowait)) {
       while (!order.allows()) yield;
       channel.reply(reply);
@@ -56,6 +58,7 @@ function* perform(channel: Channel, method: Method): Task<Method | undefined | v
     case "exchange.unbind":
       return yield* changeExchange(channel, method);
     case "queue.declare":
+      yield* checkHeld(channel, method);
       return yield* declareQueue(channel, method);
     case "queue.bind":
     case "queue.unbind":

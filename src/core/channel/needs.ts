@@ -5,6 +5,7 @@ import type { CloseReason } from "../../amqp/refusal.ts";
 import type { Consumer } from "../consume/consumer.ts";
 import type { ConsumeHub, ConsumingClient } from "../consume/needs.ts";
 import type { AcceptedChange } from "../host.ts";
+import type { NamedClient } from "../publish/uses.ts";
 import type { PublishHub, PublishingClient } from "../publish/publisher.ts";
 import type { Channel } from "./channel.ts";
 import type { Tallies } from "./tallies.ts";
@@ -13,7 +14,7 @@ export interface ChannelHub extends PublishHub, ConsumeHub {
   readonly tallies: Tallies;
 }
 
-export interface ChannelClient extends PublishingClient, ConsumingClient {
+export interface ChannelClient extends PublishingClient, ConsumingClient, NamedClient {
   readonly links: PublishingClient["links"] & ConsumingClient["links"];
   readonly writable: boolean;
   readonly isYoung: boolean;

@@ -35,8 +35,10 @@ export class Plan {
 
   /** Whether a global prefetch has to be applied here, since some node or queue cannot. */
   get ownsGlobal(): boolean {
+    const { hub, client } = this.channel;
     return (
-      this.channel.hub.nodes.some((node) => node.lacksGlobalQos) ||
+      hub.nodes.some((node) => node.lacksGlobalQos) ||
+      hub.catalog.isUnread(client.vhost) ||
       [...this.consumers].some(({ isCounted }) => isCounted)
     );
   }

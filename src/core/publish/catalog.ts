@@ -8,6 +8,9 @@ import { queueRoute } from "../layout.ts";
 import { CACHE_ENTRIES } from "../limits.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
 import { indexInSlices, type QueueFacts, type Vhost, vhostIn } from "./routing.ts";
+import { Uses } from "./uses.ts";
+
+export const GENERATED_PREFIX = "warren.gen-";
 
 /** Reads AMQP arguments as the management API would give them. */
 function argumentsIn(table: Buffer): (key: string) => unknown {
@@ -26,6 +29,9 @@ export type Declaration = Method<"queue.declare" | "queue.bind" | "exchange.decl
 export class Catalog {
   /** Rises when an answer may have changed. */
   version = 0;
+  readonly uses: Uses = new Uses((vhost, name) => {
+    return name.startsWith(GENERATED_PREFIX) || this.queue(vhost, name)?.autoDelete === true;
+  });
   private vhosts = new Map<string, Vhost>();
   private read: Topology | undefined;
   private indexing:
@@ -132,6 +138,13 @@ export class Catalog {
       this.answers.set(key, (answer = compute()));
     }
     return answer;
+  }
+
+  /** Whether the vhost may default to quorum unseen: it is newer than the last read, and a lone node is seldom read. */
+  isUnread(vhost: string): boolean {
+    const { nodes } = this.fleet;
+    const dialect = nodes.length === 1 && nodes[0]!.habits.dialect;
+    return dialect && isAtLeast(dialect.broker, 3, 12) && !dialect.vhosts.has(toText(vhost));
   }
 
   /** Whether any node has the queue as a quorum queue, or would make it one. */

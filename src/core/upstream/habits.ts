@@ -1,5 +1,5 @@
 import { findField, stringOf } from "../../amqp/tables.ts";
-import { deniedIn, type Dialect, isAtLeast, UNKNOWN } from "../../translation/dialect.ts";
+import { deniedIn, type Dialect, isAtLeast, UNKNOWN, withHeld } from "../../translation/dialect.ts";
 
 /**
  * A node's dialect: what the fleet has read, and what its links have shown. The links matter where the
@@ -25,6 +25,11 @@ export class Habits {
   setRead(dialect: Dialect): void {
     this.read = dialect;
     this.combine();
+  }
+
+  /** The queue is no longer as it was read. Names are text. */
+  forget(vhost: string, queue: string): void {
+    this.setRead(withHeld(this.read, vhost, queue));
   }
 
   greeted(serverProperties: Buffer): void {

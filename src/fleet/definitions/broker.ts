@@ -4,6 +4,7 @@ import type { Management } from "../rabbit/management.ts";
 interface Overview {
   readonly rabbitmq_version?: string;
   readonly default_queue_type?: string;
+  readonly is_op_policy_updating_enabled?: boolean;
 }
 
 interface Feature {
@@ -22,15 +23,16 @@ const FEATURES = [
 ];
 
 export async function readBroker(management: Pick<Management, "get">): Promise<Broker> {
-  const overview = await management.get<Overview>("/overview?columns=rabbitmq_version,default_queue_type");
+  const overview = await management.get<Overview>(
+    "/overview?columns=rabbitmq_version,default_queue_type,is_op_policy_updating_enabled",
+  );
   const { rabbitmq_version: version = "", default_queue_type: type = "undefined" } = overview ?? {};
   const broker = { version, denied: [], defaultType: type === "undefined" ? "classic" : type };
   if (!isAtLeast(broker, 3, 13)) return broker;
   const features = (await management.get<Feature[]>("/deprecated-features")) ?? [];
-  return {
-    ...broker,
-    denied: FEATURES.filter((name) => features.some((each) => each.name === name && isDenied(each))),
-  };
+  const denied = FEATURES.filter((name) => features.some((each) => each.name === name && isDenied(each)));
+  if (overview?.is_op_policy_updating_enabled === false) denied.push("operator_policy_changes");
+  return { ...broker, denied };
 }
 
 function isDenied({ name, deprecation_phase: phase, state }: Feature): boolean {

@@ -8,11 +8,21 @@ import {
   UNKNOWN,
   vhostOf,
 } from "../../translation/dialect.ts";
-import { translatePolicy, unsharedKeys, without } from "../../translation/policies.ts";
+import { isLift } from "../../translation/delivery-limit.ts";
 import {
+  differingKey,
+  isForClassicOnly,
+  matches,
+  settingsOf,
+  translatePolicy,
+  underOperator,
+  unsharedKeys,
+  without,
+} from "../../translation/policies.ts";
+import {
+  asDeclared,
   heldAs,
   meansClassic,
-  restoreQueue,
   translateQueue,
   type Translation,
 } from "../../translation/queues.ts";
@@ -57,13 +67,26 @@ function buildDialect(snapshot: Snapshot): Dialect {
 export function policyIn({ kind, row }: Item): Policy | undefined {
   if (kind === "policies") return row as unknown as Policy;
   if (kind !== "parameters" || row.component !== "operator_policy") return undefined;
-  return { "apply-to": "all", priority: 0, ...(row["value"] as object) } as Policy;
+  return { "apply-to": "all", priority: 0, ...(row["value"] as object), name: row.name } as Policy;
 }
 
-function withDefinition({ kind, row }: Item, definition: Arguments): Row {
+/** Each node has its own, which `liftLimits` writes. */
+export function liftsLimit({ row }: Item): boolean {
+  return row.component === "operator_policy" && isLift(row.name);
+}
+
+/** What governs a listed queue, as its broker says. RabbitMQ 3 names only the users' policy. */
+export function policyOf(snapshot: Snapshot, row: Row): Arguments {
+  if ("effective_policy_definition" in row) return { ...(row["effective_policy_definition"] as object) };
+  const [users = [], operators = []] = vhostOf(dialectOf(snapshot), row.vhost).policies;
+  const named = users.find(({ name }) => name === row["policy"]);
+  return underOperator(named?.definition ?? {}, settingsOf([operators], row.type, row.name));
+}
+
+function withPolicy({ kind, row }: Item, changes: Partial<Policy>): Row {
   return kind === "policies"
-    ? { ...row, definition }
-    : { ...row, value: { ...(row["value"] as object), definition } };
+    ? { ...row, ...changes }
+    : { ...row, value: { ...(row["value"] as object), ...changes } };
 }
 
 /** Whether two things that differ do so only by translation. A queue's content is its original already. */
@@ -72,8 +95,22 @@ export function differByTranslation(ours: Item, theirs: Item, home: Snapshot, no
   if (!policyIn(ours)) return false;
   const keys = unsharedKeys(dialectOf(home).broker, dialectOf(node).broker);
   const shared = (item: Item): string | undefined =>
-    toItem(item.kind, withDefinition(item, without(policyIn(item)!.definition, keys)))?.content;
-  return shared(ours) === shared(theirs);
+    toItem(item.kind, withPolicy(item, { definition: without(policyIn(item)!.definition, keys) }))?.content;
+  return shared(translateItem(ours, home, node)) === shared(theirs);
+}
+
+/** The quorum queues and streams whose settings would change if the policy lost these keys. */
+function sparedBy(policy: Policy, keys: readonly string[], home: Dialect, vhost: string): string[] {
+  if (!isForClassicOnly(policy.definition)) return [];
+  const { policies, queues } = vhostOf(home, vhost);
+  const stripped = policies.map((list) =>
+    list.map((each) => ({ ...each, definition: without(each.definition, keys) })),
+  );
+  const changes = (name: string, type: string): boolean =>
+    differingKey(settingsOf(policies, type, name), settingsOf(stripped, type, name)) !== undefined;
+  return [...queues].flatMap(([name, { type }]) =>
+    type !== "classic" && matches(policy, name) && changes(name, type) ? [name] : [],
+  );
 }
 
 /** Each node has its own default type, but for one that was chosen for this vhost and not for a move. */
@@ -87,7 +124,8 @@ function isChosenDefault(vhost: string, home: Dialect, node: Dialect): boolean {
 }
 
 export function translationOf({ row }: Item, home: Snapshot, node: Snapshot): Translation {
-  return translateQueue(restoreQueue(queueIn(row), row.type), dialectOf(node), dialectOf(home));
+  const known = { type: heldAs(queueIn(row), row.type).declaredType, policy: policyOf(home, row) };
+  return translateQueue(asDeclared(queueIn(row)), dialectOf(node), dialectOf(home), known);
 }
 
 /** One of the home's things, as the node must be given it. */
@@ -114,6 +152,9 @@ function translateRow(item: Item, home: Snapshot, node: Snapshot): Row {
   const policy = policyIn(item);
   if (!policy) return row;
   const own = node[kind].get(key);
-  const definition = (own && policyIn(own)?.definition) ?? {};
-  return withDefinition(item, translatePolicy(policy.definition, definition, to.broker, from.broker));
+  const keys = unsharedKeys(to.broker, from.broker);
+  return withPolicy(
+    item,
+    translatePolicy(policy, own && policyIn(own), keys, sparedBy(policy, keys, from, row.vhost)),
+  );
 }

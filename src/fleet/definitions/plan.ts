@@ -1,7 +1,7 @@
 /** What sync must do to make a node like the home. Pure. */
 
 import { isAtLeast } from "../../translation/dialect.ts";
-import { dialectOf, differByTranslation } from "./dialects.ts";
+import { dialectOf, differByTranslation, liftsLimit } from "./dialects.ts";
 import {
   isLimit,
   isProtected,
@@ -59,7 +59,7 @@ export function compare(kind: Kind, home: Snapshot, node: Snapshot): Difference[
   for (const [key, item] of node[kind]) {
     if (!home[kind].has(key)) differences.push({ kind, key, home: undefined, node: item });
   }
-  return differences;
+  return differences.filter((difference) => !liftsLimit(itemOf(difference)));
 }
 
 export function plan(home: Snapshot, node: Snapshot, rules: Rules): Step[] {

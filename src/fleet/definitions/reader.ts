@@ -47,6 +47,14 @@ export class Reader {
     this.#onRead = onRead;
   }
 
+  static once(clock: Clock, management: Management): Promise<Snapshot> {
+    return new Reader(
+      clock,
+      () => management,
+      () => {},
+    ).snapshot();
+  }
+
   /** From a read that began at `notBefore` or later. */
   snapshot(notBefore: number = this.#clock.nowMs()): Promise<Snapshot> {
     if (this.#latest && this.#latest.beganAt >= notBefore) return this.#latest.snapshot;

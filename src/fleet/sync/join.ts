@@ -11,7 +11,7 @@ import { strangeTo } from "../record/founding.ts";
 import { diskId, enlist, exchangeAll, whyStranger } from "../record/keeper.ts";
 import { attach } from "./attach.ts";
 import { carryForward } from "./carry-forward.ts";
-import { readDialect, refusalsBy, serveAlone } from "./newcomer.ts";
+import { readDialect, readHome, refusalsBy, serveAlone } from "./newcomer.ts";
 import type { Contact } from "../record/member.ts";
 import { isTopology, itemOf, type Step } from "../definitions/plan.ts";
 import { NOTHING } from "../definitions/reader.ts";
@@ -111,7 +111,7 @@ export class Joiner {
       if (contact.reader.last === NOTHING) await readDialect(contact);
       if (contact.stage !== "admitted") await attach(roster, contact);
       // The core places publishes by the home's topology.
-      else await contact.reader.snapshot(notBefore);
+      else await readHome(contact, notBefore);
       return true;
     }
     if (contact.trouble) throw new UserError(contact.trouble);

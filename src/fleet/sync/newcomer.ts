@@ -1,6 +1,7 @@
 /** What a node must show before clients depend on it: how it takes declares, and that it serves them all. */
 
 import type { Drift } from "../definitions/definitions.ts";
+import { liftLimits } from "../definitions/lifts.ts";
 import type { Contact } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import { within } from "../wakeup.ts";
@@ -11,10 +12,16 @@ const FIRST_READ_MS = 10_000;
 const TOPIC = "refusal";
 const PEERS_MS = 500;
 
+/** The home's own queues may have been translated, too. */
+export async function readHome({ reader, management }: Contact, notBefore?: number): Promise<void> {
+  const snapshot = await reader.snapshot(notBefore);
+  await liftLimits(management, snapshot, snapshot);
+}
+
 /** A home whose management API is out of reach serves all the same, with declares as they come. */
 export async function readDialect(home: Contact): Promise<void> {
   const { clock } = home.host;
-  const read = home.reader.snapshot().catch(() => {});
+  const read = readHome(home).catch(() => {});
   if (home.stage === "admitted") return;
   let waitMs = 0;
   const overview = home.management

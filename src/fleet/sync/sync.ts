@@ -7,6 +7,7 @@ import { inVhost, type Lockable, withLock } from "./lock.ts";
 import { recheck, type Source } from "./recheck.ts";
 import { deniedIn } from "../../translation/dialect.ts";
 import { translateItem } from "../definitions/dialects.ts";
+import { liftLimits } from "../definitions/lifts.ts";
 import { grantAdvice } from "../rabbit/connect.ts";
 import {
   describe,
@@ -112,6 +113,7 @@ export class Sync {
     const all = [...resting, ...steps];
     this.#memory = new Map(all.map((step) => [idOf(step), this.#recall(step)]));
     job.check();
+    if (!job.only && !job.diverged) await liftLimits(this.#target.management, home, node);
 
     const writes = steps.filter(
       ({ action }) => action === "copy" || action === "remove" || action === "replace",

@@ -1,0 +1,53 @@
+/** What one node's vhosts hold that works otherwise through Warren, whether or not anything moves. */
+
+import { GENERATED_PREFIX } from "../core/publish/catalog.ts";
+import { misfitOf } from "../fleet/definitions/queue-change.ts";
+import { totalMessages } from "../fleet/rabbit/depths.ts";
+import { countOf, type Note } from "./finding.ts";
+import type { Contents } from "./node.ts";
+
+const RANDOM_PART = "JzTY20BRgKO-HjmUJj0wLg";
+
+export function* vhostNotes({ snapshot, depths }: Contents): Iterable<Note> {
+  for (const { row } of snapshot.vhosts.values()) {
+    const queues = depths.filter(({ vhost }) => vhost === row.name);
+    const message = `it holds ${countOf(queues.length, "queue")} and ${countOf(totalMessages(queues), "message")}`;
+    yield { level: "ok", vhost: row.name, message };
+  }
+  for (const { row } of snapshot.permissions.values()) {
+    const narrow = ["configure", "write", "read"].filter(
+      (key) =>
+        allows(row[key], `amq.gen-${RANDOM_PART}`) && !allows(row[key], GENERATED_PREFIX + RANDOM_PART),
+    );
+    if (narrow.length === 0) continue;
+    const message =
+      "these users may use amq.gen-* queues, which Warren names warren.gen-*: add ^warren\\.gen- to their permissions";
+    yield {
+      level: "warning",
+      vhost: row.vhost,
+      message,
+      detail: `user ${JSON.stringify(row.user)}: ${narrow.join(", ")}`,
+    };
+  }
+  for (const { row } of snapshot.queues.values()) {
+    const misfit = misfitOf(snapshot, row);
+    if (!misfit) continue;
+    const message =
+      "these became quorum queues, and would now stay classic: delete each once it is empty, and its next declare makes it classic";
+    yield {
+      level: "warning",
+      vhost: row.vhost,
+      message,
+      detail: `queue ${JSON.stringify(row.name)}: ${misfit}`,
+    };
+  }
+}
+
+/** A pattern that only PCRE can read is searched for the name's first word instead. */
+function allows(pattern: unknown, name: string): boolean {
+  try {
+    return pattern !== "" && new RegExp(String(pattern)).test(name);
+  } catch {
+    return String(pattern).includes(name.split(".")[0]!);
+  }
+}
