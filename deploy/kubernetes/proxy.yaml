@@ -31,7 +31,7 @@ spec:
       containers:
         - name: warren
           # Build it from deploy/Dockerfile, push it, and name it here.
-          image: warren:0.1.0
+          image: warren:0.3.0
           ports:
             - { name: amqp, containerPort: 5672 }
             - { name: amqps, containerPort: 5671 }

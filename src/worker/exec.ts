@@ -116,13 +116,13 @@ export class ExecRunner implements MessageRunner {
     const { key, properties } = message;
     const { publish, publishType } = this.#options;
     if (publish === undefined || body.length === 0) return;
-    const { client, counts } = this.#context;
+    const { send, counts } = this.#context;
     const contentType = publishType ?? (isUtf8(body) ? "text/plain" : "application/octet-stream");
     // Other clients send values that the SDK would refuse, and the handler's work must not fail over them.
     const fittingKey = key && Buffer.byteLength(key) <= KEY_BYTES ? key : undefined;
     const correlationId = properties.correlationId || undefined;
     try {
-      await client.sendMessage(publish, body, {
+      await send(publish, body, {
         contentType,
         key: fittingKey,
         correlationId,

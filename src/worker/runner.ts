@@ -1,5 +1,5 @@
 import type { Logger } from "pino";
-import type { Client, Message } from "../sdk/base/types.ts";
+import type { Message, SendOptions } from "../sdk/base/types.ts";
 import type { WorkerCounts } from "./counts.ts";
 import type { Supervisor } from "./supervisor.ts";
 
@@ -11,7 +11,8 @@ export interface Context {
   /** Of a published standard output, or of one multilang frame or tuple. */
   readonly maxOutputBytes: number;
   readonly supervisor: Supervisor;
-  readonly client: Pick<Client, "sendMessage">;
+  /** Resolves once a queue holds the message. */
+  readonly send: (queue: string, body: Buffer, options: SendOptions) => Promise<void>;
   readonly counts: WorkerCounts;
   readonly log: Logger;
 }

@@ -4,7 +4,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Logger } from "pino";
 import { unpack } from "../sdk/base/body.ts";
 import { DeadLetterError, HandlerError, RequeueError } from "../sdk/base/errors.ts";
-import type { Client, ConsumeOptions, Consumer, Message, Outcome } from "../sdk/base/types.ts";
+import type { Client, ConsumeOptions, Consumer, Message, Outcome, SendOptions } from "../sdk/base/types.ts";
 import { messageOf } from "../support/errors.ts";
 import { WorkerCounts } from "./counts.ts";
 import { type ExecOptions, ExecRunner } from "./exec.ts";
@@ -49,7 +49,13 @@ export class Worker {
 
   constructor(options: WorkerOptions, client: Client, supervisor: Supervisor, log: Logger) {
     const { protocol } = options;
-    const context: Context = { ...options, client, supervisor, log, counts: this.counts };
+    const context: Context = {
+      ...options,
+      send: this.#send.bind(this),
+      supervisor,
+      log,
+      counts: this.counts,
+    };
     this.client = client;
     this.supervisor = supervisor;
     this.#options = options;
@@ -105,6 +111,12 @@ export class Worker {
       this.counts.failures[error.cause]++;
       throw this.#toSdkError(error);
     }
+  }
+
+  /** An output is never taken for a reply, which may be dropped, even if a message's `replyTo` names its queue. */
+  async #send(queue: string, body: Buffer, options: SendOptions): Promise<void> {
+    const { dropped } = await this.client.sendMessage(queue, body, { ...options, declare: true });
+    if (dropped) throw new Error("the queue does not exist");
   }
 
   /** Handlers that have not finished in time are killed, and their messages go back to the queue. */

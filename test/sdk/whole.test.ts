@@ -26,6 +26,7 @@ const json = (to: string, body: unknown, properties = {}) => ({
   body: JSON.stringify(body),
   properties: { content_type: "application/json", ...properties },
 });
+const afterHang: string[] = [];
 
 beforeAll(async () => {
   node = await startNode("a", { management: false });
@@ -47,6 +48,13 @@ beforeAll(async () => {
     });
   `);
   blocker = { queue, child };
+
+  // So does this, which takes 31 s.
+  const { mq } = await open({ url });
+  const keyed = freshName();
+  const hangOnce = ({ body }: Message<string>) => afterHang.push(body) === 1 && new Promise(() => {});
+  await mq.consumeMessage(keyed, hangOnce, { timeout: 100, retry: { attempts: 1 } });
+  for (const body of ["a1", "a2", "a3", "b1"]) await mq.sendMessage(keyed, body, { key: body[0] });
 });
 
 edges(() => url);
@@ -279,14 +287,19 @@ describe("a reply to a requester that has gone", () => {
     await pika(url, [{ exclusive: name }]);
   });
 
-  test("is told from one to a queue that sendMessage named, which is made", async () => {
-    const { mq } = await open({ url });
-    const [queue, results] = [freshName(), freshName()];
-    await mq.consumeMessage(queue, ({ properties }) => mq.sendMessage(properties.replyTo!, "pong"));
-    await mq.sendMessage(queue, "ping", { replyTo: results });
-    await until(() => exists(results));
-    expect(String((await broker.take(results)).content)).toBe("pong");
-  });
+  test.for([false, true])(
+    "is told from one to a queue that sendMessage named, which is made (reply: %s)",
+    async (reply) => {
+      const { mq } = await open({ url });
+      const [queue, results] = [freshName(), freshName()];
+      const answer = ({ properties }: Message) =>
+        reply ? "pong" : mq.sendMessage(properties.replyTo!, "pong");
+      await mq.consumeMessage(queue, answer, { reply });
+      await mq.sendMessage(queue, "ping", { replyTo: results });
+      await until(() => exists(results));
+      expect(String((await broker.take(results)).content)).toBe("pong");
+    },
+  );
 });
 
 test("a packed body is unpacked for its schema, within a limit, and otherwise dead-lettered for what it is", async () => {
@@ -338,4 +351,9 @@ test("a handler that keeps the event loop for 18 s is settled once", async () =>
   const { queue, child } = blocker;
   expect([(await child.endWithin(60_000)).code, child.output]).toEqual([0, "18000 false\n0 false\n"]);
   expect(await broker.depth(queue)).toBe(0);
+});
+
+test("by default a handler that never ends stops neither its key nor the queue for good", async () => {
+  await expect.poll(() => afterHang.toSorted()).toEqual(["a1", "a2", "a3", "b1"]);
+  expect(afterHang.filter((body) => body !== "b1")).toEqual(["a1", "a2", "a3"]);
 });

@@ -200,6 +200,26 @@ describe.concurrent("what a handler's child writes after the handler has exited"
   });
 });
 
+describe.concurrent("an output whose queue is missing", () => {
+  test("creates it, even if the input's replyTo names it", async () => {
+    const scene = await Scene.create(broker);
+    await broker.channel.deleteQueue(scene.out);
+    await scene.send(["kept"], { replyTo: scene.out });
+    const worker = await scene.start(["--publish", scene.out, "--log-level", "debug"], ["cat"]);
+    await until(() => worker.logged({ outcome: "handled" }).length > 0);
+    expect(await scene.texts(scene.out, 1)).toEqual(["kept"]);
+    await worker.stop();
+  });
+
+  test("fails its input if only the broker can make such a queue", async () => {
+    const scene = await Scene.create(broker);
+    await scene.send(["kept"]);
+    const worker = await scene.start(["--publish", "amq.gen-gone", "--attempts", "1"], ["cat"]);
+    expect(await scene.deadLetter()).toMatchObject({ body: "kept", reason: "publish" });
+    await worker.stop();
+  });
+});
+
 describe.concurrent("a packed body", () => {
   const SHOW = sh('printf %s "$WARREN_CONTENT_ENCODING"; cat');
 

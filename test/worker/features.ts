@@ -56,7 +56,7 @@ describe.concurrent("what a handler publishes", () => {
       sh(script),
     );
     const [{ content, properties }] = await scene.take(scene.out, 1);
-    expect([content.toString(), properties.headers]).toEqual([TRACE.traceparent, TRACE]);
+    expect([content.toString(), properties.headers]).toMatchObject([TRACE.traceparent, TRACE]);
     await worker.stop();
   });
 });

@@ -73,8 +73,9 @@ export const FORWARDED_BYTES: number = 256 * MiB;
 export const HANDLER_TIMEOUT_MS = 30_000;
 /** An aborted handler has this long to stop, and to say why, before the next one takes its place. */
 export const ABORT_GRACE_MS = 1000;
-/** A key waits this long for a handler that ignores its abort. After that its messages fail without a run. */
-export const OVERRUN_MS = 600_000;
+/** A key waits this long for a handler that ignores its abort. Then it goes on, or if ordered its messages fail. */
+export const OVERRUN_MS = 30_000;
+export const ORDERED_OVERRUN_MS = 600_000;
 /** A shorter pause gives nothing back, since a quorum queue would count that and might reorder it. */
 export const SHORT_PAUSE_MS = 2000;
 /** `basic.qos` holds 16 bits. */

@@ -94,7 +94,7 @@ export interface SendOptions {
   readonly exchange?: string | undefined;
   /** As for `consumeMessage`, in case this send is what creates the queue. */
   readonly queueArguments?: Headers | undefined;
-  /** Replaces that of `connect`. */
+  /** Replaces that of `connect`. With `true`, a reply creates its queue too. */
   readonly declare?: boolean | undefined;
   /** Packs the body with gzip. */
   readonly compress?: boolean | undefined;
@@ -206,3 +206,5 @@ export interface DeadLetterOptions {
   /** Stops early. What has been moved by then stays moved. */
   readonly signal?: AbortSignal | undefined;
 }
+
+export type ReplayOptions = DeadLetterOptions;

@@ -5,7 +5,7 @@ import { parseDurationMs } from "../../support/units.ts";
 import type { Encoded } from "../base/body.ts";
 import { HandlerAbortedError, RequeueError } from "../base/errors.ts";
 import { HEADER } from "../base/headers.ts";
-import { CLAIM_RETRY_MS, MAX_TIMEOUT_MS, OVERRUN_MS, REQUEUE_DELAY_MS } from "../base/limits.ts";
+import * as limits from "../base/limits.ts";
 import type { Handler } from "../base/types.ts";
 import { pause, pauseUntil, Slots, Tally } from "../base/waits.ts";
 import type { Dedup } from "../dedup/dedup.ts";
@@ -34,7 +34,7 @@ export class Dispatcher<Body> {
   /** For each key in hand, the deliveries behind it. It outlives a channel, as a running handler does. */
   readonly #behind = new Map<string, Fifo<Delivery>>();
   /** For each key, a handler that has outlived its run, and when the key stops waiting for it. */
-  readonly #overruns = new Map<string, { readonly call: Promise<void>; readonly untilMs: number }>();
+  readonly #overruns = new Map<string, { readonly call: Promise<unknown>; readonly untilMs: number }>();
   readonly #runs = new Set<Run<Body>>();
   readonly #unsettled = new Tally();
 
@@ -112,7 +112,7 @@ export class Dispatcher<Body> {
         if (claim === "duplicate" || claim === "expired") return settler.ack(delivery, claim);
         if (claim === "later") {
           // Its holder may yet die, so it is neither acked nor charged an attempt.
-          hold = CLAIM_RETRY_MS;
+          hold = limits.CLAIM_RETRY_MS;
           continue;
         }
         result = await this.#run(delivery, claim);
@@ -163,7 +163,7 @@ export class Dispatcher<Body> {
       }
       if (claim === "busy") break;
       if (claim === "unknown") {
-        await pause(CLAIM_RETRY_MS, feed.stopped);
+        await pause(limits.CLAIM_RETRY_MS, feed.stopped);
         continue;
       }
       let isLost = false;
@@ -198,8 +198,10 @@ export class Dispatcher<Body> {
     const result = await run.result;
     this.#runs.delete(run);
     if (run.isInHandler && key !== undefined) {
-      const call = run.call.then(() => void this.#overruns.delete(key));
-      this.#overruns.set(key, { call, untilMs: performance.now() + OVERRUN_MS });
+      // Its key's messages may fill the prefetch, so a handler that never ends must not be waited for unasked.
+      const waitMs = this.#settings.keepsOrder ? Infinity : limits.OVERRUN_MS;
+      const call = pauseUntil(run.call, this.#host.closing, waitMs).then(() => this.#overruns.delete(key));
+      this.#overruns.set(key, { call, untilMs: performance.now() + limits.ORDERED_OVERRUN_MS });
     }
     if (replyTo) count(this.#host.requesters, replyTo, -1);
     delivery.durationMs = performance.now() - startedMs;
@@ -219,5 +221,7 @@ function holdOf(error: unknown): Hold | undefined {
   // A promise that has settled already must not make a loop that never yields.
   if (error.until) return Promise.allSettled([error.until, new Promise((resolve) => setImmediate(resolve))]);
   const delayMs = typeof error.delay === "string" ? parseDurationMs(error.delay) : error.delay;
-  return delayMs !== undefined && delayMs >= 0 ? Math.min(delayMs, MAX_TIMEOUT_MS) : REQUEUE_DELAY_MS;
+  return delayMs !== undefined && delayMs >= 0
+    ? Math.min(delayMs, limits.MAX_TIMEOUT_MS)
+    : limits.REQUEUE_DELAY_MS;
 }

@@ -3,9 +3,9 @@
 import { type Encoded, encodeBody } from "../base/body.ts";
 import { delayed } from "../base/delays.ts";
 import { DeadLetterError, type WarrenError } from "../base/errors.ts";
-import { failureHeaders } from "../base/headers.ts";
-import { MAX_TIMEOUT_MS, REMEMBERED_RETRIES, RETRY_REFUSALS } from "../base/limits.ts";
-import { allowed, deadQueueOf, queueRoute } from "../base/routes.ts";
+import { failureHeaders, head, HEADER } from "../base/headers.ts";
+import { MAX_TIMEOUT_MS, REMEMBERED_RETRIES, RETRY_REFUSALS, SHORT_STRING_BYTES } from "../base/limits.ts";
+import { allowed, deadQueueOf, queueRoute, replyRoute } from "../base/routes.ts";
 import type { Outcome } from "../base/types.ts";
 import { backoffMs, pause } from "../base/waits.ts";
 import { replyOf } from "../send/copy.ts";
@@ -36,8 +36,10 @@ export class Settler {
 
   /** The work is done whether or not anybody is left to hear of it. */
   async reply(delivery: Delivery, body: Encoded, reason?: string): Promise<void> {
-    const replyTo = delivery.properties.replyTo!;
-    await this.#host.sendCopy(replyOf(delivery, replyTo, body, reason)).catch((error: WarrenError) => {
+    const replyTo = head(delivery.properties.replyTo!, SHORT_STRING_BYTES);
+    const isLasting = this.#settings.declares && delivery.headers[HEADER.lastingReplyTo];
+    const route = isLasting ? queueRoute(replyTo) : replyRoute(replyTo);
+    await this.#host.sendCopy(replyOf(delivery, route, body, reason)).catch((error: WarrenError) => {
       this.#host.report({ type: "reply-dropped", replyTo, error });
     });
   }

@@ -2,11 +2,11 @@
 
 import { randomUUID } from "node:crypto";
 import type { Message as Delivered } from "amqplib";
-import type { Encoded } from "../base/body.ts";
+import { type Encoded, sealOf } from "../base/body.ts";
 import { isOfTheBroker } from "../base/delays.ts";
 import { type Changes, head, HEADER } from "../base/headers.ts";
 import { DEATH_BYTES, SHORT_STRING_BYTES } from "../base/limits.ts";
-import { replyRoute, type Route } from "../base/routes.ts";
+import type { Route } from "../base/routes.ts";
 import { type Trace, traceHeaders } from "../base/tracing.ts";
 import type { Properties } from "../base/types.ts";
 import * as wire from "../base/written.ts";
@@ -73,11 +73,11 @@ function fit(headers: readonly wire.WrittenHeader[], roomBytes: number): readonl
 }
 
 /** `reason` is given if the body is the handler's error. The correlation id goes back byte for byte. */
-export function replyOf(request: Original, replyTo: string, body: Encoded, reason?: string): Outgoing {
-  const route = replyRoute(head(replyTo, SHORT_STRING_BYTES));
+export function replyOf(request: Original, route: Route, body: Encoded, reason?: string): Outgoing {
   const messageId = randomUUID();
   const headers = {
     ...traceHeaders(request.trace),
+    [HEADER.seal]: sealOf(messageId, body.content),
     ...(reason !== undefined && { [HEADER.replyFailed]: reason }),
   };
   const written = wire.joinProperties({

@@ -133,6 +133,6 @@ function routeOf(name: string, options: SendOptions, delayMs: number, sender: Se
     if (delayMs > 0) throw check.invalid("a reply to a temporary queue cannot be delayed");
     return replyRoute(name);
   }
-  if (delayMs === 0 && sender.requesters.has(name)) return replyRoute(name);
+  if (delayMs === 0 && !options.declare && sender.requesters.has(name)) return replyRoute(name);
   return queueRoute(check.queueName(name), optionalArguments("queueArguments", queueArguments));
 }

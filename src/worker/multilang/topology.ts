@@ -88,12 +88,12 @@ export class Topology {
     targets: readonly Target[],
     lineage: Lineage,
   ): Promise<HandlerFailure | undefined> {
-    const { client, counts } = this.context;
+    const { counts } = this.context;
     const options = tupleOptions(this.options.name, task, stream, lineage);
     let failure: HandlerFailure | undefined;
     const send = async ({ queue }: Target): Promise<void> => {
       try {
-        await client.sendMessage(queue, body, options);
+        await this.context.send(queue, body, options);
         counts.emits.confirmed++;
       } catch (error) {
         counts.emits.failed++;
