@@ -243,19 +243,19 @@ export class Custody implements Witness {
     if (publish.confirmedMs === Infinity) return undefined;
     counts.accounted++;
     if (isTaken) return undefined;
-    if (
-      destroyed.some(({ event, by }) =>
-        by.some(({ endedMs }) => event.what === "acked" || event.atMs <= endedMs),
-      )
-    )
-      return void counts.purged++;
+    const wasAwaited = destroyed.some(({ event, by }) =>
+      by.some(({ endedMs }) => event.what === "acked" || event.atMs <= endedMs),
+    );
+    counts.purged += Number(wasAwaited);
+    if (wasAwaited) return undefined;
     const isWanted = ({ sentAtMs }: Event) =>
       this.readers.some(
         (each) => each.noAck && each.queue === queue && each.endedMs > sentAtMs! - IN_FLIGHT_MS,
       );
     if (entry.all("sent with no_ack").some(isWanted)) return undefined;
-    if (this.poisoned.has(id) && entry.all("over its delivery limit").length > 0)
-      return void counts.limited++;
+    const metItsLimit = this.poisoned.has(id) && entry.all("over its delivery limit").length > 0;
+    counts.limited += Number(metItsLimit);
+    if (metItsLimit) return undefined;
     if (this.isThere(queue, id)) return undefined;
     if (entry.all("lost with the disk").length > 0)
       return void timeline.excuse("lost: it was on a disk that was lost");
@@ -325,7 +325,6 @@ export class Custody implements Witness {
     if (this.wasCarriedAtFault(entry)) return "it was being carried at a fault";
     if (!replayed) return undefined;
     if (entry.all("carried").length > 0) return "it was replayed, and then carried";
-    if (entry.all("dead-lettered").length > 1) return "it was replayed, and each copy was dead-lettered";
     const { proxy, beganMs } = entry.publish;
     if ([reader, second.reader].some((each) => !reach.wereTogether(proxy, each.proxy, beganMs, second.atMs)))
       return "a proxy could not have heard of its replay";

@@ -38,6 +38,8 @@ export function withDeath(properties: Buffer, queue: string, atMs: number) {
     ["count", { type: "l", value: long(1) }],
     ["reason", stringField("expired")],
     ["queue", stringField(queue)],
+    ["exchange", stringField("")],
+    ["routing-keys", { type: "A", value: Buffer.concat([Buffer.from("S"), prefixed(Buffer.from(queue))]) }],
     ["time", { type: "T", value: long(atMs / 1000) }],
   ]);
   const headers = decodeTable(properties.subarray(6, rest));

@@ -175,7 +175,7 @@ export class Traffic {
       await this.session(line, async (channel, proxy) => {
         await channel.call({ name: "confirm.select", nowait: false }, "confirm.select-ok");
         for (let sequence = 0; this.phase === "running"; await timeline.sleep(this.random.below(400))) {
-          const open = new Map<number, { id: string; confirmed(): void }>();
+          const open = new Map<number, { id: string; confirmed: () => void }>();
           const [sentAtMs, targets] = [timeline.nowMs, [...line.targets]];
           for (let burst = 1 + this.random.below(5); burst > 0; burst--) {
             const id = `${line.name} ${line.sent}`;

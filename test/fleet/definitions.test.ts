@@ -16,6 +16,7 @@ import {
   startFleet,
   startPair,
 } from "./harness.ts";
+import { Relay } from "./relay.ts";
 import { allUp, startBehindRelays, takeAll } from "./relayed.ts";
 
 let a: Rabbit, b: Rabbit, c: Rabbit;
@@ -90,6 +91,27 @@ test("a consistent-hash exchange sends each key to the same queue on a new node,
   expect(await a.api("GET", "/vhosts/%2F?columns=tracing,description,tags,default_queue_type")).toEqual(
     before,
   );
+});
+
+test("tracing that a killed proxy left on while it sampled a ring is turned off, and an operator's is left on", async () => {
+  const { channel } = await open(a.url);
+  await channel.assertExchange("hashed", "x-consistent-hash");
+  for (const queue of ["one", "two"]) {
+    await channel.assertQueue(queue);
+    await channel.bindQueue(queue, "hashed", "1");
+  }
+  const isTraced = async (node: Rabbit) => (await node.api<any>("GET", "/vhosts/%2F?columns=tracing")).tracing;
+  const [toA, toB] = [await Relay.to(a), await Relay.to(b)];
+  toB.amqp.refuseAt(Buffer.from("\x00\x3c\x00\x28\x00\x00\x13warren.move.tracing", "latin1"), toB.api);
+  const first = await startFleet([toA.entry, toB.entry]);
+  await first.state("b", "down");
+  await first.stop();
+  expect(await isTraced(b)).toBe(true);
+
+  await a.ctl("trace_on");
+  await (await startFleet([a, b])).allUp();
+  expect([await isTraced(a), await isTraced(b)]).toEqual([true, false]);
+  await a.ctl("trace_off");
 });
 
 test("queues and exchanges named with dots, which the API cannot reach, are copied and removed", async () => {

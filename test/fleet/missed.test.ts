@@ -191,7 +191,10 @@ test("the purges and deletes that 0.2.0 wrote down for a node are reported, and 
     await channel.assertQueue(queue);
     await fill(channel, queue, 5);
   }
-  await (await open(b.url)).channel.assertQueue("purged");
+  await channel.bindQueue("deleted", "amq.fanout", "");
+  const onB = (await open(b.url)).channel;
+  await onB.assertQueue("purged");
+  for (const each of [channel, onB]) await each.bindQueue("purged", "amq.direct", "k");
   await storeFixture("missed-purges-0.2.0", { a, b });
   const proxy = await startBehindRelays([a, b]);
   expect(await homeOf(proxy)).toBe("b");
@@ -200,6 +203,68 @@ test("the purges and deletes that 0.2.0 wrote down for a node are reported, and 
   for (const what of [/queue\.purge.{1,12}purged/, /queue\.delete.{1,12}deleted/])
     expect(events).toMatch(what);
   expect([await depthOn(a, "purged"), await depthOn(a, "deleted")]).toEqual([5, 5]);
+  expect(await a.api("GET", "/exchanges/%2F/amq.fanout/bindings/source")).toEqual([]);
+});
+
+test("a drain that 0.2.0 left in mid-move goes on, in order", async () => {
+  const [onA, onB] = [(await open(a.url)).channel, (await open(b.url)).channel];
+  for (const channel of [onA, onB]) await channel.assertQueue("jobs");
+  await fill(onA, "jobs", 50);
+  await storeFixture("mid-move-0.2.0", { a, b });
+  const proxy = await startBehindRelays([a, b], {}, "ready");
+  await proxy.untilState("a", "draining");
+  const { channel } = await open(proxy.url);
+  channel.sendToQueue("jobs", Buffer.from("50"));
+  await channel.waitForConfirms();
+  expect(await depthOn(b, "jobs")).toBe(1);
+  const received: number[] = [];
+  await channel.prefetch(5);
+  await channel.consume("jobs", (message) => {
+    received.push(Number(message!.content));
+    channel.ack(message!);
+  });
+  await until(() => received.length === 51);
+  expect(received).toEqual([...Array(51).keys()]);
+  await proxy.untilState("a", "drained");
+});
+
+test("a node that is being drained serves while it is the only one left, and its drain then goes on", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("jobs");
+  await fill(channel, "jobs", 5);
+  await fetch(`${proxy.adminUrl}/api/nodes/a/drain`, { method: "POST" });
+  expect(await homeOf(proxy)).toBe("b");
+  proxy.to.b.refuse();
+  await fill(channel, "jobs", 3);
+  expect([await homeOf(proxy), await depthOn(a, "jobs")]).toEqual(["a", 8]);
+  proxy.to.b.heal();
+  await until(async () => (await homeOf(proxy)) === "b");
+  expect(await takeAll(channel, "jobs")).toHaveLength(8);
+  await proxy.untilState("a", "drained");
+
+  // It has been said that it can be switched off.
+  proxy.to.b.refuse();
+  await proxy.untilState("b", "down");
+  expect(await homeOf(proxy)).toBeUndefined();
+});
+
+test("a node that is being drained does not serve while it may lack a removal of access", async () => {
+  await addUser(a, "fired", "secret");
+  const proxy = await startBehindRelays([a, b]);
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("jobs");
+  await fill(channel, "jobs", 5);
+  await fetch(`${proxy.adminUrl}/api/nodes/a/drain`, { method: "POST" });
+  proxy.to.a.refuse();
+  await proxy.untilState("a", "down");
+  expect(await said(proxy.api("DELETE", "/users/fired"))).toBe("204 ");
+  await proxy.kill();
+  proxy.to.b.refuse();
+  proxy.to.a.heal();
+  await proxy.start("listening");
+  await until(async () => /undrained nodes answer/.test(await (await proxy.get("/api/fleet")).text()));
+  expect(await canLogIn(proxy.port, "fired", "secret")).toBe(false);
 });
 
 test("a removal of access that too few nodes hold is answered 503 however often it is repeated", async () => {

@@ -6,7 +6,7 @@ import { ADMIN, onCleanup, type Rabbit, reservePort } from "../support/index.ts"
 class Way {
   #mode: "open" | "cut" | "refused" = "open";
   #lateMs = 0;
-  #fatal: Buffer | undefined;
+  #fatal: { bytes: Buffer; other?: Way } | undefined;
   #waiting: (() => Promise<unknown>)[] | undefined;
   readonly #sockets = new Set<Socket>();
   readonly #held: (() => void)[] = [];
@@ -22,9 +22,9 @@ class Way {
     this.breakSockets();
   }
 
-  /** As `refuse`, from the moment that these bytes are sent. They do not arrive. */
-  refuseAt(bytes: Buffer) {
-    this.#fatal = bytes;
+  /** As `refuse`, from the moment that these bytes are sent. They do not arrive. `other` breaks with it. */
+  refuseAt(bytes: Buffer, other?: Way) {
+    this.#fatal = { bytes, other };
   }
 
   /** New connections take until `releaseNew`, and the open ones go on. */
@@ -86,7 +86,8 @@ class Way {
         : this.#whenOpen(action);
     this.#sockets.add(from);
     from.on("data", (chunk) => {
-      if (!isAnswer && this.#fatal && chunk.includes(this.#fatal)) {
+      if (!isAnswer && this.#fatal && chunk.includes(this.#fatal.bytes)) {
+        this.#fatal.other?.refuse();
         this.#fatal = undefined;
         return this.refuse();
       }

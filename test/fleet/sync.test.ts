@@ -193,6 +193,17 @@ test("a node seeded with an export of the home, record and all, joins under its 
   expect((await recordOn(c)).node).not.toBe((await recordOn(a)).node);
 });
 
+test("the home keeps its own record when another fleet's export is imported, with brokers of the same names", async () => {
+  const fleet = await startFleet([a, b]);
+  await fleet.allUp();
+  const own = await recordOn(a);
+  const text = JSON.stringify({ ...own, fleet: "other", foundedAt: 1 }).replaceAll(own.node, "elsewhere");
+  await a.api("POST", "/definitions", { global_parameters: [{ name: "warren", value: JSON.parse(text) }] });
+  await until(async () => (await recordOn(a)).fleet === own.fleet);
+  expect(await recordOn(a)).toMatchObject({ node: own.node, home: own.home });
+  expect(fleet.node("a")).toMatchObject({ state: "up", home: true });
+});
+
 test("a direct client's exclusive queue keeps publishes from the other node, which can still take over", async () => {
   await (await open(a.url)).channel.assertQueue("tap", { exclusive: true });
   const toA = await Relay.to(a);

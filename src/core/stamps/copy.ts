@@ -4,6 +4,7 @@ import { findField } from "../../amqp/tables.ts";
 import { type Stamp, hashBytes, hashText, mix, sealOf, sendingOf, wordOf } from "./stamp.ts";
 
 const TABLE = 0x46;
+const DEATH_FIELDS = ["count", "queue", "exchange", "routing-keys"];
 
 /** The lane that a copy came by. */
 export interface CopyLane {
@@ -112,28 +113,25 @@ export class Copy implements Stamp {
 }
 
 /**
- * Whether an `x-death` tells one path from every other: it passed each queue once, and goes back to the publish,
- * whose route `isSealed` knows. RabbitMQ 4 starts it afresh for a message that was published again.
+ * The queues and routes in an `x-death`, if they tell one path from every other: it passed each queue once, and goes
+ * back to the publish, whose route `isSealed` knows. RabbitMQ 4 starts it afresh for a message that was published again.
+ * The times are left out, since the twins of a replayed publish are dead-lettered apart.
  */
-function isWholePath(deaths: Buffer, isSealed: (route: Buffer) => boolean): boolean {
+function pathOf(deaths: Buffer, isSealed: (route: Buffer) => boolean): Buffer | undefined {
+  const steps: Buffer[] = [];
   let reachesPublish = false;
   for (let at = 0; at < deaths.length;) {
-    if (deaths[at] !== TABLE || at + 5 > deaths.length) return false;
+    if (deaths[at] !== TABLE || at + 5 > deaths.length) return undefined;
     const death = deaths.subarray(at + 5, (at += 5 + readLong(deaths, at + 1)));
-    const [count, exchange, keys] = ["count", "exchange", "routing-keys"].map((name) =>
-      findField(death, name),
-    );
-    if (count?.type !== "l" || readLongLong(count.value, 0) !== 1 || !exchange || !keys) return false;
+    const [count, queue, exchange, keys] = DEATH_FIELDS.map((name) => findField(death, name));
+    if (count?.type !== "l" || readLongLong(count.value, 0) !== 1 || !queue || !exchange || !keys)
+      return undefined;
     const key = keys.value.subarray(5, 5 + readLong(keys.value, 1));
-    const route = Buffer.concat([
-      Buffer.of(exchange.value.length),
-      exchange.value,
-      Buffer.of(key.length),
-      key,
-    ]);
+    const route = Buffer.concat([exchange.value, key].flatMap((name) => [Buffer.of(name.length), name]));
     reachesPublish ||= isSealed(route);
+    steps.push(Buffer.of(queue.value.length), queue.value, route);
   }
-  return reachesPublish;
+  return reachesPublish ? Buffer.concat(steps) : undefined;
 }
 
 /** The copy that a stamped delivery is, or undefined if it cannot be told from all others. `exchange` is an offset. */
@@ -150,10 +148,10 @@ export function readCopy(
   const deaths = findHeader(bytes, start, "x-death")?.value;
   let { hash1, hash2 } = queue;
   if (deaths) {
-    if (!isWholePath(deaths, (route) => sealOf(queue.vhostHash, sizeBytes, route, 0) === sealed))
-      return undefined;
-    hash1 = hashBytes(mix(hash1, seal), deaths, 0, deaths.length);
-    hash2 = hashBytes(mix(hash2, seal), deaths, 0, deaths.length);
+    const path = pathOf(deaths, (route) => sealOf(queue.vhostHash, sizeBytes, route, 0) === sealed);
+    if (!path) return undefined;
+    hash1 = hashBytes(mix(hash1, seal), path, 0, path.length);
+    hash2 = hashBytes(mix(hash2, seal), path, 0, path.length);
   } else if (seal !== sealed) return undefined;
   return new Copy(
     wordOf(bytes, stamp, 0),

@@ -119,12 +119,15 @@ export class Store {
     if (fleet === this.#fleet) merged([{ fleet, rows }], this.#held);
   }
 
-  /** Joins the small parts into one. Only a joining of all may leave out what is void, which hides older values. */
+  /**
+   * Joins the small parts into one. Only a joining of all may leave out what is void, which hides older values.
+   * Another fleet's parts are left alone: of two that were founded at once, it may be the one that stands.
+   */
   async compact(shared: Shared): Promise<void> {
     const fleet = this.#fleet;
-    const all = [...this.#parts].flatMap(([name, each]) => (each ? [{ name, ...each }] : []));
-    if (all.length <= MAX_PARTS) return;
-    const own = all.filter((each) => each.fleet === fleet).sort((a, b) => a.rows.length - b.rows.length);
+    const own = [...this.#parts].flatMap(([name, each]) => (each?.fleet === fleet ? [{ name, ...each }] : []));
+    if (own.length <= MAX_PARTS) return;
+    own.sort((a, b) => a.rows.length - b.rows.length);
     // Each part is rewritten only once the smaller ones have half its size, so that rewriting stays cheap.
     let rowCount = 0;
     const end = own.findIndex(({ rows }, index) => {
@@ -135,7 +138,7 @@ export class Store {
     const joined = end < 0 ? own : own.slice(0, end);
     const rows = [...merged(joined).values()].filter((row) => end >= 0 || !shared.isVoid(row));
     await this.write(fleet, rows);
-    for (const { name } of [...joined, ...all.filter((each) => each.fleet !== fleet)]) {
+    for (const { name } of joined) {
       await this.#management().call("DELETE", path`/global-parameters/${name}`, QUICK);
       this.#parts.delete(name);
     }

@@ -39,6 +39,11 @@ export class Election {
 
   /** The nodes that could be the home, best first: those that are up, by name. */
   successors(): Contact[] {
+    return this.#candidates().filter(({ member }) => !this.#roster.has(member, "draining"));
+  }
+
+  /** With those that are being drained. One that is drained is fenced, since it may be switched off at any time. */
+  #candidates(): Contact[] {
     const roster = this.#roster;
     const rank = ({ stage, alarm }: Contact): number =>
       stage === "admitted" ? (alarm ? 1 : 0) : stage === "detached" ? 3 : 2;
@@ -47,7 +52,7 @@ export class Election {
       .filter(
         (contact) => contact !== roster.source && this.#isFit(contact) && contact.member.probe.responsive,
       )
-      .filter(({ member }) => !member.leaving && !roster.has(member, "draining"))
+      .filter(({ member }) => !member.leaving)
       .sort((a, b) => rank(a) - rank(b) || (a.name < b.name ? -1 : 1));
   }
 
@@ -70,7 +75,7 @@ export class Election {
     if (recorded) this.#term.movableAt = 0;
     roster.source = recorded && this.#isFit(recorded) ? recorded : undefined;
 
-    const [next] = this.successors();
+    const next = this.successors()[0] ?? (roster.source ? undefined : this.#candidates()[0]);
     if (next && (roster.source ? this.#givesWay(roster.source, next) : this.isOpen)) {
       if (!recorded) this.#left.add(node);
       if (!recorded?.restored && !(recorded && has(roster.record!, node, "draining")))
@@ -114,7 +119,7 @@ export class Election {
     return id !== undefined && informed && !has(roster.record!, id, "stale") && !roster.fencesOf(id).isFenced;
   }
 
-  /** A home that is marked draining serves until another is up, which only two drains at once can cause. */
+  /** A home that is marked draining serves until another is up. */
   #givesWay(home: Contact, next: Contact): boolean {
     const roster = this.#roster;
     const isSlow = Math.min(...home.member.probe.roundTripsMs) > this.#lateMs(next, SLOW_HOME_FACTOR);

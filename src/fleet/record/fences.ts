@@ -31,7 +31,7 @@ export class Fences {
   readonly fences: Table<Fence>;
   /** By the change's key. */
   readonly missed: Table<Missed>;
-  /** Purges and deletes that 0.2.0 meant to replay. They are only reported. */
+  /** Purges and deletes that 0.2.0 meant to replay. */
   readonly destroyed: Table<unknown>;
   /** Has a value if `missed` was full. */
   readonly overflow: Table<true>;
@@ -92,6 +92,23 @@ export class Fences {
     if (fits && (change.kind !== "method" || change.frame.length <= MAX_FRAME_LENGTH))
       return table.set(key, { change: following(earlier?.value!.change, change) }, stamp);
     return this.overflow.live.has("missed") ? undefined : this.overflow.set("missed", true);
+  }
+
+  /** Returns the keys of what 0.2.0 meant to destroy. A delete is still owed, in the form that keeps messages. */
+  dropMissedPurges(): string[] {
+    const dropped = [...this.destroyed.live];
+    this.overflow.remove("destroyed");
+    for (const [key, { stamp }] of dropped) {
+      const [what, vhost, queue] = JSON.parse(key) as [string, string, string?];
+      if (what !== "queue.purge") this.add({ kind: "deletion", vhost, queue }, stamp);
+      this.destroyed.remove(key);
+    }
+    return dropped.map(([key]) => key);
+  }
+
+  /** Whether the queue, or its vhost, was lately deleted without the node. Names are in wire form. */
+  missedDeleteOf(vhost: string, queue: string): boolean {
+    return [queue, undefined].some((name) => this.missed.all.has(keyOf({ kind: "deletion", vhost, queue: name })));
   }
 
   /** Lifts every fence as it is now. One that another proxy sets meanwhile stays. */

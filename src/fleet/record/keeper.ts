@@ -236,6 +236,9 @@ function absorb(roster: Roster, contact: Contact, found: StoredRecord): void {
     if (roster.record.fleet < found.record.fleet) return;
     roster.record = found.record;
   }
+  // Another fleet's record that took the node from nobody came in with imported definitions, and is written over.
+  const { fleet } = roster.record;
+  if (contact.id && found.record.fleet !== fleet && found.replaces !== fleet) return;
   if (!identify(roster, contact, roster.record)) {
     // Another fleet has adopted it.
     if (contact.id) contact.advance("detach");
@@ -264,7 +267,7 @@ async function write(contact: Contact, record: FleetRecord, id: string): Promise
   const { found } = contact;
   if (found?.kind === "record" && found.node === id && agreed.get(found) === record) return;
   const brokers = await brokersOf(contact);
-  const value = storedValue(record, id, brokers);
+  const value = storedValue(record, id, brokers, found);
   const wanted = parseRecord(value, brokers);
   if (found && JSON.stringify(wanted) === JSON.stringify(found)) return void agreed.set(found, record);
   await contact.management.call("PUT", RECORD_PATH, { ...QUICK, body: { name: RECORD_NAME, value } });

@@ -20,7 +20,7 @@ const shared = z.object({
   home: term.extend({ trail: z.array(term) }),
   nodes: z.array(entry),
 });
-const own = z.object({ node: id, brokers: z.array(z.string()) });
+const own = z.object({ node: id, brokers: z.array(z.string()), replaces: id.optional() });
 
 export type Mark = Readonly<z.infer<typeof mark>>;
 export type MarkName = "stale" | "draining" | "diverged";
@@ -33,6 +33,8 @@ export interface StoredRecord {
   readonly record: FleetRecord;
   readonly node: string;
   readonly brokers: readonly string[];
+  /** The fleet that the node was taken from. */
+  readonly replaces?: string | undefined;
 }
 
 /** What a node was found to carry. */
@@ -54,8 +56,11 @@ export function parseRecord(value: unknown, brokers: readonly string[]): Found {
   return { kind: "record", record, ...owner };
 }
 
-export function storedValue(record: FleetRecord, node: string, brokers: readonly string[]): object {
-  return { version: RECORD_VERSION, node, brokers, ...record };
+/** `over` is what the node carries now. */
+export function storedValue(record: FleetRecord, node: string, brokers: readonly string[], over?: Found): object {
+  const last = over?.kind === "record" ? over : undefined;
+  const replaces = last?.record.fleet === record.fleet ? last.replaces : last?.record.fleet;
+  return { version: RECORD_VERSION, node, brokers, ...(replaces && { replaces }), ...record };
 }
 
 export function entryOf(record: FleetRecord, node: string): Entry | undefined {

@@ -231,11 +231,8 @@ export class Roster {
 
   /** Taking them off the nodes also keeps a proxy that is yet to be upgraded from carrying them out. */
   #reportMissedPurges(member: Member): void {
-    const { destroyed, overflow } = this.fencesOf(this.idOf(member) ?? "");
-    overflow.remove("destroyed");
-    if (destroyed.live.size === 0) return;
-    const keys = [...destroyed.live.keys()];
-    for (const key of keys) destroyed.remove(key);
+    const keys = this.fencesOf(this.idOf(member) ?? "").dropMissedPurges();
+    if (keys.length === 0) return;
     const message = `node ${member.name} missed purges or deletes, which are not made later: it keeps those messages`;
     this.journal.note(
       "warn",

@@ -1,5 +1,6 @@
 /** The loop that takes a node from answering its probe to taking publishes, and keeps it like the home. */
 
+import { fromText } from "../../amqp/text.ts";
 import { UserError } from "../../support/errors.ts";
 import { abridge } from "../../support/text.ts";
 import { isoTime } from "../host.ts";
@@ -263,10 +264,16 @@ export class Joiner {
       if (isUndecided(roster, contact) !== diverged) throw new Superseded();
       roster.fencing.checkLease();
     };
+    // A deleted queue that was kept for its messages is no edit that an operator must choose to keep.
+    const isUnexplained = ({ kind, home, node }: Step): boolean =>
+      kind !== "queues" ||
+      home !== undefined ||
+      !roster.fencesOf(contact.id!).missedDeleteOf(fromText(node!.row.vhost), fromText(node!.row.name));
     try {
       const outcome = await this.#sync.converge({
         home: source.reader,
         diverged,
+        ...(diverged && { only: isUnexplained }),
         notBefore,
         check,
         beforeWriting: async (steps) => {
