@@ -90,20 +90,14 @@ async function churn(ledger: Ledger, url: string, signal: AbortSignal) {
   }
 }
 
-/** Returns what to call as a fault strikes, which excuses the delayed messages that it can have met. */
+/** Returns what to call as a fault strikes, which excuses the delayed messages that a kill can have met. */
 function watchDelays(ledger: Ledger) {
   const sent: { id: number; sentAtMs: number; confirmedAtMs: number }[] = [];
-  let struck = { atMs: -Infinity, isNoticed: true };
   ledger.onConfirm = (id, routingKey, sentAtMs) => {
-    if (routingKey !== "delay") return;
-    sent.push({ id, sentAtMs, confirmedAtMs: performance.now() });
-    // Publishes go to the failed node until the first confirm for one that was sent after the fault.
-    if (sentAtMs >= struck.atMs && !struck.isNoticed) struck = { atMs: performance.now(), isNoticed: true };
-    if (sentAtMs < struck.atMs) ledger.excused.set(id, "replayed");
+    if (routingKey === "delay") sent.push({ id, sentAtMs, confirmedAtMs: performance.now() });
   };
   return (isKill: boolean) => {
     const atMs = performance.now();
-    struck = { atMs, isNoticed: false };
     for (const { id, sentAtMs, confirmedAtMs } of sent.splice(0)) {
       const isDue = sentAtMs + DELAY_MS <= atMs && confirmedAtMs + DELAY_MS >= atMs - DEAD_LETTERING_MS;
       if (isKill && isDue) ledger.excused.set(id, "dead-lettering");
@@ -183,8 +177,8 @@ async function run() {
   churning.abort();
   await churned;
   const { duplicated, errors, ...counted } = await ledger.finish();
-  const [due, replayed] = [ledger.exceptions("dead-lettering"), ledger.exceptions("replayed")];
-  const lost = counted.lost + replayed.lost + changes.lost + drains.lost;
+  const due = ledger.exceptions("dead-lettering");
+  const lost = counted.lost + changes.lost + drains.lost;
   const { removals } = changes;
 
   const end = memory.at(-1)?.minute ?? 0;
@@ -218,9 +212,6 @@ async function run() {
   );
   console.log(
     `exception      ${due.duplicated} repeated and ${due.lost} gone that a killed broker was dead-lettering`,
-  );
-  console.log(
-    `exception      ${replayed.duplicated} repeated that were replayed into a delay queue, and dead-lettered on both nodes`,
   );
   console.log(`client errors  ${errors.length}`);
   for (const [kind, gaps] of Object.entries(gapsMs))

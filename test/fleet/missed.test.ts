@@ -211,7 +211,7 @@ test("a drain that 0.2.0 left in mid-move goes on, in order", async () => {
   for (const channel of [onA, onB]) await channel.assertQueue("jobs");
   await fill(onA, "jobs", 50);
   await storeFixture("mid-move-0.2.0", { a, b });
-  const proxy = await startBehindRelays([a, b], {}, "ready");
+  const proxy = await startBehindRelays([a, b], {}, { waitFor: "ready" });
   await proxy.untilState("a", "draining");
   const { channel } = await open(proxy.url);
   channel.sendToQueue("jobs", Buffer.from("50"));
@@ -262,7 +262,7 @@ test("a node that is being drained does not serve while it may lack a removal of
   await proxy.kill();
   proxy.to.b.refuse();
   proxy.to.a.heal();
-  await proxy.start("listening");
+  await proxy.start("alive");
   await until(async () => /undrained nodes answer/.test(await (await proxy.get("/api/fleet")).text()));
   expect(await canLogIn(proxy.port, "fired", "secret")).toBe(false);
 });

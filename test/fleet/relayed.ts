@@ -4,7 +4,7 @@ import { open, startProxy } from "./harness.ts";
 import { Relay } from "./relay.ts";
 
 /** A proxy with relays of its own to the nodes, so that it alone can be cut from one. */
-export async function startBehindRelays(nodes: Rabbit[], config: object = {}, awaited?: "ready") {
+export async function startBehindRelays(nodes: Rabbit[], config: object = {}, options: object = {}) {
   const to: Record<string, Relay> = {};
   for (const node of nodes) to[node.name] = await Relay.to(node);
   const port = await reservePort();
@@ -25,7 +25,7 @@ export async function startBehindRelays(nodes: Rabbit[], config: object = {}, aw
       },
       ...(body && { body: JSON.stringify(body) }),
     });
-  return Object.assign(await startProxy(file, awaited), { to, api, file });
+  return Object.assign(await startProxy(file, options), { to, api, file });
 }
 
 export type RelayedProxy = Awaited<ReturnType<typeof startBehindRelays>>;
