@@ -1,9 +1,9 @@
 /** `warren leave`: who still needs Warren, what it keeps on the nodes, and the removal of that. */
 
-import type { Dependents } from "../admin/proxies/report.ts";
 import { Dialer } from "../certs/dialer.ts";
 import { readContents, toMaterial } from "../certs/material.ts";
 import type { Config } from "../config/config.ts";
+import type { Dependent, Dependents } from "../core/publish/uses.ts";
 import { queueIn, type Row, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { dialectOf, liftsLimit } from "../fleet/definitions/dialects.ts";
 import { Reader } from "../fleet/definitions/reader.ts";
@@ -27,7 +27,7 @@ const inVhost = (what: string, { name, vhost }: Pick<Row, "name" | "vhost">): st
 
 export function describeDependents({ isPartial, rows }: Dependents): Finding[] {
   const report = new Report("clients");
-  const clients = new Map<string, Dependents["rows"]>();
+  const clients = new Map<string, Dependent[]>();
   for (const row of rows) {
     const { user, name, product, vhost } = row;
     const connection = name === undefined ? "unnamed" : `connection ${quote(name)}`;

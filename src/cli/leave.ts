@@ -1,6 +1,6 @@
 import type { Command } from "commander";
-import type { Dependents } from "../admin/proxies/report.ts";
 import type { Finding } from "../check/finding.ts";
+import type { Dependents } from "../core/publish/uses.ts";
 import { UserError } from "../support/errors.ts";
 import { type AdminOptions, adminCommand, callAdmin, show } from "./admin-client.ts";
 import { linesOf } from "./check.ts";

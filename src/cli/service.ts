@@ -31,12 +31,7 @@ export async function startService(
       "the admin address is not loopback, so the dashboard and the API are off until adminToken is set",
     );
   }
-  const management = createManagementListener(
-    proxy.fleet,
-    () => proxy.config().loopbackUsers,
-    proxy.httpsFor("managementListen"),
-    (...write) => proxy.duplicates.written(...write),
-  );
+  const management = createManagementListener(proxy);
   if (config.managementListen)
     await proxy.process.listen("managementListen", management, config.managementListen);
   management.on("error", (error) => log.error({ err: error }, "managementListen cannot accept a connection"));

@@ -4,6 +4,7 @@ import type { AcceptedChange, Removal } from "../core/host.ts";
 import type { QueueName } from "../core/layout.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
+import type { Dialect } from "../translation/dialect.ts";
 import type { Clock, FleetHost } from "./host.ts";
 import type { RunMailbox } from "./peers/mailboxes.ts";
 import type { Peers } from "./peers/peers.ts";
@@ -26,6 +27,7 @@ import { adopt, promote, type Adoption } from "./operator.ts";
 import { drain, type DrainOptions, undrain, vhostDrainsOf } from "./drains.ts";
 import { Moves } from "./move/moves.ts";
 import type { Purge } from "./move/purges.ts";
+import type { Recounted } from "./move/recount.ts";
 import type { BusyGroup } from "./move/report.ts";
 import { dialectOf } from "./definitions/dialects.ts";
 import { topologyOf } from "./definitions/reader.ts";
@@ -303,6 +305,20 @@ export class Fleet {
   /** The home's management API, for reading. */
   management(): Management {
     return this.#source().management;
+  }
+
+  /** What the home made of definitions when it was last read. */
+  dialect(): Dialect {
+    return dialectOf(this.#source().reader.last);
+  }
+
+  /** Counts those of the queues that have just been carried, if every node answers soon. */
+  async recount(queues: readonly QueueName[]): Promise<readonly (Recounted | undefined)[]> {
+    const nodes = this.#roster.contacts().map(({ member }) => this.#roster.tagOf(member));
+    let counts: (Recounted | undefined)[] = [];
+    const counting = this.#moves.recount.count(nodes, queues).then((sums) => (counts = sums));
+    await within(this.#clock, counting, COUNT_WAIT_MS);
+    return counts;
   }
 
   /** The home's management API, for a write. */

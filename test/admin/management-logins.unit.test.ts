@@ -3,8 +3,9 @@ import { text } from "node:stream/consumers";
 import { Agent } from "undici";
 import { expect, onTestFinished, test } from "vitest";
 import { createManagementListener } from "../../src/admin/management/listener.ts";
-import type { Fleet } from "../../src/fleet/fleet.ts";
+import type { RunningProxy } from "../../src/proxy/proxy.ts";
 import { listen } from "../../src/support/listen.ts";
+import { UNKNOWN } from "../../src/translation/dialect.ts";
 
 const LOOPBACK = { host: "127.0.0.1", port: 0 };
 
@@ -23,8 +24,11 @@ async function startListener(remoteAddress: string) {
     agent: new Agent(),
     parse: JSON.parse,
   };
-  const fleet = { management: () => management, apis: () => [] } as unknown as Fleet;
-  const server = createManagementListener(fleet, () => ["guest"]);
+  const server = createManagementListener({
+    fleet: { management: () => management, apis: () => [], dialect: () => UNKNOWN },
+    config: () => ({ nodes: [{ management: [`${management.url}/mq`] }], loopbackUsers: ["guest"] }),
+    httpsFor: () => undefined,
+  } as unknown as RunningProxy);
   server.on("connection", (socket) =>
     Object.defineProperty(socket, "remoteAddress", { value: remoteAddress }),
   );
@@ -55,6 +59,7 @@ const LOGINS = (name: string): [string, object][] => [
 test("a loopback user gets no token or cookie from elsewhere, and cannot bring one", async () => {
   const { statusOf, reached } = await startListener("192.0.2.7");
   for (const login of LOGINS("guest")) expect(await statusOf(...login), JSON.stringify(login)).toBe(401);
+  expect(await statusOf("/mq/api/login", { body: "username=guest" })).toBe(401);
   for (const path of ["/api/x/../login", "/api/x/%2e%2E/login"])
     expect(await statusOf(path, { body: "username=guest" })).toBe(400);
   expect(await statusOf("/api/login", { body: `pad=${"x".repeat(70_000)}&username=guest` })).toBe(413);

@@ -99,7 +99,9 @@ export class Flows {
       [root, "/"]
         .map((base) => join(base, folder))
         .filter((path) => existsSync(path))
-        .flatMap((path) => readdirSync(path, { recursive: true }).map((file) => join(path, `${file}`)))
+        .flatMap((path) =>
+          readdirSync(path, { recursive: true, encoding: "utf8" }).map((file) => join(path, file)),
+        )
         .find((file) => name.test(file))!;
     const extension = `extension=${find("usr/lib/php", /\/amqp\.so$/)}`;
     const autoload = find("usr/share/php", /Bridge\/Amqp\/autoload\.php$/);

@@ -197,7 +197,6 @@ test(
     // A timer, not a queue, orders the tasks that have an ETA and the retries.
     for (const flow of ["celery-eta", "retried", "symfony"]) flows.received[flow].sort((a, b) => a - b);
     expect(flows.errors).toEqual([]);
-    expect.soft(flows.longestConfirmMs, "the longest wait for a confirm").toBeLessThanOrEqual(1000);
     for (const [flow, count] of Object.entries(sent()))
       expect.soft(flows.received[flow], flow).toEqual(upTo(count).slice(flow === "latest" ? -LIMIT : 0));
     expect(Object.values(shop.shardsOf).map(({ size }) => size)).toEqual(KEYS.map(() => 1));

@@ -98,7 +98,7 @@ export const SAME_SCENES: Record<string, Scene> = {
         await stage.channel.consume(
           stage.queue,
           (message) => {
-            seen.push(`${consumerTag} ${message!.content}`);
+            seen.push(`${consumerTag} ${message!.content.toString()}`);
             stage.channel.ack(message!);
           },
           { consumerTag },

@@ -15,7 +15,7 @@ import { dialectOf, translateItem } from "../../src/fleet/definitions/dialects.t
 import { plan, unrelated } from "../../src/fleet/definitions/plan.ts";
 import { moveNotes } from "../../src/check/move.ts";
 import { liftsFor } from "../../src/translation/delivery-limit.ts";
-import { settingsOf } from "../../src/translation/policies.ts";
+import { settingsOf, without } from "../../src/translation/policies.ts";
 import type { Broker } from "../../src/translation/dialect.ts";
 import { translateMethod } from "../../src/translation/methods.ts";
 import { type Queue, translateQueue } from "../../src/translation/queues.ts";
@@ -158,10 +158,10 @@ describe("a queue", () => {
           const old = node(OLD, { queues: [listed(declared, "classic")] });
           const { queue: made, type } = form(declared, node(broker), old);
           const moved = node(broker, { queues: [listed(made, type)] });
-          const essence = ({
+          const essence = ({ durable, arguments: given }: any) => [
             durable,
-            arguments: { "x-queue-type": named = "classic", "x-warren-declared": _, ...rest },
-          }: any) => [durable, named, rest];
+            { "x-queue-type": "classic", ...without(given, ["x-warren-declared"]) },
+          ];
           expect(imports(old, node(broker)).map(essence)).toEqual([essence(made)]);
           expect([...plan(old, moved, rules), ...plan(moved, old, rules)]).toEqual([]);
           expect(essence(form(declared, moved, moved).queue)).toEqual(essence(made));

@@ -7,9 +7,11 @@ import { beforeAll, describe, expect, test } from "vitest";
 import { stringify } from "yaml";
 import { checkConfig } from "../../src/check/check.ts";
 import { SAME } from "../../src/translation/queues.ts";
+import { ADMIN_LOGIN, callApi, fill } from "../admin/management.ts";
 import {
   nodeEntry,
   type Rabbit,
+  reservePort,
   runCli,
   startNode,
   startWarren,
@@ -45,9 +47,16 @@ const TYPES = {
 let old: Rabbit;
 let fresh: Rabbit;
 let warren: Warren;
+let managementListen: number;
 /** The clients that stay connected throughout. */
 const flows = new Flows();
 let live: ConfirmChannel;
+
+const api = (method: string, path: string, body?: unknown) => callApi(managementListen, method, path, body);
+
+async function readyOn(broker: Rabbit, vhost: string, queue: string) {
+  return (await visit((channel) => channel.checkQueue(queue), vhost, broker)).messageCount;
+}
 
 async function declareAll(channel: ConfirmChannel) {
   for (const [queue, options] of Object.entries(QUEUES)) await channel.assertQueue(queue, options);
@@ -122,8 +131,12 @@ async function expectConditionalDeletes(queue: string) {
 }
 
 beforeAll(async () => {
-  const plugins = ["rabbitmq_consistent_hash_exchange"];
-  [old, fresh] = await Promise.all([startNode("old", { version: "3.13.7", plugins }), startNewNode()]);
+  const plugins = ["rabbitmq_consistent_hash_exchange", "rabbitmq_shovel"];
+  [old, fresh] = await Promise.all([
+    startNode("old", { version: "3.13.7", plugins }),
+    startNewNode(["rabbitmq_shovel"]),
+  ]);
+  managementListen = await reservePort();
   await addMirroredVhost(old, "shop");
   await old.api("PUT", "/policies/shop/short", {
     pattern: "^(lazy|native)$",
@@ -138,7 +151,7 @@ beforeAll(async () => {
   await old.api("PUT", "/users/narrow", { password: "narrow", tags: "" });
   await old.api("PUT", "/permissions/shop/narrow", { configure: "^amq\\.gen", write: "", read: ".*" });
   await fresh.api("PUT", "/users/watch", { password: "its-own", tags: "protected,monitoring" });
-  warren = await startWarren({ nodes: [old] });
+  warren = await startWarren({ nodes: [old], managementListen });
   live = await flows.channel(`${warren.url}/shop`);
   await declareAll(live);
   await live.assertQueue("mine", {
@@ -242,7 +255,8 @@ describe("before the node has joined", () => {
   });
 
   test("what it refuses is its own drift, with its reason, and closes no client", async () => {
-    warren.reload({ nodes: [old, { ...nodeEntry(fresh), management: await hideDenials(fresh) }] });
+    const nodes = [old, { ...nodeEntry(fresh), management: await hideDenials(fresh) }];
+    warren.reload({ nodes, managementListen });
     await until(async () =>
       /invalid exchange type 'x-consistent-hash'/.test((await warren.nodes())[1].reason),
     );
@@ -285,6 +299,105 @@ describe("beside the old node", () => {
   test("if-empty and if-unused work on a translated queue", () => expectConditionalDeletes("brief"));
 });
 
+describe("in a vhost that moves", () => {
+  const LIMITED = { pattern: "^limited$", "apply-to": "quorum_queues", definition: { "delivery-limit": 3 } };
+  const both = (queue: string) => Promise.all([old, fresh].map((broker) => readyOn(broker, "moving", queue)));
+  const depthOf = async (queue: string) => (await api("GET", `/queues/moving/${queue}`)).json.messages;
+  const progress = async () => (await warren.nodes())[0].vhostDrains[0];
+  const publish = (queue: string) =>
+    api("POST", "/exchanges/moving/amq.default/publish", {
+      routing_key: queue,
+      properties: {},
+      payload: "x",
+      payload_encoding: "string",
+    });
+  let drain: ReturnType<typeof runCli>;
+
+  beforeAll(async () => {
+    const full = { configure: ".*", write: ".*", read: ".*" };
+    const queue = (name: string, given = {}) => ({ vhost: "moving", name, durable: true, arguments: given });
+    await api("POST", "/definitions", {
+      vhosts: [{ name: "moving" }],
+      permissions: [{ vhost: "moving", user: "warren", ...full }],
+      policies: [
+        {
+          vhost: "moving",
+          name: "brief",
+          pattern: "^kept$",
+          definition: { "ha-mode": "all", "message-ttl": 1 },
+        },
+      ],
+      queues: [
+        ...["jobs", "limited", "from", "to"].map((name) => queue(name)),
+        queue("kept", QUEUES.native.arguments),
+      ],
+    });
+    await until(async () => (await typesOn(fresh, "moving")).limited === "quorum");
+    await api("PUT", "/policies/moving/limited", LIMITED);
+    await Promise.all([fill(old, "moving", "jobs", 300), fill(old, "moving", "kept", 20)]);
+    await warren.untilState("new", "up");
+  });
+
+  test("the UI's Move messages moves them on every node", async () => {
+    await Promise.all([fill(old, "moving", "from", 3), fill(fresh, "moving", "from", 4)]);
+    const value = {
+      "src-uri": "amqp:///moving",
+      "src-queue": "from",
+      "src-delete-after": "queue-length",
+      "dest-uri": "amqp:///moving",
+      "dest-queue": "to",
+    };
+    expect((await api("PUT", "/parameters/shovel/moving/Move from from", { value })).status).toBe(201);
+    await expect.poll(() => both("to")).toEqual([3, 4]);
+    await api("DELETE", "/queues/moving/to/contents");
+  });
+
+  test("an autoscaler reads the same sum while a queue is carried, and after", async () => {
+    await until(async () => (await depthOf("jobs")) === 300, { intervalMs: 500 });
+    const args = ["drain", "old", "--vhost", "moving", "--to", "new", "--move", "--admin", warren.adminUrl];
+    drain = runCli(args, { timeoutMs: 240_000 });
+    const seen = new Set<number>();
+    const statisticOn = async (broker: Rabbit) =>
+      (await broker.api<any>("GET", "/queues/moving/jobs")).messages;
+    await until(
+      async () => {
+        seen.add(await depthOf("jobs"));
+        return (await statisticOn(old)) === 0 && (await statisticOn(fresh)) === 300;
+      },
+      { intervalMs: 200 },
+    );
+    expect([...seen]).toEqual([300]);
+  });
+
+  test("a quorum queue is carried whole, though a policy with a TTL and mirroring matches it", () =>
+    expect.poll(() => both("kept")).toEqual([0, 20]));
+
+  test("a group stays while the new node's policies would treat its queue otherwise, and check says so too", async () => {
+    const why = /"limited".*delivery-limit 3, not none/;
+    await expect
+      .poll(async () => JSON.stringify((await progress()).queues).replaceAll("\\", ""))
+      .toMatch(why);
+    const problems = (await dryRun()).filter(({ level }) => level === "problem");
+    expect(problems.flatMap(({ details }) => details)).toEqual([expect.stringMatching(why)]);
+    expect(await progress()).toMatchObject({ handedOver: false });
+  });
+
+  test("a publish through the API goes to the node of its group", async () => {
+    for (const queue of ["limited", "to"]) expect((await publish(queue)).json).toEqual({ routed: true });
+    expect([await both("limited"), await both("to")]).toEqual([
+      [1, 0],
+      [0, 1],
+    ]);
+  });
+
+  test("the group follows once the policy is mended", async () => {
+    await api("DELETE", "/policies/moving/limited");
+    expect(await drain).toMatchObject({ code: 0 });
+    expect(await both("limited")).toEqual([0, 1]);
+    await api("DELETE", "/vhosts/moving");
+  });
+});
+
 describe("as the home", () => {
   beforeAll(async () =>
     expect(await runCli(["promote", "new", "--admin", warren.adminUrl])).toMatchObject({ code: 0 }),
@@ -307,7 +420,7 @@ describe("as the home", () => {
 describe("once the old node is gone, behind a new proxy", () => {
   beforeAll(async () => {
     await Promise.all([warren.kill(), old.close()]);
-    warren = await startWarren({ nodes: [fresh] });
+    warren = await startWarren({ nodes: [fresh], managementListen });
   });
 
   test("old declares are still equivalent, and one that now names quorum is too", async () => {
@@ -317,6 +430,63 @@ describe("once the old node is gone, behind a new proxy", () => {
     await expect(visit((channel) => channel.assertQueue("plain", { maxLength: 1 }))).rejects.toThrow(
       /406.*x-max-length/,
     );
+  });
+
+  test("managementListen shows each queue as it was declared, and takes it again so", async () => {
+    const declared = {
+      plain: { durable: true, arguments: {} },
+      lazy: { durable: true, ...QUEUES.lazy },
+      passing: { durable: false, arguments: {} },
+      ranked: { durable: true, arguments: { "x-max-priority": 5 } },
+    };
+    const listed = (await api("GET", "/queues/shop?columns=name,durable,arguments")).json;
+    for (const [name, queue] of Object.entries(declared)) {
+      const { durable, arguments: given } = (await api("GET", `/queues/shop/${name}`)).json;
+      expect({ durable, arguments: given }).toEqual(queue);
+      expect(listed).toContainEqual({ name, ...queue });
+      expect((await api("PUT", `/queues/shop/${name}`, queue)).status).toBe(204);
+    }
+    expect((await api("PUT", "/queues/shop/plain", declared.ranked)).status).toBe(400);
+  });
+
+  test("managementListen gives a new queue the form that a client's declare would", async () => {
+    const expiring = { durable: true, arguments: { "x-expires": 600_000 } };
+    const definitions = (name: string) => ({ queues: [{ vhost: "shop", name, ...expiring }] });
+    await api("PUT", "/queues/shop/put", expiring);
+    await api("POST", "/definitions", definitions("posted"));
+    const body = new FormData();
+    body.set("file", new Blob([JSON.stringify(definitions("uploaded"))]), "definitions.json");
+    const headers = { authorization: `Basic ${btoa(ADMIN_LOGIN)}` };
+    await fetch(`http://127.0.0.1:${managementListen}/api/definitions`, { method: "POST", headers, body });
+    expect(await typesOn(fresh, "shop")).toMatchObject({
+      put: "classic",
+      posted: "classic",
+      uploaded: "classic",
+    });
+    expect(
+      (await callApi(managementListen, "PUT", "/queues/shop/put", expiring, "warren:wrong")).status,
+    ).toBe(401);
+  });
+
+  test("managementListen leaves Warren's objects out, and its export imports straight into a broker", async () => {
+    const own = /warren\.(peer|shared)|x-warren|"name":"warren","value"/;
+    for (const list of ["queues", "queues?page=1", "exchanges", "bindings", "global-parameters"]) {
+      expect(JSON.stringify(await fresh.api("GET", `/${list}`))).toMatch(own);
+      expect((await api("GET", `/${list}`)).text).not.toMatch(own);
+    }
+    expect((await api("GET", "/definitions")).text).not.toMatch(own);
+    await addVhost(fresh, "copy");
+    const { queues } = (await api("GET", "/definitions/shop")).json;
+    await fresh.api("POST", "/definitions/copy", { queues: queues.filter(({ durable }: any) => durable) });
+    const types = { plain: "quorum", lazy: "classic", ranked: "classic", delay: "classic", native: "quorum" };
+    expect(await typesOn(fresh, "copy")).toMatchObject(types);
+  });
+
+  test("a proxy that cannot reach the API serves a plain declare of a translated queue", async () => {
+    const management = `http://127.0.0.1:${await reservePort()}`;
+    const blind = await startWarren({ nodes: [{ ...nodeEntry(fresh), management }] });
+    await visit((channel) => channel.assertQueue("plain"), "shop", blind);
+    await blind.stop();
   });
 
   test("a translated queue has no delivery limit, and takes a plain declare that bypasses Warren", async () => {
@@ -451,4 +621,22 @@ describe("in a vhost that defaults to quorum", () => {
       direct("lazy", QUEUES.lazy, "shop"),
     ]);
   });
+});
+
+test("managementListen serves a broker that has a path prefix, under it and without", async () => {
+  await fresh.ctl(
+    "eval",
+    'application:set_env(rabbitmq_management, path_prefix, "/mq"), rabbit_mgmt_app:reset_dispatcher([]).',
+  );
+  const port = await reservePort();
+  await startWarren({
+    nodes: [{ ...nodeEntry(fresh), management: `${fresh.managementUrl}/mq` }],
+    managementListen: port,
+  });
+  const get = (path: string) =>
+    fetch(`http://127.0.0.1:${port}${path}`, { headers: { authorization: `Basic ${btoa(ADMIN_LOGIN)}` } });
+  for (const prefix of ["/mq", ""]) {
+    expect(await (await get(prefix)).text()).toContain("RabbitMQ Management");
+    expect(await (await get(`${prefix}/api/queues/shop/lazy`)).json()).toMatchObject(QUEUES.lazy);
+  }
 });

@@ -1,5 +1,5 @@
 /**
- * Getting messages and closing connections, on every node. Each node is asked in the caller's name, the home first.
+ * Getting and moving messages, and closing connections, on every node. Each node is asked in the caller's name, the home first.
  * One that has not caught up is left out: it may let in a user who was deleted.
  */
 
@@ -7,6 +7,7 @@ import { withoutStamp } from "../../core/stamps/stamp.ts";
 import type { NodeApi } from "../../fleet/fleet.ts";
 import { type Management, path } from "../../fleet/rabbit/management.ts";
 import { type Answer, type Call, type Caller, refusal, withBody } from "./caller.ts";
+import { parseObject } from "./rows.ts";
 import type { Target } from "./target.ts";
 
 const ANSWER_TIMEOUT_MS = 30_000;
@@ -93,6 +94,19 @@ export async function closeConnections(
   );
 }
 
+/** The UI's "Move messages" is a shovel within one broker, which ends when it has moved what its queue held. */
+export async function moveMessages({ caller, call, others }: Action): Promise<void> {
+  const failed: string[] = [];
+  for (const { node, management, current } of others) {
+    const answer =
+      management && current
+        ? await caller.ask(management, { ...call, timeoutMs: ANSWER_TIMEOUT_MS }).catch(() => undefined)
+        : undefined;
+    if (!answer || answer.status >= 300) failed.push(node);
+  }
+  if (failed.length > 0) throw new Error(`the messages on node ${failed.join(", ")} were not moved`);
+}
+
 /** From a list, since RabbitMQ 3 gives one queue's count only as a statistic, seconds old. */
 async function readyOn(management: Management, vhost: string, queue: string): Promise<number> {
   const page = await management.get<{ items: { name: string; messages_ready?: number }[] }>(
@@ -100,12 +114,4 @@ async function readyOn(management: Management, vhost: string, queue: string): Pr
     { timeoutMs: COUNT_TIMEOUT_MS },
   );
   return page?.items.find(({ name }) => name === queue)?.messages_ready ?? 0;
-}
-
-function parseObject(body: Buffer): Record<string, unknown> | undefined {
-  try {
-    return Object(JSON.parse(body.toString())) as Record<string, unknown>;
-  } catch {
-    return undefined;
-  }
 }

@@ -81,7 +81,7 @@ function send(
     origin,
     method: call.method as Dispatcher.HttpMethod,
     path: pathname.replace(/\/$/, "") + call.url,
-    headers,
+    headers: Buffer.isBuffer(call.body) ? without(headers, /^content-length$/) : headers,
     body: call.body ?? null,
     headersTimeout: call.timeoutMs ?? ANSWER_TIMEOUT_MS,
     bodyTimeout: IDLE_TIMEOUT_MS,

@@ -1,10 +1,11 @@
 /** Queues are shown and taken as they were declared, and Warren's own objects are not shown. */
 
+import type { IncomingHttpHeaders } from "node:http";
 import { queueIn, type Row as Listed } from "../../fleet/definitions/definitions.ts";
 import { isOwnExchange, isOwnParameter, isOwnQueue } from "../../fleet/own.ts";
 import { type Management, unquoteLongIntegers } from "../../fleet/rabbit/management.ts";
 import { type Dialect, withHeld } from "../../translation/dialect.ts";
-import { asDeclared, heldAs, translateQueue } from "../../translation/queues.ts";
+import { asDeclared, heldAs, restoreQueue, translateQueue } from "../../translation/queues.ts";
 import { type Answer, type Caller, withBody } from "./caller.ts";
 import { isRow, keepColumns, type Row } from "./rows.ts";
 import { isAt, pathOf, type Target } from "./target.ts";
@@ -55,7 +56,7 @@ export async function show(
     const lists = Object.keys(IS_OWN).filter((each) => Array.isArray(body[each]));
     shown = trim({
       ...body,
-      ...Object.fromEntries(lists.map((each) => [each, rowsShown(each, body[each] as Row[])])),
+      ...Object.fromEntries(lists.map((each) => [each, rowsShown(each, body[each] as Row[], queueExported)])),
     });
   } else if (Array.isArray(body["items"])) {
     const items = rowsShown(kind, body["items"] as Row[]);
@@ -70,44 +71,65 @@ export async function show(
   return withBody(answer, shown, []);
 }
 
-function rowsShown(kind: string, rows: readonly Row[]): Row[] {
+function rowsShown(kind: string, rows: readonly Row[], asShown = queueShown): Row[] {
   const kept = rows.filter((row) => !IS_OWN[kind]!(row));
-  return kind === "queues" ? kept.map(queueShown) : kept;
+  return kind === "queues" ? kept.map(asShown) : kept;
 }
 
 function queueShown(row: Row): Row {
   return isRow(row["arguments"]) ? asDeclared(row as Listed & { durable: boolean }) : row;
 }
 
+/** An export names the type of a queue that a quorum default would refuse or change, so that any broker takes it. */
+function queueExported(row: Row): Row {
+  if (!isRow(row["arguments"])) return row;
+  const listed = queueIn(row as Listed);
+  const { type, isTranslated, leftOut } = heldAs(listed, String(listed.arguments["x-queue-type"]));
+  if (!isTranslated || (type === "quorum" && leftOut.length === 0)) return queueShown(row);
+  const { durable, arguments: named } = restoreQueue(listed, type);
+  return { ...row, durable, arguments: named };
+}
+
 /** Whether it may declare a queue that the home needs in another form. */
 export function isDeclare(method: string, target: Target, { broker, vhosts }: Dialect): boolean {
-  if (
-    !(method === "PUT" && isAt(target, "/api/queues/*/*")) &&
-    !(method === "POST" && isAt(target, ...EXPORTS))
-  )
-    return false;
-  const isPlain = ({
-    defaultType,
-    hasConverted = false,
-  }: {
-    defaultType: string;
-    hasConverted?: boolean;
-  }): boolean => defaultType === "classic" && !hasConverted;
-  return broker.denied.length > 0 || ![broker, ...vhosts.values()].every(isPlain);
+  const declares =
+    method === "PUT" ? isAt(target, "/api/queues/*/*") : method === "POST" && isAt(target, ...EXPORTS);
+  return (
+    declares &&
+    (broker.denied.length > 0 ||
+      broker.defaultType !== "classic" ||
+      [...vhosts.values()].some(({ defaultType, hasConverted }) => defaultType !== "classic" || hasConverted))
+  );
+}
+
+interface Write {
+  readonly body: Buffer;
+  readonly headers: IncomingHttpHeaders;
+  readonly target: Target;
+  readonly caller: Caller;
+  readonly home: Management;
 }
 
 /** The body as the home must get it. Refusing a malformed one is left to the home. */
-export async function take(
-  body: Buffer,
-  { segments }: Target,
-  dialect: Dialect,
-  caller: Caller,
-  home: Management,
-): Promise<Buffer> {
+export async function take(write: Write, dialect: Dialect): Promise<Buffer> {
+  const { body, headers } = write;
+  // The UI uploads definitions as a file in a form.
+  const file = await new Response(body, { headers: { "content-type": headers["content-type"] ?? "" } })
+    .formData()
+    .then((form) => form.get("file"))
+    .catch(() => null);
+  const json = file instanceof Blob ? Buffer.from(await file.arrayBuffer()) : body;
+  const start = body.indexOf(json);
+  const taken = await takeJson({ ...write, body: json }, dialect);
+  return Buffer.concat([body.subarray(0, start), taken, body.subarray(start + json.length)]);
+}
+
+async function takeJson({ body, target, caller, home }: Write, dialect: Dialect): Promise<Buffer> {
+  const { segments } = target;
   const [, kind, vhost, name] = segments;
   let given: unknown;
   try {
-    given = home.parse(body.toString());
+    given = home.parse(body.toString().replace(/^\uFEFF/, ""));
   } catch {
     return body;
   }

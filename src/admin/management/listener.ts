@@ -2,38 +2,37 @@
 
 import type { IncomingMessage, Server, ServerResponse } from "node:http";
 import { pipeline } from "node:stream/promises";
+import { movesMessages } from "../../fleet/definitions/definitions.ts";
 import type { Fleet } from "../../fleet/fleet.ts";
+import type { Management } from "../../fleet/rabbit/management.ts";
+import type { RunningProxy } from "../../proxy/proxy.ts";
 import { messageOf } from "../../support/errors.ts";
 import { isLoopback } from "../../support/loopback.ts";
-import { createHttpServer, type ServerCertificate } from "../http-server.ts";
-import { closeConnections, getMessages } from "./actions.ts";
+import { createHttpServer } from "../http-server.ts";
+import { closeConnections, getMessages, moveMessages } from "./actions.ts";
 import { type Answer, type Call, Caller, endToEnd, IDLE_TIMEOUT_MS, refusal } from "./caller.ts";
+import { isDeclare, isShown, show, take } from "./declared.ts";
 import { isLoginForm, namesIn, tokenOwner } from "./logins.ts";
+import { destinationOf } from "./publish.ts";
 import { isSummed, SummedRead } from "./reads.ts";
-import { isAt, type Target, targetOf } from "./target.ts";
+import { parseObject } from "./rows.ts";
+import { isAt, pathOf, type Target, targetOf, withoutPrefix } from "./target.ts";
 
 const MAX_CONNECTIONS = 1000;
-const MAX_SUMMED_READS = 256;
+const MAX_READS = 256;
 /** For the bodies that are read here: a login, a shovel, and the options of a get. */
 const MAX_FORM_BYTES = 64 * 1024;
+/** For those that are read once the caller is known: a message, and definitions. RabbitMQ's own limit is 20 MiB. */
+const MAX_BODY_BYTES = 64 * 1024 * 1024;
 
 const READS = new Set(["GET", "HEAD", "OPTIONS"]);
 /** Refusals that come before RabbitMQ changes anything. An import that fails with 400 may be half done. */
 const UNCHANGED = new Set([401, 403, 404, 405]);
 
-/** Hears of a write that the home has made, by its path below /api. The caller's answer waits for it. */
-type OnWrite = (method: string, segments: readonly string[], form: Buffer | undefined) => Promise<void>;
-
-export function createManagementListener(
-  fleet: Fleet,
-  loopbackUsers: () => readonly string[],
-  certificate?: ServerCertificate,
-  onWrite?: OnWrite,
-): Server {
+export function createManagementListener(proxy: RunningProxy): Server {
   const limited = limitReads();
   const server = createHttpServer((request, response) => {
-    const barred = isLoopback(request.socket.remoteAddress ?? "") ? [] : loopbackUsers();
-    void serve(fleet, barred, limited, onWrite, request, response)
+    void serve(proxy, limited, request, response)
       .catch((error: unknown) => refusal(503, "service_unavailable", `Warren: ${messageOf(error)}`))
       .then((answer) => {
         if (!answer) return;
@@ -42,63 +41,81 @@ export function createManagementListener(
         const length = answer.text && { "content-length": Buffer.byteLength(answer.text) };
         response.writeHead(answer.status, { ...answer.headers, ...length }).end(answer.text);
       });
-  }, certificate);
+  }, proxy.httpsFor("managementListen"));
   server.maxConnections = MAX_CONNECTIONS;
   return server;
 }
 
 /** Resolves to the answer, unless that has been passed on as it came. */
 async function serve(
-  fleet: Fleet,
-  barred: readonly string[],
+  proxy: RunningProxy,
   limited: ReturnType<typeof limitReads>,
-  onWrite: OnWrite | undefined,
   request: IncomingMessage,
   response: ServerResponse,
 ): Promise<Answer | void> {
-  const { method = "", url = "", headers } = request;
+  const { fleet } = proxy;
+  const { nodes, loopbackUsers } = proxy.config();
+  const { method = "", headers } = request;
+  const url = withoutPrefix(
+    request.url ?? "",
+    nodes.flatMap(({ management }) => management),
+  );
   const target = targetOf(url);
   if (!target) return refusal(400, "bad_request", 'the target must be a path, with no "." or ".." in it');
   const isLogin = isLoginForm(method, target);
   const isGet = method === "POST" && isAt(target, "/api/queues/*/*/get");
   const isShovel = method === "PUT" && isAt(target, "/api/parameters/shovel/*/*");
-  const form = isLogin || isGet || isShovel ? await readForm(request) : undefined;
-  if (form === "too large")
-    return refusal(413, "payload_too_large", `the body is over ${MAX_FORM_BYTES} bytes`);
+  const form = isLogin || isGet || isShovel ? await readBody(request, MAX_FORM_BYTES) : undefined;
+  if (form && !Buffer.isBuffer(form)) return form;
 
   const caller = new Caller(request);
-  if (barred.length > 0) {
+  if (loopbackUsers.length > 0 && !isLoopback(request.socket.remoteAddress ?? "")) {
     const names = [
       ...namesIn(headers, target, form),
       await tokenOwner(headers, caller, () => fleet.management()),
     ];
-    if (barred.some((name) => names.includes(name)))
+    if (loopbackUsers.some((name) => names.includes(name)))
       return refusal(401, "not_authorised", "User can only log in via localhost");
   }
 
   const hasBody = Number(headers["content-length"]) > 0 || "transfer-encoding" in headers;
-  const call = { method, url, body: form ?? (hasBody ? request : undefined) };
-  const others = fleet.apis().filter(({ home }) => !home);
-  if (isGet) return getMessages({ caller, call, home: fleet.management(), others }, target, form!);
-  if (others.length > 0) {
-    const home = fleet.management();
-    if (method === "GET" && isSummed(target))
-      return limited(() => new SummedRead(target, caller, home, others).answer());
-    if (isClose(method, target))
-      return closeConnections({ caller, call: { method, url }, home, others }, target.segments.length === 4);
+  let call: Call = { method, url, body: form ?? (hasBody ? request : undefined) };
+  const home = fleet.management();
+  const others = fleet.apis().filter((api) => !api.home);
+  const isFleet = others.length > 0;
+  if (isGet) return getMessages({ caller, call, home, others }, target, form!);
+  if (method === "GET" && (isShown(target) || (isFleet && isSummed(target)))) {
+    const read = (asked: Target): Promise<Answer> =>
+      isFleet && isSummed(asked)
+        ? new SummedRead(asked, caller, fleet, others).answer()
+        : caller.ask(home, { method, url: pathOf(asked.segments, asked.query) });
+    return limited(() => (isShown(target) ? show(target, home, read) : read(target)));
   }
+  if (isFleet && isClose(method, target))
+    return closeConnections({ caller, call: { method, url }, home, others }, target.segments.length === 4);
   if (READS.has(method) || isLogin) return forward(fleet, caller, call, undefined, response);
-  return forward(fleet, caller, call, target, response, () =>
-    onWrite?.(method, target.segments.slice(1), form),
-  );
+
+  const declares = isDeclare(method, target, fleet.dialect());
+  const refused = (isFleet || declares) && (await refusalOf(caller, home, call, target));
+  if (refused) return refused;
+  if (declares || (isFleet && method === "POST" && isAt(target, "/api/exchanges/*/*/publish"))) {
+    const body = await readBody(request, MAX_BODY_BYTES);
+    if (!Buffer.isBuffer(body)) return body;
+    if (!declares) return caller.ask(await destinationOf(proxy, target, body), { ...call, body });
+    call = { ...call, body: await take({ body, headers, target, caller, home }, fleet.dialect()) };
+  }
+  return forward(fleet, caller, call, target, response, async () => {
+    await proxy.duplicates.written(method, target.segments.slice(1), form);
+    if (isShovel && movesMessages(parseObject(form!)?.["value"]))
+      await moveMessages({ caller, call, home, others });
+  });
 }
 
 /** Each holds every node's answer in memory. */
 function limitReads(): (read: () => Promise<Answer>) => Promise<Answer> {
   let running = 0;
   return async (read) => {
-    if (running >= MAX_SUMMED_READS)
-      throw new Error(`${MAX_SUMMED_READS} reads of counts are already under way`);
+    if (running >= MAX_READS) throw new Error(`${MAX_READS} reads of lists and counts are already under way`);
     running++;
     return read().finally(() => running--);
   };
@@ -114,10 +131,8 @@ async function forward(
   call: Call,
   written: Target | undefined,
   response: ServerResponse,
-  onAccepted?: () => Promise<void> | undefined,
+  onAccepted?: () => Promise<void>,
 ): Promise<Answer | void> {
-  const refused = written && fleet.apis().length > 1 && (await refusalOf(caller, fleet, call, written));
-  if (refused) return refused;
   const edit =
     written &&
     (await fleet.edit({
@@ -143,22 +158,24 @@ async function forward(
 /** Warren reads as an administrator for a write, and may tell of other nodes, so the home must first know the caller. */
 async function refusalOf(
   caller: Caller,
-  fleet: Fleet,
+  home: Management,
   { method }: Call,
-  { segments }: Target,
+  { segments, query }: Target,
 ): Promise<Answer | undefined> {
   const isRemoval = method === "DELETE" && (segments[1] === "queues" || segments[1] === "vhosts");
   const asked = isRemoval ? segments.slice(0, 4) : ["api", "whoami"];
-  const url = `/${asked.map(encodeURIComponent).join("/")}?disable_stats=true`;
-  const answer = await caller.ask(fleet.management(), { method: "GET", url });
+  const login = [...query].filter(([name]) => name === "auth");
+  const url = pathOf(asked, new URLSearchParams([["disable_stats", "true"], ...login]));
+  const answer = await caller.ask(home, { method: "GET", url });
   return answer.status === 401 || answer.status === 403 ? answer : undefined;
 }
 
-async function readForm(request: IncomingMessage): Promise<Buffer | "too large"> {
+async function readBody(request: IncomingMessage, mostBytes: number): Promise<Buffer | Answer> {
   const chunks: Buffer[] = [];
   let sizeBytes = 0;
   for await (const chunk of request.iterator({ destroyOnReturn: false }) as AsyncIterable<Buffer>) {
-    if ((sizeBytes += chunk.length) > MAX_FORM_BYTES) return "too large";
+    if ((sizeBytes += chunk.length) > mostBytes)
+      return refusal(413, "payload_too_large", `the body is over ${mostBytes} bytes`);
     chunks.push(chunk);
   }
   return Buffer.concat(chunks);

@@ -3,7 +3,7 @@
  * the caller sees. The others are asked under the proxy's own login, and only add counts to those rows.
  */
 
-import type { NodeApi } from "../../fleet/fleet.ts";
+import type { Fleet, NodeApi } from "../../fleet/fleet.ts";
 import type { Management } from "../../fleet/rabbit/management.ts";
 import { type Answer, type Caller, withBody } from "./caller.ts";
 import { tally, type Tally } from "./other-nodes.ts";
@@ -50,14 +50,16 @@ export function isSummed(target: Target): boolean {
 export class SummedRead {
   readonly #target: Target;
   readonly #caller: Caller;
+  readonly #fleet: Fleet;
   readonly #home: Management;
   readonly #others: readonly NodeApi[];
   readonly #beganMs = performance.now();
 
-  constructor(target: Target, caller: Caller, home: Management, others: readonly NodeApi[]) {
+  constructor(target: Target, caller: Caller, fleet: Fleet, others: readonly NodeApi[]) {
     this.#target = target;
     this.#caller = caller;
-    this.#home = home;
+    this.#fleet = fleet;
+    this.#home = fleet.management();
     this.#others = others;
   }
 
@@ -69,7 +71,7 @@ export class SummedRead {
     if (isAt(this.#target, ...ITEMS)) return this.#item(answer, body as Row);
     if (!Array.isArray(body)) return this.#page(answer, body as Page);
     const counts = await this.#tally((management) => this.#rowsOf(management));
-    return withBody(answer, this.#trim(this.#sort(this.#add(body as Row[], counts))), counts.missing);
+    return withBody(answer, this.#trim(this.#sort(await this.#add(body as Row[], counts))), counts.missing);
   }
 
   async #item(answer: Answer, row: Row): Promise<Answer> {
@@ -77,7 +79,7 @@ export class SummedRead {
       const other = await management.get<Row>(this.#pathElsewhere(STATISTICS));
       return other ? [other] : [];
     });
-    return withBody(answer, this.#trim(this.#add([row], counts)[0]), counts.missing);
+    return withBody(answer, this.#trim((await this.#add([row], counts))[0]), counts.missing);
   }
 
   async #page(answer: Answer, page: Page): Promise<Answer> {
@@ -92,7 +94,7 @@ export class SummedRead {
       return same && rows.every((row) => keys.has(keyOf(row))) ? same.items : this.#rowsOf(management);
     });
     const start = needsAll ? (page.page - 1) * page.page_size : 0;
-    const items = this.#sort(this.#add(rows, counts)).slice(start, start + page.page_size);
+    const items = this.#sort(await this.#add(rows, counts)).slice(start, start + page.page_size);
     return withBody(answer, { ...page, item_count: items.length, items: this.#trim(items) }, counts.missing);
   }
 
@@ -103,7 +105,7 @@ export class SummedRead {
     const counts = await this.#tally((management) => this.#rowsOf(management, ["vhosts"]));
     const total = { ...(overview["queue_totals"] as Row), message_stats: overview["message_stats"] } as Row;
     let unavailable = 0;
-    for (const vhost of this.#add(this.#home.parse<Row[]>(listed.text), counts)) {
+    for (const vhost of await this.#add(this.#home.parse<Row[]>(listed.text), counts)) {
       addCounts(total, vhost);
       unavailable += vhost["messages_unavailable"] as number;
     }
@@ -162,14 +164,27 @@ export class SummedRead {
     return tally(this.#others, PATIENCE_MS + PATIENCE_FACTOR * (performance.now() - this.#beganMs), read);
   }
 
-  #add(rows: Row[], { counted, unavailable }: Tally): Row[] {
+  async #add(rows: Row[], { counted, unavailable }: Tally): Promise<Row[]> {
     const holdsMessages = this.#target.segments[1] !== "exchanges";
     for (const row of rows) {
       const key = keyOf(row);
       for (const node of counted) addCounts(row, node.get(key) ?? {});
       if (holdsMessages) row["messages_unavailable"] = unavailable.get(key) ?? 0;
     }
+    if (this.#target.segments[1] === "queues") await this.#recount(rows.filter((row) => "messages" in row));
     return rows;
+  }
+
+  async #recount(rows: Row[]): Promise<void> {
+    const queues = rows.map(({ vhost, name }) => ({ vhost: String(vhost), name: String(name) }));
+    for (const [at, count] of (await this.#fleet.recount(queues)).entries()) {
+      const row = rows[at]!;
+      if (!count || (count.isBeingCarried && count.ready < Number(row["messages"]))) continue;
+      const unacked = count.consumers > 0 ? Number(row["messages_unacknowledged"] ?? 0) : 0;
+      row["messages"] = count.ready + unacked;
+      row["messages_ready"] = count.ready;
+      row["messages_unacknowledged"] = unacked;
+    }
   }
 
   /** The sort key, if the home's order is not the fleet's. */

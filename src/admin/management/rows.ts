@@ -86,3 +86,11 @@ export function keepColumns(value: unknown, columns: readonly (readonly string[]
 export function isRow(value: unknown): value is Row {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
+
+export function parseObject(body: Buffer): Row | undefined {
+  try {
+    return Object(JSON.parse(body.toString())) as Row;
+  } catch {
+    return undefined;
+  }
+}

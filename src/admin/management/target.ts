@@ -10,10 +10,18 @@ export interface Target {
 
 /** Undefined for what is no plain path. RabbitMQ would resolve `..`, and reach another route than was judged here. */
 export function targetOf(url: string): Target | undefined {
-  const [, path, query] = /^\/([^?#]*?)\/?(?:\?([^#]*))?$/.exec(url) ?? [];
+  const [, path, query] = /^(?:\/|(?=\?|$))([^?#]*?)\/?(?:\?([^#]*))?$/.exec(url) ?? [];
   const segments = path?.split("/").map((segment) => unescape(segment));
   if (!segments || segments.some((segment) => segment === "." || segment === "..")) return undefined;
   return { segments, query: new URLSearchParams(query) };
+}
+
+/** A broker may serve under `management.path_prefix`, which its URL then ends with. Callers may use it or not. */
+export function withoutPrefix(url: string, managementUrls: readonly string[]): string {
+  const prefix = managementUrls
+    .map((each) => new URL(each).pathname)
+    .find((each) => each !== "/" && url.startsWith(each) && /^($|[/?])/.test(url.slice(each.length)));
+  return prefix ? url.slice(prefix.length) : url;
 }
 
 /** Whether the path has this shape, in which `*` is any one segment. */

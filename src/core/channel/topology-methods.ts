@@ -8,10 +8,8 @@ import type { Call, Task } from "../upstream/call.ts";
 import type { Channel } from "./channel.ts";
 import type { AcceptedChange } from "../host.ts";
 import type { Node } from "../upstream/node.ts";
+import { GENERATED_PREFIX } from "../publish/catalog.ts";
 import { REPLY_QUEUE, untagReplyAddress } from "../publish/reply-address.ts";
-
-/** RabbitMQ reserves `amq.gen-`, and each node would pick another name. */
-const GENERATED_PREFIX = "warren.gen-";
 
 type Life = AcceptedChange["life"];
 

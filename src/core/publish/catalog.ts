@@ -10,6 +10,7 @@ import type { Node, Nodes } from "../upstream/node.ts";
 import { indexInSlices, type QueueFacts, type Vhost, vhostIn } from "./routing.ts";
 import { Uses } from "./uses.ts";
 
+/** RabbitMQ reserves `amq.gen-`, and each node would pick another name. */
 export const GENERATED_PREFIX = "warren.gen-";
 
 /** Reads AMQP arguments as the management API would give them. */

@@ -8,7 +8,9 @@ import { heldOrNew } from "../../translation/queues.ts";
 import type { Node } from "../upstream/node.ts";
 
 /** Past this, the use that was seen longest ago is forgotten. */
-const MAX_USES = 50_000;
+const MAX_BYTES = 32 * 1024 * 1024;
+/** What one costs besides its names and arguments. */
+const USE_BYTES = 400;
 
 interface Who {
   readonly user?: string;
@@ -28,12 +30,19 @@ export interface Dependent extends Who, Need {
   readonly queue?: string | undefined;
 }
 
+export interface Dependents {
+  /** Some may be missing. */
+  readonly isPartial: boolean;
+  readonly rows: readonly Dependent[];
+}
+
 type Use = Method<"queue.declare" | "queue.delete" | "basic.consume" | "basic.qos">;
 
 export class Uses {
   /** Some have been forgotten. */
   isPartial = false;
-  private readonly uses = new Map<string, { who: string; vhost: string; method: Use }>();
+  private readonly uses = new Map<string, { who: string; vhost: string; method: Use; sizeBytes: number }>();
+  private sizeBytes = 0;
   private readonly names = new WeakMap<NamedClient, string>();
   /** One client makes many queues that go with it, and their names say nothing. */
   private readonly isPassing: (vhost: string, queue: string) => boolean;
@@ -57,11 +66,19 @@ export class Uses {
     const key = `${who}${method.name} ${what}`;
     // The arguments lie in a buffer that holds much else.
     const kept = "arguments" in method ? { ...method, arguments: Buffer.from(method.arguments) } : method;
+    const sizeBytes = USE_BYTES + key.length + ("arguments" in method ? method.arguments.length : 0);
+    this.forget(key);
+    this.uses.set(key, { who, vhost: client.vhost, method: kept as Use, sizeBytes });
+    this.sizeBytes += sizeBytes;
+    while (this.sizeBytes > MAX_BYTES) {
+      this.forget(this.uses.keys().next().value!);
+      this.isPartial = true;
+    }
+  }
+
+  private forget(key: string): void {
+    this.sizeBytes -= this.uses.get(key)?.sizeBytes ?? 0;
     this.uses.delete(key);
-    this.uses.set(key, { who, vhost: client.vhost, method: kept as Use });
-    if (this.uses.size <= MAX_USES) return;
-    this.uses.delete(this.uses.keys().next().value!);
-    this.isPartial = true;
   }
 
   private keyOf(vhost: string, method: Method): string | undefined {

@@ -139,8 +139,10 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     path: (row) => path`/parameters/${row.component}/${row.vhost}/${row.name}`,
     label: (row) => inVhost(`${row.component} parameter ${quote(row.name)}`, row),
     // RabbitMQ 3 keeps a note of its own here while it deletes an exchange.
-    skip: ({ component, name }) =>
-      component === "exchange-delete-in-progress" || (component === "operator_policy" && isProviders(name)),
+    skip: ({ component, name, value }) =>
+      component === "exchange-delete-in-progress" ||
+      (component === "operator_policy" && isProviders(name)) ||
+      (component === "shovel" && movesMessages(value)),
   },
   policies: {
     list: "/policies",
@@ -213,6 +215,12 @@ export function queueIn(row: Row): Queue {
   const { vhost, name, durable, exclusive, auto_delete: autoDelete } = row;
   const flags = { durable: durable === true, exclusive: exclusive === true, autoDelete: autoDelete === true };
   return { vhost, name, ...flags, arguments: row.arguments };
+}
+
+/** Whether a shovel only moves what a queue of its own broker holds. Each node's ends by itself. */
+export function movesMessages(shovel: unknown): boolean {
+  const { "src-uri": source, "src-delete-after": end, "delete-after": formerEnd } = Object(shovel) as Row;
+  return (end ?? formerEnd) === "queue-length" && /^amqp:\/\/(\/|$)/.test(String(source));
 }
 
 /** Undefined if the vhost names none. */

@@ -126,7 +126,13 @@ export class Drainer {
       const isIn = (name: string): boolean => (vhost ?? name) === name;
       const holding = counted.filter((queue) => isIn(queue.vhost) && mayHoldMessages(queue));
       const moved = report.moved(node, vhost);
-      const queues = await this.#explain(holding.sort((a, b) => b.ready + b.unacked - a.ready - a.unacked));
+      // An empty queue can keep its group from switching.
+      const isInTheWay = (queue: QueueDepth): boolean =>
+        isIn(queue.vhost) &&
+        !handedOver.includes(vhost) &&
+        report.notes.get(keyOf(queue))?.remedy !== undefined;
+      const waiting = [...new Set([...holding, ...counted.filter(isInTheWay)])];
+      const queues = await this.#explain(waiting.sort((a, b) => b.ready + b.unacked - a.ready - a.unacked));
       const isGated = this.#moves.layout.vhosts.some(
         ({ name, gates }) => isIn(name) && gates.some(({ first }) => first === node),
       );

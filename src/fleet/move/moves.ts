@@ -26,6 +26,7 @@ import {
 } from "./layout.ts";
 import { Mover } from "./mover.ts";
 import { Purges } from "./purges.ts";
+import { Recount } from "./recount.ts";
 import { Report } from "./report.ts";
 import { RosterSite } from "./roster-site.ts";
 import { Deposed, type Edit, Sharing, type Term } from "./sharing.ts";
@@ -52,6 +53,7 @@ export class Moves {
   readonly site: RosterSite;
   readonly sharing: Sharing;
   readonly purges: Purges;
+  readonly recount: Recount;
   balance = false;
   readonly #roster: Roster;
   readonly #peers: Peers;
@@ -81,6 +83,7 @@ export class Moves {
       isBalancing: () => this.balance,
     }));
     this.purges = new Purges(peers, site, () => (roster.lone ? NO_LAYOUT : this.layout));
+    this.recount = new Recount(site);
     this.sharing = new Sharing(peers, roster.traffic.steering, site, {
       home: () => roster.home && roster.tagOf(roster.home.member),
       changed: () => this.#changed(),
@@ -246,6 +249,7 @@ export class Moves {
 
   #changed(): void {
     if (this.#signal?.aborted) return;
+    this.recount.follow(this.layout.carrying);
     this.#roster.decide();
     this.#gatesWakeup.wake();
     for (const contact of this.#roster.contacts()) contact.drainWakeup.wake();

@@ -4,6 +4,10 @@ import type { Topology } from "../../core/fleet-view.ts";
 import { type QueueName, queueRoute } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
 import { abridge } from "../../support/text.ts";
+import { translates } from "../../translation/dialect.ts";
+import { queueKey } from "../definitions/definitions.ts";
+import { dialectOf } from "../definitions/dialects.ts";
+import { changeIn } from "../definitions/queue-change.ts";
 import { topologyOf } from "../definitions/reader.ts";
 import { sleep } from "../host.ts";
 import type { FleetEvent } from "../journal.ts";
@@ -13,7 +17,7 @@ import type { Contact, Member } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import { findGroups, type GroupQueue, type Groups } from "./groups.ts";
 import type { SharedLayout } from "./layout.ts";
-import { keyOf, type Site } from "./site.ts";
+import { describeQueue, keyOf, type Site } from "./site.ts";
 import { Wanted } from "./wanted.ts";
 
 /** Longer than a repair holds publishes back, and than the nodes of a starting proxy take to come up. */
@@ -22,6 +26,8 @@ const LOST_MS = 5000;
 const PASSING_MS = 30_000;
 /** A proxy that freezes in mid-move gives back what it had fetched after two or three of these. */
 const HEARTBEAT_S = 10;
+/** How old the reads may be that a queue's policies are compared by. */
+const FRESH_MS = 2000;
 const EVENTS = "moves.event";
 const DETAILS_TOLD = 49;
 const event = z.object({
@@ -158,6 +164,20 @@ export class RosterSite implements Site {
 
   async ask(node: string, vhost: string, queues: readonly string[]): ReturnType<Site["ask"]> {
     return queues.length === 0 ? new Map() : countOverAmqp(this.#contact(node).endpoint, vhost, queues);
+  }
+
+  async changes(from: string, to: string): ReturnType<Site["changes"]> {
+    const readers = [from, to].flatMap((node) => this.member(node)?.contact?.reader ?? []);
+    const [ours, theirs] = readers.map(({ last }) => dialectOf(last));
+    // Sync has given them the same policies, and brokers that are alike make the same of those.
+    if (!ours || !theirs || (ours.broker.version === theirs.broker.version && !translates(theirs, ours)))
+      return () => undefined;
+    const [before, after] = await Promise.all(readers.map((each) => each.snapshot(this.nowMs() - FRESH_MS)));
+    return (queue) => {
+      const change = changeIn(queueKey(queue.vhost, queue.name), before!, after!);
+      const note = `its group stays, since for ${describeQueue(queue)} node ${this.nameOf(to)} ${change?.what}`;
+      return change && { note, remedy: change.remedy };
+    };
   }
 
   mayHold(node: string, queues: readonly QueueName[]): boolean {

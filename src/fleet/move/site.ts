@@ -5,6 +5,7 @@ import type { FleetEvent } from "../journal.ts";
 import type { ByteChannel } from "../rabbit/byte-channel.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
 import type { GroupQueue, Groups } from "./groups.ts";
+import type { Note } from "./report.ts";
 import type { Wanted } from "./wanted.ts";
 
 const POLL_MS = { first: 5, longest: 50 };
@@ -32,6 +33,8 @@ export interface Site extends Clock {
     vhost: string,
     queues: readonly string[],
   ): Promise<Map<string, { ready: number; consumers: number }>>;
+  /** Tells what a move between these nodes would change about a queue, such as its TTL. */
+  changes(from: string, to: string): Promise<(queue: QueueName) => Note | undefined>;
   /** As of the last `groups`. */
   queue(name: QueueName): GroupQueue | undefined;
   /** Whether it is written down that the node may hold their messages. If not, that begins. */

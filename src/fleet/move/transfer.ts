@@ -165,6 +165,7 @@ export class Transfers {
     const gated = groups.flatMap(queuesOf).filter(({ vhost, name }) => gateOf(layout, vhost, name));
     const heldBack = gated.length > 0 ? await term.heldBack(gated) : new Set<string>();
 
+    const changeOf = await this.#site.changes(from, to);
     const sorted: Sorted = { plain: [], carried: new Map(), waiting: [], blocked: [] };
     for (const group of groups) {
       const { vhost } = group;
@@ -174,6 +175,7 @@ export class Transfers {
         const [key, gate] = [keyOf({ vhost, name }), gateOf(layout, vhost, name)];
         const depth = depths.get(key);
         if (stream || (gate?.first === from && gate.shut === to)) continue;
+        obstacle ??= changeOf({ vhost, name });
         const isHeld = depth?.exclusive || heldBack.has(key) || (autoDelete && depth?.unacked !== 0);
         const isBehind = gate?.first === to && gate.shut === from;
         if (
