@@ -79,6 +79,7 @@ export interface Topology {
     vhost: string;
     name: string;
     type?: string;
+    durable?: boolean;
     auto_delete?: boolean;
     exclusive?: boolean;
     arguments: Arguments;

@@ -15,6 +15,7 @@ import type { ClientHub } from "./client/needs.ts";
 import type { FleetView, StreamsView, Topology } from "./fleet-view.ts";
 import type { Host, Origin, Settings, Transport } from "./host.ts";
 import type { Steering } from "./layout.ts";
+import { UNCONFIRMED_HOLD_MS } from "./limits.ts";
 import { Pacer } from "./pacer.ts";
 import { Streams } from "./publish/streams.ts";
 import { LinkPool } from "./upstream/link-pool.ts";
@@ -248,7 +249,7 @@ export class Hub implements ClientHub {
     this.budget.departed = 0;
     for (const client of this.clients) {
       try {
-        if (hasGivenUp && !client.handshake && client.isStranded) client.abandon(this.outageReason());
+        if (hasGivenUp && !client.handshake && client.isStranded) this.giveUpOn(client);
         if (this.stopping) windDownClient(client, (this.nowMs - this.stop.fromMs) / this.stop.withinMs);
         client.tick();
       } catch (error) {
@@ -262,6 +263,15 @@ export class Hub implements ClientHub {
     this.copies.tick();
     this.budget.tick();
     this.shedder.tick();
+  }
+
+  private giveUpOn(client: Client): void {
+    const mayHold = this.isLone && this.outageMs < this.settings.holdForMs + UNCONFIRMED_HOLD_MS;
+    const wouldNeverKnow = [...client.channels].some(
+      ({ publisher, transaction }) => publisher.pending > 0 && !publisher.confirming && !transaction,
+    );
+    if (!mayHold || !wouldNeverKnow) client.abandon(this.outageReason());
+    else if (client.writable) client.dismiss(this.outageReason());
   }
 
   /** Runs work for one client. Whatever it throws ends that client and nothing else. */

@@ -29,8 +29,8 @@ export const YOUNG_CLIENT_MS = 1000;
 export const LINK_REUSE_MS = 1000;
 export const LINK_HEARTBEAT_S = 20;
 export const LINK_RETRY_MS = 200;
-/** The same while the fleet cannot reach the only node either. */
-export const OUTAGE_RETRY_MS = 1000;
+/** How long past `health.holdFor` publishes wait for the only node, if their client would never know to send them again. */
+export const UNCONFIRMED_HOLD_MS = 600_000;
 /** How often a link in doubt is asked for a sign of life, and how long it has for one once its broker is back. */
 export const DOUBT_PING_MS = 1000;
 export const RETURN_MS = 2000;

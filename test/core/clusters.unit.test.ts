@@ -5,9 +5,11 @@ const publish = (routingKey: string): Sketch => ({ name: "basic.publish", routin
 const CONSUME: Sketch = { name: "basic.consume", queue: "jobs", consumerTag: "jobs" };
 
 function useBrokers(stage: Stage, addresses: string[], more = {}) {
-  const cluster = { brokers: addresses.map((address) => ({ address, run: 0 })), hasSilent: true, ...more };
+  const brokers = addresses.map((address) => ({ address, run: 0, isUsable: true, isResponsive: true }));
+  const cluster = { brokers, hasSilent: true, ...more };
   const nodes = [{ name: "a", id: "a", mode: "up" as const, generation: 0, cluster }];
   stage.later(() => stage.hub.setFleet({ home: "a", reason: "", nodes }));
+  stage.pass(100);
 }
 
 /** A confirming client whose link has just been moved off a failed broker. */
@@ -37,9 +39,18 @@ test.each([
   ["a non-durable", { durable: false }, 1],
   ["a durable", { durable: true }, 0],
 ])(
-  "the consumer of %s queue is closed with its broker only if that may take the queue",
+  "the consumer of %s queue waits for a silent broker, and is then closed, only if that may take the queue",
   (_, flags, closes) => {
-    const { client } = moved([{ name: "queue.declare", queue: "jobs", ...flags }, CONSUME]);
+    const stage = new Stage({ a: "up" });
+    useBrokers(stage, ["one"]);
+    const client = stage.connect();
+    for (const method of [{ name: "queue.declare", queue: "jobs", ...flags } as Sketch, CONSUME])
+      client.send(1, method);
+    stage.link("a").intercept = () => true;
+    useBrokers(stage, ["two"]);
+    stage.pass(29_000);
+    expect([stage.links.length, client.count("connection.close")]).toEqual([2 - closes, 0]);
+    stage.pass(2000);
     expect(client.count("connection.close")).toBe(closes);
   },
 );

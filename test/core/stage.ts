@@ -3,7 +3,7 @@
 import { PROTOCOL_HEADER } from "../../src/amqp/frames.ts";
 import { decodeMethod, EMPTY, encodeMethod, type Method } from "../../src/amqp/methods.ts";
 import { CommandReader } from "../../src/amqp/reader.ts";
-import { encodeTable, TRUE } from "../../src/amqp/tables.ts";
+import { encodeTable, stringField, TRUE } from "../../src/amqp/tables.ts";
 import type { NodeMode } from "../../src/core/fleet-view.ts";
 import type { Peer, Settings } from "../../src/core/host.ts";
 import { Hub } from "../../src/core/hub.ts";
@@ -27,18 +27,7 @@ const BLANKS = {
   ),
 };
 const TUNE = { channelMax: 2047, frameMax: 131072, heartbeat: 0 };
-const CAN_BE_BLOCKED = encodeTable([
-  [
-    "capabilities",
-    {
-      type: "F",
-      value: encodeTable([
-        ["connection.blocked", TRUE],
-        ["consumer_cancel_notify", TRUE],
-      ]),
-    },
-  ],
-]);
+const CAPABILITIES = ["connection.blocked", "consumer_cancel_notify"];
 
 /** The far end of one of the core's sockets. */
 export class Actor {
@@ -103,6 +92,8 @@ export class Stage {
   readonly takers: (readonly string[])[] = [];
   /** For links that open from now on. */
   intercept: Actor["intercept"] = () => false;
+  /** What nodes greet with. */
+  version = "";
   private readonly pending: (() => void)[] = [];
   private running = false;
 
@@ -111,7 +102,8 @@ export class Stage {
     const connect = (node: string, peer: Peer) => {
       const link = Object.assign(new Actor(this, node), { peer, intercept: this.intercept });
       this.links.push(link);
-      link.send(0, { name: "connection.start" });
+      const properties = this.version ? encodeTable([["version", stringField(this.version)]]) : EMPTY;
+      link.send(0, { name: "connection.start", properties });
       return link.transport();
     };
     this.hub = new Hub(
@@ -168,11 +160,12 @@ export class Stage {
   }
 
   /** A client with channel 1 open. */
-  connect() {
+  connect(capabilities = CAPABILITIES) {
     const client = this.greet();
+    const value = encodeTable(capabilities.map((name) => [name, TRUE]));
     client.send(0, {
       name: "connection.start-ok",
-      properties: CAN_BE_BLOCKED,
+      properties: encodeTable([["capabilities", { type: "F", value }]]),
       mechanism: "PLAIN",
       response: Buffer.from("\0u\0p"),
     });

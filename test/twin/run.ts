@@ -1,6 +1,5 @@
 /** HAProxy and Warren stand before the same brokers, with the same clients, and meet the same faults. */
 
-import { setTimeout as sleep } from "node:timers/promises";
 import { parseArgs } from "node:util";
 import { linksOf, startBalancer } from "../cluster/support.ts";
 import { Relay } from "../fleet/relay.ts";

@@ -33,6 +33,7 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
   const { hub, client, consumers } = channel;
   const queue = queueNamed(channel, method);
   const consumerTag = method.consumerTag || `amq.ctag-${hub.host.randomName()}`;
+  consumers.endIfSuspended(consumerTag);
   if (consumers.byTag.has(consumerTag)) {
     // A second consumer of direct replies has an error of its own.
     if (queue === REPLY_QUEUE && consumers.byTag.get(consumerTag)!.takesReplies)

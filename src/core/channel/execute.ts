@@ -77,9 +77,9 @@ function* perform(channel: Channel, method: Method): Task<Method | undefined | v
       return channel.writable ? yield* get(channel, method) : undefined;
     case "basic.cancel":
       return yield* cancel(channel, method);
-    // The answer to a node's cancel, which RabbitMQ 4.3 invites. The node has had its own from the proxy.
+    // The answer to a node's cancel, which RabbitMQ 4.3 invites.
     case "basic.cancel-ok":
-      return undefined;
+      return channel.consumers.endIfSuspended(method.consumerTag);
     case "basic.recover":
     case "basic.recover-async":
       return yield* recover(channel, method);

@@ -62,8 +62,11 @@ export class Consumer {
   readonly prefetch: number;
   readonly startedAtMs: number;
   readonly places = new Map<Node, Place>();
-  /** `stopping`: cancelled on the nodes, while the client still takes what is on its way. */
-  state: "active" | "stopping" | "ended" = "active";
+  /**
+   * `suspended`: it has timed out and the client has been told, but the node may yet resume it. `stopping`: cancelled
+   * on the nodes, while the client still takes what is on its way.
+   */
+  state: "active" | "suspended" | "stopping" | "ended" = "active";
   /** Anything but `serving` only on a queue with a single active consumer. */
   role: "serving" | "undecided" | "standby" = "serving";
   /** Its queue is a quorum queue on some node, where a message that goes back has spent a delivery. */
@@ -130,6 +133,10 @@ export class Consumer {
     let place = this.places.get(node);
     if (!place) this.places.set(node, (place = new Place(this, node)));
     return place;
+  }
+
+  get isWanted(): boolean {
+    return this.state === "active" || this.state === "suspended";
   }
 
   get seats(): Seat[] {

@@ -133,6 +133,7 @@ export class Consumers {
     for (const seat of this.on(lane).values()) {
       seat.place.wasCut ||= lane.link.stage === "gone";
       seat.end();
+      this.endIfSuspended(seat.place.consumer.tag);
     }
   }
 
@@ -247,28 +248,59 @@ export class Consumers {
     if (!seat) return;
     const { place } = seat;
     const { consumer } = place;
-    const { home } = this.channel.hub;
+    const { home, nodes } = this.channel.hub;
     const speaksForHome = lane.node === home || (home && !this.plan.wantsSeat(consumer.place(home)));
-    const mayHaveTimedOut = consumer.isCounted && seat.held > 0;
-    // After a timeout the node keeps the consumer, and would resume it on a late ack.
-    seat.leave();
-    const isProxysFault = mayHaveTimedOut && this.channel.deliveries.timedOut(seat);
-    if (!isProxysFault && (speaksForHome || mayHaveTimedOut)) this.cancelForClient(consumer);
+    // The node keeps the consumer and resumes it on a late ack, which would not bring it back on other nodes.
+    const mayResume = nodes.length === 1 && lane.node.habits.cancelsOnTimeout && seat.state === "live";
+    const mayHaveTimedOut = (consumer.isCounted || mayResume) && seat.held > 0;
+    const isClientsFault = mayHaveTimedOut && seat.hasShownOldest;
+    if (!(isClientsFault && mayResume)) seat.leave();
+    if (mayHaveTimedOut) this.channel.deliveries.timedOut(seat);
+    if (isClientsFault && consumer.isWanted) this.timedOut(seat, mayResume);
+    else if (speaksForHome && !mayHaveTimedOut) this.cancelForClient(consumer);
     else this.failed(place, "the node cancelled it");
   }
 
+  /** A deleted queue looks the same at first. RabbitMQ closes the channel of a client that takes no cancels. */
+  private timedOut({ lane, place: { consumer } }: Seat, mayResume: boolean): void {
+    const { channel } = this;
+    if (mayResume) {
+      consumer.state = "suspended";
+      this.tellCancelled(consumer);
+    } else {
+      this.cancelForClient(consumer);
+    }
+    if (!lane.node.habits.cancelsOnTimeout) return;
+    lane.link.sideLane()?.call(passiveDeclare(consumer.queue), ({ refusal }) => {
+      if (refusal?.replyCode === 404) return this.endIfSuspended(consumer.tag);
+      if (channel.client.can("consumer_cancel_notify")) return;
+      const text = `delivery acknowledgement on channel ${channel.number} timed out`;
+      channel.fail(reason("PRECONDITION_FAILED", text), false);
+    });
+  }
+
   cancelForClient(consumer: Consumer): void {
-    if (consumer.state !== "active") return;
+    if (!consumer.isWanted) return;
     this.stop(consumer);
     this.end(consumer);
-    if (this.channel.client.can("consumer_cancel_notify")) {
-      this.channel.reply({ name: "basic.cancel", consumerTag: consumer.tag, nowait: true });
-    }
+    this.tellCancelled(consumer);
+  }
+
+  private tellCancelled({ tag }: Consumer): void {
+    if (this.channel.client.can("consumer_cancel_notify"))
+      this.channel.reply({ name: "basic.cancel", consumerTag: tag, nowait: true });
+  }
+
+  endIfSuspended(tag: string): void {
+    const consumer = this.byTag.get(tag);
+    if (consumer?.state !== "suspended") return;
+    this.stop(consumer);
+    this.end(consumer);
   }
 
   /** Cancels it on every node. */
   stop(consumer: Consumer): void {
-    if (consumer.state !== "active") return;
+    if (!consumer.isWanted) return;
     consumer.state = "stopping";
     for (const seat of consumer.seats) seat.leave();
   }

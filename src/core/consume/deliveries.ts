@@ -94,6 +94,10 @@ export class Deliveries {
     const { consumer } = place;
     place.deliveredAtMs = hub.nowMs;
     consumer.hasDelivered = true;
+    if (consumer.state === "suspended") {
+      consumer.state = "active";
+      consumers.incomplete = true;
+    }
     const window = Math.min(seat.share || Infinity, this.globalPrefetch || Infinity);
     if (!consumer.noAck) hub.pacer.arrived(seat.pace, window);
     const tagOffset = ARGUMENTS_OFFSET + 1 + seat.tag.length;
@@ -311,18 +315,13 @@ export class Deliveries {
     this.channel.hub.copies.review();
   }
 
-  /**
-   * RabbitMQ 4.3 may have taken back this seat's oldest deliveries, so others may have them. True if the oldest
-   * was one that the client never saw.
-   */
-  timedOut(seat: Seat): boolean {
-    const [, oldest] = seat.lane.deliveries.entries().find(([, { source }]) => source === seat) ?? [];
+  /** RabbitMQ 4.3 may have taken back this seat's oldest deliveries, so others may have them. */
+  timedOut(seat: Seat): void {
     const isOwn = ({ source }: Delivery): boolean => source === seat;
-    if (oldest?.isSeen)
+    if (seat.hasShownOldest)
       for (const [, delivery] of this.unacked.entries()) if (isOwn(delivery)) this.release(delivery);
     this.suspects.withdraw(isOwn);
     this.unpark(seat.place.consumer, "requeue", isOwn);
-    return oldest?.isSeen === false;
   }
 
   /** The node has requeued what was parked from this lane. */

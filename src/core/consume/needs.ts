@@ -54,6 +54,6 @@ export interface ConsumingChannel {
   readonly order: { settle(lane: Lane, tag: number, disposition: Disposition): void };
   laneOn(node: Node, urgent: boolean): Lane | undefined;
   reply(method: Method): void;
-  fail(closeReason: CloseReason): void;
+  fail(closeReason: CloseReason, refusesCommand?: boolean): void;
   wake(): void;
 }

@@ -51,6 +51,11 @@ export class Seat implements Source {
     return this.share > 0 && this.unsettled >= this.share;
   }
 
+  /** The client has had the oldest of its unsettled deliveries, which is the first to time out. */
+  get hasShownOldest(): boolean {
+    return this.lane.deliveries.entries().find(([, { source }]) => source === this)?.[1].isSeen !== false;
+  }
+
   get lingers(): boolean {
     return this.unsettled > 0 && this.lane.state === "open";
   }

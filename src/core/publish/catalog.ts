@@ -89,7 +89,7 @@ export class Catalog {
       const argument = argumentsIn(method.arguments);
       // Without the argument a queue gets its vhost's default type, which only a read reveals.
       const type = argument("x-queue-type") === undefined ? vhost.queues.get(method.queue)?.type : undefined;
-      vhost.addQueue(method.queue, type, method.autoDelete, argument);
+      vhost.addQueue(method.queue, type, method, argument);
     } else if (method.name === "exchange.declare")
       vhost.addExchange(method.exchange, argumentsIn(method.arguments));
     else if (method.name === "queue.bind") vhost.exchange(method.exchange).queues.add(method.queue);
@@ -113,14 +113,13 @@ export class Catalog {
     return this.vhosts.get(vhost)?.hasStreams === true;
   }
 
-  reachesStream(vhostName: string, exchange: string, routingKey: string): boolean {
-    const key = `s${vhostName.length} ${vhostName}${exchange === "" ? `q${routingKey}` : `x${exchange}`}`;
+  /** Whether a publish could reach a queue of that kind. */
+  reachesAny(kind: "stream" | "temporary", vhostName: string, exchange: string, routingKey: string): boolean {
+    const key = `${kind}${vhostName.length} ${vhostName}${exchange === "" ? `q${routingKey}` : `x${exchange}`}`;
     return this.remembered(key, () => {
       const vhost = this.vhosts.get(vhostName);
-      return (
-        !!vhost &&
-        reached(vhost, exchange, routingKey).some((name) => vhost.queues.get(name)?.type === "stream")
-      );
+      const queues = vhost ? reached(vhost, exchange, routingKey).map((name) => vhost.queues.get(name)) : [];
+      return queues.some((queue) => (kind === "stream" ? queue?.type === kind : queue?.isTemporary));
     });
   }
 

@@ -1,7 +1,7 @@
 import { replyToOffset, withMethod, withReplyTo } from "../../amqp/content.ts";
 import { type Method, decodeMethod } from "../../amqp/methods.ts";
 import { holdsAt, shortStringAt } from "../../amqp/text.ts";
-import type { CloseReason } from "../../amqp/refusal.ts";
+import { type CloseReason, reason } from "../../amqp/refusal.ts";
 import { Fifo } from "../../support/fifo.ts";
 import type { Context } from "../context.ts";
 import type { Lane } from "../upstream/lane.ts";
@@ -141,6 +141,7 @@ export class Publisher {
     }
     if (!node || !hub.home) return false;
     let lane = channel.laneOn(node);
+    if (!lane && hub.isLone && hub.isOut) this.tellIfFutile(publish);
     const lockout = lane ? undefined : client.links.lockoutOn(node);
     if (!lane && (client.links.gaveUpOn(node) || lockout?.hasLasted)) {
       // A direct reply or a stream's message is of no use on another node.
@@ -173,6 +174,14 @@ export class Publisher {
       lane.timedAtMs = hub.host.clockMs();
     }
     return true;
+  }
+
+  /** Held through an outage, it would be confirmed on the node's return, before anyone had declared its queue again. */
+  private tellIfFutile({ bytes, start }: Publish): void {
+    const { hub, client, channel } = this;
+    const { exchange, routingKey } = decodeMethod(bytes, start) as Method<"basic.publish">;
+    if (channel.writable && hub.catalog.reachesAny("temporary", client.vhost, exchange, routingKey))
+      client.dismiss(reason("CONNECTION_FORCED", "no node is up, and a temporary queue that it publishes to may have gone"));
   }
 
   confirmed(lane: Lane, sequence: number, multiple: boolean, accepted: boolean): void {

@@ -14,6 +14,8 @@ export interface QueueFacts {
   readonly needsOneNode: boolean;
   readonly singleActive: boolean;
   readonly autoDelete: boolean;
+  /** A broker forgets it with its clients, or with a restart. */
+  readonly isTemporary: boolean;
   /** An argument or a policy gives it one. */
   readonly hasDeliveryLimit: boolean;
   /** How long it may go unused. */
@@ -41,7 +43,7 @@ export class Vhost {
   addQueue(
     name: string,
     type: string | undefined,
-    autoDelete: boolean,
+    { durable, exclusive, autoDelete }: Record<"durable" | "exclusive" | "autoDelete", boolean>,
     argument: (key: string) => unknown,
   ): void {
     const named = type ?? nameIn(argument("x-queue-type"));
@@ -60,6 +62,7 @@ export class Vhost {
       needsOneNode: limited || singleActive,
       singleActive,
       autoDelete,
+      isTemporary: !durable || exclusive || autoDelete,
       hasDeliveryLimit: [argument("x-delivery-limit"), governed("delivery-limit")].some(
         (limit) => Number(limit) >= 0,
       ),
@@ -98,8 +101,8 @@ export function* indexInSlices(topology: Topology): Generator<void, Map<string, 
     for (const policy of policies) vhostOf(policy).policies[index]!.push(policy);
   });
   for (const queue of topology.queues) {
-    const { name, type, auto_delete: autoDelete } = queue;
-    vhostOf(queue).addQueue(fromText(name), type, autoDelete === true, (key) => queue.arguments[key]);
+    const { name, type, durable = true, exclusive = false, auto_delete: autoDelete = false } = queue;
+    vhostOf(queue).addQueue(fromText(name), type, { durable, exclusive, autoDelete }, (key) => queue.arguments[key]);
     if (fillsSlice(QUEUE_ROWS)) yield;
   }
   for (const exchange of topology.exchanges) {

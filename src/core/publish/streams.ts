@@ -70,7 +70,7 @@ export class Streams {
     if (!catalog.hasStreams(vhost)) return false;
     const exchange = shortStringAt(bytes, start + EXCHANGE_OFFSET);
     const routingKey = exchange === "" ? shortStringAt(bytes, start + EXCHANGE_OFFSET + 1) : "";
-    return catalog.reachesStream(vhost, exchange, routingKey);
+    return catalog.reachesAny("stream", vhost, exchange, routingKey);
   }
 
   /** For a publish that finds no taker: why it is to wait no longer, once that is so. */
@@ -103,7 +103,7 @@ export class Streams {
 
   private leadsToStream(vhost: string, method: Method): boolean {
     const reaches = (exchange: string, key = ""): boolean =>
-      this.hub.catalog.reachesStream(vhost, exchange, key);
+      this.hub.catalog.reachesAny("stream", vhost, exchange, key);
     if (method.name === "queue.bind") return reaches("", method.queue);
     if (method.name === "exchange.bind") return reaches(method.destination);
     if (method.name === "queue.declare") return !method.passive && reaches("", method.queue);

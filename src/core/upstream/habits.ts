@@ -22,6 +22,11 @@ export class Habits {
     return isAtLeast(this.dialect.broker, 4, 2);
   }
 
+  /** Whether a consumer's timeout cancels it and keeps its channel. */
+  get cancelsOnTimeout(): boolean {
+    return isAtLeast(this.dialect.broker, 4, 3);
+  }
+
   setRead(dialect: Dialect): void {
     this.read = dialect;
     this.combine();

@@ -259,6 +259,7 @@ export class Link implements Peer, CommandSink {
         if (this.node === this.hub.home || !this.hub.serverProperties)
           this.hub.serverProperties = method.properties;
         this.node.habits.greeted(method.properties);
+        this.node.nextTryAtMs = undefined;
         this.stage = "greeted";
         // Behind a balancer, only the greeting had to come quickly.
         if (this.node.brokers.silenceMs !== undefined) this.deadlineMs = this.hub.nowMs + HANDSHAKE_MS;

@@ -16,7 +16,6 @@ import {
   LOCKOUT_MS,
   LOGIN_SYNC_MS,
   NEW_NODE_RETRY_MS,
-  OUTAGE_RETRY_MS,
 } from "../limits.ts";
 import { Link, type LinkHub, type LinkLogin, type LinkOwner, type Session } from "./link.ts";
 import type { LinkPool } from "./link-pool.ts";
@@ -96,6 +95,10 @@ export class Links implements LinkOwner {
     let attachment = this.attachments.get(node);
     if (!attachment) this.attachments.set(node, (attachment = new Attachment()));
     if (attachment.link || attachment.final || this.hub.nowMs < attachment.retryAtMs) return attachment.link;
+    if (attachment.failingSinceMs !== undefined && this.hub.isOut && node.nextTryAtMs !== undefined) {
+      if (this.hub.nowMs < node.nextTryAtMs) return undefined;
+      node.nextTryAtMs = this.hub.nowMs + LINK_RETRY_MS;
+    }
     // After a failure only a new link shows that the node is alive.
     attachment.link = attachment.failingSinceMs === undefined ? this.hub.pool.take(node, this) : undefined;
     if (attachment.link) this.opened(attachment, attachment.link);
@@ -319,7 +322,8 @@ export class Links implements LinkOwner {
     const hasOtherBroker = node.brokers.isCluster && attachment.failingSinceMs === undefined;
     const isPrompt = (wasOpen && !closeReason) || link.isInDoubt || hasOtherBroker;
     const retryInMs = outcome === "failure" && isPrompt ? 0 : LINK_RETRY_MS;
-    this.failing(attachment, toText(cause), hub.isOut && !wasOpen ? OUTAGE_RETRY_MS : retryInMs);
+    this.failing(attachment, toText(cause), hub.isOut && !wasOpen ? LINK_RETRY_MS : retryInMs);
+    if (hub.isLone && link.stage === "connecting") node.nextTryAtMs ??= hub.nowMs + LINK_RETRY_MS;
     attachment.lostMessage ||= link.awaitsUnacked;
 
     switch (outcome) {
@@ -381,7 +385,9 @@ export class Links implements LinkOwner {
       hub.nowMs - client.openedAtMs < LOGIN_SYNC_MS &&
       !this.acceptedBy.has(node) &&
       !text.includes("connection limit");
-    attachment.lockout ??= new Lockout(hub, client, node, mayBeSynced ? LOGIN_SYNC_MS : LOCKOUT_MS);
+    const graceMs = mayBeSynced ? LOGIN_SYNC_MS : LOCKOUT_MS;
+    // What it published meanwhile would have nowhere to go.
+    attachment.lockout ??= new Lockout(hub, client, node, hub.isLone ? 0 : graceMs);
     attachment.lockout.text = text;
     attachment.retryAtMs = hub.nowMs + attachment.lockout.retryInMs;
   }

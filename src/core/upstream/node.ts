@@ -22,6 +22,8 @@ export class Node {
   generation = -1;
   /** How often the only node has been away, and so may have restarted. */
   absences = 0;
+  /** While the only node is away, broken links take turns to try it. Undefined once it has greeted one. */
+  nextTryAtMs: number | undefined;
   readonly brokers = new Brokers();
   /** Publishes sent and not yet settled. */
   unconfirmed = 0;
