@@ -100,7 +100,8 @@ test("tracing that a killed proxy left on while it sampled a ring is turned off,
     await channel.assertQueue(queue);
     await channel.bindQueue(queue, "hashed", "1");
   }
-  const isTraced = async (node: Rabbit) => (await node.api<any>("GET", "/vhosts/%2F?columns=tracing")).tracing;
+  const isTraced = async (node: Rabbit) =>
+    (await node.api<any>("GET", "/vhosts/%2F?columns=tracing")).tracing;
   const [toA, toB] = [await Relay.to(a), await Relay.to(b)];
   toB.amqp.refuseAt(Buffer.from("\x00\x3c\x00\x28\x00\x00\x13warren.move.tracing", "latin1"), toB.api);
   const first = await startFleet([toA.entry, toB.entry]);

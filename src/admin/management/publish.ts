@@ -22,7 +22,7 @@ export async function destinationOf(
   const key = fromText(String(parseObject(body)?.["routing_key"]));
   const route = exchange === "" ? queueRoute(key) : exchangeRoute(exchange);
   for (let waitedMs = 0; waitedMs < WAIT_MS; waitedMs += RETRY_MS) {
-    const node = hub.catalog.reachesStream(vhost, exchange, key)
+    const node = hub.catalog.reachesAny("stream", vhost, exchange, key)
       ? hub.streams.takerOf(vhost)
       : hub.destinations.nodeFor(vhost, route, "destination");
     const api = fleet.apis().find((each) => each.node === node?.name);

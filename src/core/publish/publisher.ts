@@ -181,7 +181,12 @@ export class Publisher {
     const { hub, client, channel } = this;
     const { exchange, routingKey } = decodeMethod(bytes, start) as Method<"basic.publish">;
     if (channel.writable && hub.catalog.reachesAny("temporary", client.vhost, exchange, routingKey))
-      client.dismiss(reason("CONNECTION_FORCED", "no node is up, and a temporary queue that it publishes to may have gone"));
+      client.dismiss(
+        reason(
+          "CONNECTION_FORCED",
+          "no node is up, and a temporary queue that it publishes to may have gone",
+        ),
+      );
   }
 
   confirmed(lane: Lane, sequence: number, multiple: boolean, accepted: boolean): void {

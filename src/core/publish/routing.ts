@@ -102,7 +102,12 @@ export function* indexInSlices(topology: Topology): Generator<void, Map<string, 
   });
   for (const queue of topology.queues) {
     const { name, type, durable = true, exclusive = false, auto_delete: autoDelete = false } = queue;
-    vhostOf(queue).addQueue(fromText(name), type, { durable, exclusive, autoDelete }, (key) => queue.arguments[key]);
+    vhostOf(queue).addQueue(
+      fromText(name),
+      type,
+      { durable, exclusive, autoDelete },
+      (key) => queue.arguments[key],
+    );
     if (fillsSlice(QUEUE_ROWS)) yield;
   }
   for (const exchange of topology.exchanges) {

@@ -125,7 +125,9 @@ export class Store {
    */
   async compact(shared: Shared): Promise<void> {
     const fleet = this.#fleet;
-    const own = [...this.#parts].flatMap(([name, each]) => (each?.fleet === fleet ? [{ name, ...each }] : []));
+    const own = [...this.#parts].flatMap(([name, each]) =>
+      each?.fleet === fleet ? [{ name, ...each }] : [],
+    );
     if (own.length <= MAX_PARTS) return;
     own.sort((a, b) => a.rows.length - b.rows.length);
     // Each part is rewritten only once the smaller ones have half its size, so that rewriting stays cheap.

@@ -108,7 +108,9 @@ export class Fences {
 
   /** Whether the queue, or its vhost, was lately deleted without the node. Names are in wire form. */
   missedDeleteOf(vhost: string, queue: string): boolean {
-    return [queue, undefined].some((name) => this.missed.all.has(keyOf({ kind: "deletion", vhost, queue: name })));
+    return [queue, undefined].some((name) =>
+      this.missed.all.has(keyOf({ kind: "deletion", vhost, queue: name })),
+    );
   }
 
   /** Lifts every fence as it is now. One that another proxy sets meanwhile stays. */

@@ -57,7 +57,12 @@ export function parseRecord(value: unknown, brokers: readonly string[]): Found {
 }
 
 /** `over` is what the node carries now. */
-export function storedValue(record: FleetRecord, node: string, brokers: readonly string[], over?: Found): object {
+export function storedValue(
+  record: FleetRecord,
+  node: string,
+  brokers: readonly string[],
+  over?: Found,
+): object {
   const last = over?.kind === "record" ? over : undefined;
   const replaces = last?.record.fleet === record.fleet ? last.replaces : last?.record.fleet;
   return { version: RECORD_VERSION, node, brokers, ...(replaces && { replaces }), ...record };

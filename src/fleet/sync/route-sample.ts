@@ -47,10 +47,17 @@ export async function sampleRoutes(contact: Contact, exchange: Row, count: numbe
   } finally {
     management.close();
   }
-  throw new UserError("a hash ring cannot be checked, as its AMQP and management addresses lead to different brokers");
+  throw new UserError(
+    "a hash ring cannot be checked, as its AMQP and management addresses lead to different brokers",
+  );
 }
 
-async function trace(channel: ByteChannel, management: Management, exchange: Row, count: number): Promise<string[]> {
+async function trace(
+  channel: ByteChannel,
+  management: Management,
+  exchange: Row,
+  count: number,
+): Promise<string[]> {
   const { vhost } = exchange;
   const row = await management.get<Row>(path`/vhosts/${vhost}`);
   const wasLeftOn = (await management.get(path`/exchanges/${vhost}/${TRACING_MARK}`)) !== undefined;
