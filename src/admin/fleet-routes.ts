@@ -31,9 +31,13 @@ export function fleetRoutes(fleet: Fleet): Hono {
       }
     });
   };
-  command("drain", (name, { req }) =>
-    fleet.drain(name, { move: req.query("move") === "true", vhost: req.query("vhost"), to: req.query("to") }),
-  );
+  command("drain", (name, { req }) => {
+    const [move, carriesDelays, leavesOutsiders] = ["move", "carryDelays", "leaveOutsiders"].map(
+      (key) => req.query(key) === "true",
+    );
+    const [vhost, to] = [req.query("vhost"), req.query("to")];
+    return fleet.drain(name, { move, carriesDelays, leavesOutsiders, vhost, to });
+  });
   command("undrain", (name, { req }) => fleet.undrain(name, req.query("vhost")));
   command("promote", (name) => fleet.promote(name));
   command("discard-streams", (name, { req }) => fleet.discardStreams(name, req.query("yes") === "true"));

@@ -1,6 +1,8 @@
 /** The one judgement that the dashboard, `warren status` and the metrics all show. */
 
 import type { LoopFailure, NodeDrift, NodeStatus } from "../fleet/fleet.ts";
+import { describeOutsider } from "../fleet/outsider-text.ts";
+import { abridge } from "../support/text.ts";
 import { certificateWarning } from "./certificate-facts.ts";
 import type { CertificateRow } from "./certificates.ts";
 import { drainsOf } from "./drain-facts.ts";
@@ -130,6 +132,15 @@ function* nodeFindings(node: NodeStatus, isLone: boolean): Iterable<Finding> {
       "give Warren's login full permissions on its vhost, and exempt warren.peer.* from any policy";
     const cause = `proxies cannot hear each other through node ${name}: ${peerProblem}`;
     yield { service: isLone ? "served" : "degraded", cause, next };
+  }
+  const starved = node.outsiders.filter((each) => each.starved.length > 0);
+  if (starved.length > 0) {
+    const who = abridge(
+      starved.map((each) => describeOutsider({ ...each, queues: each.starved })),
+      3,
+    ).join("; ");
+    const cause = `clients that bypass Warren get nothing from node ${name}, as their publishes go to another: ${who}`;
+    yield { service: "degraded", cause, next: "connect them through Warren, or to that node" };
   }
   for (const { vhost, title } of drainsOf(node))
     if (vhost !== undefined) yield { service: "served", cause: `the ${title} is under way`, isPlanned: true };

@@ -71,7 +71,10 @@ export class Queues {
   async list(filter: string): Promise<QueueListing> {
     const matches = matcher(filter);
     const all = await this.all();
-    const rows = filter ? all.filter(({ vhost, name }) => matches([vhost, name])) : all;
+    // The queue of that very name comes first, however many others contain it.
+    const rows = all
+      .filter(({ vhost, name }) => matches([vhost, name]))
+      .sort((a, b) => Number(b.name === filter) - Number(a.name === filter));
     return {
       total: rows.length,
       rows: rows.slice(0, MAX_ROWS),

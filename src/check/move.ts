@@ -1,6 +1,14 @@
 /** The dry run of a move to a node: by vhost, what is copied, what changes, and what stands in the way. */
 
-import { type Item, KINDS, queueKey, type Snapshot } from "../fleet/definitions/definitions.ts";
+import {
+  isFeed,
+  type Item,
+  KINDS,
+  labelOf,
+  multiplies,
+  queueKey,
+  type Snapshot,
+} from "../fleet/definitions/definitions.ts";
 import { dialectOf, liftsLimit, policyIn, translateItem } from "../fleet/definitions/dialects.ts";
 import type { Step } from "../fleet/definitions/plan.ts";
 import { type Broker, isAtLeast } from "../translation/dialect.ts";
@@ -33,8 +41,27 @@ export function* moveNotes(home: Contents, node: Contents, steps: readonly Step[
     const own = copies.filter((step) => vhostOf(step.home!) === vhost);
     yield { level: "ok", vhost, message: `joining copies ${tally(own)}` };
   }
+  yield* bypassNotes(home);
   for (const item of KINDS.flatMap((kind) => [...home.snapshot[kind].values()]))
     for (const note of notesOn(item, move)) yield { ...note, vhost: vhostOf(item) };
+}
+
+function* bypassNotes({ outsiders, snapshot }: Contents): Iterable<Note> {
+  for (const { vhost, protocol } of outsiders) {
+    const message = protocol.startsWith("AMQP 1")
+      ? "it has AMQP 1.0 clients, and a carried message loses what 0-9-1 lacks, such as its subject: let consumers empty their queues, without --move"
+      : "a drain waits for the clients that bypass Warren on the home: point them at Warren, or at this node when the drain names them";
+    yield { level: "warning", vhost, message };
+  }
+  for (const feed of [...snapshot.parameters.values()].filter(isFeed)) {
+    const [level, message] = multiplies(feed.row)
+      ? ([
+          "warning",
+          "a drain starts these on this node, and their messages come twice: stop them on the old one when it says so",
+        ] as const)
+      : (["ok", "these run on one node, and a drain moves them"] as const);
+    yield { level, vhost: feed.row.vhost, message, detail: labelOf(feed) };
+  }
 }
 
 function prepare(home: Snapshot, node: Snapshot, steps: readonly Step[]): Snapshot {

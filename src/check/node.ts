@@ -10,6 +10,7 @@ import { connectSocket, grantAdvice, shellWord } from "../fleet/rabbit/connect.t
 import { queueKey, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { type QueueDepth, readDepths } from "../fleet/rabbit/depths.ts";
 import { Management, ManagementError } from "../fleet/rabbit/management.ts";
+import { type Outsider, readOutsiders } from "../fleet/rabbit/outsiders.ts";
 import { Reader } from "../fleet/definitions/reader.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";
 import { type Found, parseRecord } from "../fleet/record/record.ts";
@@ -42,6 +43,7 @@ export interface Contents {
   readonly found: Found;
   readonly snapshot: Snapshot;
   readonly depths: readonly QueueDepth[];
+  readonly outsiders: readonly Outsider[];
 }
 
 export interface CheckedNode {
@@ -235,6 +237,7 @@ async function checkContents(
     found: parseRecord(await parameter(RECORD_NAME), brokers),
     snapshot,
     depths: await readDepths(management),
+    outsiders: (await readOutsiders(management)).rows,
   };
 }
 

@@ -1,6 +1,6 @@
 /** What a move does to one queue. */
 
-import { type Item, labelOf, type Snapshot } from "../fleet/definitions/definitions.ts";
+import { type Item, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { dialectOf, policyOf, translationOf } from "../fleet/definitions/dialects.ts";
 import { changeIn } from "../fleet/definitions/queue-change.ts";
 import { canLift } from "../translation/delivery-limit.ts";
@@ -22,12 +22,7 @@ export function* queueNotes(item: Item, { home, node, prepared }: Move): Iterabl
     message,
     detail: `queue ${JSON.stringify(row.name)}${more ? `: ${more}` : ""}`,
   });
-  if (row.name.startsWith("amq.") && !node.snapshot.queues.has(item.key)) {
-    const message =
-      "it takes no publishes while a client that bypasses Warren has a server-named queue: connect that client through Warren";
-    return yield { level: "problem", message, detail: labelOf(item) };
-  }
-  if (row["exclusive"] === true) return;
+  if (row["exclusive"] === true || row.name.startsWith("amq.")) return;
   const { queue, type, declaredType, obstacle, leftOut } = translationOf(item, home.snapshot, prepared);
   const [from, to] = [dialectOf(home.snapshot), dialectOf(prepared)];
   const policy = policyOf(home.snapshot, row);
@@ -102,7 +97,7 @@ export function* queueNotes(item: Item, { home, node, prepared }: Move): Iterabl
   if (setting("message-ttl") !== undefined)
     yield note(
       "warning",
-      "messages that wait to be dead-lettered are left to expire, so a drain can take this long",
+      "messages that wait to be dead-lettered are left to expire, so a drain can take this long unless it has --carry-delays",
       `${Number(setting("message-ttl")) / 1000} s`,
     );
 }

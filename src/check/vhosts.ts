@@ -2,17 +2,22 @@
 
 import { GENERATED_PREFIX } from "../core/publish/catalog.ts";
 import { misfitOf } from "../fleet/definitions/queue-change.ts";
+import { describeOutsider } from "../fleet/outsider-text.ts";
 import { totalMessages } from "../fleet/rabbit/depths.ts";
 import { countOf, type Note } from "./finding.ts";
 import type { Contents } from "./node.ts";
 
 const RANDOM_PART = "JzTY20BRgKO-HjmUJj0wLg";
 
-export function* vhostNotes({ snapshot, depths }: Contents): Iterable<Note> {
+export function* vhostNotes({ snapshot, depths, outsiders }: Contents): Iterable<Note> {
   for (const { row } of snapshot.vhosts.values()) {
     const queues = depths.filter(({ vhost }) => vhost === row.name);
     const message = `it holds ${countOf(queues.length, "queue")} and ${countOf(totalMessages(queues), "message")}`;
     yield { level: "ok", vhost: row.name, message };
+  }
+  for (const outsider of outsiders) {
+    const message = "these bypass Warren, so their publishes stay here and a drain waits for them";
+    yield { level: "ok", vhost: outsider.vhost, message, detail: describeOutsider(outsider) };
   }
   for (const { row } of snapshot.permissions.values()) {
     const narrow = ["configure", "write", "read"].filter(

@@ -12,6 +12,8 @@ const QUEUES_SHOWN = 3;
 
 interface DrainOptions extends AdminOptions {
   readonly move?: boolean;
+  readonly carryDelays?: boolean;
+  readonly leaveOutsiders?: boolean;
   readonly vhost?: string;
   readonly to?: string;
 }
@@ -24,6 +26,11 @@ export function addDrain(program: Command): void {
     )
     .argument("<node>")
     .option("--move", "carry messages that no one consumes to the same queues on the new node")
+    .option(
+      "--carry-delays",
+      "as --move, and also carry those that wait to be dead-lettered, which makes them late",
+    )
+    .option("--leave-outsiders", "do not wait for clients that bypass Warren, which then get nothing")
     .option("--vhost <name>", "drain only this vhost")
     .option("--to <node>", "the node that takes over")
     .addHelpText(
@@ -31,12 +38,13 @@ export function addDrain(program: Command): void {
       example("warren drain a", "warren drain a --move", "warren drain old --vhost billing --to new --move"),
     )
     .action(async (name: string, options: DrainOptions) => {
-      const { vhost, to, move } = options;
+      const { vhost, to, move, carryDelays, leaveOutsiders } = options;
+      const settings = { vhost, to, move, carryDelays, leaveOutsiders };
       const progress = (node: NodeStatus): DrainProgress | undefined =>
         vhost === undefined
           ? node.drain
           : node.vhostDrains.find((each) => each.vhost === vhost && !each.returning);
-      const node = await runAndFollow(options, name, "drain", { vhost, to, move }, (now) => {
+      const node = await runAndFollow(options, name, "drain", settings, (now) => {
         if (vhost === undefined ? !now.draining : !progress(now))
           throw new UserError(`node ${name} was undrained before it was empty`);
         if (progress(now)?.missing) throw new UserError(printable(progress(now)!.problem!));

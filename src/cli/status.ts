@@ -7,6 +7,7 @@ import type { Overview } from "../admin/overview.ts";
 import type { ClientRow, ProxyRow } from "../admin/proxies/proxies.ts";
 import { processName, proxyState, proxyTrouble } from "../admin/proxy-facts.ts";
 import type { NodeDrift } from "../fleet/fleet.ts";
+import { describeOutsider } from "../fleet/outsider-text.ts";
 import type { CertificateStatus } from "../proxy/tls.ts";
 import { adminCommand, type AdminOptions, callAdmin, show } from "./admin-client.ts";
 import { certificateLines } from "./certs-status.ts";
@@ -71,6 +72,7 @@ async function showFleet(options: AdminOptions): Promise<void> {
     ]),
     ...groupLines(groups),
     ...nodes.flatMap(drainLines),
+    ...nodes.flatMap(outsiderLines),
     ...certificates.flatMap(certificateLines),
     ...drift.flatMap(({ node, differences }) => differences.map((what) => `On node ${node}, ${what}`)),
   );
@@ -132,6 +134,12 @@ function drainLines(node: CountedNode): string[] {
       return `  ${[what, note, remedy].filter(Boolean).join(": ")}`;
     }),
   ]);
+}
+
+/** During an upgrade, the proxy may be one that lists none. */
+function outsiderLines({ name, outsiders = [] }: Partial<CountedNode>): string[] {
+  const lines = outsiders.map((each) => `  ${describeOutsider(each)}`);
+  return lines.length > 0 ? ["", `These bypass Warren on node ${name}:`, ...lines] : [];
 }
 
 function table(rows: readonly string[][]): string[] {

@@ -50,6 +50,14 @@ export interface QueueName {
   readonly name: string;
 }
 
+/** The client property that tells a proxy's links from connections that bypass Warren. */
+export const LINK_PROPERTY = "warren-link";
+
+/** Only a broker gives these names: for a client that bypasses Warren, a shovel, or an MQTT or STOMP subscription. */
+export function isOutsidersQueue(name: string): boolean {
+  return /^(amq\.gen-|(mqtt|stomp)-subscription-)/.test(name);
+}
+
 export interface RouteLoad {
   readonly vhost: string;
   readonly route: string;

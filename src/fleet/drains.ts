@@ -16,6 +16,8 @@ const SWITCH_MS = 10_000;
 
 export interface DrainOptions {
   readonly move?: boolean | undefined;
+  readonly carriesDelays?: boolean | undefined;
+  readonly leavesOutsiders?: boolean | undefined;
   readonly vhost?: string | undefined;
   readonly to?: string | undefined;
 }
@@ -26,7 +28,8 @@ export async function drain(
   member: Member,
   options: DrainOptions,
 ): Promise<void> {
-  const { vhost, move = false } = options;
+  const { vhost, carriesDelays, leavesOutsiders } = options;
+  const move = options.move === true || carriesDelays === true;
   const id = await recordedId(roster, member);
   const { site } = moves;
   const node = roster.tagOf(member);
@@ -39,7 +42,7 @@ export async function drain(
   if (!wanted && (isNew || target))
     throw new UserError(`there is no home to take the publishes of node ${member.name}: ${roster.reason}`);
   if (vhost !== undefined) await checkVhost(moves, vhost);
-  let order = { node, vhost, move, to: target && roster.tagOf(target) };
+  let order = { node, vhost, move, carriesDelays, leavesOutsiders, to: target && roster.tagOf(target) };
   if (wanted && (isNew || target))
     checkDrain(
       moves.layout,

@@ -22,6 +22,7 @@ import { Journal, type FleetEvent } from "./journal.ts";
 import { watch } from "./record/keeper.ts";
 import { type LoopFailure, Loops } from "./loops.ts";
 import type { Management } from "./rabbit/management.ts";
+import type { Outsider } from "./rabbit/outsiders.ts";
 import { Member, Contact } from "./record/member.ts";
 import { adopt, promote, type Adoption } from "./operator.ts";
 import { drain, type DrainOptions, undrain, vhostDrainsOf } from "./drains.ts";
@@ -33,7 +34,7 @@ import { dialectOf } from "./definitions/dialects.ts";
 import { topologyOf } from "./definitions/reader.ts";
 import { checkEntry, checkGrowth, release } from "./reload.ts";
 import { Roster } from "./record/roster.ts";
-import { driftOf, stateOf, statusOf, type NodeDrift, type NodeStatus } from "./status.ts";
+import { driftOf, outsidersOf, stateOf, statusOf, type NodeDrift, type NodeStatus } from "./status.ts";
 import { type Discard, Streams } from "./streams.ts";
 import type { Traffic } from "./traffic.ts";
 import { within } from "./wakeup.ts";
@@ -48,8 +49,14 @@ const LONGEST_SYNC_GAP_MS = 60_000;
 /** The proxy that compares for all may be cut off from a node's API, so the others look now and then. */
 const ROUNDS_PER_OWN_SYNC = 6;
 const DEPTHS_FRESH_MS = 2000;
+const DEPTHS_OLDEST_MS = 10_000;
 /** After this, a node that is slow to count its queues keeps its last count. */
 const COUNT_WAIT_MS = 1000;
+
+/** The time between two reads of a node that each take this long. */
+function gapAfter(costMs: number): number {
+  return Math.min(Math.max(SYNC_EVERY_MS, SYNC_COST_SHARE * costMs), LONGEST_SYNC_GAP_MS);
+}
 
 export interface FleetOptions {
   readonly host: FleetHost;
@@ -216,7 +223,13 @@ export class Fleet {
     return this.#roster.members.map((member) => ({
       ...statusOf(this.#roster, member),
       vhostDrains: vhostDrainsOf(this.#roster, this.#moves, member),
+      outsiders: outsidersOf(this.#roster, this.#moves.layout, member),
     }));
+  }
+
+  /** Over all nodes, as last listed. */
+  outsiders(): Outsider[] {
+    return this.#roster.contacts().flatMap(({ outsiders }) => outsiders.last.rows);
   }
 
   /** The latest, oldest first. */
@@ -252,8 +265,9 @@ export class Fleet {
       };
       this.#counting = counting;
       await counting.done;
-      counting.at =
-        this.#clock.nowMs() + Math.max(DEPTHS_FRESH_MS, SYNC_COST_SHARE * (this.#clock.nowMs() - began));
+      // A count that hung on a frozen broker cost that nothing.
+      const restMs = Math.min(SYNC_COST_SHARE * (this.#clock.nowMs() - began), DEPTHS_OLDEST_MS);
+      counting.at = this.#clock.nowMs() + Math.max(DEPTHS_FRESH_MS, restMs);
     }
     await this.#counting.done;
   }
@@ -443,8 +457,21 @@ export class Fleet {
         wakeup: contact.drainWakeup,
         turn: () => drainer.turn(),
       });
+      this.#loops.run({ name: "outsiders", node, signal, turn: () => this.#listOutsiders(contact) });
     });
     return contact;
+  }
+
+  async #listOutsiders({ outsiders }: Contact): Promise<number> {
+    const beganMs = this.#clock.nowMs();
+    // An API that fails is reported by those who cannot do without it.
+    await outsiders.read(0).catch((error: unknown) => {
+      if (!(error instanceof UserError)) throw error;
+    });
+    this.#roster.traffic.setConsumedOutside(
+      this.outsiders().flatMap(({ vhost, queues }) => queues.map((name) => ({ vhost, name }))),
+    );
+    return gapAfter(this.#clock.nowMs() - beganMs);
   }
 
   #tick(): number {
@@ -452,9 +479,7 @@ export class Fleet {
     const now = this.#clock.nowMs();
     roster.tick(Math.min(now - this.#tickedAt, 2 * CLOCK_MS));
     this.#tickedAt = now;
-    const costMs = roster.source?.reader.costMs ?? 0;
-    const gapMs = Math.min(Math.max(SYNC_EVERY_MS, SYNC_COST_SHARE * costMs), LONGEST_SYNC_GAP_MS);
-    if (!roster.lone && now - this.#syncedAt >= gapMs) {
+    if (!roster.lone && now - this.#syncedAt >= gapAfter(roster.source?.reader.costMs ?? 0)) {
       this.#syncedAt = now;
       // They all ask at one time, and so share one read of the home.
       // One proxy compares for all, and a difference that it finds fences the node for all. Each reads the home.

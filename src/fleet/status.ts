@@ -1,13 +1,17 @@
 /** The fleet as people and dashboards see it. Nothing here holds a secret. */
 
+import { queueRoute } from "../core/layout.ts";
 import { formatAddress } from "../support/address.ts";
 import { abridge } from "../support/text.ts";
 import { totalMessages } from "./rabbit/depths.ts";
 import type { DrainProgress, VhostDrain } from "./drain-progress.ts";
+import { placeOf, type SharedLayout } from "./move/layout.ts";
+import type { Outsider } from "./rabbit/outsiders.ts";
 import type { Contact, Member } from "./record/member.ts";
 import type { Roster } from "./record/roster.ts";
 
 const MAX_DRIFT_SHOWN = 100;
+const MAX_OUTSIDERS_SHOWN = 100;
 
 export type NodeState = "down" | "syncing" | "up" | "blocked" | "draining" | "drained";
 
@@ -42,6 +46,12 @@ export interface NodeStatus {
   readonly messages: number | undefined;
   readonly drain: DrainProgress | undefined;
   readonly vhostDrains: readonly VhostDrain[];
+  readonly outsiders: readonly NodeOutsider[];
+}
+
+export interface NodeOutsider extends Outsider {
+  /** Those of its queues whose publishes go to another node. */
+  readonly starved: readonly string[];
 }
 
 export interface NodeDrift {
@@ -54,7 +64,7 @@ export interface NodeDrift {
   readonly differences: readonly string[];
 }
 
-export function statusOf(roster: Roster, member: Member): Omit<NodeStatus, "vhostDrains"> {
+export function statusOf(roster: Roster, member: Member): Omit<NodeStatus, "vhostDrains" | "outsiders"> {
   const { name, probe, contact, depths } = member;
   const draining = roster.has(member, "draining");
   return {
@@ -72,6 +82,17 @@ export function statusOf(roster: Roster, member: Member): Omit<NodeStatus, "vhos
     messages: depths && totalMessages(depths.queues),
     drain: draining ? contact?.progress : undefined,
   };
+}
+
+export function outsidersOf(roster: Roster, layout: SharedLayout, member: Member): NodeOutsider[] {
+  const [node, home] = [member, roster.home?.member ?? member].map((each) => roster.tagOf(each));
+  const rows = member.contact?.outsiders.last.rows.slice(0, MAX_OUTSIDERS_SHOWN) ?? [];
+  return rows.map((row) => {
+    const queues = row.queues.slice(0, MAX_OUTSIDERS_SHOWN);
+    const isStarved = (name: string): boolean =>
+      (placeOf(layout, row.vhost, queueRoute(name)).node ?? home) !== node;
+    return { ...row, queues, starved: roster.lone ? [] : queues.filter(isStarved) };
+  });
 }
 
 export function stateOf(roster: Roster, member: Member): { state: NodeState; reason: string } {

@@ -1,6 +1,6 @@
 import type { Dialect } from "../translation/dialect.ts";
 import type { FleetView, StreamsView, Topology } from "../core/fleet-view.ts";
-import type { Steering } from "../core/layout.ts";
+import type { QueueName, Steering } from "../core/layout.ts";
 
 /** What the fleet needs from the side of the proxy that carries clients. */
 export interface Traffic {
@@ -15,6 +15,8 @@ export interface Traffic {
    */
   attached(node: string): Promise<void>;
   setDialect(node: string, dialect: Dialect): void;
+  /** The queues that outsiders consume, on any node. */
+  setConsumedOutside(queues: readonly QueueName[]): void;
   /** Why a node that has never joined cannot serve one of this proxy's clients. */
   refusalBy(node: string): string | undefined;
   readonly streams: {

@@ -3,7 +3,7 @@ import type { Config } from "../config/config.ts";
 import type { FleetView, Topology } from "../core/fleet-view.ts";
 import type { AcceptedChange, Host, Peer, Removal, Route, Settings, Transport } from "../core/host.ts";
 import { Hub } from "../core/hub.ts";
-import type { Steering } from "../core/layout.ts";
+import type { QueueName, Steering } from "../core/layout.ts";
 import { TICK_MS } from "../core/limits.ts";
 import { Fleet } from "../fleet/fleet.ts";
 import { sleep } from "../fleet/host.ts";
@@ -172,6 +172,10 @@ export class Driver implements Host, Traffic {
 
   setTopology(topology: Topology, ageMs: number): void {
     this.hub.setTopology(topology, ageMs);
+  }
+
+  setConsumedOutside(queues: readonly QueueName[]): void {
+    this.hub.catalog.setConsumedOutside(queues);
   }
 
   setDialect(node: string, dialect: Dialect): void {

@@ -50,7 +50,7 @@ interface Listing {
   hasWarned?: boolean;
 }
 
-/** A relay publishes a message again with the stamp that it found: a shovel, federation, or an unknown exchange. */
+/** A relay publishes a message again with the stamp that it found: a shovel, federation, an unknown exchange or an outsider. */
 export class Duplicates {
   private readonly copies: Copies;
   private readonly fleet: Fleet;
@@ -178,6 +178,11 @@ export class Duplicates {
       if (nodes.includes(node)) void this.found([...byParameters, ...byExchanges]);
       else this.listings.delete(node);
     }
+    // No other protocol has the property that a stamp is in.
+    const publishers = this.fleet
+      .outsiders()
+      .filter((each) => each.publishes && each.protocol === "AMQP 0-9-1");
+    void this.found(publishers.map(({ vhost }) => vhost));
     for (const listing of this.currentListings()) if (!listing.isReading) void this.read(listing);
   }
 

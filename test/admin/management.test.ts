@@ -281,7 +281,7 @@ test("a purge is refused while a node with its messages is dead, then leaves not
   for (const path of ["/queues/bank/secret/contents", "/queues/bank/secret", "/vhosts/bank"])
     expect((await api("DELETE", path, undefined, "clerk:secret")).status, path).toBeOneOf([401, 404]);
   const refused = await api("DELETE", "/queues/shop/jobs/contents");
-  expect([refused.status, await refused.text()]).toEqual([503, expect.stringContaining("node c is away")]);
+  expect([refused.status, refused.json.reason]).toEqual([503, expect.stringContaining("node c is away")]);
 
   await c.start();
   await warren.untilState("c", "up");

@@ -30,6 +30,7 @@ const LISTS: Record<string, (broker: Broker) => any[]> = {
     [...disk.policies].map(([key, value]) => ({ ...named(key), component: "operator_policy", value })),
   "operator-policies": ({ disk }) => [...disk.policies].map(([key, value]) => ({ ...named(key), ...value })),
   policies: () => [],
+  connections: () => [],
   exchanges: ({ disk }) =>
     [...disk.exchanges].map(([name, { type, durable, autoDelete }]) => ({
       ...named(name),

@@ -105,6 +105,7 @@ test("tracing that a killed proxy left on while it sampled a ring is turned off,
   const [toA, toB] = [await Relay.to(a), await Relay.to(b)];
   toB.amqp.refuseAt(Buffer.from("\x00\x3c\x00\x28\x00\x00\x13warren.move.tracing", "latin1"), toB.api);
   const first = await startFleet([toA.entry, toB.entry]);
+  await until(() => isTraced(b));
   await first.state("b", "down");
   await first.stop();
   expect(await isTraced(b)).toBe(true);

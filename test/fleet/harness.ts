@@ -55,6 +55,7 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
       setTopology: () => {},
       attached: async () => {},
       setDialect() {},
+      setConsumedOutside() {},
       refusalBy: () => undefined,
       setLease: () => {},
       wakeClients: () => {},

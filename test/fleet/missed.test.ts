@@ -274,11 +274,13 @@ test("a removal of access that too few nodes hold is answered 503 however often 
   await proxy.untilState("b", "down");
   const narrow = () =>
     proxy.api("PUT", "/permissions/%2F/narrowed", { configure: "", write: "", read: "^x" });
-  for (const round of ["first", "repeated", "after a restart"]) {
-    if (round === "after a restart") await proxy.restart("ready");
+  for (const round of ["first", "repeated", "restarted"]) {
+    if (round === "restarted") await proxy.restart("ready");
     expect(await said(narrow()), round).toMatch(/^503 .*only 1 of 2 nodes/);
     expect(await said(proxy.api("DELETE", "/users/fired")), round).toMatch(/^503 .*only 1 of 2 nodes/);
-    expect((await proxy.api("PUT", "/users/hired", { password: round, tags: "" })).ok, round).toBe(true);
+    expect((await proxy.api("PUT", `/users/hired-${round}`, { password: round, tags: "" })).ok, round).toBe(
+      true,
+    );
   }
   proxy.to.b.heal();
   await allUp(proxy);

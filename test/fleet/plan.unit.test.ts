@@ -130,17 +130,20 @@ test("a queue is the same on a broker that writes x-queue-type into its argument
   expect(plan(queue({}), queue({ "x-queue-type": "classic" }), rules)).toEqual([]);
 });
 
-test("federation and shovels from an exchange are not copied, as each copy would deliver every message", () => {
+test("a shovel from the broker itself is copied, and a feed from elsewhere is neither copied nor removed", () => {
   const parameters = [
     { component: "federation-upstream", name: "up", value: {} },
-    { component: "shovel", name: "fan", value: { "src-exchange": "x" } },
-    { component: "shovel", name: "work", value: { "src-queue": "q" } },
+    { component: "shovel", name: "fan", value: { "src-uri": "amqp://far", "src-exchange": "x" } },
+    { component: "shovel", name: "in", value: { "src-uri": ["amqp://u:p@far/v"], "src-queue": "q" } },
+    { component: "shovel", name: "out", value: { "src-uri": "amqp://", "src-queue": "q" } },
+    { component: "shovel", name: "tap", value: { "src-uri": "amqp://u@/v", "src-exchange": "x" } },
   ];
-  expect(plan(snapshot({ parameters }), snapshot({}), rules).map(({ action }) => action)).toEqual([
-    "keep",
-    "keep",
-    "copy",
-  ]);
+  const steps = (home: object, node: object) =>
+    plan(snapshot(home), snapshot(node), rules).map(
+      (step) => `${step.action} ${(step.home ?? step.node)!.row.name}`,
+    );
+  expect(steps({ parameters }, {})).toEqual(["copy out", "copy tap"]);
+  expect(steps({}, { parameters })).toEqual(["remove out", "remove tap"]);
 });
 
 test("what is reported holds no secret", () => {

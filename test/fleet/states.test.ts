@@ -414,7 +414,11 @@ test("managementListen lets guest in from loopback only, as RabbitMQ would witho
   const fleet = await startFleet([a]);
   await fleet.allUp();
   let remoteAddress = "127.0.0.1";
-  const server = createManagementListener(fleet, () => ["guest"]);
+  const server = createManagementListener({
+    fleet,
+    config: () => ({ nodes: nodeConfigs([a]), loopbackUsers: ["guest"] }),
+    httpsFor: () => undefined,
+  } as any);
   server.on("connection", (socket) =>
     Object.defineProperty(socket, "remoteAddress", { value: remoteAddress }),
   );

@@ -80,7 +80,14 @@ function nodeMetrics({ fleet }: RunningProxy): Family[] {
   const brokers = nodes.flatMap(({ name, brokers: all }) =>
     all.map(({ address, alive }): Point => [{ node: name, broker: address }, alive]),
   );
+  const outsiders = nodes.flatMap(({ name: node, outsiders: all }) =>
+    all.map(({ vhost, protocol, user, address, connections }): Point => [
+      { node, vhost, protocol, user, address },
+      connections,
+    ]),
+  );
   return [
+    gauge("outsiders", "Connections to a node that bypass Warren.", outsiders),
     gauge("broker_up", "1 while clients may use the broker at this address.", brokers),
     gauge("node_state", "1 for the state that the node is in.", states),
     ...Object.entries(statuses).map(([name, [help, value]]) =>

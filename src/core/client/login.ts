@@ -10,6 +10,7 @@ import {
 } from "../../amqp/tables.ts";
 import { toText } from "../../amqp/text.ts";
 import type { Credentials, Origin, Settings } from "../host.ts";
+import { LINK_PROPERTY } from "../layout.ts";
 
 /** What the proxy must hear from a node, whether or not the client can. */
 const LINK_CAPABILITIES = ["authentication_failure_close", "connection.blocked", "consumer_cancel_notify"];
@@ -78,6 +79,7 @@ export class Login {
     for (const name of LINK_CAPABILITIES) capabilities.set(name, TRUE);
     const properties = decodeTable(this.properties);
     properties.set("capabilities", { type: "F", value: encodeTable(capabilities) });
+    properties.set(LINK_PROPERTY, TRUE);
     const response =
       this.mechanism === "PLAIN"
         ? Buffer.from(`\0${this.username}\0${this.password}`, "latin1")

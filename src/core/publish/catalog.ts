@@ -4,7 +4,7 @@ import { toText } from "../../amqp/text.ts";
 import { isAtLeast, vhostOf } from "../../translation/dialect.ts";
 import { meansClassic } from "../../translation/queues.ts";
 import type { Topology } from "../fleet-view.ts";
-import { queueRoute } from "../layout.ts";
+import { isOutsidersQueue, type QueueName, queueRoute } from "../layout.ts";
 import { CACHE_ENTRIES } from "../limits.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
 import { indexInSlices, type QueueFacts, type Vhost, vhostIn } from "./routing.ts";
@@ -21,6 +21,14 @@ function argumentsIn(table: Buffer): (key: string) => unknown {
   };
 }
 
+type QueueKind = "stream" | "temporary" | "outsider";
+
+const KINDS: Record<QueueKind, (queue: QueueFacts | undefined, name: string) => boolean> = {
+  stream: (queue) => queue?.type === "stream",
+  temporary: (queue) => queue?.isTemporary === true,
+  outsider: (_, name) => isOutsidersQueue(name),
+};
+
 export type Declaration = Method<"queue.declare" | "queue.bind" | "exchange.declare" | "exchange.bind">;
 
 /**
@@ -30,6 +38,8 @@ export type Declaration = Method<"queue.declare" | "queue.bind" | "exchange.decl
 export class Catalog {
   /** Rises when an answer may have changed. */
   version = 0;
+  /** Some vhost has a queue that only an outsider on one node reads. */
+  hasOutsidersQueues = false;
   readonly uses: Uses = new Uses((vhost, name) => {
     return name.startsWith(GENERATED_PREFIX) || this.queue(vhost, name)?.autoDelete === true;
   });
@@ -38,6 +48,7 @@ export class Catalog {
   private indexing:
     { readonly slices: Generator<void, Map<string, Vhost>>; readonly readAtMs: number } | undefined;
   private fresh = new Map<string, { vhost: string; method: Declaration; atMs: number }>();
+  private consumedOutside = new Set<string>();
   private readonly answers = new Map<string, boolean>();
   private readonly fleet: Pick<Nodes, "nodes" | "home">;
 
@@ -63,10 +74,18 @@ export class Catalog {
     const { readAtMs } = this.indexing!;
     this.indexing = undefined;
     this.vhosts = slice.value;
+    this.hasOutsidersQueues = [...this.vhosts.values()].some((vhost) => vhost.hasOutsidersQueues);
     for (const [key, { vhost, method, atMs }] of this.fresh) {
       if (atMs < readAtMs) this.fresh.delete(key);
       else this.apply(this.vhost(vhost), method);
     }
+    this.changed();
+  }
+
+  /** The queues that outsiders consume, each on its own node only. */
+  setConsumedOutside(queues: readonly QueueName[]): void {
+    if (queues.length + this.consumedOutside.size === 0) return;
+    this.consumedOutside = new Set(queues.map(({ vhost, name }) => JSON.stringify([vhost, name])));
     this.changed();
   }
 
@@ -114,12 +133,12 @@ export class Catalog {
   }
 
   /** Whether a publish could reach a queue of that kind. */
-  reachesAny(kind: "stream" | "temporary", vhostName: string, exchange: string, routingKey: string): boolean {
+  reachesAny(kind: QueueKind, vhostName: string, exchange: string, routingKey: string): boolean {
     const key = `${kind}${vhostName.length} ${vhostName}${exchange === "" ? `q${routingKey}` : `x${exchange}`}`;
     return this.remembered(key, () => {
       const vhost = this.vhosts.get(vhostName);
-      const queues = vhost ? reached(vhost, exchange, routingKey).map((name) => vhost.queues.get(name)) : [];
-      return queues.some((queue) => (kind === "stream" ? queue?.type === kind : queue?.isTemporary));
+      const names = vhost ? reached(vhost, exchange, routingKey) : [];
+      return names.some((name) => KINDS[kind](vhost!.queues.get(name), name));
     });
   }
 
@@ -186,7 +205,10 @@ export class Catalog {
         );
       if (!vhost || (exchange !== "" && !vhost.exchanges.has(exchange))) return false;
       return reached(vhost, exchange, routingKey).every(
-        (name) => vhost.queues.get(name)?.needsOneNode === false && !ranks(name),
+        (name) =>
+          vhost.queues.get(name)?.needsOneNode === false &&
+          !ranks(name) &&
+          !this.consumedOutside.has(JSON.stringify([vhostName, name].map(toText))),
       );
     });
   }

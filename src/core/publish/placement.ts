@@ -58,6 +58,8 @@ export class Placer {
   private rules: readonly Rule[] = [];
   private catalogVersion = -1;
   private hasPriority = false;
+  /** Spread, it would miss a subscriber that only one node has. */
+  private reachesOutsider = false;
   private placement: Placement = "destination";
 
   constructor(catalog: Catalog, vhost: string, clientSpreads: boolean) {
@@ -69,9 +71,10 @@ export class Placer {
   /** `needsRoute` has it bring `route` up to date even if the placement does not depend on that. */
   place(rules: readonly Rule[], bytes: Buffer, start: number, needsRoute: boolean): Placement {
     const key = findHeader(bytes, start, KEY_HEADER);
-    if (needsRoute || (!key && (rules.length > 0 || this.clientSpreads))) this.read(rules, bytes, start);
-    else if (!key) return "destination";
-    return key ? hashOf(stringOf(key)) : this.placement;
+    const dependsOnRoute = key ? this.catalog.hasOutsidersQueues : rules.length > 0 || this.clientSpreads;
+    if (!needsRoute && !dependsOnRoute) return key ? hashOf(stringOf(key)) : "destination";
+    this.read(rules, bytes, start);
+    return key && !this.reachesOutsider ? hashOf(stringOf(key)) : this.placement;
   }
 
   /** The publish's route, or undefined if its headers name more queues than that shows. */
@@ -100,7 +103,10 @@ export class Placer {
     this.rules = rules;
     this.hasPriority = hasPriority;
     this.catalogVersion = this.catalog.version;
-    this.placement = this.decide(exchange, routingKey);
+    this.reachesOutsider =
+      this.catalog.hasOutsidersQueues &&
+      this.catalog.reachesAny("outsider", this.vhost, exchange, routingKey);
+    this.placement = this.reachesOutsider ? "destination" : this.decide(exchange, routingKey);
   }
 
   private decide(exchange: string, routingKey: string): Placement {

@@ -3,6 +3,7 @@
 import { fromText, toText } from "../../amqp/text.ts";
 import { settingsOf } from "../../translation/policies.ts";
 import type { PolicyDefinition, Topology } from "../fleet-view.ts";
+import { isOutsidersQueue } from "../layout.ts";
 
 /** How many rows are indexed before traffic gets the event loop back. A queue counts as several. */
 const SLICE_ROWS = 10_000;
@@ -30,6 +31,7 @@ export class Vhost {
   /** Every exchange, with what it can route to. */
   readonly exchanges = new Map<string, { queues: Set<string>; exchanges: Set<string> }>();
   hasStreams = false;
+  hasOutsidersQueues = false;
   /** The users' policies, and the operator's. */
   readonly policies: PolicyDefinition[][] = [[], []];
 
@@ -57,6 +59,7 @@ export class Vhost {
       (key) => setting(key) !== undefined,
     );
     this.hasStreams ||= named === "stream";
+    this.hasOutsidersQueues ||= isOutsidersQueue(name);
     this.queues.set(name, {
       type: named ?? "classic",
       needsOneNode: limited || singleActive,

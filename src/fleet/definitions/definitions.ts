@@ -219,8 +219,23 @@ export function queueIn(row: Row): Queue {
 
 /** Whether a shovel only moves what a queue of its own broker holds. Each node's ends by itself. */
 export function movesMessages(shovel: unknown): boolean {
-  const { "src-uri": source, "src-delete-after": end, "delete-after": formerEnd } = Object(shovel) as Row;
-  return (end ?? formerEnd) === "queue-length" && /^amqp:\/\/(\/|$)/.test(String(source));
+  const { "src-delete-after": end, "delete-after": formerEnd } = Object(shovel) as Row;
+  return (end ?? formerEnd) === "queue-length" && hasOwnSource(shovel);
+}
+
+function hasOwnSource(shovel: unknown): boolean {
+  return /^amqp:\/\/([^/@]*@)?(\/|\?|$)/.test(String((Object(shovel) as Row)["src-uri"]));
+}
+
+/** A feed brings messages from another broker, and runs on one node: federation, or a shovel with a remote source. */
+export function isFeed({ kind, row }: Item): boolean {
+  if (kind !== "parameters") return false;
+  return row.component === "shovel" ? !hasOwnSource(row["value"]) : row.component.startsWith("federation");
+}
+
+/** Whether each node that runs the feed takes its own copy of every message, by a queue of its own at the source. */
+export function multiplies(feed: Row): boolean {
+  return feed.component !== "shovel" || Object.hasOwn(Object(feed["value"]) as object, "src-exchange");
 }
 
 /** Undefined if the vhost names none. */

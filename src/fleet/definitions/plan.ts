@@ -1,8 +1,10 @@
 /** What sync must do to make a node like the home. Pure. */
 
+import { isOutsidersQueue } from "../../core/layout.ts";
 import { isAtLeast } from "../../translation/dialect.ts";
 import { dialectOf, differByTranslation, liftsLimit } from "./dialects.ts";
 import {
+  isFeed,
   isLimit,
   isProtected,
   KINDS,
@@ -80,7 +82,7 @@ function actionFor(difference: Difference, home: Snapshot, node: Snapshot, rules
     return kind === "users" ? "keep" : undefined;
   if (kind === "vhosts" && !missing)
     return difference.home && !rules.diverged && isAtLeast(dialectOf(node).broker, 3, 12) ? "copy" : "keep";
-  if (kind === "parameters" && multiplies(row)) return difference.home ? "keep" : undefined;
+  if (isFeed(itemOf(difference))) return undefined;
 
   let action: Action = difference.home ? "copy" : "remove";
   if (difference.home && !missing && (kind === "queues" || kind === "exchanges")) action = "replace";
@@ -88,6 +90,10 @@ function actionFor(difference: Difference, home: Snapshot, node: Snapshot, rules
   if (queue !== undefined) {
     const onHome = home.queues.get(queue);
     const onNode = node.queues.get(queue);
+    // A subscription that outlasts its connection is copied, so that it can resume on any node. None is removed.
+    if (isOutsidersQueue(kind === "queues" ? row.name : row.destination)) {
+      if (!missing || !onHome || isOwned(onHome.row) || onHome.row["auto_delete"]) return undefined;
+    }
     const inTheWay = kind === "queues" && onNode && !isOwned(onNode.row);
     if (onHome && isOwned(onHome.row) && !inTheWay) return "await";
     if (onHome && isOwned(onHome.row)) action = "remove";
@@ -154,7 +160,7 @@ export function matters(difference: Difference): boolean {
 /** Why a step's action is "keep". */
 export function whyKept({ kind, home }: Step): string {
   if (kind === "users") return "it is protected on this node";
-  if (kind !== "vhosts") return "a copy would multiply its messages";
+  if (kind !== "vhosts") return "a client that bypasses Warren consumes what it leads to";
   return home
     ? "this node cannot change its default queue type, so Warren names each queue's"
     : "sync never deletes a vhost";
@@ -179,12 +185,4 @@ function queueOf(kind: Kind, row: Row): string | undefined {
 /** No import can make an exclusive queue, or one whose name the broker chose. */
 function isOwned(queue: Row): boolean {
   return queue["exclusive"] === true || queue.name.startsWith("amq.");
-}
-
-/** Each node would take its own copy of every message, and consumers would get them all. */
-function multiplies(parameter: Row): boolean {
-  if (parameter.component.startsWith("federation")) return true;
-  return (
-    parameter.component === "shovel" && Object.hasOwn(Object(parameter["value"]) as object, "src-exchange")
-  );
 }

@@ -1,6 +1,8 @@
 /** The loop that counts a node's messages, and says how far its drains have come. */
 
+import { isOutsidersQueue } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
+import { isFeed } from "../definitions/definitions.ts";
 import type { DrainProgress, WaitingQueue } from "../drain-progress.ts";
 import { isoTime } from "../host.ts";
 import {
@@ -13,12 +15,14 @@ import {
 import { POLL_MS } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
+import { LatePublishes, whyOutsidersHold } from "./bypass.ts";
+import { moveFeeds } from "./feeds.ts";
 import type { Groups } from "./groups.ts";
 import { failureOf, gateOf, lossIn } from "./layout.ts";
 import type { Moves } from "./moves.ts";
 import type { Note } from "./report.ts";
 import { describeQueue, keyOf } from "./site.ts";
-import { SHORT_TTL_MS } from "./transfer.ts";
+import { isLeftToExpire } from "./transfer.ts";
 import type { Wanted } from "./wanted.ts";
 
 const DRAINING_EVERY_MS = 500;
@@ -39,6 +43,9 @@ export async function countQueues(contact: Contact, exact = false): Promise<read
 interface Watch {
   /** Since when every count has found it handed over and empty. */
   emptySinceMs: number | undefined;
+  /** When it was first found handed over, since 1970. */
+  handedOverAtMs?: number | undefined;
+  late?: LatePublishes | undefined;
 }
 
 export class Drainer {
@@ -106,6 +113,9 @@ export class Drainer {
         ? this.#roster.traffic.unconfirmed(contact.name) === 0
         : this.#roster.traffic.steering.watchPublishes([vhost], [node])();
     const settled = handedOver.filter(isSettled);
+    const hasFeeds = drained.length > 0 || [...contact.reader.last.parameters.values()].some(isFeed);
+    const feeds = hasFeeds ? await moveFeeds(this.#moves, contact, node) : [];
+    const isLeft = (vhost: string): boolean => site.wanted()?.isTold("leavesOutsiders", vhost, node) === true;
     const beganMs = site.nowMs();
     // One count is no snapshot: a message that is dead-lettered meanwhile can be in neither queue's figure. And
     // the totals of a quorum queue show only later what it has.
@@ -124,7 +134,26 @@ export class Drainer {
 
     for (const vhost of drained) {
       const isIn = (name: string): boolean => (vhost ?? name) === name;
-      const holding = counted.filter((queue) => isIn(queue.vhost) && mayHoldMessages(queue));
+      const watch = this.#watches.get(vhost)!;
+      const isSwitched = settled.includes(vhost) && isHandedOver(vhost);
+      watch.handedOverAtMs = handedOver.includes(vhost)
+        ? (watch.handedOverAtMs ?? contact.host.clock.wallMs())
+        : undefined;
+      // Only the whole node can be switched off.
+      watch.late = isSwitched && vhost === undefined ? (watch.late ?? new LatePublishes(contact)) : undefined;
+      const isAwaited = (name: string): boolean => isIn(name) && !isLeft(name);
+      const late = await watch.late?.look(isAwaited);
+      const ownFeeds = feeds.filter((feed) => isIn(feed.vhost));
+      const bypass =
+        ownFeeds.find(({ problem }) => problem)?.problem ??
+        (await whyOutsidersHold(contact, isAwaited)) ??
+        late?.problem;
+      const holding = counted.filter(
+        (queue) =>
+          isIn(queue.vhost) &&
+          mayHoldMessages(queue) &&
+          !(queue.exclusive && isOutsidersQueue(queue.name) && isLeft(queue.vhost)),
+      );
       const moved = report.moved(node, vhost);
       // An empty queue can keep its group from switching.
       const isInTheWay = (queue: QueueDepth): boolean =>
@@ -132,22 +161,25 @@ export class Drainer {
         !handedOver.includes(vhost) &&
         report.notes.get(keyOf(queue))?.remedy !== undefined;
       const waiting = [...new Set([...holding, ...counted.filter(isInTheWay)])];
-      const queues = await this.#explain(waiting.sort((a, b) => b.ready + b.unacked - a.ready - a.unacked));
+      const queues = await this.#explain(
+        waiting.sort((a, b) => b.ready + b.unacked - a.ready - a.unacked),
+        watch,
+      );
       const isGated = this.#moves.layout.vhosts.some(
         ({ name, gates }) => isIn(name) && gates.some(({ first }) => first === node),
       );
       const loss = lossIn(this.#moves.layout, vhost);
       const isEmpty =
-        holding.length === 0 && !loss && settled.includes(vhost) && isHandedOver(vhost) && !isGated;
-      const watch = this.#watches.get(vhost)!;
+        holding.length + ownFeeds.length === 0 && !loss && isSwitched && isHandedOver(vhost) && !isGated;
       watch.emptySinceMs = isEmpty ? (watch.emptySinceMs ?? beganMs) : undefined;
       const progress: DrainProgress = {
-        drained: isEmpty && due.includes(vhost),
+        drained: isEmpty && due.includes(vhost) && !bypass && late?.isQuiet !== false,
         handedOver: handedOver.includes(vhost),
         messages: totalMessages(holding),
         moved,
         queues,
         ...(report.problem !== undefined && !isEmpty && { problem: report.problem }),
+        ...(bypass !== undefined && { problem: bypass }),
         ...(loss && {
           missing: loss.missing,
           problem: `${describeQueue(loss)} was ${loss.note}: ${loss.remedy}`,
@@ -164,7 +196,7 @@ export class Drainer {
   }
 
   /** The fullest, and first those that an operator must act on. */
-  async #explain(holding: readonly QueueDepth[]): Promise<WaitingQueue[]> {
+  async #explain(holding: readonly QueueDepth[], watch: Watch): Promise<WaitingQueue[]> {
     const { site, report, sharing, layout } = this.#moves;
     const carried = new Set(layout.carrying.map(keyOf));
     const noteOn = (queue: QueueDepth): Note | undefined => {
@@ -185,20 +217,31 @@ export class Drainer {
     ]);
     return shown.map((queue) => ({
       ...queue,
-      ...(noteOn(queue) ?? this.#why(queue, consumed.has(keyOf(queue)), wanted, groups)),
+      ...(noteOn(queue) ?? this.#why(queue, consumed.has(keyOf(queue)), wanted, groups, watch)),
     }));
   }
 
-  #why(queue: QueueDepth, isConsumed: boolean, wanted: Wanted, groups: Groups): Note {
+  #why(queue: QueueDepth, isConsumed: boolean, wanted: Wanted, groups: Groups, watch: Watch): Note {
     const { vhost, name, ready, unacked } = queue;
     if (queue.obstacle) return queue.obstacle;
     if (!queue.counted) return { note: "it does not answer", remedy: "start the brokers that hold it" };
     if (ready === 0)
-      return { note: "its consumers have not acked these yet", remedy: "wait, or restart them" };
+      return {
+        note: "its consumers have not acked these yet",
+        // One that only restarts takes them from this node again.
+        remedy: "wait, or stop all of its consumers until --move has carried them",
+      };
     if (isConsumed || unacked > 0) return { note: "left to its consumers", remedy: "wait, or add consumers" };
     if (queue.exclusive) return { note: "only its own client can consume it", remedy: "close that client" };
-    if ((groups.get(vhost)?.queues.get(name)?.ttlMs ?? Infinity) <= SHORT_TTL_MS)
-      return { note: "its messages expire within a minute", remedy: "wait" };
+    const known = groups.get(vhost)?.queues.get(name);
+    if (isLeftToExpire(known, true)) return { note: "its messages expire within a minute", remedy: "wait" };
+    if (isLeftToExpire(known, wanted.isTold("carriesDelays", vhost, this.#node))) {
+      const until = new Date((watch.handedOverAtMs ?? NaN) + known!.ttlMs).toJSON();
+      return {
+        note: `its messages wait to be dead-lettered, and keep their times${until ? `, until about ${until.replace(/\.\d+/, "")}` : ""}`,
+        remedy: "wait, or drain with --carry-delays, which starts their times again",
+      };
+    }
     if (!wanted.carriesFrom(vhost, this.#node))
       return { note: "no one consumes it", remedy: "drain with --move, or purge it" };
     const isSplit = gateOf(this.#moves.layout, vhost, name)?.first === this.#node;

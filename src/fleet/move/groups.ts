@@ -16,6 +16,8 @@ export interface GroupQueue {
   readonly limited: boolean;
   /** How long a message can wait in it. */
   readonly ttlMs: number;
+  /** It dead-letters what has waited that long. */
+  readonly delays: boolean;
   /** How often a message can be requeued. */
   readonly deliveryLimit: number;
   readonly autoDelete: boolean;
@@ -101,7 +103,10 @@ export async function findGroups(
       name,
       stream: row.type === "stream",
       limited: ["max-length", "max-length-bytes", "max-priority"].some((key) => setting(key) !== undefined),
-      ttlMs: Number(setting("message-ttl") ?? Infinity),
+      ttlMs: Math.min(
+        ...[row.arguments["x-message-ttl"], policy["message-ttl"]].map((ms) => Number(ms ?? Infinity)),
+      ),
+      delays: setting("message-ttl") !== undefined && setting("dead-letter-exchange") !== undefined,
       deliveryLimit: limits.length > 0 ? Math.min(...limits) : DEFAULT_DELIVERY_LIMIT,
       autoDelete: row.auto_delete === true,
       expires: setting("expires") !== undefined,

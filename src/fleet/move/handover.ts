@@ -214,7 +214,11 @@ export class Handovers {
     // Where consumers keep up, a queue is seen empty now and then. Only one that holds more is not worth a pause.
     const again = before.size > 0 || countMs > USUAL_COUNT_MS ? await timed() : before;
     const pauseMs = Math.min(PAUSE_MS / 2 + 3 * countMs, LONGEST_PAUSE_MS);
-    const hopeful = without(groups, new Set([...before].filter((key) => again.has(key))));
+    const outsiders = await Promise.all(from.map((node) => site.outsiders(node)));
+    const free = groups.filter(
+      ({ queues }) => !queues.some(({ name }) => outsiders.some((holds) => holds({ vhost, name }))),
+    );
+    const hopeful = without(free, new Set([...before].filter((key) => again.has(key))));
     if (hopeful.length === 0 && !rest) return [];
 
     const deadlineMs = site.nowMs() + pauseMs;

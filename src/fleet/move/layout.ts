@@ -17,6 +17,10 @@ export interface Drain {
   readonly to?: string | undefined;
   /** Messages that no one consumes are carried. */
   readonly move: boolean;
+  /** So are those that wait to be dead-lettered, whose time then starts again. */
+  readonly carriesDelays?: boolean | undefined;
+  /** It does not wait for the node's outsiders. */
+  readonly leavesOutsiders?: boolean | undefined;
 }
 
 export interface FailedCarry extends QueueName {
@@ -75,6 +79,8 @@ const drain = z.object({
   vhost: z.string().optional(),
   to: z.string().optional(),
   move: z.boolean(),
+  carriesDelays: z.boolean().optional(),
+  leavesOutsiders: z.boolean().optional(),
 });
 const failedCarry = z.object({
   vhost: z.string(),

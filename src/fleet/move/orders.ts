@@ -23,7 +23,16 @@ export function withDrain(layout: SharedLayout, drain: Drain): SharedLayout {
   return {
     ...layout,
     failed: failedOutside(layout, drain.vhost),
-    drains: [...others, { ...drain, to: drain.to ?? before?.to, move: drain.move || before?.move === true }],
+    drains: [
+      ...others,
+      {
+        ...drain,
+        to: drain.to ?? before?.to,
+        move: drain.move || before?.move === true,
+        carriesDelays: drain.carriesDelays || before?.carriesDelays,
+        leavesOutsiders: drain.leavesOutsiders || before?.leavesOutsiders,
+      },
+    ],
     returns: layout.returns.filter(
       ({ node, vhost }) => node !== drain.node || (drain.vhost ?? vhost) !== vhost,
     ),

@@ -1,11 +1,11 @@
 import { z } from "zod";
 import { fromText } from "../../amqp/text.ts";
 import type { Topology } from "../../core/fleet-view.ts";
-import { type QueueName, queueRoute } from "../../core/layout.ts";
+import { isOutsidersQueue, type QueueName, queueRoute } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
 import { abridge } from "../../support/text.ts";
 import { translates } from "../../translation/dialect.ts";
-import { queueKey } from "../definitions/definitions.ts";
+import { queueKey, type Snapshot } from "../definitions/definitions.ts";
 import { dialectOf } from "../definitions/dialects.ts";
 import { changeIn } from "../definitions/queue-change.ts";
 import { topologyOf } from "../definitions/reader.ts";
@@ -26,7 +26,7 @@ const LOST_MS = 5000;
 const PASSING_MS = 30_000;
 /** A proxy that freezes in mid-move gives back what it had fetched after two or three of these. */
 const HEARTBEAT_S = 10;
-/** How old the reads may be that a queue's policies are compared by. */
+/** How old the reads may be that let a group switch. */
 const FRESH_MS = 2000;
 const EVENTS = "moves.event";
 const DETAILS_TOLD = 49;
@@ -49,7 +49,7 @@ export class RosterSite implements Site {
   readonly #owner: SiteOwner;
   readonly #seen = new WeakMap<Member, { fitAtMs: number; presentAtMs: number }>();
   #temporarySince = new Map<string, number>();
-  #found: { topology: Topology; groups: Groups; untilMs: number } | undefined;
+  #found: { topology: Topology; elsewhere: string; groups: Groups; untilMs: number } | undefined;
 
   constructor(roster: Roster, owner: SiteOwner) {
     this.#roster = roster;
@@ -113,7 +113,13 @@ export class RosterSite implements Site {
     const snapshot = await source.reader.snapshot(this.nowMs() - ageMs);
     const topology = topologyOf(snapshot);
     const nowMs = this.nowMs();
-    if (this.#found?.topology !== topology || nowMs >= this.#found.untilMs) {
+    const { queues, bindings } = this.#outsidersElsewhere(snapshot);
+    const elsewhere = JSON.stringify(bindings);
+    if (
+      this.#found?.topology !== topology ||
+      this.#found.elsewhere !== elsewhere ||
+      nowMs >= this.#found.untilMs
+    ) {
       const since = new Map<string, number>();
       let untilMs = Infinity;
       const joins = (row: Topology["queues"][number], { autoDelete, expires }: GroupQueue): boolean => {
@@ -123,13 +129,53 @@ export class RosterSite implements Site {
         if (nowMs - sinceMs < PASSING_MS) untilMs = nowMs + PASSING_MS;
         return nowMs - sinceMs >= PASSING_MS;
       };
-      const found = await findGroups(topology, joins, () => this.sleep(0));
+      const all = {
+        ...topology,
+        queues: [...topology.queues, ...queues],
+        bindings: [...topology.bindings, ...bindings],
+      };
+      const found = await findGroups(all, joins, () => this.sleep(0));
       const groups = new Map(
         Array.from(snapshot.vhosts.values(), ({ row: { name } }) => [name, found.get(name) ?? NO_GROUPS]),
       );
-      [this.#found, this.#temporarySince] = [{ topology, groups, untilMs }, since];
+      [this.#found, this.#temporarySince] = [{ topology, elsewhere, groups, untilMs }, since];
     }
     return this.#found.groups;
+  }
+
+  /** Outsiders' own queues that the home lacks, as those of a former home. */
+  #outsidersElsewhere(home: Snapshot): Pick<Topology, "queues" | "bindings"> {
+    const others = this.#roster.contacts().map(({ reader }) => topologyOf(reader.last));
+    const isOne = (vhost: string, name: string): boolean =>
+      isOutsidersQueue(name) && !home.queues.has(queueKey(vhost, name));
+    return {
+      queues: others.flatMap(({ queues }) => queues.filter(({ vhost, name }) => isOne(vhost, name))),
+      bindings: others.flatMap(({ bindings }) =>
+        bindings.filter(({ vhost, destination }) => isOne(vhost, destination)),
+      ),
+    };
+  }
+
+  async outsiders(node: string): ReturnType<Site["outsiders"]> {
+    const contact = this.member(node)?.contact;
+    if (!contact) return () => undefined;
+    const { rows, shovelled } = await contact.outsiders.read(FRESH_MS);
+    const consumed = new Set(
+      rows.flatMap(({ vhost, queues }) => queues.map((name) => keyOf({ vhost, name }))),
+    );
+    // Such a shovel runs on every node.
+    const passed = new Set(shovelled.map(keyOf));
+    const wanted = this.wanted();
+    return (queue) => {
+      const row = contact.reader.last.queues.get(queueKey(queue.vhost, queue.name))?.row;
+      const isOwn = isOutsidersQueue(queue.name) && (row?.["exclusive"] || row?.["auto_delete"]);
+      const isHeld = consumed.has(keyOf(queue)) || (isOwn && !passed.has(keyOf(queue)));
+      if (!isHeld || wanted?.isTold("leavesOutsiders", queue.vhost, node)) return undefined;
+      return {
+        note: `its group stays, since a client that bypasses Warren consumes ${describeQueue(queue)} on node ${contact.name}`,
+        remedy: "disconnect that client, or drain with --leave-outsiders",
+      };
+    };
   }
 
   async count(node: string, asked: (queue: QueueName) => boolean): Promise<Map<string, QueueDepth>> {

@@ -35,6 +35,8 @@ export interface Site extends Clock {
   ): Promise<Map<string, { ready: number; consumers: number }>>;
   /** Tells what a move between these nodes would change about a queue, such as its TTL. */
   changes(from: string, to: string): Promise<(queue: QueueName) => Note | undefined>;
+  /** Tells which queues must keep their publishes on the node, since an outsider consumes them there. */
+  outsiders(node: string): Promise<(queue: QueueName) => Note | undefined>;
   /** As of the last `groups`. */
   queue(name: QueueName): GroupQueue | undefined;
   /** Whether it is written down that the node may hold their messages. If not, that begins. */

@@ -42,7 +42,7 @@ export class Sweeper {
     const left = [...(await site.count(node, isLeft)).values()].filter(
       (depth) =>
         depth.ready + depth.unacked > 0 &&
-        isCarriable(depth, groups.get(depth.vhost)?.queues.get(depth.name)) &&
+        isCarriable(depth, site.queue(depth), wanted.isTold("carriesDelays", depth.vhost, node)) &&
         !failureOf(term.layout(), depth)?.remedy,
     );
     const before = this.#unconsumedSince.get(node);

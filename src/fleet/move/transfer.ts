@@ -12,7 +12,7 @@ import { describeQueue, hasBacklog, keyOf, type Site } from "./site.ts";
 import type { Wanted } from "./wanted.ts";
 
 /** Carrying would start a message's time again, so a queue that empties itself within this is left to. */
-export const SHORT_TTL_MS = 60_000;
+const SHORT_TTL_MS = 60_000;
 /** Groups are carried together until they have this many queues to carry. */
 const QUEUES_AT_ONCE = 32;
 
@@ -39,11 +39,17 @@ interface Sorted {
   readonly blocked: Blocked[];
 }
 
+export function isLeftToExpire(queue: GroupQueue | undefined, carriesDelays: boolean): boolean {
+  return queue !== undefined && (queue.ttlMs <= SHORT_TTL_MS || (queue.delays && !carriesDelays));
+}
+
 /** Whether its messages can be carried, if no one consumes them. */
-export function isCarriable(depth: QueueDepth, queue: GroupQueue | undefined): boolean {
-  return (
-    !depth.exclusive && /^(classic|quorum)$/.test(depth.type) && (queue?.ttlMs ?? Infinity) > SHORT_TTL_MS
-  );
+export function isCarriable(
+  depth: QueueDepth,
+  queue: GroupQueue | undefined,
+  carriesDelays: boolean,
+): boolean {
+  return !depth.exclusive && /^(classic|quorum)$/.test(depth.type) && !isLeftToExpire(queue, carriesDelays);
 }
 
 export class Transfers {
@@ -152,8 +158,9 @@ export class Transfers {
     for (const { vhost, queues } of groups) {
       for (const queue of carries(vhost) === "all" ? queues : []) {
         const depth = depths.get(keyOf({ vhost, name: queue.name }));
+        const canGo = depth && isCarriable(depth, queue, wanted.isTold("carriesDelays", vhost, from));
         // Behind a gate the new node may have newer messages, which these must not be put after.
-        if (depth && depth.ready > 0 && isCarriable(depth, queue) && !gateOf(layout, vhost, queue.name))
+        if (canGo && depth.ready > 0 && !gateOf(layout, vhost, queue.name))
           (backlogs.get(vhost) ?? backlogs.set(vhost, []).get(vhost)!).push(queue.name);
       }
     }
@@ -166,6 +173,7 @@ export class Transfers {
     const heldBack = gated.length > 0 ? await term.heldBack(gated) : new Set<string>();
 
     const changeOf = await this.#site.changes(from, to);
+    const outsiderOf = await this.#site.outsiders(from);
     const sorted: Sorted = { plain: [], carried: new Map(), waiting: [], blocked: [] };
     for (const group of groups) {
       const { vhost } = group;
@@ -175,7 +183,7 @@ export class Transfers {
         const [key, gate] = [keyOf({ vhost, name }), gateOf(layout, vhost, name)];
         const depth = depths.get(key);
         if (stream || (gate?.first === from && gate.shut === to)) continue;
-        obstacle ??= changeOf({ vhost, name });
+        obstacle ??= outsiderOf({ vhost, name }) ?? changeOf({ vhost, name });
         const isHeld = depth?.exclusive || heldBack.has(key) || (autoDelete && depth?.unacked !== 0);
         const isBehind = gate?.first === to && gate.shut === from;
         if (

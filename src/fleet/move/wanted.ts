@@ -58,8 +58,13 @@ export class Wanted {
 
   /** Whether messages that no one consumes are carried off the node. */
   carriesFrom(vhost: string, id: string): boolean {
+    return this.isTold("move", vhost, id);
+  }
+
+  /** Whether an order that takes the vhost off the node has this option. */
+  isTold(option: "move" | "carriesDelays" | "leavesOutsiders", vhost: string, id: string): boolean {
     const returns = this.#layout.returns.filter((back) => back.vhost === vhost && back.to === id);
-    return [...this.#drains(vhost, id), ...returns].some(({ move }) => move);
+    return [...this.#drains(vhost, id), ...returns].some((drain) => drain[option]);
   }
 
   /** Whether any of the vhost's publishes, or of all, are sent to the node other than by spreading. */

@@ -133,7 +133,7 @@ export class Probe {
     const unused = this.brokers().flatMap(({ reason }) => reason ?? []);
     const stopped = members.flatMap(({ name, running }) => (running ? [] : `${name} is not running`));
     const brokersOut = stopped.length > unused.length ? stopped : unused;
-    const size = Math.max(members.length, this.#brokers.length);
+    const size = members.length || this.#brokers.length;
     return {
       brokersOut,
       hasMajority: size > 1 ? this.alive === true && brokersOut.length < size / 2 : undefined,

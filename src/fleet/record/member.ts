@@ -10,6 +10,7 @@ import type { Drift, Snapshot } from "../definitions/definitions.ts";
 import type { Depths } from "../rabbit/depths.ts";
 import type { DrainProgress } from "../drain-progress.ts";
 import { Management } from "../rabbit/management.ts";
+import { OutsiderList } from "../rabbit/outsiders.ts";
 import { Probe } from "../rabbit/probe.ts";
 import { Reader } from "../definitions/reader.ts";
 import type { Found } from "./record.ts";
@@ -59,6 +60,7 @@ export class Contact {
   readonly host: FleetHost;
   readonly life: number;
   readonly reader: Reader;
+  readonly outsiders: OutsiderList;
   readonly store: Store;
   readonly mailboxes: Mailboxes;
   readonly watchWakeup: Wakeup;
@@ -137,6 +139,7 @@ export class Contact {
     this.store = new Store(this.host, () => this.management);
     this.mailboxes = new Mailboxes(this.host, peers, runMailbox);
     this.reader = new Reader(clock, () => this.management, onRead);
+    this.outsiders = new OutsiderList(clock, () => this.management);
   }
 
   get name(): string {

@@ -2,7 +2,7 @@
 
 import { fromText } from "../../amqp/text.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
-import { type Items, type Kind, KINDS, SHAPES, type Snapshot } from "../definitions/definitions.ts";
+import { isFeed, type Items, type Kind, KINDS, SHAPES, type Snapshot } from "../definitions/definitions.ts";
 import { bindingOf, declareOf, exchangeDelete } from "../definitions/methods.ts";
 import { compare, type Difference, isAccess, isLasting, isTopology, itemOf } from "../definitions/plan.ts";
 import type { Management } from "../rabbit/management.ts";
@@ -128,7 +128,7 @@ function removalIn({ method, segments, ifEmpty = false }: Request): Removal | un
 function changeOf(difference: Difference, now: Snapshot, { method, segments }: Request): Change[] {
   const { kind, key, home: made, node: was } = difference;
   const { row } = itemOf(difference);
-  if (kind === "vhosts" && !made) return [];
+  if (made ? isFeed(made) : kind === "vhosts") return [];
   if (!isTopology(kind))
     return [{ kind: "definition", of: kind, key, digest: made && digestOf(made), over: [digestOf(was)] }];
   if (made)

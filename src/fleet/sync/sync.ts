@@ -31,6 +31,7 @@ import {
 import { isAddressable, ManagementError, path } from "../rabbit/management.ts";
 import { isAccess, isTopology, itemOf, matters, plan, type Step, whyKept } from "../definitions/plan.ts";
 import { rereadPath, type Reader } from "../definitions/reader.ts";
+import { spareConsumed } from "./spare.ts";
 import { bindTyped, hasTypes } from "./typed-bindings.ts";
 
 const MAX_PASSES = 5;
@@ -76,6 +77,9 @@ interface Memory {
 
 const idOf = ({ kind, key, home }: Step): string => kind + key + (home?.content ?? "");
 
+/** A shovel starts at once, so it comes after the topology that it publishes to. */
+const roundOf = (step: Step): string => (itemOf(step).row.component === "shovel" ? "shovels" : step.kind);
+
 export class Sync {
   readonly #target: Target;
   readonly #clock: Clock;
@@ -100,9 +104,8 @@ export class Sync {
     const [home, node] = await Promise.all([job.home.snapshot(notBefore), reader.snapshot()]);
     // The core has just taken in the home's topology, so traffic gets a turn before more work.
     await sleep(this.#clock, 0);
-    const planned = plan(home, node, { login: endpoint.node.username, diverged: job.diverged }).filter(
-      job.only ?? (() => true),
-    );
+    const rules = { login: endpoint.node.username, diverged: job.diverged };
+    const planned = await spareConsumed(plan(home, node, rules).filter(job.only ?? (() => true)), endpoint);
     const resting = new Set(planned.filter((step) => step.action === "keep" || this.#isResting(step)));
     const steps = await recheck(
       planned.filter((step) => !resting.has(step)),
@@ -147,9 +150,9 @@ export class Sync {
     };
     try {
       // Copies go first: taking the last binding from an auto-delete exchange would delete the exchange.
-      for (const kind of KINDS) {
+      for (const kind of [...KINDS, "shovels"]) {
         const copies: Step[] = [];
-        for (const step of steps.filter((other) => other.kind === kind)) {
+        for (const step of steps.filter((other) => roundOf(other) === kind)) {
           if (step.action === "copy" || (step.action === "replace" && (await remove(step))))
             copies.push(step);
         }

@@ -265,8 +265,9 @@ export const FEATURES: Record<string, Feature> = {
   },
 
   async "cancel notification, but none for a death (node-amqp-connection-manager#378)"(channel) {
-    const queues = [await declare(channel, "plain"), await declare(channel, "plain")];
-    queues.push(await declare(channel, "plain"));
+    // Only a temporary queue can be deleted while a node that took its messages is away.
+    const temporary = () => declare(channel, "plain", { arguments: { "x-expires": 3_600_000 } });
+    const queues = [await temporary(), await temporary(), await temporary()];
     for (const queue of queues) await drain(channel, queue, { consumerTag: queue });
     return async () => {
       const queue = queues.pop()!;

@@ -1,0 +1,68 @@
+/** Takes a node's feeds to where their vhost has gone: each starts there before it stops here. */
+
+import { isFeed, type Item, labelOf, multiplies, SHAPES } from "../definitions/definitions.ts";
+import { shellWord } from "../rabbit/connect.ts";
+import { ManagementError } from "../rabbit/management.ts";
+import type { Contact } from "../record/member.ts";
+import type { RosterSite } from "./roster-site.ts";
+import type { Sharing } from "./sharing.ts";
+
+/** A feed that is still on the node. */
+export interface WaitingFeed {
+  readonly vhost: string;
+  /** Undefined while it only waits for its turn. */
+  readonly problem?: string;
+}
+
+async function feedsOn({ reader }: Contact): Promise<Item[]> {
+  return [...(await reader.reread("parameters", SHAPES.parameters.list)).values()].filter(isFeed);
+}
+
+/** Only the mover acts, so that two proxies cannot each stop the one that the other relies on. */
+export async function moveFeeds(
+  { site, sharing }: { site: RosterSite; sharing: Sharing },
+  contact: Contact,
+  node: string,
+): Promise<WaitingFeed[]> {
+  const waiting: WaitingFeed[] = [];
+  for (const feed of await feedsOn(contact)) {
+    const { vhost, component, name, value } = feed.row;
+    const wanted = site.wanted();
+    const to = wanted?.destination(vhost);
+    const target = to && to !== node && wanted?.facts(to)?.ready ? site.member(to)?.contact : undefined;
+    const isDrained = wanted?.isDrained(vhost, node);
+    if (!target || (isDrained && wanted?.sendsTo(vhost, node))) {
+      waiting.push({ vhost });
+      continue;
+    }
+    const label = labelOf(feed);
+    const there = (await feedsOn(target)).find(({ key }) => key === feed.key);
+    let isThere = there?.content === feed.content;
+    if (isDrained && !isThere && sharing.isMover) {
+      await target.management
+        .call("PUT", SHAPES.parameters.path(feed.row), { body: { value } })
+        .catch((error: unknown) => {
+          if (!(error instanceof ManagementError) || error.status === undefined) throw error;
+          // The broker's reason would quote a URI, with its password.
+          throw new ManagementError(`node ${target.name} refuses the ${label}: enable its plugin there`);
+        });
+      isThere = (await feedsOn(target)).some(({ key }) => key === feed.key);
+      if (isThere) site.note("info", node, `the ${label} now runs on node ${target.name}`);
+    }
+    if (isThere && multiplies(feed.row)) {
+      const command = `rabbitmqctl clear_parameter -p ${[vhost, component, name].map(shellWord).join(" ")}`;
+      const problem =
+        `the ${label} also runs on node ${target.name}, so its messages come twice. Stopping it here deletes its ` +
+        `queue at the source: once that is empty, run \`${command}\` on node ${contact.name}`;
+      waiting.push({ vhost, problem });
+    } else if (isThere && sharing.isMover) {
+      await contact.management.call("DELETE", SHAPES.parameters.path(feed.row));
+      site.note(
+        "info",
+        node,
+        `the ${label} was stopped on node ${contact.name}, as node ${target.name} runs it`,
+      );
+    } else waiting.push({ vhost });
+  }
+  return waiting;
+}

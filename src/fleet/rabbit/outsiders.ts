@@ -1,0 +1,123 @@
+/** A node's outsiders: the connections on which no proxy speaks AMQP 0-9-1. RabbitMQ lists each up to 5 s late. */
+
+import { LINK_PROPERTY, type QueueName } from "../../core/layout.ts";
+import type { Clock } from "../host.ts";
+import type { Management } from "./management.ts";
+
+const CONNECTIONS = "/connections?columns=name,vhost,user,protocol,peer_host,client_properties";
+const CONSUMERS = "/consumers?columns=queue,channel_details.connection_name";
+const CHANNELS = "/channels?columns=connection_details.name,message_stats.publish";
+const PUBLISHES = "/queues?columns=vhost,name,message_stats.publish";
+/** The broker's own shovels and federation links. */
+const INTERNAL = "Direct 0-9-1";
+
+/** The connections of one user at one address. */
+export interface Outsider {
+  readonly vhost: string;
+  readonly protocol: string;
+  readonly user: string;
+  readonly address: string;
+  readonly connections: number;
+  /** Those that it consumes. */
+  readonly queues: readonly string[];
+  /** RabbitMQ counts this only for some protocols. */
+  readonly publishes: boolean;
+}
+
+export interface Outsiders {
+  readonly rows: readonly Outsider[];
+  /** The queues that the broker's own shovels consume. */
+  readonly shovelled: readonly QueueName[];
+}
+
+interface Connection {
+  readonly name: string;
+  readonly vhost?: string;
+  readonly user: string;
+  /** Absent on a node whose statistics are off, which does not say whose a connection is. */
+  readonly protocol?: string;
+  readonly peer_host?: string;
+  readonly client_properties?: Readonly<Record<string, unknown>>;
+}
+
+interface Consumer {
+  readonly queue: QueueName;
+  readonly channel_details?: { readonly connection_name?: string };
+}
+
+interface Counted {
+  readonly message_stats?: { readonly publish?: number };
+}
+
+const NONE: Outsiders = { rows: [], shovelled: [] };
+
+export async function readOutsiders(management: Management): Promise<Outsiders> {
+  const others = (await management.list<Connection>(CONNECTIONS)).filter(
+    ({ vhost, protocol, client_properties: properties = {} }) =>
+      vhost !== undefined && protocol && !properties[LINK_PROPERTY] && properties["product"] !== "Warren",
+  );
+  if (others.length === 0) return NONE;
+  const [consumers, channels] = await Promise.all([
+    management.list<Consumer>(CONSUMERS),
+    management.list<Counted & { connection_details?: { name?: string } }>(CHANNELS),
+  ]);
+  const publishing = new Set(
+    channels.flatMap((each) => (each.message_stats?.publish ? [each.connection_details?.name] : [])),
+  );
+  const consumed = new Map<string | undefined, QueueName[]>();
+  for (const { queue, channel_details: { connection_name: name } = {} } of consumers)
+    (consumed.get(name) ?? consumed.set(name, []).get(name)!).push(queue);
+
+  const rows = new Map<string, Outsider>();
+  const shovelled: QueueName[] = [];
+  for (const { name, vhost = "", protocol = "", user, peer_host: address = "" } of others) {
+    // RabbitMQ 4 does not say which connection an AMQP 1.0 consumer is on.
+    const own = consumed.get(protocol === "AMQP 1-0" ? undefined : name) ?? [];
+    const queues = own.filter((queue) => queue.vhost === vhost);
+    if (protocol === INTERNAL) {
+      shovelled.push(...queues);
+      continue;
+    }
+    const key = JSON.stringify([vhost, protocol, user, address]);
+    const before = rows.get(key);
+    rows.set(key, {
+      vhost,
+      protocol,
+      user,
+      address,
+      connections: (before?.connections ?? 0) + 1,
+      queues: [...new Set([...(before?.queues ?? []), ...queues.map((queue) => queue.name)])],
+      publishes: before?.publishes === true || publishing.has(name),
+    });
+  }
+  return { rows: [...rows.keys()].sort().map((key) => rows.get(key)!), shovelled };
+}
+
+/** How many publishes each queue has had, also over connections that were too brief to be listed. */
+export async function readPublishCounts(management: Management): Promise<(QueueName & { count: number })[]> {
+  const queues = await management.list<QueueName & Counted>(PUBLISHES);
+  return queues.map(({ vhost, name, message_stats: stats }) => ({ vhost, name, count: stats?.publish ?? 0 }));
+}
+
+/** One node's list, which callers share. */
+export class OutsiderList {
+  last = NONE;
+  readonly #clock: Clock;
+  readonly #management: () => Management;
+  #latest: { beganAtMs: number; list: Promise<Outsiders> } | undefined;
+
+  constructor(clock: Clock, management: () => Management) {
+    this.#clock = clock;
+    this.#management = management;
+  }
+
+  /** From a read that is at most this old. */
+  read(ageMs: number): Promise<Outsiders> {
+    const nowMs = this.#clock.nowMs();
+    if (!this.#latest || nowMs - this.#latest.beganAtMs > ageMs) {
+      const list = readOutsiders(this.#management()).then((found) => (this.last = found));
+      this.#latest = { beganAtMs: nowMs, list };
+    }
+    return this.#latest.list;
+  }
+}

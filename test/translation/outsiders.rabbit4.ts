@@ -1,0 +1,311 @@
+/** A move from 3.13.7 to 4.2.5 beside what does not go through Warren: other clients, feeds and delays. */
+
+import { type ConfirmChannel, connect } from "amqplib";
+import { beforeAll, describe, expect, test } from "vitest";
+import {
+  nodeEntry,
+  onCleanup,
+  type Rabbit,
+  runCli,
+  startNode,
+  startWarren,
+  until,
+  type Warren,
+} from "../support/index.ts";
+import {
+  otherProtocols,
+  subscribeAmqp10,
+  subscribeMqtt,
+  subscribeStomp,
+} from "../support/other-protocols.ts";
+import { addVhost } from "./brokers.ts";
+
+const FEEDS = ["rabbitmq_shovel", "rabbitmq_federation"];
+const VHOSTS = ["direct", "left", "mqtt", "moved", "shovel", "federation", "delays", "brief"];
+const upTo = (count: number, from = 0) => Array.from({ length: count }, (_, index) => String(from + index));
+
+let old: Rabbit, fresh: Rabbit, partner: Rabbit, warren: Warren;
+let ports: Record<"old" | "fresh", { mqtt: number; stomp: number }>;
+let cleanSession: Awaited<ReturnType<typeof subscribeMqtt>>;
+let dryRun: string;
+
+async function open({ url }: { url: string }, vhost: string, clientProperties = {}) {
+  const connection = (await connect(`${url}/${vhost}`, { noDelay: true, clientProperties })).on(
+    "error",
+    () => {},
+  );
+  const close = () => connection.close().catch(() => {});
+  onCleanup(close);
+  return Object.assign(
+    (await connection.createConfirmChannel()).on("error", () => {}),
+    { end: close },
+  );
+}
+
+async function send(
+  channel: ConfirmChannel,
+  exchange: string,
+  key: string,
+  bodies: string[],
+  isKeyed = false,
+) {
+  for (const body of bodies) {
+    const headers = isKeyed ? { "x-warren-key": body } : {};
+    channel.publish(exchange, key, Buffer.from(body), { persistent: true, headers });
+  }
+  await channel.waitForConfirms();
+}
+
+async function consume(channel: ConfirmChannel, queue: string) {
+  const bodies: string[] = [];
+  await channel.consume(queue, (message) => {
+    bodies.push(String(message!.content));
+    channel.ack(message!);
+  });
+  return bodies;
+}
+
+const drain = (...args: string[]) =>
+  runCli(["drain", "old", "--to", "new", "--move", ...args, "--admin", warren.adminUrl]);
+const node = async (name: string) => (await warren.nodes()).find((each) => each.name === name)!;
+const progress = async (vhost: string) =>
+  (await node("old")).vhostDrains.find((each) => each.vhost === vhost);
+const outsiders = async (name: string, vhost: string) =>
+  (await node(name)).outsiders.filter((each) => each.vhost === vhost);
+const parameters = async (broker: Rabbit, vhost: string) =>
+  (await broker.api<any[]>("GET", "/parameters"))
+    .filter((each) => each.vhost === vhost && each.component !== "operator_policy")
+    .map(({ name }) => name);
+
+beforeAll(async () => {
+  const [first, second] = [await otherProtocols(), await otherProtocols()];
+  ports = { old: first.ports, fresh: second.ports };
+  [old, fresh, partner] = await Promise.all([
+    startNode("old", {
+      version: "3.13.7",
+      plugins: [...first.plugins, ...FEEDS],
+      extraConfig: first.extraConfig,
+    }),
+    startNode("new", {
+      version: "4.2.5",
+      plugins: [...second.plugins, ...FEEDS],
+      extraConfig: `${second.extraConfig}\ndefault_queue_type = quorum`,
+    }),
+    startNode("partner", { version: "3.13.7", plugins: FEEDS }),
+  ]);
+  for (const vhost of VHOSTS) await addVhost(old, vhost);
+  warren = await startWarren({ nodes: [old] });
+
+  const source = await open(partner, "");
+  await source.assertQueue("out");
+  await source.assertExchange("news", "fanout");
+  for (const [vhost, exchange] of [
+    ["shovel", "in"],
+    ["federation", "news"],
+  ]) {
+    const channel = await open(warren, vhost);
+    await channel.assertExchange(exchange, "fanout");
+    await channel.assertQueue("fed");
+    await channel.bindQueue("fed", exchange, "");
+  }
+  const shovel = {
+    "src-uri": partner.url,
+    "src-queue": "out",
+    "dest-uri": "amqp:///shovel",
+    "dest-exchange": "in",
+  };
+  await old.api("PUT", "/parameters/shovel/shovel/inbound", { value: shovel });
+  await old.api("PUT", "/parameters/federation-upstream/federation/site", { value: { uri: partner.url } });
+  await old.api("PUT", "/policies/federation/federate", {
+    pattern: "^news$",
+    "apply-to": "exchanges",
+    definition: { "federation-upstream": "site" },
+  });
+  cleanSession = await subscribeMqtt(ports.old.mqtt, "mqtt", "sensor", "t", true);
+  await until(async () => (await outsiders("old", "mqtt")).length > 0);
+
+  const both = { nodes: [nodeEntry(old), nodeEntry(fresh)] };
+  warren.writeConfig(both);
+  dryRun = (await runCli(["check", "--config", warren.configFile])).stdout;
+  // The shovel is busy while the new node joins.
+  warren.reload(both);
+  for (let sent = 0; sent < 500; sent += 5) await send(source, "", "out", upTo(5, sent));
+  await warren.untilState("new", "up");
+});
+
+test("check names the outsiders and the feeds", () => {
+  expect(dryRun).toMatch(
+    /vhost "mqtt": these bypass Warren.*\n.*over MQTT 3-1-1 \(consumes "mqtt-subscription-sensorqos1"/,
+  );
+  expect(dryRun).toMatch(/vhost "shovel": these run on one node.*\n.*"inbound"/);
+  expect(dryRun).toMatch(/WARN +vhost "federation": a drain starts these.*\n.*"site"/);
+});
+
+describe.concurrent("a vhost's drain", () => {
+  test("waits for the consumers that bypass Warren, names them, and feeds them meanwhile", async ({
+    expect,
+  }) => {
+    const through = await open(warren, "direct", { "warren-spread": true });
+    for (const queue of ["jobs", "events", "free"]) await through.assertQueue(queue);
+    const straight = await open(old, "direct");
+    const jobs = await consume(straight, "jobs");
+    const events = await subscribeAmqp10(old, "direct", "events");
+    const topic = await subscribeStomp(ports.old.stomp, "direct", "/topic/t");
+    await until(
+      async () => (await outsiders("old", "direct")).filter(({ queues }) => queues.length > 0).length === 3,
+    );
+    expect((await warren.status()).stdout).toMatch(
+      /bypass Warren on node old:[^]*"direct", over AMQP 0-9-1 \(consumes "jobs"\)/,
+    );
+    expect(await (await warren.get("/metrics")).text()).toContain(
+      'warren_outsiders{node="old",vhost="direct",protocol="STOMP 1.2",user="warren",address="127.0.0.1"} 1',
+    );
+
+    const draining = drain("--vhost", "direct");
+    await expect
+      .poll(async () => (await progress("direct"))?.problem)
+      .toMatch(/waits for clients that bypass Warren.*"jobs"/);
+    const [plain, onNew] = [await open(warren, "direct"), await open(fresh, "direct")];
+    await until(async () => {
+      await send(plain, "", "free", ["0"]);
+      return (await onNew.checkQueue("free")).messageCount > 0;
+    });
+    await onNew.end();
+    for (const queue of ["jobs", "events"]) await send(through, "", queue, upTo(20));
+    await send(through, "amq.topic", "t", upTo(20));
+    await expect.poll(() => [jobs, events.bodies, topic.bodies]).toEqual([upTo(20), upTo(20), upTo(20)]);
+
+    await straight.end();
+    events.close();
+    topic.close();
+    expect(await draining).toMatchObject({ code: 0 });
+  });
+
+  test("leaves them behind when told to, and then says who gets nothing", async ({ expect }) => {
+    await (await open(warren, "left")).assertQueue("jobs");
+    const straight = await open(old, "left");
+    await consume(straight, "jobs");
+    await until(async () => (await outsiders("old", "left"))[0]?.queues.length);
+    expect(await drain("--vhost", "left", "--leave-outsiders")).toMatchObject({ code: 0 });
+    expect(await outsiders("old", "left")).toMatchObject([{ starved: ["jobs"] }]);
+    expect(await warren.status()).toMatchObject({
+      code: 2,
+      stdout: expect.stringMatching(/get nothing from node old.*"left"/),
+    });
+    await straight.end();
+  });
+
+  test("keeps an MQTT subscription that is made on the new node afterwards, also while its client is away", async ({
+    expect,
+  }) => {
+    expect(await drain("--vhost", "moved")).toMatchObject({ code: 0 });
+    (await subscribeMqtt(ports.fresh.mqtt, "moved", "meter", "t", false)).close();
+    const straight = await open(fresh, "moved");
+    await straight.assertExchange("own", "fanout");
+    await straight.assertQueue("own");
+    const own = await consume(straight, "own");
+    await straight.bindQueue("own", "own", "");
+    await expect
+      .poll(async () => JSON.stringify((await (await warren.get("/api/fleet")).json()).drift))
+      .toMatch(/binding from .\"own.*a client that bypasses Warren consumes/);
+
+    await send(await open(warren, "moved"), "amq.topic", "t", upTo(20));
+    await send(straight, "own", "", upTo(20));
+    const back = await subscribeMqtt(ports.fresh.mqtt, "moved", "meter", "t", false);
+    await expect.poll(() => [back.bodies, own]).toEqual([upTo(20), upTo(20)]);
+    back.close();
+    await straight.end();
+  });
+
+  test("takes a shovel along, which ran on the old node alone, and loses nothing", async ({ expect }) => {
+    const fed = await consume(await open(warren, "shovel"), "fed");
+    await expect.poll(() => fed).toEqual(upTo(500));
+    expect(await parameters(fresh, "shovel")).toEqual([]);
+    const source = await open(partner, "");
+    let [sent, isDrained] = [500, false];
+    const draining = drain("--vhost", "shovel").finally(() => (isDrained = true));
+    await until(async () => {
+      await send(source, "", "out", upTo(1, sent++));
+      return isDrained;
+    });
+    expect(await draining).toMatchObject({ code: 0 });
+    await send(source, "", "out", upTo(1, sent++));
+    await expect.poll(() => new Set(fed).size).toBe(sent);
+    expect([await parameters(old, "shovel"), await parameters(fresh, "shovel")]).toEqual([[], ["inbound"]]);
+  });
+
+  test("starts federation on the new node, and waits until it is stopped on the old", async ({ expect }) => {
+    const fed = await consume(await open(warren, "federation"), "fed");
+    const source = await open(partner, "");
+    const links = async () => (await partner.api<any[]>("GET", "/exchanges/%2F/news/bindings/source")).length;
+    await expect.poll(links).toBe(1);
+    const draining = drain("--vhost", "federation");
+    await expect
+      .poll(async () => (await progress("federation"))?.problem)
+      .toMatch(/messages come twice.*rabbitmqctl clear_parameter -p federation federation-upstream site/);
+    await expect.poll(links).toBe(2);
+    await old.api("DELETE", "/parameters/federation-upstream/federation/site");
+    expect(await draining).toMatchObject({ code: 0 });
+    await send(source, "news", "", upTo(20));
+    await expect.poll(() => new Set(fed).size).toBe(20);
+  });
+
+  test("leaves delayed messages their times and says until when, unless told to carry them", async ({
+    expect,
+  }) => {
+    const channel = await open(warren, "delays");
+    await channel.assertQueue("work");
+    await channel.assertQueue("hour", {
+      messageTtl: 3_600_000,
+      deadLetterExchange: "",
+      deadLetterRoutingKey: "work",
+    });
+    await send(channel, "", "hour", upTo(10));
+    const draining = drain("--vhost", "delays");
+    const [, time] = await until(async () =>
+      /keep their times, until about (.*)/.exec((await progress("delays")).queues[0].note),
+    );
+    expect(Math.round((Date.parse(time) - Date.now()) / 600_000)).toBe(6);
+    expect(await progress("delays")).toMatchObject({ messages: 10, moved: 0 });
+    expect(await drain("--vhost", "delays", "--carry-delays")).toMatchObject({
+      code: 0,
+      stdout: expect.stringContaining("10 messages were moved"),
+    });
+    expect(await draining).toMatchObject({ code: 0 });
+  });
+});
+
+describe("the whole node's drain", () => {
+  let draining: ReturnType<typeof drain>;
+  const problem = async () => (await node("old")).drain?.problem;
+
+  test("a clean MQTT session held up no join, and gets every publish, keyed ones too, also once the home has moved", async () => {
+    const channel = await open(warren, "mqtt");
+    await send(channel, "amq.topic", "t", upTo(20), true);
+    await (await open(warren, "brief")).assertQueue("jobs");
+    draining = drain();
+    await expect.poll(problem).toMatch(/over MQTT 3-1-1/);
+    const events = async () => JSON.stringify(await (await warren.get("/api/events")).json());
+    await expect.poll(events).toMatch(/handed \d+ groups? over[^}]*brief/);
+    expect((await node("new")).home).toBe(true);
+    await send(channel, "amq.topic", "t", upTo(20, 20), true);
+    await expect.poll(() => cleanSession.bodies).toEqual(upTo(40));
+  });
+
+  test("does not end while short-lived connections publish straight to it", async () => {
+    const jobs = await consume(await open(warren, "brief"), "jobs");
+    let sent = 0;
+    cleanSession.close();
+    await until(
+      async () => {
+        const channel = await open(old, "brief");
+        await send(channel, "", "jobs", upTo(1, sent++));
+        await channel.end();
+        return /still publish to queue "jobs" in vhost "brief"/.test(await problem());
+      },
+      { intervalMs: 500 },
+    );
+    expect(await draining).toMatchObject({ code: 0, stdout: expect.stringContaining("can be switched off") });
+    expect(jobs).toHaveLength(sent);
+  });
+});
