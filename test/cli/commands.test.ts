@@ -22,6 +22,7 @@ test("every command has help with an example, and answers a mistake with one lin
     proxy: ["--config", absent],
     check: ["--config", absent],
     status: admin,
+    leave: admin,
     drain: ["a", ...admin],
     undrain: ["a", ...admin],
     promote: ["a", ...admin],

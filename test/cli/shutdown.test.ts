@@ -3,6 +3,7 @@ import { connect as connectTcp } from "node:net";
 import { connect, type ConsumeMessage } from "amqplib";
 import { beforeAll, expect, onTestFinished, test } from "vitest";
 import { type Rabbit, startNode, startWarren, until, type Warren } from "../support/index.ts";
+import { isStopped } from "../support/processes.ts";
 
 let node: Rabbit;
 beforeAll(async () => {
@@ -62,6 +63,7 @@ test("confirms that are outstanding arrive before the close", async () => {
   await channel.assertQueue("confirms");
   node.freeze();
   onTestFinished(() => node.thaw());
+  await until(() => isStopped(node.pid));
   for (let number = 0; number < 100; number++) channel.sendToQueue("confirms", Buffer.of(number));
   const confirmed = channel.waitForConfirms();
   await until(async () =>
@@ -113,6 +115,7 @@ test("it exits 0 within its deadline when neither its clients nor its node answe
   onTestFinished(() => [silent, stream].forEach((socket) => socket.destroy()));
   node.freeze();
   onTestFinished(() => node.thaw());
+  await until(() => isStopped(node.pid));
   channel.sendToQueue("stuck", Buffer.from("never confirmed"));
   await until(async () => (await (await warren.get("/metrics")).text()).includes("warren_publishes_total 2"));
 

@@ -4,8 +4,12 @@ import { type Sketch, Stage } from "./stage.ts";
 const publish = (routingKey: string): Sketch => ({ name: "basic.publish", routingKey });
 const CONSUME: Sketch = { name: "basic.consume", queue: "jobs", consumerTag: "jobs" };
 
+/** The cluster's other brokers are silent. */
 function useBrokers(stage: Stage, addresses: string[], more = {}) {
-  const brokers = addresses.map((address) => ({ address, run: 0, isUsable: true, isResponsive: true }));
+  const brokers = (addresses[0] === "balancer" ? addresses : ["one", "two", "three"]).map((address) => {
+    const isUsable = addresses.includes(address);
+    return { address, run: 0, isUsable, isResponsive: isUsable };
+  });
   const cluster = { brokers, hasSilent: true, ...more };
   const nodes = [{ name: "a", id: "a", mode: "up" as const, generation: 0, cluster }];
   stage.later(() => stage.hub.setFleet({ home: "a", reason: "", nodes }));
@@ -110,15 +114,17 @@ test.each([
   ["is started again on a new lane", false, 2],
   ["keeps its lane under no_ack, where a late delivery would be lost", true, 1],
 ])("a consumer that waits for a silent leader %s", (_, noAck, attempts) => {
-  const { stage } = moved([{ ...CONSUME, noAck }], ({ name }) => name === "basic.consume");
-  stage.pass(1100);
+  const { stage } = moved([{ ...CONSUME, noAck }], ({ name }) => /consume|flow/.test(name));
+  stage.pass(11_000);
   expect(new Set(lanesOf(stage, "basic.consume")).size).toBe(attempts);
 });
 
 test("a stuck lane that holds a purge is kept, since the purge could still run", () => {
   const { stage, client } = moved([CONSUME], ({ name }) => /consume|purge/.test(name));
   client.send(1, { name: "queue.purge", queue: "jobs" });
-  stage.pass(3000);
+  stage.pass(500);
+  stage.link("a").intercept = () => true;
+  stage.pass(11_000);
   expect(lanesOf(stage, "queue.purge")).toHaveLength(1);
   expect(lanesOf(stage, "channel.close")).not.toContain(lanesOf(stage, "queue.purge")[0]);
 });

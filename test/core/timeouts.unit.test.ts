@@ -27,7 +27,13 @@ function holdingTwo({ nodes = { a: "up" }, capabilities }: Options = {}) {
   const deleteQueue = () => {
     link.intercept = ({ name }, channel) => {
       if (name !== "queue.declare") return false;
-      link.send(channel, { name: "channel.close", replyCode: 404, replyText: "NOT_FOUND - no queue 'jobs'" });
+      link.send(channel, {
+        name: "channel.close",
+        replyCode: 404,
+        replyText: "NOT_FOUND - no queue 'jobs'",
+        classId: 50,
+        methodId: 10,
+      });
       return true;
     };
     timeOut();

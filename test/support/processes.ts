@@ -13,6 +13,11 @@ export function isRunning(pid: number): boolean {
   return /^State:\s+[^ZX\s]/m.test(readProc(pid, "status"));
 }
 
+/** A busy process runs on for a moment after SIGSTOP. */
+export function isStopped(pid: number): boolean {
+  return /^State:\s+T/m.test(readProc(pid, "status"));
+}
+
 /** The names of running processes with this text in their environment. RabbitMQ 4's are run by a loader. */
 export function processesMentioning(text: string): string[] {
   return readdirSync("/proc")

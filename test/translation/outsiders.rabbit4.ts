@@ -115,7 +115,9 @@ beforeAll(async () => {
     "dest-exchange": "in",
   };
   await old.api("PUT", "/parameters/shovel/shovel/inbound", { value: shovel });
-  await old.api("PUT", "/parameters/federation-upstream/federation/site", { value: { uri: partner.url } });
+  await old.api("PUT", "/parameters/federation-upstream/federation/site", {
+    value: { uri: `${partner.url}/%2F` },
+  });
   await old.api("PUT", "/policies/federation/federate", {
     pattern: "^news$",
     "apply-to": "exchanges",

@@ -385,9 +385,7 @@ export class Links implements LinkOwner {
       hub.nowMs - client.openedAtMs < LOGIN_SYNC_MS &&
       !this.acceptedBy.has(node) &&
       !text.includes("connection limit");
-    const graceMs = mayBeSynced ? LOGIN_SYNC_MS : LOCKOUT_MS;
-    // What it published meanwhile would have nowhere to go.
-    attachment.lockout ??= new Lockout(hub, client, node, hub.isLone ? 0 : graceMs);
+    attachment.lockout ??= new Lockout(hub, client, node, mayBeSynced ? LOGIN_SYNC_MS : LOCKOUT_MS);
     attachment.lockout.text = text;
     attachment.retryAtMs = hub.nowMs + attachment.lockout.retryInMs;
   }

@@ -43,9 +43,7 @@ export class Lockout {
   /** Ever less often, since failed logins fill a broker's log and can lock an account. */
   get retryInMs(): number {
     const elapsedMs = this.hub.nowMs - this.sinceMs;
-    return this.hasLasted
-      ? Math.min(Math.max(elapsedMs, ATTACH_RETRY_MS), LOCKOUT_RETRY_MS)
-      : ATTACH_RETRY_MS;
+    return this.hasLasted ? Math.min(elapsedMs, LOCKOUT_RETRY_MS) : ATTACH_RETRY_MS;
   }
 
   /** The client has used `basic.get` on the queue. */
