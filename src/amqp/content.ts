@@ -103,12 +103,26 @@ function lateOffset(bytes: Buffer, header: number, flags: number, property: numb
 
 /** A copy of a message that has a `reply_to`, with another value there. */
 export function withReplyTo(message: Buffer, replyTo: string): Buffer {
+  return withString(message, replyToOffset(message, 0), String.fromCharCode(replyTo.length) + replyTo);
+}
+
+/** A copy of a message that a broker sent. */
+export function withoutUserId(message: Buffer): Buffer {
+  const header = frameEnd(message, 0);
+  const flags = readShort(message, header + FLAGS_OFFSET);
+  if (!(flags & USER_ID)) return message;
+  const copy = withString(message, lateOffset(message, header, flags, USER_ID, message.length), "");
+  writeShort(copy, header + FLAGS_OFFSET, flags & ~USER_ID);
+  return copy;
+}
+
+/** A copy with other bytes in place of the short string at this offset of its header. */
+function withString(message: Buffer, offset: number, bytes: string): Buffer {
   const header = frameEnd(message, 0);
   const body = frameEnd(message, header);
-  const offset = replyToOffset(message, 0);
   const payload = Buffer.concat([
     message.subarray(header + PAYLOAD_OFFSET, offset),
-    Buffer.from(String.fromCharCode(replyTo.length) + replyTo, "latin1"),
+    Buffer.from(bytes, "latin1"),
     message.subarray(offset + 1 + message[offset]!, body - 1),
   ]);
   const rewritten = frame(HEADER_FRAME, readShort(message, 1), payload);

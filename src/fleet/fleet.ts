@@ -338,8 +338,9 @@ export class Fleet {
   /** The home's management API, for a write. */
   async edit(request: Request): Promise<Edit> {
     const [kind, vhost = "", name = "", part] = request.segments;
-    const isPurge = request.method === "DELETE" && kind === "queues" && part === "contents";
-    const purge = isPurge ? this.beginPurge({ vhost, name }) : undefined;
+    const needsAll =
+      request.method === "DELETE" && kind === "queues" && (part === "contents" || request.ifEmpty);
+    const purge = needsAll ? this.beginPurge({ vhost, name }) : undefined;
     try {
       const refusal = await purge?.refusal;
       if (refusal) throw new UserError(refusal);

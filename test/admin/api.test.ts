@@ -95,7 +95,10 @@ test("only the thousand fullest queues have series", () => {
 });
 
 test("metrics pass promtool, and the manual, the alerts and the Grafana dashboard name the same ones", async () => {
+  const outsider = await connect(node.url);
+  await expect.poll(async () => (await warren.get("/metrics")).text()).toContain("warren_outsiders{");
   const text = await (await warren.get("/metrics")).text();
+  await outsider.close();
   const file = join(tempDir(), "metrics");
   writeFileSync(file, text);
   await promtool("check", "metrics", file);

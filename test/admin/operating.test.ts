@@ -226,7 +226,7 @@ test("a double click drains once, and the page says for each queue why it waits 
   const advice = async (queue: string) =>
     `${await cell(rowOf(drain, queue), "Why it waits")}: ${await cell(rowOf(drain, queue), "What to do")}`;
   await expect.poll(() => advice("backlog")).toMatch(/^No one consumes it: .*--move/);
-  await expect.poll(() => advice("held")).toMatch(/not acked.*: Wait, or restart them/);
+  await expect.poll(() => advice("held")).toMatch(/not acked.*: Wait, or stop all of its consumers/);
   expect(await status()).toMatch(
     /^ {2}"backlog" in "\/", 15500 ready and 0 unacked: no one consumes it: .*--move/m,
   );
@@ -253,5 +253,11 @@ test("once the node is back, moving its messages makes the count fall, and is an
   await panel("Drain of node b").getByText("5 messages left · 15,578 moved").waitFor();
   await panel("Events").getByText("An operator moves the messages of node b").first().waitFor();
   holder.ackAll();
+  await holder.checkQueue("held");
+  await panel("Drain of node b")
+    .getByText(/waits for clients that bypass Warren.*"held"/)
+    .waitFor();
+  await photograph(page, "outsider");
+  holder.connection.close(() => {});
   await untilShown(page, "b", "drained");
 });

@@ -65,6 +65,8 @@ async function upToLast(channel: RawChannel, queue: string) {
     const direct = await open(node);
     direct.publish(queue, "last");
     await direct.confirmed();
+    // One that stayed would be an outsider, beside which nothing is suppressed.
+    direct.client.socket.destroy();
   }
   await channel.until(() => channel.texts.filter((text) => text === "last").length === nodes.length);
   return channel.texts.filter((text) => text !== "last");

@@ -166,26 +166,80 @@ test("a carry that breaks twice is not tried again until the command is", async 
   expect(await depthOn(b, "jobs")).toBe(300);
 });
 
-test("a purge that cannot stop a carry to a slow node is refused, and takes no newer message later", async () => {
+test("a purge or an if-empty that cannot stop a carry to a slow node is refused, and takes no newer message later", async () => {
   const onA = (await open(a.url)).channel;
   await onA.assertQueue("jobs");
   await fill(onA, "jobs", 10_000);
   const warren = await startBehindRelays([a, b], { health: { downAfter: "60s", slowAfter: "60s" } });
-  const { channel: purger } = await open(warren.url);
+  const [purger, deleter] = [(await open(warren.url)).channel, (await open(warren.url)).channel];
   warren.to.b.amqp.delay(50);
   const draining = cli(warren, "drain", "a", "--vhost", "/", "--move");
   await until(async () => (await depthOn(b, "jobs")) > 0, { intervalMs: 5 });
   warren.to.b.amqp.cut();
-  const [overApi] = await Promise.all([
+  const [purge, deletion] = await Promise.all([
     warren.api("DELETE", "/queues/%2F/jobs/contents"),
-    expect(purger.purgeQueue("jobs")).rejects.toThrow(/406.*was not purged/),
+    warren.api("DELETE", "/queues/%2F/jobs?if-empty=true"),
+    expect(purger.purgeQueue("jobs")).rejects.toThrow(/406.*between two nodes/),
+    expect(deleter.deleteQueue("jobs", { ifEmpty: true })).rejects.toThrow(/406.*between two nodes/),
   ]);
-  expect(overApi.status).toBe(503);
+  expect([purge.status, deletion.status]).toEqual([503, 503]);
   warren.to.b.delay(0);
   warren.to.b.heal();
   await fill((await open(warren.url)).channel, "jobs", 100);
   expect(await draining).toMatchObject({ code: 0 });
   expect(await depthOn(b, "jobs")).toBe(10_100);
+});
+
+test("messages with no delivery left outlast each refused carry, though neither node takes their user_id", async () => {
+  await (await open(a.url)).channel.assertQueue("jobs", quorum(0));
+  await addUser(a, "app", "secret");
+  await b.api("PUT", "/users/warren", { password: ADMIN.password, tags: "administrator" });
+  const app = (await open(a.url.replace(`${ADMIN.username}:${ADMIN.password}`, "app:secret"))).channel;
+  for (let index = 0; index < 50; index++)
+    app.sendToQueue("jobs", Buffer.from(String(index)), { userId: "app" });
+  await app.waitForConfirms();
+  const warren = await startBehindRelays([a, b]);
+  await drainWithMove(warren);
+  await until(() => logged(warren, /was not moved: .*user_id/).length > 0);
+  const bodies = [];
+  for (const node of [b, a]) bodies.push(...(await takeAll((await open(node.url)).channel, "jobs")));
+  expect(new Set(bodies).size).toBe(50);
+});
+
+test("what a failover left on a node is not carried into a queue where it would push newer messages out", async () => {
+  const warren = await startBehindRelays([a, b]);
+  const { channel } = await open(warren.url);
+  await channel.assertQueue("jobs", { maxLength: 5 });
+  await fill(channel, "jobs", 5);
+  warren.to.a.refuse();
+  await until(async () => (await homeOf(warren)) === "b");
+  for (let index = 5; index < 10; index++) channel.sendToQueue("jobs", Buffer.from(String(index)));
+  await channel.waitForConfirms();
+  warren.to.a.heal();
+  await allUp(warren);
+  await drainWithMove(warren);
+  await expect.poll(async () => (await waiting(warren))?.note).toMatch(/could push newer messages out/);
+  expect(await takeAll((await open(b.url)).channel, "jobs")).toEqual(["5", "6", "7", "8", "9"]);
+  await expect.poll(() => depthOn(b, "jobs")).toBe(5);
+});
+
+test("what a carry sent into an alarm does not arrive after a purge", async () => {
+  const onA = (await open(a.url)).channel;
+  await onA.assertQueue("jobs");
+  await fill(onA, "jobs", 3000);
+  const warren = await startBehindRelays([a, b]);
+  warren.to.b.amqp.delay(1000);
+  afterTest(() => b.ctl("set_vm_memory_high_watermark", "0.4"));
+  await drainWithMove(warren);
+  await until(() => logged(warren, /^carrying/).length > 0);
+  await b.ctl("set_vm_memory_high_watermark", "0");
+  warren.to.b.amqp.delay(0);
+  await until(async () => (await warren.api("DELETE", "/queues/%2F/jobs/contents")).ok, {
+    timeoutMs: 120_000,
+  });
+  await b.ctl("set_vm_memory_high_watermark", "0.4");
+  await warren.untilState("a", "drained");
+  expect(await depthOn(b, "jobs")).toBe(0);
 });
 
 test("a carry stops while the new node is fenced, and goes on afterwards with no duplicate", async () => {

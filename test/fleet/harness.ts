@@ -2,7 +2,7 @@ import { readFileSync } from "node:fs";
 import { type ChannelModel, type ConfirmChannel, connect } from "amqplib";
 import { parseConfig } from "../../src/config/config.ts";
 import type { FleetView } from "../../src/core/fleet-view.ts";
-import type { Steering } from "../../src/core/layout.ts";
+import { LINK_PROPERTY, type Steering } from "../../src/core/layout.ts";
 import { Fleet } from "../../src/fleet/fleet.ts";
 import { SYSTEM } from "../../src/fleet/rabbit/system.ts";
 import type { Traffic } from "../../src/fleet/traffic.ts";
@@ -105,8 +105,12 @@ export async function homeOf(warren: Warren) {
   return (await warren.nodes()).find((node) => node.home)?.name;
 }
 
+/** Straight to a node, it stands for a proxy's link: no drain waits for it. */
 export async function open(url: string): Promise<{ connection: ChannelModel; channel: ConfirmChannel }> {
-  const connection = (await connect(url, { noDelay: true })).on("error", () => {});
+  const connection = (await connect(url, { noDelay: true, clientProperties: { [LINK_PROPERTY]: true } })).on(
+    "error",
+    () => {},
+  );
   afterTest(() => connection.close().catch(() => {}));
   return { connection, channel: (await connection.createConfirmChannel()).on("error", () => {}) };
 }

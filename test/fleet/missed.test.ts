@@ -82,6 +82,73 @@ test("what an away node dead-letters into a queue is never taken by an earlier p
   expect(await takeAll(channel, "work")).toHaveLength(100);
 });
 
+test("a queue that dead-letters by its messages' own keys may lead to any queue", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("work");
+  await channel.assertQueue("delay", { messageTtl: 600_000, deadLetterExchange: "" });
+  await channel.bindQueue("delay", "amq.fanout", "");
+  await until(async () => {
+    channel.publish("amq.fanout", "work", Buffer.of(), keyed(Math.random()));
+    await channel.waitForConfirms();
+    return depthOn(b, "delay");
+  });
+  proxy.to.b.refuse();
+  await proxy.untilState("b", "down");
+  await expect(channel.purgeQueue("work")).rejects.toThrow(AWAY("b"));
+});
+
+test.each(["is away", "is up"])(
+  "no policy governs a queue for a moment, or before its targets, on a node that %s",
+  async (state) => {
+    const proxy = await startBehindRelays([a, b]);
+    const { channel } = await open(proxy.url);
+    for (const queue of ["kept", "capped"]) {
+      await channel.assertQueue(queue);
+      await fill((await open(b.url)).channel, queue, 100);
+    }
+    if (state === "is away") {
+      proxy.to.b.refuse();
+      await proxy.untilState("b", "down");
+    }
+    const policy = (name: string, pattern: string, priority: number, definition: object) => ({
+      vhost: "/",
+      name,
+      pattern,
+      priority,
+      definition,
+      "apply-to": "queues",
+    });
+    const imported = await proxy.api("POST", "/definitions", {
+      queues: [{ vhost: "/", name: "overflow", durable: true, auto_delete: false, arguments: {} }],
+      policies: [
+        policy("work", "^(kept|overflow)$", 10, { "max-length": 1000 }),
+        policy("default", "^(kept|capped)$", 0, {
+          "max-length": 10,
+          "dead-letter-exchange": "amq.direct",
+          "dead-letter-routing-key": "over",
+        }),
+      ],
+      bindings: [
+        {
+          vhost: "/",
+          source: "amq.direct",
+          destination: "overflow",
+          destination_type: "queue",
+          routing_key: "over",
+          arguments: {},
+        },
+      ],
+    });
+    expect(imported.ok).toBe(true);
+    proxy.to.b.heal();
+    await allUp(proxy);
+    await expect
+      .poll(() => Promise.all(["kept", "capped", "overflow"].map((queue) => depthOn(b, queue))))
+      .toEqual([100, 10, 90]);
+  },
+);
+
 test("an away node causes no refusal for what it cannot hold, for temporary queues, or once it is given up", async () => {
   const proxy = await startBehindRelays([a, b]);
   const { channel } = await open(proxy.url);

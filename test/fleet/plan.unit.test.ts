@@ -10,6 +10,7 @@ import {
   toItem,
 } from "../../src/fleet/definitions/definitions.ts";
 import { isLasting, itemOf, plan, type Step, unrelated } from "../../src/fleet/definitions/plan.ts";
+import { inSafeOrder } from "../../src/fleet/definitions/policy-order.ts";
 
 fc.configureGlobal({ seed: 4, numRuns: 500 });
 
@@ -144,6 +145,31 @@ test("a shovel from the broker itself is copied, and a feed from elsewhere is ne
     );
   expect(steps({ parameters }, {})).toEqual(["copy out", "copy tap"]);
   expect(steps({}, { parameters })).toEqual(["remove out", "remove tap"]);
+});
+
+test("policies change in an order in which no queue has settings that are neither its old nor its new", () => {
+  const policy = (name: string, pattern: string, priority: number, length: number) => ({
+    vhost: "/",
+    name,
+    pattern,
+    priority,
+    "apply-to": "all",
+    definition: { "max-length": length },
+  });
+  const queues = [{ vhost: "/", name: "jobs", type: "classic", durable: true, arguments: {} }];
+  const order = (before: object[], after: object[]) => {
+    const node = snapshot({ queues, policies: before });
+    const steps = plan(snapshot({ queues, policies: after }), node, rules);
+    return inSafeOrder(steps, node).map((step) => (step.home ?? step.node)!.row.name);
+  };
+  const [cap, keep, middle] = [
+    policy("cap", "", 0, 1),
+    policy("keep", "jobs", 10, 100),
+    policy("middle", "", 5, 50),
+  ];
+  expect(order([], [cap, keep])).toEqual(["keep", "cap"]);
+  expect(order([cap, keep], [])).toEqual(["cap", "keep"]);
+  expect(order([cap, keep], [cap, { ...keep, pattern: "other" }, middle])).toEqual(["middle", "keep"]);
 });
 
 test("what is reported holds no secret", () => {

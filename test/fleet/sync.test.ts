@@ -95,11 +95,14 @@ test("never deletes a message, acked or not, and reports the queue that it unbin
   await fleet.allUp();
 
   expect(await names(b, "/queues")).toEqual(holding);
-  expect((await definitions(b)).bindings).toEqual([]);
+  // RabbitMQ counts whoever holds a quorum queue's message as its consumer, for whom it stays bound.
+  const bound = async () => (await definitions(b)).bindings.map(({ destination }: any) => destination);
+  expect((await bound()).filter((name) => name !== "quorum")).toEqual([]);
   expect(fleet.drift()[1].differences).toContain(
     'queue "unacked" in vhost "/" is not on the home: it holds messages',
   );
   await onB.channel.close();
+  await expect.poll(bound).toEqual([]);
   const again = await open(b.url);
   for (const queue of holding) await until(() => again.channel.get(queue));
 });

@@ -25,26 +25,34 @@ type Removal = Method<"queue.purge" | "queue.delete">;
 
 export function* purgeQueue(channel: Channel, method: Method<"queue.purge">): Task<Method> {
   const resolved = { ...method, queue: queueNamed(channel, method), nowait: false };
-  const { hub, client } = channel;
+  const messageCount = yield* withNoCarry(channel, resolved, remove(channel, resolved, resolved));
+  return { name: "queue.purge-ok", messageCount };
+}
+
+export function* deleteQueue(channel: Channel, method: Method<"queue.delete">): Task<Method> {
+  const resolved = { ...method, queue: clean(queueNamed(channel, method)), nowait: false };
+  function* deleting(): Task<number> {
+    if (method.ifEmpty || method.ifUnused) yield* checkDeletable(channel, resolved);
+    return yield* remove(channel, resolved, { ...resolved, ifUnused: false });
+  }
+  const messageCount = yield* method.ifEmpty ? withNoCarry(channel, resolved, deleting()) : deleting();
+  return { name: "queue.delete-ok", messageCount };
+}
+
+/** What a drain has between two nodes is ready on neither, so neither a purge nor `if-empty` would see it. */
+function* withNoCarry({ hub, client }: Channel, { name, queue }: Removal, work: Task<number>): Task<number> {
   let answer: { refusal: string | undefined } | undefined;
-  const end = hub.host.beginPurge?.(client.vhost, resolved.queue, (refusal) => {
+  const end = hub.host.beginPurge?.(client.vhost, queue, (refusal) => {
     answer = { refusal };
     client.links.wake();
   });
   try {
     if (end) while (!answer) yield;
-    if (answer?.refusal) refuse("PRECONDITION_FAILED", fromText(answer.refusal), idOf(method.name));
-    return { name: "queue.purge-ok", messageCount: yield* remove(channel, resolved, resolved) };
+    if (answer?.refusal) refuse("PRECONDITION_FAILED", fromText(answer.refusal), idOf(name));
+    return yield* work;
   } finally {
     end?.();
   }
-}
-
-export function* deleteQueue(channel: Channel, method: Method<"queue.delete">): Task<Method> {
-  const resolved = { ...method, queue: clean(queueNamed(channel, method)), nowait: false };
-  if (method.ifEmpty || method.ifUnused) yield* checkDeletable(channel, resolved);
-  const messageCount = yield* remove(channel, resolved, { ...resolved, ifUnused: false });
-  return { name: "queue.delete-ok", messageCount };
 }
 
 /** Returns how many messages went. Parked ones go last: their credit would otherwise draw new ones out first. */

@@ -147,7 +147,11 @@ export class Catalog {
     const vhost = this.vhosts.get(vhostName);
     if (!vhost || this.indexing) return true;
     const name = route.slice(1);
-    return (route === queueRoute(name) ? reached(vhost, "", name) : reached(vhost, name, "")).includes(queue);
+    const names = route === queueRoute(name) ? reached(vhost, "", name) : reached(vhost, name, "");
+    // Such a queue sends each message to the queue that its own routing key names.
+    const leadsAnywhere = (each: QueueFacts | undefined): boolean =>
+      each?.deadLetterExchange === "" && each.deadLetterKey === undefined;
+    return names.some((each) => each === queue || leadsAnywhere(vhost.queues.get(each)));
   }
 
   private remembered(key: string, compute: () => boolean): boolean {

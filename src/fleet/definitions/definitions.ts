@@ -207,6 +207,10 @@ export function toItem(kind: Kind, row: Row): Item | undefined {
   return { kind, key: canonical(shape.key(row)), content: canonical(shape.content(row)), row };
 }
 
+export function itemsIn(items: Items, vhost: string): Item[] {
+  return [...items.values()].filter(({ row }) => row.vhost === vhost);
+}
+
 export function queueKey(vhost: string, name: string): string {
   return JSON.stringify([vhost, name]);
 }

@@ -1,9 +1,11 @@
 /** Carries queues' messages to the same queues on another node, in order. Each is acked only after that node's confirm. */
 
+import { withoutUserId } from "../../amqp/content.ts";
 import { isSureCount } from "../../amqp/passive.ts";
 import { NORMAL_CLOSE } from "../../amqp/refusal.ts";
 import { fromText } from "../../amqp/text.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
+import { exchangeDelete } from "../definitions/methods.ts";
 import { MOVE_EXCHANGE_PREFIX } from "../own.ts";
 import type { ByteChannel, Command } from "../rabbit/byte-channel.ts";
 import { hashId } from "../record/member.ts";
@@ -150,6 +152,20 @@ export class Carrier {
     } finally {
       this.#closeByMs = undefined;
       for (const channel of channels()) channel.destroy("the move has ended");
+      if (this.#to.channel.blocked) await this.#voidUnread().catch((error: unknown) => this.#failed(error));
+    }
+  }
+
+  /** A node reads what it was sent once its alarm ends, which may be after a purge. With no exchange, that goes nowhere. */
+  async #voidUnread(): Promise<void> {
+    const channel = this.#site.connect(this.load.to);
+    try {
+      await channel.open(this.load.vhost);
+      for (const { exchange } of this.queues)
+        await channel.call(exchangeDelete(exchange), "exchange.delete-ok");
+      await channel.close();
+    } finally {
+      channel.destroy("the move has ended");
     }
   }
 
@@ -235,14 +251,15 @@ export class Carrier {
     }
   }
 
-  /** They lose their place in the queue, and begin their count again. */
+  /** They lose their place in the queue and their `user_id`, which the node might refuse, and begin their count again. */
   async #putBack(): Promise<void> {
     if (this.#spent.length > 0 && !this.#back) {
       const confirmed = (messages: readonly Fetched[]): void => this.#from.ack(messages, false);
       this.#back = this.#publisher(this.load.from, { confirmed, declined: () => {}, stopped: () => {} });
       await this.#back.open(this.load.vhost);
     }
-    for (const message of this.#spent.splice(0)) await this.#back!.send(message);
+    for (const { queue, delivery } of this.#spent.splice(0))
+      await this.#back!.send({ queue, delivery: { ...delivery, bytes: withoutUserId(delivery.bytes) } });
     this.#back?.flush();
   }
 }

@@ -14,6 +14,8 @@ export interface GroupQueue {
   readonly stream: boolean;
   /** It has a length limit or priorities, which two nodes would each apply for themselves. */
   readonly limited: boolean;
+  /** It has a length limit, at which it drops its first messages. */
+  readonly dropsHead: boolean;
   /** How long a message can wait in it. */
   readonly ttlMs: number;
   /** It dead-letters what has waited that long. */
@@ -103,6 +105,9 @@ export async function findGroups(
       name,
       stream: row.type === "stream",
       limited: ["max-length", "max-length-bytes", "max-priority"].some((key) => setting(key) !== undefined),
+      dropsHead:
+        (setting("max-length") ?? setting("max-length-bytes")) !== undefined &&
+        (setting("overflow") ?? "drop-head") === "drop-head",
       ttlMs: Math.min(
         ...[row.arguments["x-message-ttl"], policy["message-ttl"]].map((ms) => Number(ms ?? Infinity)),
       ),

@@ -98,7 +98,7 @@ export class Moves {
       site,
       handovers,
       transfers,
-      new Sweeper(site, transfers, carries),
+      new Sweeper(site, transfers, carries, report),
       new Balancer(site, loads, handovers, transfers, report),
     );
     this.#gates = new Gates(site, this.sharing, handovers.busy);

@@ -58,7 +58,7 @@ export class Purges {
     this.#stopHere(keyOf(queue));
     this.#peers.announce(STOP, queue);
     if (await until(this.#clock, () => !this.#isCarried(keyOf(queue)), STOP_MS)) return undefined;
-    return `queue '${queue.name}' in vhost '${queue.vhost}' was not purged: a drain has some of its messages between two nodes, so try again`;
+    return `queue '${queue.name}' in vhost '${queue.vhost}' was left as it is: a drain has some of its messages between two nodes, so try again`;
   }
 
   #stopHere(key: string): void {

@@ -4,6 +4,7 @@ import { type QueueName, queueRoute } from "../../core/layout.ts";
 import type { Carries } from "./carries.ts";
 import type { Group, Groups } from "./groups.ts";
 import { failureOf, gateOf, placeOf } from "./layout.ts";
+import type { Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
 import { keyOf, type Site } from "./site.ts";
 import { isCarriable, type Transfers } from "./transfer.ts";
@@ -17,9 +18,11 @@ export class Sweeper {
   readonly #site: Site;
   readonly #transfers: Transfers;
   readonly #carries: Carries;
+  readonly #report: Report;
   readonly #unconsumedSince = new Map<string, Map<string, number>>();
 
-  constructor(site: Site, transfers: Transfers, carries: Carries) {
+  constructor(site: Site, transfers: Transfers, carries: Carries, report: Report) {
+    this.#report = report;
     this.#carries = carries;
     this.#site = site;
     this.#transfers = transfers;
@@ -92,8 +95,21 @@ export class Sweeper {
     const destination = ({ name }: QueueName): string =>
       placeOf(term.layout(), vhost, queueRoute(name)).node ?? wanted.home;
     const to = destination(all[0]!);
-    const queues = all.filter((queue) => destination(queue) === to).slice(0, QUEUES_AT_ONCE);
     if (!wanted.facts(to)?.ready) return;
-    await this.#carries.run(term, { from, to }, queues, (catchUp) => catchUp(0));
+    const bound = all.filter((queue) => destination(queue) === to);
+    const limited = bound.flatMap((queue) => (this.#site.queue(queue)?.dropsHead ? [queue.name] : []));
+    const there = await this.#site.ask(to, vhost, limited);
+    const isInTheWay = ({ name }: QueueName): boolean => (there.get(name)?.ready ?? 0) > 0;
+    for (const queue of bound) {
+      if (!isInTheWay(queue)) this.#report.notes.delete(keyOf(queue));
+      else {
+        this.#report.notes.set(keyOf(queue), {
+          note: `it has a length limit, so these could push newer messages out on node ${wanted.name(to)}`,
+          remedy: "consume them, or purge it",
+        });
+      }
+    }
+    const queues = bound.filter((queue) => !isInTheWay(queue)).slice(0, QUEUES_AT_ONCE);
+    if (queues.length > 0) await this.#carries.run(term, { from, to }, queues, (catchUp) => catchUp(0));
   }
 }

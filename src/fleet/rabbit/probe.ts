@@ -134,9 +134,11 @@ export class Probe {
     const stopped = members.flatMap(({ name, running }) => (running ? [] : `${name} is not running`));
     const brokersOut = stopped.length > unused.length ? stopped : unused;
     const size = members.length || this.#brokers.length;
+    // One of two that only this proxy cannot reach may still be with the other.
+    const hasMajority = this.alive === true && stopped.length < size / 2 && unused.length <= size / 2;
     return {
       brokersOut,
-      hasMajority: size > 1 ? this.alive === true && brokersOut.length < size / 2 : undefined,
+      hasMajority: size > 1 ? hasMajority : undefined,
     };
   }
 

@@ -14,8 +14,8 @@ export interface Write {
   /** The home's definitions, before it and after. */
   readonly was: Snapshot;
   readonly is: Snapshot;
-  /** The nodes that have been compared with the home since. */
-  readonly compared: readonly Contact[];
+  /** What the nodes hold that have been compared with the home since. */
+  readonly held: ReadonlyMap<Contact, Snapshot>;
 }
 
 /**
@@ -37,10 +37,10 @@ export function checkAccess(roster: Roster, home: Contact, write: Write): void {
   );
 }
 
-function mayGrantMore(roster: Roster, member: Member, { kinds, names, was, is, compared }: Write): boolean {
+function mayGrantMore(roster: Roster, member: Member, { kinds, names, was, is, held }: Write): boolean {
   const { contact, base } = member;
-  const isCompared = contact !== undefined && compared.includes(contact);
-  const seen = isCompared ? contact.reader.last : base?.definitions;
+  const isCompared = contact !== undefined && held.has(contact);
+  const seen = isCompared ? held.get(contact) : base?.definitions;
   const { missed, overflow } = roster.fencesOf(roster.idOf(member)!);
   const isNamed = (key: string): boolean =>
     names.every((name) => (JSON.parse(key) as string[]).includes(name));

@@ -69,14 +69,11 @@ export async function beginEdit(
   const [first = "", ...names] = request.segments;
   const removal = removalIn(request);
   const kinds = Object.hasOwn(KINDS_AT, first) && !removal?.isPurge ? KINDS_AT[first]! : [];
-  const read = async (): Promise<Snapshot> => {
+  const read = async ({ reader }: Contact = home): Promise<Snapshot> => {
     const lists = await Promise.all(
-      kinds.map(async (kind): Promise<[Kind, Items]> => [
-        kind,
-        await home.reader.reread(kind, SHAPES[kind].list),
-      ]),
+      kinds.map(async (kind): Promise<[Kind, Items]> => [kind, await reader.reread(kind, SHAPES[kind].list)]),
     );
-    return { ...home.reader.last, ...Object.fromEntries(lists) };
+    return { ...reader.last, ...Object.fromEntries(lists) };
   };
   const was = await read();
   const others = removal ? await prepareRemoval(roster, home, removal) : [];
@@ -107,7 +104,11 @@ export async function beginEdit(
     await roster.fencing.writeVersions();
     const isAboutAll = first === "definitions" || names[0] === "bulk-delete";
     const named = isAboutAll ? [] : names.slice(0, first === "user-limits" ? 1 : undefined);
-    checkAccess(roster, home, { kinds, names: named, was, is, compared });
+    // Another proxy may have mended a node since this one's comparison read it.
+    const held = new Map<Contact, Snapshot>();
+    const asked = compared.filter((contact) => contact !== home);
+    await Promise.allSettled(asked.map(async (contact) => held.set(contact, await read(contact))));
+    checkAccess(roster, home, { kinds, names: named, was, is, held });
   };
   const isFull = removal?.ifEmpty && (await holdsReady(others, removal));
   const refusal = isFull ? `queue '${removal.queue}' in vhost '${removal.vhost}' not empty` : undefined;

@@ -15,7 +15,7 @@ import { hasJoined } from "../record/record.ts";
 import type { Roster } from "../record/roster.ts";
 import { attach } from "./attach.ts";
 import { LockTaken, NoSuchVhost, withLock } from "./lock.ts";
-import { replayDefinition } from "./replay-definition.ts";
+import { isPolicy, replayDefinition, replayPolicies } from "./replay-definition.ts";
 import { replayDeletions } from "./replay-deletions.ts";
 import { Sync } from "./sync.ts";
 
@@ -67,10 +67,12 @@ export class Replayer {
 
     const methods = new Map<string, Owed[]>();
     const deletions: Owed[] = [];
+    const policies: Owed[] = [];
     const definitions: [rank: number, owed: Owed][] = [];
     for (const each of owed) {
       const { change } = each.entry.value!;
       if (change.kind === "deletion") deletions.push(each);
+      else if (change.kind === "definition" && isPolicy(change)) policies.push(each);
       else if (change.kind === "definition") definitions.push([KINDS.indexOf(change.of), each]);
       else
         methods
@@ -88,6 +90,11 @@ export class Replayer {
     await this.#oneByOne(ownVhost, ordered, (each) => replayDefinition(roster, contact, each));
     for (const [vhost, list] of methods)
       await this.#oneByOne(toText(vhost), list, (each, channel) => this.#method(each, channel));
+    // A policy may dead-letter to what was declared before it.
+    await this.#inVhost(ownVhost, policies, async (list) => {
+      const due = list.filter((each) => !this.#isOutdated(each));
+      if (await replayPolicies(roster, contact, due)) await this.#record(list);
+    });
     const done = owed.filter((each) => !this.#isOwed(each)).length;
     if (done > 0 && !contact.replayed)
       roster.journal.note("info", contact.name, `node ${contact.name} caught up on ${done} missed changes`);

@@ -5,8 +5,8 @@ import { type Clock, sleep } from "../host.ts";
 import { ChannelClosed } from "../rabbit/byte-channel.ts";
 import { inVhost, type Lockable, withLock } from "./lock.ts";
 import { recheck, type Source } from "./recheck.ts";
-import { deniedIn } from "../../translation/dialect.ts";
-import { translateItem } from "../definitions/dialects.ts";
+import { deniedIn, vhostOf } from "../../translation/dialect.ts";
+import { dialectOf, policyIn, translateItem } from "../definitions/dialects.ts";
 import { liftLimits } from "../definitions/lifts.ts";
 import { grantAdvice } from "../rabbit/connect.ts";
 import {
@@ -19,6 +19,7 @@ import {
   SHAPES,
   type Drift,
   type Item,
+  type Kind,
   type Snapshot,
 } from "../definitions/definitions.ts";
 import {
@@ -30,6 +31,7 @@ import {
 } from "../rabbit/depths.ts";
 import { isAddressable, ManagementError, path } from "../rabbit/management.ts";
 import { isAccess, isTopology, itemOf, matters, plan, type Step, whyKept } from "../definitions/plan.ts";
+import { inSafeOrder } from "../definitions/policy-order.ts";
 import { rereadPath, type Reader } from "../definitions/reader.ts";
 import { spareConsumed } from "./spare.ts";
 import { bindTyped, hasTypes } from "./typed-bindings.ts";
@@ -77,8 +79,14 @@ interface Memory {
 
 const idOf = ({ kind, key, home }: Step): string => kind + key + (home?.content ?? "");
 
-/** A shovel starts at once, so it comes after the topology that it publishes to. */
-const roundOf = (step: Step): string => (itemOf(step).row.component === "shovel" ? "shovels" : step.kind);
+/** A shovel, or a policy for queues that are there, acts at once. So it comes after the topology that it may send to. */
+function roundOf(step: Step, node: Snapshot): Kind | "shovels" | "live policies" {
+  const item = itemOf(step);
+  if (item.row.component === "shovel") return "shovels";
+  return policyIn(item) && vhostOf(dialectOf(node), item.row.vhost).queues.size > 0
+    ? "live policies"
+    : step.kind;
+}
 
 export class Sync {
   readonly #target: Target;
@@ -105,7 +113,8 @@ export class Sync {
     // The core has just taken in the home's topology, so traffic gets a turn before more work.
     await sleep(this.#clock, 0);
     const rules = { login: endpoint.node.username, diverged: job.diverged };
-    const planned = await spareConsumed(plan(home, node, rules).filter(job.only ?? (() => true)), endpoint);
+    const wanted = plan(home, node, rules);
+    const planned = job.only ? wanted.filter(job.only) : await spareConsumed(wanted, endpoint);
     const resting = new Set(planned.filter((step) => step.action === "keep" || this.#isResting(step)));
     const steps = await recheck(
       planned.filter((step) => !resting.has(step)),
@@ -148,28 +157,39 @@ export class Sync {
       if (removed) undone.push(`removed ${describe(step.node!)}`);
       return removed;
     };
+    const translated = (step: Step, now: Snapshot): Step => ({
+      ...step,
+      home: step.home && translateItem(step.home, home, now),
+    });
+    const copy = async (some: readonly Step[]): Promise<void> => {
+      for (let start = 0; start < some.length; start += IMPORT_BATCH) {
+        job.check();
+        for (const { action, node } of await this.#copy(some.slice(start, start + IMPORT_BATCH))) {
+          copied++;
+          if (action === "copy" && node) undone.push(`overwrote ${describe(node)}`);
+        }
+      }
+    };
+    const inRound = (round: ReturnType<typeof roundOf>): Step[] =>
+      steps.filter((step) => roundOf(step, before) === round);
     try {
       // Copies go first: taking the last binding from an auto-delete exchange would delete the exchange.
-      for (const kind of [...KINDS, "shovels"]) {
+      for (const kind of KINDS) {
         const copies: Step[] = [];
-        for (const step of steps.filter((other) => roundOf(other) === kind)) {
+        for (const step of inRound(kind)) {
           if (step.action === "copy" || (step.action === "replace" && (await remove(step))))
             copies.push(step);
         }
         // A queue's form depends on the node's vhosts and policies, which may just have been written.
         const isOutdated = kind === "queues" && copies.length > 0 && copied + undone.length > 0;
         const now = isOutdated ? await this.#target.reader.snapshot() : before;
-        const translated = copies.map((step) => ({ ...step, home: translateItem(step.home!, home, now) }));
-        for (let start = 0; start < copies.length; start += IMPORT_BATCH) {
-          job.check();
-          for (const { action, node } of await this.#copy(translated.slice(start, start + IMPORT_BATCH))) {
-            copied++;
-            if (action === "copy" && node) undone.push(`overwrote ${describe(node)}`);
-          }
-        }
+        await copy(copies.map((step) => translated(step, now)));
       }
+      const policies = inRound("live policies").map((step) => translated(step, before));
+      for (const step of inSafeOrder(policies, before)) await (step.home ? copy([step]) : remove(step));
+      for (const step of inRound("shovels")) await (step.home ? copy([step]) : remove(step));
       for (const kind of KINDS.toReversed()) {
-        for (const step of steps) if (step.kind === kind && step.action === "remove") await remove(step);
+        for (const step of inRound(kind)) if (step.action === "remove") await remove(step);
       }
     } finally {
       if (copied > 0 || undone.length > 0) job.report(copied, undone);
