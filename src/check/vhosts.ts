@@ -1,6 +1,7 @@
 /** What one node's vhosts hold that works otherwise through Warren, whether or not anything moves. */
 
 import { GENERATED_PREFIX } from "../core/publish/catalog.ts";
+import { policyOf } from "../fleet/definitions/dialects.ts";
 import { misfitOf } from "../fleet/definitions/queue-change.ts";
 import { describeOutsider } from "../fleet/outsider-text.ts";
 import { totalMessages } from "../fleet/rabbit/depths.ts";
@@ -8,6 +9,8 @@ import { countOf, type Note } from "./finding.ts";
 import type { Contents } from "./node.ts";
 
 const RANDOM_PART = "JzTY20BRgKO-HjmUJj0wLg";
+const SDK_DELAY = /\.(delay|wait)\.\d+$/;
+const HARMS_DELAYS = /^(message-ttl|expires|dead-letter-routing-key)$/;
 
 export function* vhostNotes({ snapshot, depths, outsiders }: Contents): Iterable<Note> {
   for (const { row } of snapshot.vhosts.values()) {
@@ -35,6 +38,15 @@ export function* vhostNotes({ snapshot, depths, outsiders }: Contents): Iterable
     };
   }
   for (const { row } of snapshot.queues.values()) {
+    const harmful = SDK_DELAY.test(row.name)
+      ? Object.keys(policyOf(snapshot, row)).filter((key) => HARMS_DELAYS.test(key))
+      : [];
+    if (harmful.length > 0) {
+      const message =
+        "policies may cut short, misroute or delete the SDK's delays: leave these queues out of their patterns";
+      const detail = `queue ${JSON.stringify(row.name)}: ${harmful.join(", ")}`;
+      yield { level: "warning", vhost: row.vhost, message, detail };
+    }
     const misfit = misfitOf(snapshot, row);
     if (!misfit) continue;
     const message =

@@ -75,6 +75,8 @@ export function addSend(program: Command): void {
     .action((queue: string, body: string | undefined, flags: Flags) => {
       if (body !== undefined && flags.whole)
         throw new UserError("--whole reads standard input, and takes no body");
+      if (body?.includes("\uFFFD"))
+        throw new UserError("the body is not UTF-8: give it on standard input, with --whole");
       if (flags.request && body === undefined && !flags.whole)
         throw new UserError("--request takes a body, or --whole");
       return withClient("send", flags, async (client) => {

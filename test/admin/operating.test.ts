@@ -237,7 +237,9 @@ test("a double click drains once, and the page says for each queue why it waits 
 test("a node that dies in mid-drain is not called drained", async () => {
   await b.kill();
   await untilShown(page, "b", "down");
-  expect(await summary()).toMatch(/^Degraded.*the drain of node b did not finish, with 15,583 messages left/);
+  expect(await summary()).toMatch(
+    /^Degraded.*the drain of node b did not finish, with 15,583 messages left/i,
+  );
   expect(await card(page, "b").innerText()).not.toContain("drained");
   expect(await status()).toMatch(/^b +down \(drain unfinished\) .* 15583 \(\d+ s ago\)/m);
   await expect.poll(() => cell(rowOf(panel("Queues"), "backlog"), "Unavailable")).toBe("15,500");

@@ -313,7 +313,7 @@ export class Broker {
       const letter = {
         exchange: qualify(vhostOf(queue.name), queue.arguments["x-dead-letter-exchange"] as string),
         routingKey: queue.arguments["x-dead-letter-routing-key"] as string,
-        properties: withDeath(message.properties, nameOf(queue.name), this.timeline.nowMs),
+        properties: withDeath(message, nameOf(queue.name), this.timeline.nowMs),
         body: message.body,
       };
       this.route(letter, undefined, "dead-lettered");

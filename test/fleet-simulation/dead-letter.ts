@@ -1,6 +1,8 @@
 /** Queues that give messages up, and what a broker adds to a dead letter. */
 
 import { decodeTable, encodeTable, stringField } from "../../src/amqp/tables.ts";
+import type { Message } from "./broker.ts";
+import { nameOf } from "./names.ts";
 
 const HEADERS = 0x2000;
 
@@ -31,15 +33,18 @@ export function limitArguments(deliveryLimit: number) {
 }
 
 /** Adds the `x-death` of a first expiry to properties that have none before their headers. */
-export function withDeath(properties: Buffer, queue: string, atMs: number) {
+export function withDeath({ properties, exchange, routingKey }: Message, queue: string, atMs: number) {
   const flags = properties.readUInt16BE();
   const rest = flags & HEADERS ? 6 + properties.readUInt32BE(2) : 2;
   const death = encodeTable([
     ["count", { type: "l", value: long(1) }],
     ["reason", stringField("expired")],
     ["queue", stringField(queue)],
-    ["exchange", stringField("")],
-    ["routing-keys", { type: "A", value: Buffer.concat([Buffer.from("S"), prefixed(Buffer.from(queue))]) }],
+    ["exchange", stringField(nameOf(exchange))],
+    [
+      "routing-keys",
+      { type: "A", value: Buffer.concat([Buffer.from("S"), prefixed(Buffer.from(routingKey))]) },
+    ],
     ["time", { type: "T", value: long(atMs / 1000) }],
   ]);
   const headers = decodeTable(properties.subarray(6, rest));

@@ -102,7 +102,7 @@ const drainWithMove = (warren: Warren) =>
 const waiting = async (warren: Warren) => (await warren.nodes())[0].drain?.queues[0];
 const quorum = (limit: number) => ({ arguments: { "x-queue-type": "quorum", "x-delivery-limit": limit } });
 
-test.each([20, 0])(
+test.each([20, 2])(
   "a message that the new node refuses stops the carry, and each try keeps all the rest under a delivery limit of %i",
   async (limit) => {
     const { channel } = await open(a.url);
@@ -135,12 +135,15 @@ test.each([20, 0])(
 test("a drain fails over messages that left the old node and never reached the new one", async () => {
   await addUser(a, "app", "secret");
   const { channel } = await open(a.url.replace(`${ADMIN.username}:${ADMIN.password}`, "app:secret"));
-  await channel.assertQueue("signed", quorum(0));
-  // Neither node takes it from Warren's login, and its queue drops it when it is requeued.
+  await channel.assertQueue("signed", quorum(2));
+  // Neither node takes it from Warren's login, and its queue drops it when it is requeued a third time.
   channel.sendToQueue("signed", Buffer.from("x"), { userId: "app" });
   await channel.waitForConfirms();
-  for (const node of [a, b])
-    await node.api("PUT", "/users/warren", { password: ADMIN.password, tags: "administrator" });
+  for (let returns = 0; returns < 2; returns++)
+    channel.reject(await until(() => channel.get("signed")), true);
+  await b.api("PUT", "/users/warren", { password: ADMIN.password, tags: "administrator" });
+  await a.api("PUT", "/permissions/%2F/warren", { configure: "^(?!warren.move)", write: ".*", read: ".*" });
+  afterTest(() => a.api("PUT", "/permissions/%2F/warren", { configure: ".*", write: ".*", read: ".*" }));
   const warren = await startProxy({ nodes: [a, b] });
   expect(await cli(warren, "drain", "a", "--move")).toMatchObject({
     code: 1,
@@ -191,7 +194,7 @@ test("a purge or an if-empty that cannot stop a carry to a slow node is refused,
 });
 
 test("messages with no delivery left outlast each refused carry, though neither node takes their user_id", async () => {
-  await (await open(a.url)).channel.assertQueue("jobs", quorum(0));
+  await (await open(a.url)).channel.assertQueue("jobs", quorum(2));
   await addUser(a, "app", "secret");
   await b.api("PUT", "/users/warren", { password: ADMIN.password, tags: "administrator" });
   const app = (await open(a.url.replace(`${ADMIN.username}:${ADMIN.password}`, "app:secret"))).channel;
@@ -199,11 +202,24 @@ test("messages with no delivery left outlast each refused carry, though neither 
     app.sendToQueue("jobs", Buffer.from(String(index)), { userId: "app" });
   await app.waitForConfirms();
   const warren = await startBehindRelays([a, b]);
-  await drainWithMove(warren);
-  await until(() => logged(warren, /was not moved: .*user_id/).length > 0);
+  for (const tries of [1, 2, 3, 4]) {
+    await drainWithMove(warren);
+    await until(() => logged(warren, /was not moved: .*user_id/).length === tries || depthOn(b, "jobs"));
+  }
+  await until(async () => (await depthOn(a, "jobs")) + (await depthOn(b, "jobs")) >= 50);
   const bodies = [];
   for (const node of [b, a]) bodies.push(...(await takeAll((await open(node.url)).channel, "jobs")));
   expect(new Set(bodies).size).toBe(50);
+});
+
+test("a queue that could not outlast a broken carry is left to its consumers", async () => {
+  const { channel } = await open(a.url);
+  await channel.assertQueue("jobs", quorum(1));
+  await fill(channel, "jobs", 10);
+  const warren = await startBehindRelays([a, b]);
+  await drainWithMove(warren);
+  await expect.poll(async () => (await waiting(warren))?.note).toMatch(/so low a delivery limit/);
+  expect(logged(warren, /^carrying/)).toEqual([]);
 });
 
 test("what a failover left on a node is not carried into a queue where it would push newer messages out", async () => {

@@ -98,6 +98,41 @@ test("a queue that dead-letters by its messages' own keys may lead to any queue"
   await expect(channel.purgeQueue("work")).rejects.toThrow(AWAY("b"));
 });
 
+test("a queue stays refused after the binding is removed by which an away node dead-lettered into it", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("dead");
+  await channel.bindQueue("dead", "amq.fanout", "");
+  await channel.assertQueue("delay", { messageTtl: 600_000, deadLetterExchange: "amq.fanout" });
+  await until(async () => {
+    channel.sendToQueue("delay", Buffer.of(), keyed(Math.random()));
+    await channel.waitForConfirms();
+    return depthOn(b, "delay");
+  });
+  proxy.to.b.refuse();
+  await proxy.untilState("b", "down");
+  await channel.unbindQueue("dead", "amq.fanout", "");
+  await expect(channel.purgeQueue("dead")).rejects.toThrow(AWAY("b"));
+});
+
+test("a slow node keeps an auto-delete queue when one consumer leaves just after another has begun", async () => {
+  const proxy = await startBehindRelays([a, b], { health: { downAfter: "10s" } });
+  await allUp(proxy);
+  const first = await open(proxy.url);
+  await first.channel.assertQueue("passing", { autoDelete: true });
+  await first.channel.prefetch(1);
+  await first.channel.consume("passing", () => {});
+  for (let key = 0; key < 40; key++) first.channel.sendToQueue("passing", Buffer.of(key), keyed(key));
+  await first.channel.waitForConfirms();
+  proxy.to.b.delay(400);
+  await until(async () => /slow/.test((await proxy.nodes())[1].reason));
+  const received = new Set<number>();
+  const { channel } = await open(proxy.url);
+  await channel.consume("passing", (message) => received.add(message!.content[0]));
+  await first.connection.close();
+  await expect.poll(() => received.size).toBe(40);
+});
+
 test.each(["is away", "is up"])(
   "no policy governs a queue for a moment, or before its targets, on a node that %s",
   async (state) => {

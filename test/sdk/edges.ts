@@ -225,6 +225,57 @@ export function edges(urlOf: () => string) {
       expect(await exists(`${queue}.suspect`)).toBe(false);
     });
 
+    test("a key keeps its order through graceful deploys of single active consumers", async ({ expect }) => {
+      const { mq, queue } = await start(queueType);
+      const seen: number[] = [];
+      let [running, most] = [0, 0];
+      const handle = async ({ body }: Message<number>) => {
+        most = Math.max(most, ++running);
+        seen.push(body);
+        await sleep(50);
+        running--;
+      };
+      const options = { queueArguments: { "x-single-active-consumer": true }, prefetch: 20 };
+      let active = await mq.consumeMessage(queue, handle, options);
+      await Promise.all(range(60).map((n) => mq.sendMessage(queue, n, { key: "k" })));
+      for (const _ of range(5)) {
+        const [standby, before] = [await mq.consumeMessage(queue, handle, options), seen.length];
+        await until(() => seen.length > before || before === 60, { intervalMs: 1 });
+        await active.close();
+        active = standby;
+      }
+      await mq.sendMessage(queue, 60, { key: "k" });
+      await until(() => seen.length >= 61);
+      expect([seen, most]).toEqual([range(61), 1]);
+    });
+
+    test("a key that waits for its retry keeps its order through restarts", async ({ expect }) => {
+      const { mq, queue, count } = await start(queueType);
+      await (await mq.consumeMessage(queue, () => {})).close();
+      for (const n of range(3)) await mq.sendMessage(queue, n, { key: "k" });
+      const retry = { ordered: true, delay: "1h" };
+      for (const round of range(7)) {
+        const consumer = await mq.consumeMessage(queue, () => Promise.reject(new Error("no")), { retry });
+        await until(() => count("retried") > round);
+        await consumer.close();
+      }
+      const seen: number[] = [];
+      await mq.consumeMessage<number>(queue, ({ body }) => seen.push(body));
+      await expect.poll(() => seen).toEqual(range(3));
+    });
+
+    test("a send does not pass one that waits for its new queue", async ({ expect }) => {
+      const { mq, queue } = await start();
+      const queueArguments = { "x-queue-type": queueType };
+      await Promise.all([
+        mq.sendMessage(queue, 0, { key: "k", queueArguments }),
+        mq.sendMessage(queue, 1, { key: "k" }),
+      ]);
+      const seen: number[] = [];
+      await mq.consumeMessage<number>(queue, ({ body }) => seen.push(body));
+      await expect.poll(() => seen).toEqual([0, 1]);
+    });
+
     test("a key waits for a handler that outlasts its timeout, and other keys go on", async ({ expect }) => {
       const { mq, queue, count } = await start(queueType);
       const { passed, release } = gate();

@@ -150,6 +150,7 @@ test("a peer that accepts and never speaks meets connectTimeout", async () => {
 test.each([
   [{ error: new Error("x") }, /JSON has no Error/],
   [new TypeError("x"), /JSON has no Error/],
+  [{ toJSON: () => ({ seen: new Set([1]) }) }, /JSON has no Set/],
   [{ at: new Date(NaN) }, /invalid Date/],
   [[new URLSearchParams("a=1")], /JSON has no URLSearchParams/],
   [{ cache: new WeakMap() }, /JSON has no WeakMap/],

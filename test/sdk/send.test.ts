@@ -223,6 +223,19 @@ describe.concurrent("delays", () => {
   });
 });
 
+test("a dead-letter policy that also matches a queue's delay queues does not misroute a delay", async () => {
+  const { mq } = await open({ url: node.url });
+  const queue = freshName();
+  const definition = { "dead-letter-exchange": "amq.direct", "dead-letter-routing-key": "elsewhere" };
+  await node.api("PUT", `/policies/%2F/${queue}`, { pattern: `^${queue}`, definition });
+  const seen: unknown[] = [];
+  await mq.consumeMessage(queue, ({ body }) => seen.push(body));
+  await mq.sendMessage(queue, "due", { delay: 300 });
+  await expect.poll(() => seen).toEqual(["due"]);
+  const copied = mq.sendMessage(queue, "due", { delay: 300, headers: { CC: ["other"] } });
+  await expect(copied).rejects.toThrow("CC and BCC");
+});
+
 test("each group gets a topic's messages, a retry reaches only its own, and none is dropped", async () => {
   const vhostUrl = `${url}/${await freshVhost(node)}`;
   const { mq } = await open({ url: vhostUrl });

@@ -111,6 +111,18 @@ describe.concurrent("with dedup by content, one id", () => {
     expect(fingerprints.size).toBe(1);
   });
 
+  test("that is bytes, and only reads the same, is no duplicate by id", async ({ expect }) => {
+    const { mq } = await open({ url });
+    const queue = freshName();
+    const seen: unknown[] = [];
+    await mq.consumeMessage(queue, ({ body }) => seen.push(body), { dedup: "id" });
+    await pika(
+      url,
+      ["fe", "ff"].map((id) => ({ to: queue, written: `008001${id}` })),
+    );
+    await expect.poll(() => seen.length).toBe(2);
+  });
+
   test("on several dead letters does not keep a replay from running each", async ({ expect }) => {
     const { mq, count } = await open({ url });
     const queue = freshName();

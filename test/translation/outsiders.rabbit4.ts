@@ -209,7 +209,7 @@ describe.concurrent("a vhost's drain", () => {
     await straight.bindQueue("own", "own", "");
     await expect
       .poll(async () => JSON.stringify((await (await warren.get("/api/fleet")).json()).drift))
-      .toMatch(/binding from .\"own.*a client that bypasses Warren consumes/);
+      .toMatch(/binding from ..own.*a client that bypasses Warren consumes/);
 
     await send(await open(warren, "moved"), "amq.topic", "t", upTo(20));
     await send(straight, "own", "", upTo(20));

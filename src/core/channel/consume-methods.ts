@@ -42,8 +42,9 @@ export function* consume(channel: Channel, method: Method<"basic.consume">): Tas
   }
   // With every lane there first, the others get it as the client hears of it. A copy of an auto-delete queue
   // would otherwise be deleted under it by an earlier consumer's cancel, or outlive its own.
+  const isAutoDelete = hub.catalog.queue(client.vhost, queue)?.autoDelete === true;
   const isComing = (node: Node): boolean =>
-    node.isAwaited && !channel.laneOn(node) && client.links.isComing(node);
+    (isAutoDelete ? !node.isDrained : node.isAwaited) && !channel.laneOn(node) && client.links.isComing(node);
   while (hub.nodes.filter(isComing).length > 0) yield;
   const resolved = { ...method, queue, consumerTag, nowait: false };
   yield* checkUse(channel, resolved);

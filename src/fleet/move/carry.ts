@@ -39,7 +39,7 @@ export class Carrier {
   readonly #to: CarryTo;
   /** Publishes the `#spent` to the queues that they came from. */
   #back: CarryTo | undefined;
-  /** Declined messages that their queue would drop if they were requeued. */
+  /** Declined messages that a requeue would leave with no delivery to spare. */
   readonly #spent: Fetched[] = [];
   #opened: Promise<void> | undefined;
   #closed: Promise<void> | undefined;
@@ -78,7 +78,8 @@ export class Carrier {
       },
       declined: (message) => {
         this.#hasDeclined = true;
-        if (deliveryCount(message.delivery.bytes) >= message.queue.deliveryLimit) this.#spent.push(message);
+        if (deliveryCount(message.delivery.bytes) + 1 >= message.queue.deliveryLimit)
+          this.#spent.push(message);
       },
       stopped: (queue, why, remedy) => {
         queue.stop ??= { why, remedy };

@@ -22,7 +22,7 @@ import { failureOf, gateOf, lossIn } from "./layout.ts";
 import type { Moves } from "./moves.ts";
 import type { Note } from "./report.ts";
 import { describeQueue, keyOf } from "./site.ts";
-import { isLeftToExpire } from "./transfer.ts";
+import { isLeftToExpire, lacksDeliveries } from "./transfer.ts";
 import type { Wanted } from "./wanted.ts";
 
 const DRAINING_EVERY_MS = 500;
@@ -242,6 +242,11 @@ export class Drainer {
         remedy: "wait, or drain with --carry-delays, which starts their times again",
       };
     }
+    if (lacksDeliveries(queue, known))
+      return {
+        note: "with so low a delivery limit, a carry that broke would drop them",
+        remedy: "consume them",
+      };
     if (!wanted.carriesFrom(vhost, this.#node))
       return { note: "no one consumes it", remedy: "drain with --move, or purge it" };
     const isSplit = gateOf(this.#moves.layout, vhost, name)?.first === this.#node;

@@ -43,13 +43,19 @@ export function isLeftToExpire(queue: GroupQueue | undefined, carriesDelays: boo
   return queue !== undefined && (queue.ttlMs <= SHORT_TTL_MS || (queue.delays && !carriesDelays));
 }
 
+/** A carry is tried twice, and each connection that breaks spends a delivery of all that it had fetched. */
+export function lacksDeliveries({ type }: QueueDepth, queue: GroupQueue | undefined): boolean {
+  return type === "quorum" && (queue?.deliveryLimit ?? Infinity) < 2;
+}
+
 /** Whether its messages can be carried, if no one consumes them. */
 export function isCarriable(
   depth: QueueDepth,
   queue: GroupQueue | undefined,
   carriesDelays: boolean,
 ): boolean {
-  return !depth.exclusive && /^(classic|quorum)$/.test(depth.type) && !isLeftToExpire(queue, carriesDelays);
+  if (isLeftToExpire(queue, carriesDelays) || lacksDeliveries(depth, queue)) return false;
+  return !depth.exclusive && /^(classic|quorum)$/.test(depth.type);
 }
 
 export class Transfers {

@@ -9,7 +9,7 @@ import { exchangeRoute, queueRoute } from "../../core/layout.ts";
 import { type Depths, mayHoldMessages, TOTALS_LAG_MS } from "../rabbit/depths.ts";
 import type { Holding } from "./fences.ts";
 import type { Contact } from "./member.ts";
-import { type Change, methodOf } from "./missed.ts";
+import { type Change, isPolicy, methodOf } from "./missed.ts";
 import { hasJoined } from "./record.ts";
 import type { Roster } from "./roster.ts";
 
@@ -27,6 +27,17 @@ interface Noted {
 
 function keyOf([vhost, route = ""]: Holding): string {
   return vhost === undefined ? EVERYTHING : `${vhost.length} ${vhost}${route}`;
+}
+
+/** The route that a change may take away. With no `end`, it may have led anywhere in the vhost. */
+function removalIn(change: Change): { vhost: string; end?: string; queue?: string } | undefined {
+  if (change.kind === "definition")
+    return isPolicy(change) ? { vhost: fromText((JSON.parse(change.key) as string[])[0]!) } : undefined;
+  const { vhost } = change;
+  const method = change.kind === "method" ? methodOf(change) : undefined;
+  if (method?.name === "queue.unbind") return { vhost, end: queueRoute(method.queue), queue: method.queue };
+  if (method?.name === "exchange.unbind") return { vhost, end: exchangeRoute(method.destination) };
+  return method?.name === "exchange.delete" ? { vhost } : undefined;
 }
 
 export class Holdings {
@@ -58,18 +69,16 @@ export class Holdings {
 
   /** What a removed route has brought stays where it is, so its far end is written down in its place. */
   changed(change: Change): void {
-    const method = change.kind === "method" ? methodOf(change) : undefined;
-    if (change.kind !== "method" || !/unbind|delete/.test(method!.name)) return;
-    const end =
-      method!.name === "queue.unbind"
-        ? queueRoute(method!.queue)
-        : method!.name === "exchange.unbind"
-          ? exchangeRoute(method!.destination)
-          : undefined;
-    const isRouted = ([vhost, route]: Holding): boolean =>
-      vhost === change.vhost && route?.startsWith(exchangeRoute("")) === true;
-    for (const id of this.#roster.fencing.targets())
-      if (this.of(id).some(isRouted)) this.note(id, change.vhost, end);
+    const removed = removalIn(change);
+    if (!removed) return;
+    const { vhost, end, queue } = removed;
+    const { fencing, traffic } = this.#roster;
+    // What a queue holds may have been dead-lettered that way.
+    const isRouted = ([held, route]: Holding): boolean =>
+      held === vhost &&
+      route !== undefined &&
+      (queue === undefined || route.startsWith(exchangeRoute("")) || traffic.reaches(vhost, route, queue));
+    for (const id of fencing.targets()) if (this.of(id).some(isRouted)) this.note(id, vhost, end);
   }
 
   /** An operator has given up on its messages. If it returns with some, they are counted and delivered. */

@@ -42,6 +42,10 @@ export interface Missed {
 
 export const ABSENT = "";
 
+export function isPolicy({ of, key }: DefinitionChange): boolean {
+  return of === "policies" || (of === "parameters" && (JSON.parse(key) as string[])[1] === "operator_policy");
+}
+
 export function digestOf(item: Item | undefined): string {
   return item ? hash(item.content) : ABSENT;
 }

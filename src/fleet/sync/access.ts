@@ -1,7 +1,7 @@
 /** A proxy starts on half of the nodes, so more than half must have a removal of access before it is promised. */
 
 import { UserError } from "../../support/errors.ts";
-import { type Item, type Kind, type Snapshot } from "../definitions/definitions.ts";
+import { isProtected, type Item, type Kind, type Snapshot } from "../definitions/definitions.ts";
 import { isAccess } from "../definitions/plan.ts";
 import type { Contact, Member } from "../record/member.ts";
 import { ABSENT, digestOf, keyOf } from "../record/missed.ts";
@@ -42,8 +42,17 @@ function mayGrantMore(roster: Roster, member: Member, { kinds, names, was, is, h
   const isCompared = contact !== undefined && held.has(contact);
   const seen = isCompared ? held.get(contact) : base?.definitions;
   const { missed, overflow } = roster.fencesOf(roster.idOf(member)!);
-  const isNamed = (key: string): boolean =>
-    names.every((name) => (JSON.parse(key) as string[]).includes(name));
+  // Sync leaves these as each node has them, so they count only for a write that is about them.
+  const leftAlone = [...(seen?.users.values() ?? [])].flatMap(({ row }) =>
+    isProtected(row) ? row.name : [],
+  );
+  const isNamed = (kind: Kind, key: string): boolean => {
+    const parts = JSON.parse(key) as string[];
+    if (names.length > 0) return names.every((name) => parts.includes(name));
+    const user = parts[kind === "users" ? 0 : 1]!;
+    const isChanged = was[kind].get(key)?.content !== is[kind].get(key)?.content;
+    return isChanged || (user !== member.config.username && !leftAlone.includes(user));
+  };
 
   /** The digests of the forms that it may hold, or undefined if there is no telling. */
   const formsOf = (kind: Kind, key: string): readonly string[] | undefined => {
@@ -62,9 +71,11 @@ function mayGrantMore(roster: Roster, member: Member, { kinds, names, was, is, h
   return kinds
     .filter((kind) => isAccess(kind) && kind !== "vhosts")
     .some((kind) =>
-      [...was[kind].keys(), ...(seen?.[kind].keys() ?? []), ...owedKeys(kind)].filter(isNamed).some((key) => {
-        const wanted: Item | undefined = is[kind].get(key);
-        return formsOf(kind, key)?.some((form) => form !== ABSENT && form !== digestOf(wanted)) ?? true;
-      }),
+      [...was[kind].keys(), ...(seen?.[kind].keys() ?? []), ...owedKeys(kind)]
+        .filter((key) => isNamed(kind, key))
+        .some((key) => {
+          const wanted: Item | undefined = is[kind].get(key);
+          return formsOf(kind, key)?.some((form) => form !== ABSENT && form !== digestOf(wanted)) ?? true;
+        }),
     );
 }

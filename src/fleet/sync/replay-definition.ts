@@ -10,10 +10,6 @@ import type { Contact } from "../record/member.ts";
 import { type DefinitionChange, digestOf } from "../record/missed.ts";
 import type { Roster } from "../record/roster.ts";
 
-export function isPolicy({ of, key }: DefinitionChange): boolean {
-  return of === "policies" || (of === "parameters" && (JSON.parse(key) as string[])[1] === "operator_policy");
-}
-
 /** Resolves to false while no node that answers has its content, and one that does not answer may. */
 export async function replayDefinition(roster: Roster, contact: Contact, owed: Owed): Promise<boolean> {
   const write = await writeFor(roster, contact, owed);

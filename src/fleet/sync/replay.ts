@@ -10,12 +10,12 @@ import { type AmqpError, type ByteChannel } from "../rabbit/byte-channel.ts";
 import type { Fences, Owed } from "../record/fences.ts";
 import { readShared } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
-import { inReplayOrder, methodOf, type TopologyMethod } from "../record/missed.ts";
+import { inReplayOrder, isPolicy, methodOf, type TopologyMethod } from "../record/missed.ts";
 import { hasJoined } from "../record/record.ts";
 import type { Roster } from "../record/roster.ts";
 import { attach } from "./attach.ts";
 import { LockTaken, NoSuchVhost, withLock } from "./lock.ts";
-import { isPolicy, replayDefinition, replayPolicies } from "./replay-definition.ts";
+import { replayDefinition, replayPolicies } from "./replay-definition.ts";
 import { replayDeletions } from "./replay-deletions.ts";
 import { Sync } from "./sync.ts";
 

@@ -60,7 +60,8 @@ function refuseLosses(value: unknown): void {
     throw new Error("JSON has no bytes: send them as the whole body, or as base64 text");
   if (typeof toJSON === "function") {
     if (types.isDate(value) && Number.isNaN(value.getTime())) throw new Error("it holds an invalid Date");
-    return;
+    const written: unknown = types.isDate(value) ? undefined : toJSON.call(value);
+    if (written !== value) return refuseLosses(written);
   }
   if (Array.isArray(value)) {
     for (const item of value as unknown[]) {
@@ -143,11 +144,16 @@ export async function unpack(
   }
 }
 
+/** Throws unless the bytes are text in the charset that the type names, or else in UTF-8. */
+export function decodeText(bytes: Buffer, contentType = ""): string {
+  const charset = /;\s*charset="?([\w-]+)/i.exec(contentType)?.[1];
+  return (charset ? new TextDecoder(charset, { fatal: true }) : UTF8).decode(bytes);
+}
+
 function decodeBody(bytes: Buffer, contentType: string | undefined, as: Decoding): unknown {
   if (as === "bytes") return bytes;
   try {
-    const charset = /;\s*charset="?([\w-]+)/i.exec(contentType ?? "")?.[1];
-    const text = (charset ? new TextDecoder(charset, { fatal: true }) : UTF8).decode(bytes);
+    const text = decodeText(bytes, contentType);
     if (as === "text") return text;
     const body: unknown = JSON.parse(text.startsWith("\uFEFF") ? text.slice(1) : text);
     if (hasWideNumber(body)) refuseRounding(text);

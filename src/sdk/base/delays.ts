@@ -49,6 +49,8 @@ export function delayed(route: Route, delayMs: number, declares = true): Route {
   const stepsMs = declares ? stepsOf(rungOf(delayMs)) : [rungOf(delayMs)];
   const headers: Record<string, string> = {};
   const queues: string[] = [];
+  // A policy that is meant for the queue may match these too, and an argument overrules it.
+  const way = outlet === "" ? { "x-dead-letter-routing-key": owner } : {};
   let [from, header] = [`${owner}.delay`, "warren-delay"];
   for (const stepMs of stepsMs) {
     const isLast = stepMs === stepsMs.at(-1);
@@ -58,7 +60,7 @@ export function delayed(route: Route, delayMs: number, declares = true): Route {
     const args = { "x-match": "all", [header]: headers[header] };
     needs.push(
       exchangeNeed(from, "headers"),
-      holdingQueueNeed(queue, stepMs, next),
+      holdingQueueNeed(queue, stepMs, next, way),
       bindingNeed(queue, from, "", args),
     );
     queues.push(queue);

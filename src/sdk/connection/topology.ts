@@ -59,7 +59,7 @@ export class Topology {
     needs: readonly Need[],
     askedMs: number,
     doubtedMs: number,
-    onNew?: (id: string) => void,
+    onNew?: (name: string) => void,
   ): Promise<void> {
     const meet = async (need: Need): Promise<void> => {
       while (!this.has([need], askedMs, doubtedMs))
@@ -84,7 +84,7 @@ export class Topology {
     );
   }
 
-  #start(need: Need, onNew: ((id: string) => void) | undefined): Promise<void> {
+  #start(need: Need, onNew: ((name: string) => void) | undefined): Promise<void> {
     const startedMs = performance.now();
     const work = this.#declare(need, onNew)
       .then(
@@ -99,7 +99,7 @@ export class Topology {
     return work;
   }
 
-  async #declare(need: Need, onNew: ((id: string) => void) | undefined): Promise<unknown> {
+  async #declare(need: Need, onNew: ((name: string) => void) | undefined): Promise<unknown> {
     const { name, from, isForeign } = need;
     const bind = need.isToExchange ? "bindExchange" : "bindQueue";
     if (from) return this.#call((channel) => channel[bind](name, ...from, need.args));
@@ -127,7 +127,7 @@ export class Topology {
       const cannotCompare = !isMissing && code === ACCESS_REFUSED;
       if (!isMadeMeanwhile && !cannotCompare) throw error;
     });
-    if (isMissing && args?.["x-queue-type"] === "quorum") onNew?.(need.id);
+    if (isMissing && args?.["x-queue-type"] === "quorum") onNew?.(name);
   }
 
   /**

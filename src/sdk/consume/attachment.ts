@@ -17,6 +17,8 @@ export class Attachment {
   readonly stopped: AbortSignal;
   /** Why deliveries have ended, or nothing if `stop` ended them. Never rejects. */
   readonly ended: Promise<WarrenError | undefined>;
+  /** It has had a message with a key. */
+  isOrdered = false;
   readonly #session: Session;
   readonly #channel: Channel;
   readonly #acks: Acks;
@@ -84,8 +86,9 @@ export class Attachment {
     return (await getting.catch(() => undefined)) || undefined;
   }
 
+  /** A cancel would let a consumer that stands by begin, ahead of what this one still holds. */
   stop(): void {
-    this.#cancel();
+    if (!this.isOrdered) this.#cancel();
     this.#stopped.abort();
     this.#end(undefined);
   }

@@ -15,7 +15,9 @@ export type Rule = "sealed" | "id" | "content";
 export function identityOf(message: Delivery, rule: Rule, replies: boolean): string | undefined {
   const { messageId, headers, properties, exchange, routingKey } = message;
   if (messageId === undefined) return undefined;
-  if (rule === "content") return `${messageId}:${message.fingerprint}`;
+  // Ids that are bytes may differ where their text does not.
+  if (rule === "content" || (rule === "id" && messageId.includes("\uFFFD")))
+    return `${messageId}:${message.fingerprint}`;
   if (rule === "sealed" && headers[HEADER.seal] !== sealOf(messageId, message.raw)) return undefined;
   const way = [exchange, routingKey];
   // Only the handler can answer a requester who asks again, so that is no duplicate.

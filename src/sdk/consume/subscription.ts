@@ -148,13 +148,20 @@ export class Subscription<Body> implements Consumer {
 
   /** Consumes on one channel. Resolves to why that ended, or to nothing after a pause or a close. */
   async #attend(session: Session, onAttached: () => void): Promise<WarrenError | undefined> {
-    const { queue, needs } = this.#settings;
+    const { queue, queueArguments, needs } = this.#settings;
     const nowMs = performance.now();
     await session.topology.ensure(needs, nowMs, nowMs);
-    const hasSuspects = (await session.topology.depthOf(suspectQueueOf(queue))) > 0;
+    const hasAny = async (): Promise<boolean> => (await session.topology.depthOf(suspectQueueOf(queue))) > 0;
+    const hasSuspects = !queueArguments?.["x-single-active-consumer"] && (await hasAny());
     const feed = new Attachment(session, await session.channel(), queue);
     if (this.#closing.signal.aborted || this.paused) return feed.close().then(() => undefined);
-    const suspects = (this.#suspects = new Suspects(this.#settings, feed, this.#host, this.#dispatcher));
+    const suspects = (this.#suspects = new Suspects(
+      this.#settings,
+      feed,
+      this.#host,
+      this.#dispatcher,
+      hasAny,
+    ));
     this.#feed = feed;
     if (hasSuspects) {
       onAttached();

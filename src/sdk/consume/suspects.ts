@@ -29,10 +29,19 @@ export class Suspects {
   /** Taken from the suspects' queue, and not yet acked. */
   readonly #taken = new Set<Delivery>();
   readonly #moves: Promise<boolean>[] = [];
+  /** Asked at the first delivery, since a single active consumer may have stood by until then. */
+  #hasAny: (() => Promise<boolean>) | undefined;
   #trials: Promise<void> | undefined;
   #hasBlamed = false;
 
-  constructor(settings: ConsumerSettings<unknown>, feed: Attachment, host: Host, dispatcher: Taker) {
+  constructor(
+    settings: ConsumerSettings<unknown>,
+    feed: Attachment,
+    host: Host,
+    dispatcher: Taker,
+    hasAny: () => Promise<boolean>,
+  ) {
+    this.#hasAny = hasAny;
     this.#settings = settings;
     this.#feed = feed;
     this.#host = host;
@@ -42,6 +51,12 @@ export class Suspects {
   /** Passes a delivery on, once the suspects ahead of it have been tried. */
   screen(delivery: Delivery): void {
     const isSuspect = delivery.returns >= SUSPECT_RETURNS;
+    this.#feed.isOrdered ||= delivery.key !== undefined;
+    if (this.#hasAny)
+      this.#trials ??= this.#hasAny()
+        .catch(() => false)
+        .then((any) => this.#tryAll(any));
+    this.#hasAny = undefined;
     if (!isSuspect && !this.#trials) return this.#dispatcher.accept(delivery);
     this.#arrivals.push(delivery);
     if (!isSuspect || this.#feed.stopped.aborted) return;
@@ -63,6 +78,12 @@ export class Suspects {
       key === undefined ? queueRoute(queue, queueArguments) : suspectRoute(queue);
     const left = [...this.#taken].filter(({ isAcked }) => !isAcked);
     this.#taken.clear();
+    // Those that were not yet taken go round too, or they would come first.
+    while (left.some(({ key }) => key !== undefined)) {
+      const next = await this.#feed.get(suspectQueueOf(queue));
+      if (!next) break;
+      left.push(new Delivery(this.#feed, next, queue));
+    }
     await Promise.all(left.map((delivery) => this.#move(delivery, routeOf(delivery))));
   }
 

@@ -46,7 +46,7 @@ export class Lane {
   readonly #waiting = new Fifo<Entry>();
   /** Published before, and so ahead of all that wait. */
   readonly #again = new Fifo<Entry>();
-  /** For each quorum queue too new to trust, by its need's id, what waits for it. Other sends pass these. */
+  /** For each quorum queue too new to trust, what waits for it. Other sends pass these. */
   readonly #parked = new Map<string, Entry[]>();
   /** What is unanswered on the channel. */
   readonly #window = new Set<Entry>();
@@ -101,8 +101,8 @@ export class Lane {
       const { route } = entry.message;
       if (!this.#channel || !session.topology.has(route.needs, entry.askedMs, entry.doubtedMs))
         return void this.#prepare(session, entry, route);
-      const tooNew = this.#parked.size > 0 && route.needs.find(({ id }) => this.#parked.has(id));
-      if (tooNew) this.#parked.get(tooNew.id)?.push(entry);
+      const tooNew = this.#parked.size > 0 && route.needs.find(({ name }) => this.#parked.has(name));
+      if (tooNew) this.#parked.get(tooNew.name)?.push(entry);
       else if (this.#window.size >= this.#windowMessages || this.#windowBytes >= WINDOW_BYTES) return;
       line.shift();
       if (!tooNew) this.#publish(session, this.#channel, entry, entry.message);
@@ -114,7 +114,7 @@ export class Lane {
     this.#isPreparing = true;
     try {
       if (!this.#channel) await this.#open(session);
-      await session.topology.ensure(route.needs, entry.askedMs, entry.doubtedMs, (id) => this.#park(id));
+      await session.topology.ensure(route.needs, entry.askedMs, entry.doubtedMs, (name) => this.#park(name));
     } catch (error) {
       const ids = ({ needs }: Route): string => needs.map(({ id }) => id).join();
       for (const other of session.alive ? this.entries() : []) {
@@ -126,12 +126,12 @@ export class Lane {
     this.pump();
   }
 
-  #park(id: string): void {
-    const entries = this.#parked.get(id) ?? [];
-    this.#parked.set(id, entries);
+  #park(queue: string): void {
+    const entries = this.#parked.get(queue) ?? [];
+    this.#parked.set(queue, entries);
     // Each send has a timer of its own to keep Node alive.
     setTimeout(() => {
-      this.#parked.delete(id);
+      this.#parked.delete(queue);
       for (const entry of entries.splice(0)) this.#again.push(entry);
       this.pump();
     }, NEW_QUORUM_QUEUE_MS).unref();
@@ -214,7 +214,10 @@ export class Lane {
     if (error) this.#windowMessages = 1;
     for (const entry of entries) {
       entry.inFlight = false;
-      if (!error || entries.length > 1) entry.maybeSent = true;
+      // RabbitMQ 3 closes the whole connection over a reply address that it cannot read, at every try.
+      if (entry.maybeSent && entry.message?.route.isDirect)
+        fail(entry, "UNROUTABLE", `the connection closed twice over ${entry.message.route.label}`);
+      else if (!error || entries.length > 1) entry.maybeSent = true;
       else if (entry.message && !(replyCodeOf(error) === NOT_FOUND && doubt(entry)))
         fail(entry, "REFUSED", refusal(`a message for ${entry.message.route.label}`, error).message, error);
     }

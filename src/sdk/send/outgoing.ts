@@ -75,6 +75,8 @@ export function newMessage(name: string, body: unknown, options: SendOptions, se
   const replyTo = check.optionalText("replyTo", options.replyTo);
 
   const headers = options.headers === undefined ? {} : ownHeaders(options.headers);
+  if (delayMs > 0 && (headers["CC"] ?? headers["BCC"]))
+    throw check.invalid("CC and BCC do not outlast a delay");
   if (key !== undefined) headers[HEADER.key] = check.optionalText("key", key, limits.KEY_BYTES);
   if (replyTo !== undefined && !isTemporary(replyTo)) headers[HEADER.lastingReplyTo] = true;
   if (topic) headers[HEADER.topic] = name;

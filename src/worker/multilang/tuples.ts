@@ -3,8 +3,7 @@
  * again, which would round a 64-bit integer and turn 1.0 into 1.
  */
 
-import { isUtf8 } from "node:buffer";
-import { JSON_TYPE } from "../../sdk/base/body.ts";
+import { decodeText, JSON_TYPE } from "../../sdk/base/body.ts";
 import type { Message, SendOptions } from "../../sdk/base/types.ts";
 import { messageOf } from "../../support/errors.ts";
 import { formatSize, HandlerFailure } from "../failure.ts";
@@ -70,8 +69,14 @@ function values({ raw, headers, properties }: Message): string {
   if (version !== undefined && version !== TUPLE_VERSION) {
     throw undecodable(`${TUPLE_HEADER} is ${excerpt(version)}; this worker reads ${TUPLE_VERSION}`);
   }
-  if (!isUtf8(raw)) throw undecodable("the body is not UTF-8 text, and a tuple cannot hold bytes");
-  const text = raw.toString().replace(/^\uFEFF/, "");
+  let text: string;
+  try {
+    text = decodeText(raw, properties.contentType).replace(/^\uFEFF/, "");
+  } catch {
+    throw undecodable(
+      "the body is not UTF-8 text, or text in the charset that it names, and a tuple cannot hold bytes",
+    );
+  }
   if (version === undefined && !JSON_TYPE.test(properties.contentType ?? "")) return JSON.stringify([text]);
   let parsed: unknown;
   try {
