@@ -19,7 +19,7 @@ const TIMER_MARGIN_MS = 10;
 
 /** False for an answer that a broker may have given without hearing from the queue. */
 export function isSureCount(
-  { messageCount, consumerCount }: Method<"queue.declare-ok">,
+  { messageCount, consumerCount }: Pick<Method<"queue.declare-ok">, "messageCount" | "consumerCount">,
   tookMs: number,
 ): boolean {
   return messageCount + consumerCount > 0 || tookMs < QUORUM_COUNT_MS - TIMER_MARGIN_MS;

@@ -127,6 +127,7 @@ export class Hub implements ClientHub {
       const node = known.get(name) ?? new Node(name);
       known.delete(name);
       const hasFailed = node.mode !== "down" && (each.mode === "down" || generation !== node.generation);
+      if (hasFailed) this.copies.nodeFailed(node.seed);
       if (hasFailed && this.isLone) node.absences++;
       else if (hasFailed) failed.push(node);
       node.brokers.update(each, this.nowMs);
@@ -144,7 +145,7 @@ export class Hub implements ClientHub {
     if (this.home) for (const node of this.nodes) node.hasTransients ||= node.takesPublishes;
 
     for (const node of failed) this.pool.drop(node);
-    for (const node of failed) this.copies.nodeFailed(node.seed);
+    for (const removed of known.values()) this.copies.nodeFailed(removed.seed);
     for (const client of this.clients) {
       this.guard(client, () => {
         if (forgotTransient && client.owned.hasTransient) {

@@ -430,6 +430,10 @@ export class Fleet {
       roster.traffic.setTopology(topology, ageMs);
       this.streams.homeRead(topology, ageMs);
     });
+    contact.outsiders.onRead = () =>
+      roster.traffic.setConsumedOutside(
+        this.outsiders().flatMap(({ vhost, queues }) => queues.map((name) => ({ vhost, name }))),
+      );
     const joiner = new Joiner(roster, contact);
     const drainer = new Drainer(roster, this.#moves, contact);
     const replayer = new Replayer(roster, contact);
@@ -469,9 +473,6 @@ export class Fleet {
     await outsiders.read(0).catch((error: unknown) => {
       if (!(error instanceof UserError)) throw error;
     });
-    this.#roster.traffic.setConsumedOutside(
-      this.outsiders().flatMap(({ vhost, queues }) => queues.map((name) => ({ vhost, name }))),
-    );
     return gapAfter(this.#clock.nowMs() - beganMs);
   }
 

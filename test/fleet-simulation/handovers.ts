@@ -223,7 +223,9 @@ class Story {
     for (const { vhost, name, note = "" } of fleet.nodes().find((each) => each.name === node)?.drain
       ?.queues ?? []) {
       const isLarge = ({ body }: { body: Buffer }) => body.length > SMALL_BYTES;
-      if (/not moved.*larger than/i.test(note) && readyOn(node, qualify(vhost, name)).some(isLarge))
+      // The queue's newer part may have to come back first.
+      const parts = this.brokers.flatMap((broker) => readyOn(broker.name, qualify(vhost, name)));
+      if (/not moved.*larger than/i.test(note) && parts.some(isLarge))
         return "the new node refuses a message";
       const [, queue, holder] = /queue "(.*?)".* has older messages on node (\w+)/.exec(note) ?? [];
       const line = this.lines.find((each) => each.vhost === vhost && each.name === queue);

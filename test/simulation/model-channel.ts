@@ -91,13 +91,19 @@ export class ClientChannel {
     if (this.trips.some(({ timedOut }) => timedOut)) return "a delivery that it had timed out";
     if (this.hadMishap) return "a node that was out of step lacked its own queue or exchange";
     if (this.hadCrossedTimeout) return CROSSED_TIMEOUT;
+    if (this.client.state === "closed" && this.hadTrip(({ timedOut, holder }) => timedOut && !holder))
+      return "a delivery timed out that it had hung up on";
     return this.unansweredRemovals > 0 && !this.world.steady ? "its purge or delete met a fault" : undefined;
   }
 
   private get hadCrossedTimeout() {
+    return this.hadTrip(({ crossedTimeout }) => crossedTimeout);
+  }
+
+  /** From one of its queues, to its proxy. */
+  private hadTrip(test: (trip: Trip) => unknown) {
     return this.world.ledger.trips.some(
-      ({ crossedTimeout, lane, copy }) =>
-        crossedTimeout && lane.proxy === this.client.proxy && this.queuesRead.has(copy.queue),
+      (trip) => test(trip) && trip.lane.proxy === this.client.proxy && this.queuesRead.has(trip.copy.queue),
     );
   }
 

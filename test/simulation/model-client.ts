@@ -65,13 +65,16 @@ export class ModelClient {
     const method = decodeMethod(bytes, start);
     const content = contentOf(bytes, start, end);
     this.world.note(`${this.name} ←`, number, method, content && idIn(content.body));
-    // As on one broker, an ack that crosses a close is void, also if the client has hung up and never reads that.
+    // As on one broker, an ack or an unconfirmed publish that crosses a close is void, also if the client has hung up and never reads that.
     if (
       this.state === "closed" &&
       method.name === "connection.close" &&
       !method.replyText.includes("shutting down")
     )
-      for (const channel of this.channels.values()) channel.hasFailed = true;
+      for (const channel of this.channels.values()) {
+        channel.hasFailed = true;
+        for (const id of channel.unconfirmed.values()) this.world.mustArrive.delete(id);
+      }
     if (this.state === "closed") return;
     if (number !== 0) {
       const channel = this.channels.get(number);

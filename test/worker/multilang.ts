@@ -127,7 +127,8 @@ describe.concurrent("tuples", () => {
       sockets.push(client);
     });
     const { port } = await listen(relay.unref(), { host: "127.0.0.1", port: 0 });
-    const url = broker.node.url.replace(`:${broker.node.port}`, `:${port}`);
+    // On a busy machine the stall would outlast the usual heartbeats, and the worker would connect again.
+    const url = `${broker.node.url.replace(`:${broker.node.port}`, `:${port}`)}?heartbeat=600`;
     const worker = await startBolt(scene, "--url", url, "--timeout", "3s", "--attempts", "1");
     for (const socket of sockets) socket.pause();
     await scene.send(["burst"]);

@@ -7,7 +7,7 @@ import { failureOf, gateOf, placeOf } from "./layout.ts";
 import type { Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
 import { keyOf, type Site } from "./site.ts";
-import { isCarriable, type Transfers } from "./transfer.ts";
+import { isCarriable, type Transfers, wouldPushOut } from "./transfer.ts";
 import type { Wanted } from "./wanted.ts";
 
 /** A consumer that is only restarting is back within this. */
@@ -97,19 +97,15 @@ export class Sweeper {
     const to = destination(all[0]!);
     if (!wanted.facts(to)?.ready) return;
     const bound = all.filter((queue) => destination(queue) === to);
-    const limited = bound.flatMap((queue) => (this.#site.queue(queue)?.dropsHead ? [queue.name] : []));
-    const there = await this.#site.ask(to, vhost, limited);
-    const isInTheWay = ({ name }: QueueName): boolean => (there.get(name)?.ready ?? 0) > 0;
-    for (const queue of bound) {
-      if (!isInTheWay(queue)) this.#report.notes.delete(keyOf(queue));
-      else {
-        this.#report.notes.set(keyOf(queue), {
-          note: `it has a length limit, so these could push newer messages out on node ${wanted.name(to)}`,
-          remedy: "consume them, or purge it",
-        });
-      }
-    }
-    const queues = bound.filter((queue) => !isInTheWay(queue)).slice(0, QUEUES_AT_ONCE);
+    const crowded = await wouldPushOut(
+      this.#site,
+      to,
+      vhost,
+      bound.map(({ name }) => name),
+    );
+    for (const key of bound.map(keyOf)) this.#report.notes.delete(key);
+    for (const [key, note] of crowded) this.#report.notes.set(key, note);
+    const queues = bound.filter((queue) => !crowded.has(keyOf(queue))).slice(0, QUEUES_AT_ONCE);
     if (queues.length > 0) await this.#carries.run(term, { from, to }, queues, (catchUp) => catchUp(0));
   }
 }

@@ -58,10 +58,33 @@ export function isCarriable(
   return !depth.exclusive && /^(classic|quorum)$/.test(depth.type);
 }
 
+/** Those of the queues whose messages could push others out of a length limit on the node, which may be newer. */
+export async function wouldPushOut(
+  site: Site,
+  to: string,
+  vhost: string,
+  queues: readonly string[],
+): Promise<Map<string, Note>> {
+  const there = await site.ask(
+    to,
+    vhost,
+    queues.filter((name) => site.queue({ vhost, name })?.dropsHead),
+  );
+  const noteOn = (name: string): Note => ({
+    note: `${describeQueue({ vhost, name })} has a length limit, so a carry could push newer messages out on node ${site.nameOf(to)}`,
+    remedy: "consume its messages, or purge it",
+  });
+  return new Map(
+    [...there].flatMap(([name, { ready }]) => (ready > 0 ? [[keyOf({ vhost, name }), noteOn(name)]] : [])),
+  );
+}
+
 export class Transfers {
   readonly #site: Site;
   readonly #handovers: Handovers;
   readonly #report: Report;
+  /** The queues that are partly carried, each with the node that it leaves. */
+  readonly #begun = new Set<string>();
 
   constructor(site: Site, handovers: Handovers, report: Report) {
     this.#site = site;
@@ -111,6 +134,7 @@ export class Transfers {
     }
     const keys = new Set(names.map(keyOf));
     const queues = batch.flatMap(queuesOf).filter((queue) => !keys.has(keyOf(queue)));
+    for (const key of keys) this.#begun.add(`${from} ${key}`);
     const went =
       batch.length > 0 &&
       (await this.#handovers.handOver(term, {
@@ -121,6 +145,7 @@ export class Transfers {
         queues,
         carried: names,
       }));
+    for (const key of went ? keys : []) this.#begun.delete(`${from} ${key}`);
     return {
       gone: went ? [...plain, ...batch] : plain,
       more: carried.size > 0 || (await this.#unblock(term, wanted, blocked)),
@@ -171,9 +196,14 @@ export class Transfers {
       }
     }
     const unconsumed = new Set<string>();
-    for (const [vhost, names] of backlogs)
-      for (const name of await this.#site.unconsumed(from, vhost, names))
-        unconsumed.add(keyOf({ vhost, name }));
+    const crowded = new Map<string, Note>();
+    for (const [vhost, names] of backlogs) {
+      const idle = await this.#site.unconsumed(from, vhost, names);
+      for (const name of idle) unconsumed.add(keyOf({ vhost, name }));
+      // What a carry that stopped has brought there is older.
+      const fresh = idle.filter((name) => !this.#begun.has(`${from} ${keyOf({ vhost, name })}`));
+      for (const [key, note] of await wouldPushOut(this.#site, to, vhost, fresh)) crowded.set(key, note);
+    }
 
     const gated = groups.flatMap(queuesOf).filter(({ vhost, name }) => gateOf(layout, vhost, name));
     const heldBack = gated.length > 0 ? await term.heldBack(gated) : new Set<string>();
@@ -189,7 +219,7 @@ export class Transfers {
         const [key, gate] = [keyOf({ vhost, name }), gateOf(layout, vhost, name)];
         const depth = depths.get(key);
         if (stream || (gate?.first === from && gate.shut === to)) continue;
-        obstacle ??= outsiderOf({ vhost, name }) ?? changeOf({ vhost, name });
+        obstacle ??= outsiderOf({ vhost, name }) ?? crowded.get(key) ?? changeOf({ vhost, name });
         const isHeld = depth?.exclusive || heldBack.has(key) || (autoDelete && depth?.unacked !== 0);
         const isBehind = gate?.first === to && gate.shut === from;
         if (

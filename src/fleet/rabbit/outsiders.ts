@@ -102,6 +102,7 @@ export async function readPublishCounts(management: Management): Promise<(QueueN
 /** One node's list, which callers share. */
 export class OutsiderList {
   last = NONE;
+  onRead = (): void => {};
   readonly #clock: Clock;
   readonly #management: () => Management;
   #latest: { beganAtMs: number; list: Promise<Outsiders> } | undefined;
@@ -115,7 +116,11 @@ export class OutsiderList {
   read(ageMs: number): Promise<Outsiders> {
     const nowMs = this.#clock.nowMs();
     if (!this.#latest || nowMs - this.#latest.beganAtMs > ageMs) {
-      const list = readOutsiders(this.#management()).then((found) => (this.last = found));
+      const list = readOutsiders(this.#management()).then((found) => {
+        this.last = found;
+        this.onRead();
+        return found;
+      });
       this.#latest = { beganAtMs: nowMs, list };
     }
     return this.#latest.list;

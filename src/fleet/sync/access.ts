@@ -23,8 +23,11 @@ export interface Write {
  * write changed on the home does not come into it, since the repeat of a write changes nothing there.
  */
 export function checkAccess(roster: Roster, home: Contact, write: Write): void {
+  // A node that lost its disk counts again as soon as it is being refilled.
+  const isFirstJoin = (member: Member): boolean =>
+    member.isNew && roster.record?.nodes.filter(({ tag }) => tag === roster.tagOf(member)).length === 1;
   const voters = roster.members.filter(
-    (member) => !member.isNew && roster.idOf(member) && !roster.has(member, "draining"),
+    (member) => !isFirstJoin(member) && roster.idOf(member) && !roster.has(member, "draining"),
   );
   const lacking = voters.filter((member) => member.contact !== home && mayGrantMore(roster, member, write));
   if (lacking.length === 0 || lacking.length * 2 < voters.length) return;

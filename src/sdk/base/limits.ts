@@ -63,6 +63,7 @@ export const DELAY_DECLARE_MS = 5000;
 export const NEW_QUORUM_QUEUE_MS = 2000;
 export const REMEMBERED_DECLARES = 10_000;
 export const DECLARING_CHANNELS = 16;
+export const COUNT_TRIES = 4;
 export const LOCK_RETRY_MS = 500;
 /** A due message waits this long for a relay. Copies of those that none took are kept within the two bounds. */
 export const RELAY_WAIT_MS = 1000;

@@ -1,8 +1,10 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Channel, Replies } from "amqplib";
+import { isSureCount } from "../../amqp/passive.ts";
 import { messageOf } from "../../support/errors.ts";
 import { WarrenError } from "../base/errors.ts";
 import {
+  COUNT_TRIES,
   DECLARING_CHANNELS,
   LOCK_RETRY_MS,
   NEW_QUORUM_QUEUE_MS,
@@ -71,8 +73,12 @@ export class Topology {
     for (const need of needs) if (need.kind === "binding") await meet(need);
   }
 
-  look(queue: string): Promise<Replies.AssertQueue> {
-    return this.#call((channel) => channel.checkQueue(queue));
+  /** A quorum queue that is slow to answer reads as empty, so it is asked again. */
+  async look(queue: string, triesLeft: number = COUNT_TRIES): Promise<Replies.AssertQueue> {
+    const askedMs = performance.now();
+    const counts = await this.#call((channel) => channel.checkQueue(queue));
+    const isSure = triesLeft === 1 || isSureCount(counts, performance.now() - askedMs);
+    return isSure ? counts : this.look(queue, triesLeft - 1);
   }
 
   /** The messages that wait in a queue: none if it is missing, or not for this login to see. */

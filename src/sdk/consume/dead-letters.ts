@@ -51,8 +51,8 @@ export class Walk {
 
   async through(session: Session): Promise<this> {
     const deadQueue = deadQueueOf(this.#queue);
+    const before = await session.topology.look(deadQueue);
     const channel = await session.channel();
-    const before = await session.call(channel.checkQueue(deadQueue));
     try {
       await this.#read(session, channel, before.messageCount).finally(
         () => session.alive && this.#flush(channel, true),
