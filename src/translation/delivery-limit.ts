@@ -8,6 +8,8 @@ import { type Dialect, isAtLeast, type Policy, type VhostDialect, vhostOf } from
 import { allBut, appliesTo, both } from "./policies.ts";
 
 export const LIFT = "warren-delivery-limit";
+/** Far above an operator's own priorities. Each twin's is fixed by its original's alone, so no two trade places. */
+const LIFT_PRIORITY = 1e9;
 
 export function isLift(name = ""): boolean {
   return name === LIFT || name.startsWith(`${LIFT}-`);
@@ -41,14 +43,13 @@ export function liftsFor(node: Dialect, home: Dialect, vhost: string): Policy[] 
   };
   const others = (ours.policies[1] ?? []).filter((each) => !isLift(each.name) && appliesTo(each, "quorum"));
   const twins = others
-    .toSorted((a, b) => a.priority - b.priority)
+    .toSorted((a, b) => b.priority - a.priority)
     .map((other) => ({
       name: `${LIFT}-${other.name}`,
       pattern: both(pattern, other.pattern),
       definition: { ...definition, ...other.definition },
+      priority: 2 * LIFT_PRIORITY + other.priority,
     }));
-  const lowest = Math.max(0, ...others.map(({ priority }) => priority)) + 1;
-  return [{ name: LIFT, pattern, definition }, ...twins]
-    .map((policy, rank) => ({ ...policy, "apply-to": "quorum_queues", priority: lowest + rank }))
-    .reverse();
+  const lift = { name: LIFT, pattern, definition, priority: LIFT_PRIORITY };
+  return [...twins, lift].map((policy) => ({ ...policy, "apply-to": "quorum_queues" }));
 }

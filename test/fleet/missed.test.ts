@@ -8,7 +8,7 @@ import { allUp, depthOn, startBehindRelays, takeAll } from "./relayed.ts";
 let a: Rabbit, b: Rabbit, c: Rabbit;
 
 beforeAll(async () => {
-  [a, b, c] = await startNodes(3);
+  [a, b, c] = await startNodes(3, { plugins: ["rabbitmq_shovel"] });
 });
 
 afterEach(async () => {
@@ -183,6 +183,25 @@ test.each(["is away", "is up"])(
       .toEqual([100, 10, 90]);
   },
 );
+
+test("a shovel that a node missed starts there only after the bindings that it missed", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("source");
+  await fill((await open(b.url)).channel, "source", 200);
+  proxy.to.b.refuse();
+  await proxy.untilState("b", "down");
+  for (let n = 0; n < 20; n++) await channel.assertQueue(`other-${n}`);
+  await channel.assertQueue("target");
+  await channel.bindQueue("target", "amq.fanout", "");
+  const ends = { "src-uri": "amqp://", "dest-uri": "amqp://" };
+  const value = { ...ends, "src-queue": "source", "dest-exchange": "amq.fanout" };
+  expect((await proxy.api("PUT", "/parameters/shovel/%2F/on", { value })).ok).toBe(true);
+  proxy.to.b.heal();
+  await allUp(proxy);
+  await expect.poll(() => depthOn(b, "target")).toBe(200);
+  await proxy.api("DELETE", "/parameters/shovel/%2F/on");
+});
 
 test("an away node causes no refusal for what it cannot hold, for temporary queues, or once it is given up", async () => {
   const proxy = await startBehindRelays([a, b]);

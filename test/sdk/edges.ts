@@ -225,6 +225,20 @@ export function edges(urlOf: () => string) {
       expect(await exists(`${queue}.suspect`)).toBe(false);
     });
 
+    test("a key keeps its order when a single active consumer changes its prefetch", async ({ expect }) => {
+      const { mq, queue } = await start(queueType);
+      const seen: number[] = [];
+      const handle = ({ body }: Message<number>) => sleep(20).then(() => seen.push(body));
+      const options = { queueArguments: { "x-single-active-consumer": true }, prefetch: 10 };
+      const active = await mq.consumeMessage(queue, handle, options);
+      await mq.consumeMessage(queue, handle, options);
+      await Promise.all(range(40).map((n) => mq.sendMessage(queue, n, { key: "k" })));
+      await until(() => seen.length > 0, { intervalMs: 1 });
+      await active.setPrefetch(11);
+      await until(() => seen.length >= 40);
+      expect(seen).toEqual(range(40));
+    });
+
     test("a key keeps its order through graceful deploys of single active consumers", async ({ expect }) => {
       const { mq, queue } = await start(queueType);
       const seen: number[] = [];

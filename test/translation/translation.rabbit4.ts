@@ -500,6 +500,31 @@ describe("once the old node is gone, behind a new proxy", () => {
     );
   });
 
+  test("a change of one operator policy holds at once, and never lets another govern a translated queue", async () => {
+    const limit = (name: string, pattern: string, priority: number, length: number) =>
+      api("PUT", `/operator-policies/shop/${name}`, {
+        pattern,
+        priority,
+        "apply-to": "queues",
+        definition: { "max-length": length },
+      });
+    const twins = async () =>
+      (await fresh.api("GET", "/operator-policies/shop"))
+        .filter(({ name }: any) => /^warren-.*-(small|large)$/.test(name))
+        .map(({ priority, definition }: any) => [priority, definition["max-length"]]);
+    await limit("other", "^other$", 1, 1);
+    await limit("large", "^roomy$", 3, 500);
+    await limit("small", "^roomy", 2, 10);
+    const before = await twins();
+    expect(before).toHaveLength(2);
+    await api("DELETE", "/operator-policies/shop/other");
+    expect(await twins()).toEqual(before);
+    await limit("large", "^roomy$", 3, 900);
+    expect((await twins()).map(([, length]: number[]) => length).toSorted()).toEqual([10, 900]);
+    for (const name of ["small", "large"]) await api("DELETE", `/operator-policies/shop/${name}`);
+    expect(await twins()).toEqual([]);
+  });
+
   test("if-empty and if-unused work on a translated queue", () => expectConditionalDeletes("briefer"));
 
   test("an exclusive consumer still has a translated queue to itself", async () => {

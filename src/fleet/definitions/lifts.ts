@@ -19,7 +19,7 @@ export async function liftLimits(management: Management, home: Snapshot, node: S
         if (present.some((each) => isDeepStrictEqual(each, policy))) continue;
         await management.call("PUT", path`/operator-policies/${vhost}/${policy.name!}`, { body: policy });
       }
-      for (const { name } of present) {
+      for (const { name } of present.toSorted((a, b) => a.priority - b.priority)) {
         if (wanted.some((each) => each.name === name)) continue;
         await management.call("DELETE", path`/operator-policies/${vhost}/${name!}`);
       }

@@ -42,8 +42,16 @@ export interface Missed {
 
 export const ABSENT = "";
 
-export function isPolicy({ of, key }: DefinitionChange): boolean {
-  return of === "policies" || (of === "parameters" && (JSON.parse(key) as string[])[1] === "operator_policy");
+function componentOf({ of, key }: DefinitionChange): string | undefined {
+  return of === "parameters" ? (JSON.parse(key) as string[])[1] : undefined;
+}
+
+export function isPolicy(change: DefinitionChange): boolean {
+  return change.of === "policies" || componentOf(change) === "operator_policy";
+}
+
+export function startsShovel(change: DefinitionChange): boolean {
+  return componentOf(change) === "shovel" && change.digest !== undefined;
 }
 
 export function digestOf(item: Item | undefined): string {

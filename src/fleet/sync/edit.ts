@@ -14,6 +14,7 @@ import { checkAccess } from "./access.ts";
 import type { Changes } from "./changes.ts";
 import { completeRemoval, holdsReady, prepareRemoval, type Removal } from "./edit-removal.ts";
 import { flush } from "./flush.ts";
+import { readHome } from "./newcomer.ts";
 
 const ACCESS = ["users", "permissions", "topic_permissions"] as const;
 /** What a write can change, by the first segment of its path. */
@@ -65,10 +66,17 @@ export async function beginEdit(
   if (!roster.lone) await exchange(roster, source());
   const home = source();
   const { management } = home;
-  if (roster.lone) return { management, finish: async () => {} };
   const [first = "", ...names] = request.segments;
   const removal = removalIn(request);
   const kinds = Object.hasOwn(KINDS_AT, first) && !removal?.isPurge ? KINDS_AT[first]! : [];
+  // An operator policy's twin would keep its old limits in force.
+  const renewTwins = async (): Promise<void> => {
+    if (!["operator-policies", "parameters", "definitions"].includes(first)) return;
+    await readHome(home).catch((error: unknown) => {
+      throw new UserError(`this write may not be in force yet, so repeat it: ${messageOf(error)}`);
+    });
+  };
+  if (roster.lone) return { management, finish: async (accepted) => (accepted ? renewTwins() : undefined) };
   const read = async ({ reader }: Contact = home): Promise<Snapshot> => {
     const lists = await Promise.all(
       kinds.map(async (kind): Promise<[Kind, Items]> => [kind, await reader.reread(kind, SHAPES[kind].list)]),
@@ -92,6 +100,7 @@ export async function beginEdit(
     const is = await read().catch((error: unknown) => {
       throw new UserError(`this write may be on the home alone, so repeat it: ${messageOf(error)}`);
     });
+    if (accepted) await renewTwins();
     const differences = kinds.flatMap((kind) => compare(kind, is, was));
     const concernsAccess = kinds.some(isAccess);
     const { unsynced, homeTrouble } = await flush(roster, home, concernsAccess);

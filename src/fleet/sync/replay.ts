@@ -10,7 +10,7 @@ import { type AmqpError, type ByteChannel } from "../rabbit/byte-channel.ts";
 import type { Fences, Owed } from "../record/fences.ts";
 import { readShared } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
-import { inReplayOrder, isPolicy, methodOf, type TopologyMethod } from "../record/missed.ts";
+import { inReplayOrder, isPolicy, methodOf, startsShovel, type TopologyMethod } from "../record/missed.ts";
 import { hasJoined } from "../record/record.ts";
 import type { Roster } from "../record/roster.ts";
 import { attach } from "./attach.ts";
@@ -68,11 +68,13 @@ export class Replayer {
     const methods = new Map<string, Owed[]>();
     const deletions: Owed[] = [];
     const policies: Owed[] = [];
+    const shovels: Owed[] = [];
     const definitions: [rank: number, owed: Owed][] = [];
     for (const each of owed) {
       const { change } = each.entry.value!;
       if (change.kind === "deletion") deletions.push(each);
       else if (change.kind === "definition" && isPolicy(change)) policies.push(each);
+      else if (change.kind === "definition" && startsShovel(change)) shovels.push(each);
       else if (change.kind === "definition") definitions.push([KINDS.indexOf(change.of), each]);
       else
         methods
@@ -87,14 +89,16 @@ export class Replayer {
     // What was declared since must not be unbound with them.
     if (deletions.some((each) => this.#isOwed(each))) return;
     const ordered = definitions.sort(([a], [b]) => a - b).map(([, each]) => each);
-    await this.#oneByOne(ownVhost, ordered, (each) => replayDefinition(roster, contact, each));
+    const define: Apply = (each) => replayDefinition(roster, contact, each);
+    await this.#oneByOne(ownVhost, ordered, define);
     for (const [vhost, list] of methods)
       await this.#oneByOne(toText(vhost), list, (each, channel) => this.#method(each, channel));
-    // A policy may dead-letter to what was declared before it.
+    // A policy may dead-letter, and a shovel send, to what was declared before it.
     await this.#inVhost(ownVhost, policies, async (list) => {
       const due = list.filter((each) => !this.#isOutdated(each));
       if (await replayPolicies(roster, contact, due)) await this.#record(list);
     });
+    await this.#oneByOne(ownVhost, shovels, define);
     const done = owed.filter((each) => !this.#isOwed(each)).length;
     if (done > 0 && !contact.replayed)
       roster.journal.note("info", contact.name, `node ${contact.name} caught up on ${done} missed changes`);

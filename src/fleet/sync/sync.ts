@@ -125,7 +125,6 @@ export class Sync {
     const all = [...resting, ...steps];
     this.#memory = new Map(all.map((step) => [idOf(step), this.#recall(step)]));
     job.check();
-    if (!job.only && !job.diverged) await liftLimits(this.#target.management, home, node);
 
     const writes = steps.filter(
       ({ action }) => action === "copy" || action === "remove" || action === "replace",
@@ -133,6 +132,8 @@ export class Sync {
     const before = new Map(writes.map((step) => [step, this.#recall(step).attempts]));
     if (writes.length > 0) await job.beforeWriting(writes);
     await this.#write(writes, job, home, node);
+    // A twin has its original's limits, so it too must come after what they dead-letter to.
+    if (!job.only && !job.diverged) await liftLimits(this.#target.management, home, node);
     const fresh = writes.filter((step) => {
       const attempts = before.get(step)!;
       return attempts < MAX_ATTEMPTS && this.#recall(step).attempts > attempts;

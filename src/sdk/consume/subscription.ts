@@ -51,6 +51,10 @@ export class Subscription<Body> implements Consumer {
     return this.#dispatcher.paused !== undefined;
   }
 
+  get #isSingle(): boolean {
+    return Boolean(this.#settings.queueArguments?.["x-single-active-consumer"]);
+  }
+
   /** Resolves at the first attachment. Until then a refusal is the caller's mistake, and is final. */
   async start(timeoutMs: number): Promise<void> {
     const first = new Promise<void>((resolve, reject) => {
@@ -84,8 +88,10 @@ export class Subscription<Body> implements Consumer {
 
   async setPrefetch(prefetch: number): Promise<void> {
     this.#prefetch = integer("prefetch", prefetch, 1, MAX_PREFETCH);
+    // A new consumer on this channel would let one that stands by begin, ahead of what is in hand.
+    if (this.#isSingle) this.#feed?.stop();
     // If this fails the channel has closed, and the next one takes the new value.
-    await this.#feed?.consume(prefetch).catch(() => {});
+    else await this.#feed?.consume(prefetch).catch(() => {});
   }
 
   async close(options: CloseOptions = {}): Promise<void> {
@@ -148,11 +154,11 @@ export class Subscription<Body> implements Consumer {
 
   /** Consumes on one channel. Resolves to why that ended, or to nothing after a pause or a close. */
   async #attend(session: Session, onAttached: () => void): Promise<WarrenError | undefined> {
-    const { queue, queueArguments, needs } = this.#settings;
+    const { queue, needs } = this.#settings;
     const nowMs = performance.now();
     await session.topology.ensure(needs, nowMs, nowMs);
     const hasAny = async (): Promise<boolean> => (await session.topology.depthOf(suspectQueueOf(queue))) > 0;
-    const hasSuspects = !queueArguments?.["x-single-active-consumer"] && (await hasAny());
+    const hasSuspects = !this.#isSingle && (await hasAny());
     const feed = new Attachment(session, await session.channel(), queue);
     if (this.#closing.signal.aborted || this.paused) return feed.close().then(() => undefined);
     const suspects = (this.#suspects = new Suspects(
