@@ -5,7 +5,7 @@ import { codeOf, messageOf, UserError } from "../support/errors.ts";
 import { printable } from "../support/text.ts";
 import { addBrokerOptions, addDedupOptions, type BrokerFlags, withClient } from "./broker.ts";
 import { example, integerOption } from "./options.ts";
-import { isWatchablePipe, untilRead, write } from "./pipe.ts";
+import { outputKind, untilRead, write } from "./pipe.ts";
 import { addQueueOptions, type QueueFlags, queueOptions } from "./queue-flags.ts";
 import { stopRequested } from "./signals.ts";
 
@@ -42,7 +42,12 @@ export function addConsume(program: Command): void {
 async function consume(client: Client, queue: string, flags: Flags): Promise<void> {
   const { count = Infinity, json } = flags;
   const { RequeueError } = await import("../sdk/index.ts");
-  const isPipe = isWatchablePipe();
+  const output = outputKind();
+  const isPipe = output === "pipe";
+  if (output === "opaque" && count === Infinity)
+    console.error(
+      "cannot see into this output, so messages are acked before they are read; `warren worker` waits for a reader",
+    );
   let left = count;
   let finish!: (error?: unknown) => void;
   const finished = new Promise<unknown>((resolve) => (finish = resolve));
@@ -59,7 +64,7 @@ async function consume(client: Client, queue: string, flags: Flags): Promise<voi
     if (left === 0) throw new RequeueError();
     const { raw, properties } = flags.unpack === false ? message : await unpacked(message);
     const line = json
-      ? `${JSON.stringify({ ...describe(message), properties, ...bodyOf(raw) })}\n`
+      ? `${toJson({ ...describe(message), properties, ...bodyOf(raw) })}\n`
       : Buffer.concat([shown(raw), NEWLINE]);
     try {
       await write(line);
@@ -104,6 +109,16 @@ export function shown(raw: Buffer): Buffer {
 function describe(message: Message): object {
   const { messageId, attempt, redelivered, exchange, routingKey, key, topic } = message;
   return { messageId, attempt, redelivered, exchange, routingKey, key, topic };
+}
+
+/** Headers can be nested more deeply than JSON can be written. */
+export function toJson<Fields extends Pick<Message, "properties">>(fields: Fields): string {
+  try {
+    return JSON.stringify(fields);
+  } catch (error) {
+    const properties = { ...fields.properties, headers: undefined };
+    return JSON.stringify({ ...fields, properties, headersLeftOut: messageOf(error) });
+  }
 }
 
 export function bodyOf(raw: Buffer): { body?: string; bodyBase64?: string } {

@@ -3,7 +3,7 @@ import type { Client, DeadLetter, DeadLetterOptions } from "../sdk/index.ts";
 import { UserError } from "../support/errors.ts";
 import { printable } from "../support/text.ts";
 import { addBrokerOptions, type BrokerFlags, withClient } from "./broker.ts";
-import { bodyOf } from "./consume.ts";
+import { bodyOf, toJson } from "./consume.ts";
 import { example, integerOption, listOption } from "./options.ts";
 
 const LISTED = 1000;
@@ -86,7 +86,7 @@ async function count(client: Client, queue: string, { json }: Flags): Promise<vo
 }
 
 function asJson({ raw, headers: _headers, ...fields }: DeadLetter): string {
-  return JSON.stringify({ ...fields, ...bodyOf(raw) });
+  return toJson({ ...fields, ...bodyOf(raw) });
 }
 
 /** Tabs part the columns, for `cut`. */

@@ -17,15 +17,15 @@ const EAGER_MS = 1;
 const MAX_PAUSE_MS = 20;
 const READER_CHECK_MS = 250;
 
-/** Whether `untilRead` can and should follow each write. A file or a terminal loses nothing without it. */
-export function isWatchablePipe(): boolean {
-  if (!fstatSync(1).isFIFO()) return false;
+/** `untilRead` works on a `pipe`. A file or a terminal is `safe` without it, and anything else is `opaque`. */
+export function outputKind(): "pipe" | "safe" | "opaque" {
+  const stats = fstatSync(1);
+  if (!stats.isFIFO()) return stats.isSocket() ? "opaque" : "safe";
   try {
     accessSync(STDOUT, constants.R_OK);
-    return true;
+    return "pipe";
   } catch {
-    console.error("cannot see into this pipe, so messages are acked before they are read; see warren worker");
-    return false;
+    return "opaque";
   }
 }
 

@@ -31,6 +31,8 @@ export const LINK_HEARTBEAT_S = 20;
 export const LINK_RETRY_MS = 200;
 /** How long past `health.holdFor` publishes wait for the only node, if their client would never know to send them again. */
 export const UNCONFIRMED_HOLD_MS = 600_000;
+/** Once the only node is back, clients that were closed have this long to declare again before the others publish. */
+export const HEAD_START_MS = 400;
 /** How often a link in doubt is asked for a sign of life, and how long it has for one once its broker is back. */
 export const DOUBT_PING_MS = 1000;
 export const RETURN_MS = 2000;
@@ -159,8 +161,9 @@ export const PEER_RETRY_MS = 200;
 export const QUESTION_COPIES = 2000;
 /** A suspect waits this long for the client that holds its twin: half of RabbitMQ's consumer timeout. */
 export const TWIN_WAIT_MS: number = 15 * 60_000;
-/** It waits only briefly while it costs its consumer credit, or once a quorum queue has counted it this often. */
+/** It does not wait once a quorum queue has counted it this often. */
 export const SUSPECT_DELIVERIES = 3;
+/** Waiting suspects may keep a consumer short of credit for this long in all. */
 export const BRIEF_WAIT_MS = 5000;
 /** How long, and how often, redeliveries whose twin a client has had wait for news of a failure that explains them. */
 export const FAILURE_NEWS_MS = 1000;

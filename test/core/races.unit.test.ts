@@ -168,3 +168,18 @@ test("no message is gathered for a peer that has not logged in", () => {
   expect(client.got.at(-1)).toMatchObject({ name: "connection.close", replyCode: 503 });
   expect([...stage.hub.clients][0].retainedBytes).toBe(0);
 });
+
+test.each(["queue.purge", "queue.delete"] as const)(
+  "a %s whose client has gone meanwhile reaches no node",
+  (name) => {
+    const stage = new Stage({ a: "up", b: "up" });
+    const client = stage.connect();
+    client.send(1, { name: "queue.declare", queue: "jobs", durable: true });
+    stage.link("b").intercept = (method) => method.name === "channel.flow";
+    client.send(1, { name, queue: "jobs" });
+    stage.later(() => client.peer.closed("reset"));
+    stage.link("b").send(1, { name: "channel.flow-ok", active: true });
+    stage.pass(1000);
+    expect(stage.links.map((link) => link.count(name))).toEqual([0, 0]);
+  },
+);

@@ -32,8 +32,8 @@ class Scene {
   readonly stage = new Stage({ a: "up" }, { duplicateBytes: 100_000 });
   private readonly tags = new Map<Actor, number>();
 
-  constructor() {
-    const queues = [{ vhost: "/", name: "jobs", type: "quorum", arguments: {} }];
+  constructor(args = {}) {
+    const queues = [{ vhost: "/", name: "jobs", type: "quorum", arguments: args }];
     this.stage.hub.setTopology(
       { queues, exchanges: [], bindings: [], policies: [], operatorPolicies: [] },
       0,
@@ -178,16 +178,33 @@ test("a twin waits for its holder's ack for as long as its consumer has credit t
   expect([other.seen(), scene.stage.hub.stats.suppressed]).toEqual([0, 1]);
 });
 
-test.each([
-  ["takes the last of its consumer's prefetch", {}, 1],
-  ["a quorum queue has counted three times", { count: 3 }, 10],
-])("a twin that %s waits 5 s", (_, twin, prefetch) => {
+test("twins that take the last of a consumer's prefetch wait 5 s in all", () => {
   const scene = new Scene();
-  const { other } = scene.twins(twin, prefetch);
+  const [holder, other] = [scene.consumer(), scene.consumer(1)];
+  holder.gets({ serial: 1 }, { serial: 2 });
+  holder.cut();
+  other.gets({ serial: 1 });
   scene.stage.pass(4500);
   expect(other.seen()).toBe(0);
   scene.stage.pass(1000);
-  expect(other.seen()).toBe(1);
+  other.ackAll();
+  other.gets({ serial: 2 });
+  expect(other.seen()).toBe(2);
+});
+
+test.each([
+  [{}, 2, 0],
+  [{}, 3, 1],
+  [{ "x-delivery-limit": 2 }, 1, 1],
+])("a twin never waits near its delivery limit: with %j and a count of %i, %i come", (args, count, seen) => {
+  expect(new Scene(args).twins({ count }).other.seen()).toBe(seen);
+});
+
+test("a publish that brings its own x-death gets no stamp", () => {
+  const headers = encodeTable([["x-death", { type: "A", value: Buffer.alloc(0) }]]);
+  const method = { name: "basic.publish", ticket: 0, ...ROUTE } as Method;
+  const publish = encodeMessage(1, method, encodeProperties({ headers }), Buffer.from("x"), 4096);
+  expect(roomForStamp(publish, 0, 4096)).toBe(0);
 });
 
 test("when RabbitMQ 4.3 times a hung consumer out, the healthy one gets its messages at once", () => {

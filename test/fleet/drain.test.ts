@@ -222,6 +222,25 @@ test("a queue that could not outlast a broken carry is left to its consumers", a
   expect(logged(warren, /^carrying/)).toEqual([]);
 });
 
+test("no command carries a queue again once proxies that died have used up its deliveries", async () => {
+  const { channel } = await open(a.url);
+  await channel.assertQueue("jobs", quorum(2));
+  await fill(channel, "jobs", 500);
+  const warren = await startBehindRelays([a, b], { health: { downAfter: "60s", slowAfter: "60s" } });
+  warren.to.b.amqp.delay(300);
+  await drainWithMove(warren);
+  for (const _ of [1, 2]) {
+    await until(async () => (await depthOn(a, "jobs")) === 0, { intervalMs: 5 });
+    await warren.kill();
+    await until(async () => (await depthOn(a, "jobs")) > 0);
+    await warren.restart("ready");
+  }
+  await expect.poll(async () => (await waiting(warren))?.remedy).toMatch(/twice/);
+  await drainWithMove(warren);
+  await expect.poll(async () => (await waiting(warren))?.note).toMatch(/so low a delivery limit/);
+  expect(await depthOn(a, "jobs")).toBeGreaterThan(0);
+}, 240_000);
+
 test("what a failover left on a node is not carried into a queue where it would push newer messages out", async () => {
   const warren = await startBehindRelays([a, b]);
   const { channel } = await open(warren.url);
@@ -237,6 +256,21 @@ test("what a failover left on a node is not carried into a queue where it would 
   await expect.poll(async () => (await waiting(warren))?.note).toMatch(/could push newer messages out/);
   expect(await takeAll((await open(b.url)).channel, "jobs")).toEqual(["5", "6", "7", "8", "9"]);
   await expect.poll(() => depthOn(b, "jobs")).toBe(5);
+});
+
+test("a carry that broke is not repeated into a length limit that has no room for its duplicates", async () => {
+  const { channel } = await open(a.url);
+  await channel.assertQueue("jobs", { maxLength: 6000 });
+  await fill(channel, "jobs", 6000);
+  const warren = await startBehindRelays([a, b], { health: { downAfter: "60s", slowAfter: "60s" } });
+  warren.to.a.amqp.delay(200);
+  await drainWithMove(warren);
+  await until(async () => (await depthOn(b, "jobs")) > 0, { intervalMs: 5 });
+  warren.to.a.amqp.breakSockets();
+  warren.to.a.delay(0);
+  await expect.poll(async () => (await waiting(warren))?.note).toMatch(/has a length limit/);
+  const left = await Promise.all([a, b].map(async ({ url }) => takeAll((await open(url)).channel, "jobs")));
+  expect(new Set(left.flat()).size).toBe(6000);
 });
 
 test("what a carry sent into an alarm does not arrive after a purge", async () => {

@@ -172,8 +172,11 @@ describe("after a broker has been away", () => {
   });
 });
 
-test("under an alarm a close gets no answer, and the publishes before it arrive though the proxy stops", async () => {
-  warren = await startWarren({ nodes: [broker], shutdownTimeout: "8s" });
+test.each([
+  ["outlasts", "3s"],
+  ["ends within", "2m"],
+])("a close gets no answer under an alarm that %s the proxy's shutdown", async (course, shutdownTimeout) => {
+  warren = await startWarren({ nodes: [broker], shutdownTimeout });
   const other = await direct();
   const queue = await declare(other, "lasting");
   const channel = await (await client()).client.channel();
@@ -188,12 +191,17 @@ test("under an alarm a close gets no answer, and the publishes before it arrive 
     });
     for (const index of range(4)) channel.publish(queue, String(index));
     const closes = Promise.allSettled([channel.close(), channel.client.close()]);
-    await warren.stop();
-    expect((await closes).map(({ status }) => status)).toEqual(["rejected", "rejected"]);
+    const stopped = warren.stop();
+    if (course === "outlasts")
+      expect((await closes).map(({ status }) => status)).toEqual(["rejected", "rejected"]);
+    else {
+      await setMemoryAlarm(broker, false);
+      await expect.poll(async () => (await inspect(other, queue)).messageCount).toBe(5);
+    }
+    await stopped;
   } finally {
     await setMemoryAlarm(broker, false);
   }
-  await expect.poll(async () => (await inspect(other, queue)).messageCount).toBe(5);
 });
 
 test("clients are served while Warren's own login is refused, which it says until its password file is right", async () => {

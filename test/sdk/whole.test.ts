@@ -334,15 +334,18 @@ test("a packed body is unpacked for its schema, within a limit, and otherwise de
     packed(bomb, "gzip"),
     packed(gzipSync("{}").subarray(0, 12), "gzip"),
     packed(Buffer.from("?"), "zstd"),
+    packed(Buffer.concat([deflateSync("1"), deflateSync("2")]), "deflate"),
+    packed(Buffer.concat([gzipSync('{"id"'), gzipSync(":4.5}")]), "gzip"),
   ]);
   await mq.sendMessage(queue, { id: 5 }, { compress: true });
-  await until(() => count("dead-lettered") === 3 && count("handled") === 5);
-  expect(seen).toEqual([1, 2, 3, 4, 5]);
+  await until(() => count("dead-lettered") === 4 && count("handled") === 6);
+  expect(seen).toEqual([1, 2, 3, 4, 4.5, 5]);
   const letters = await mq.deadLetters(queue);
   expect(letters.map(({ error }) => error)).toEqual([
     "the gzip body cannot be unpacked: it grows past the limit of 1000 bytes",
     "the gzip body cannot be unpacked: unexpected end of file",
     "the zstd body cannot be unpacked: only gzip, deflate and br are known",
+    "the deflate body cannot be unpacked: more bytes follow its end",
   ]);
   expect(letters[0].raw.equals(bomb)).toBe(true);
 });

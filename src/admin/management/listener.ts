@@ -141,6 +141,8 @@ async function forward(
       ifEmpty: written.query.get("if-empty") === "true",
     }));
   if (edit?.refusal) return refusal(400, "bad_request", `PRECONDITION_FAILED - ${edit.refusal}`);
+  // A caller that has given up may since have published what its purge must not take.
+  if (response.destroyed) return;
   const answer = await caller.stream(edit?.management ?? fleet.management(), call);
   answer.body.on("error", () => {});
   try {

@@ -50,7 +50,7 @@ export function* get(channel: Channel, method: Method<"basic.get">): Task {
     if (delivery) delivery.copy = copy;
     else if (suspects.dropsUnacked(copy)) continue;
     if (delivery && !suspects.passes(copy)) {
-      const detained = suspects.detain(delivery, message);
+      const detained = suspects.detain(delivery, poll.method.queue, message);
       while (!detained.outcome) yield;
       if (detained.outcome === "withheld") continue;
     }

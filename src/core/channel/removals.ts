@@ -68,7 +68,8 @@ function* remove(channel: Channel, method: Removal, onOthers: Removal): Task<num
     const calls = yield* isNeverRefused
       ? applyEverywhere(channel, method, onOthers, life)
       : removeTogether(channel, method, onOthers);
-    removed += totalMessages(calls) + hub.queues.purgeParked(client.vhost, method.queue);
+    if (calls.length > 0)
+      removed += totalMessages(calls) + hub.queues.purgeParked(client.vhost, method.queue);
     return calls;
   });
   return removed;
@@ -93,6 +94,8 @@ function* removeTogether(channel: Channel, method: Removal, onOthers: Removal): 
     [home, ...others].map(({ node }) => node),
   );
   if (refusal) fail(`was not ${verb}`, refusal);
+  // Nobody waits for it any more, so others may have published what it must not take.
+  if (!client.writable) return [];
   // A node that has failed since is no longer among those that were decided on.
   if (hub.home !== home.node || [home, ...others].some(({ state }) => state !== "open"))
     return yield* removeTogether(channel, method, onOthers);

@@ -87,7 +87,7 @@ export function* change(
   do {
     const calls = yield* apply(life);
     first ??= calls;
-    if ("passive" in method && method.passive) break;
+    if (calls.length === 0 || ("passive" in method && method.passive)) break;
     const takers = calls.map(({ lane }) => lane.node.name);
     if (life !== "lasting") for (const node of hub.nodes) node.hasTransients &&= takers.includes(node.name);
     stands = undefined;

@@ -122,7 +122,7 @@ export class Deliveries {
     delivery.message = keep(bytes, start, end);
     this.channel.client.account.stored.add(end - start + PARKED_OVERHEAD_BYTES);
     if (isClear) this.admit(delivery);
-    else this.suspects.detain(delivery, delivery.message);
+    else this.suspects.detain(delivery, consumer.queue, delivery.message);
   }
 
   /** Takes a consumer's delivery that has its `message`, and could not be handed over as it arrived. */

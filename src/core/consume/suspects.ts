@@ -26,6 +26,8 @@ export class Suspects {
   private readonly channel: ConsumingChannel;
   private readonly line = new Fifo<Detained>();
   private readonly aside = new Set<Detained>();
+  /** How long each consumer has been short of credit, over all the copies that have lately waited in its place. */
+  private readonly costs = new WeakMap<object, { lookedAtMs: number; costlyMs: number }>();
 
   constructor(channel: ConsumingChannel) {
     this.channel = channel;
@@ -69,36 +71,45 @@ export class Suspects {
   }
 
   /** Puts a delivery in line, and has it examined if it is a suspect. */
-  detain(delivery: Delivery, message: Buffer): Pick<Detained, "outcome"> {
+  detain(delivery: Delivery, queue: string, message: Buffer): Pick<Detained, "outcome"> {
     const { hub } = this.channel;
     const { copy } = delivery;
     const detained: Detained = { delivery, suspect: undefined, ruling: "deliver", outcome: undefined };
     this.enter(detained);
     if (!copy?.isSuspect) return detained;
-    const counted = findHeader(message, 0, "x-delivery-count");
-    const isWorn = counted !== undefined && Number(stringOf(counted)) >= SUSPECT_DELIVERIES;
     detained.ruling = undefined;
     detained.suspect = {
       copy,
       vhost: this.channel.client.vhost,
-      mayWait: this.patienceOf(delivery, isWorn),
+      mayWait: this.isWorn(queue, message) ? () => false : this.patienceOf(delivery),
       decided: (ruling) => this.decided(detained, ruling),
     };
     hub.copies.examine(detained.suspect);
     return detained;
   }
 
+  /** A copy that waits may go back unseen, which a quorum queue counts against its delivery limit. */
+  private isWorn(queue: string, message: Buffer): boolean {
+    const { hub, client } = this.channel;
+    const counted = findHeader(message, 0, "x-delivery-count");
+    const limit = hub.catalog.queue(client.vhost, queue)?.deliveryLimit ?? Infinity;
+    return counted !== undefined && Number(stringOf(counted)) >= Math.min(SUSPECT_DELIVERIES, limit - 1);
+  }
+
   /** A copy that waits takes up credit on its node. That costs nothing while there is credit to spare. */
-  private patienceOf({ lane, source }: Delivery, isWorn: boolean): () => boolean {
+  private patienceOf({ lane, source }: Delivery): () => boolean {
     const { hub, deliveries } = this.channel;
-    // What `basic.get` took goes back to its queue after any wait.
-    const untilMs = hub.nowMs + (isWorn ? (source ? BRIEF_WAIT_MS : 0) : TWIN_WAIT_MS);
-    let [lookedAtMs, costlyMs] = [hub.nowMs, 0];
+    const payer = source?.place.consumer ?? this;
+    const untilMs = hub.nowMs + TWIN_WAIT_MS;
     return () => {
+      const { nowMs } = hub;
+      let cost = this.costs.get(payer);
+      if (!cost || nowMs - cost.lookedAtMs > BRIEF_WAIT_MS)
+        this.costs.set(payer, (cost = { lookedAtMs: nowMs, costlyMs: 0 }));
       const isFull = source?.isFull || lane.deliveries.size >= (deliveries.globalPrefetch || Infinity);
-      if (isFull) costlyMs += hub.nowMs - lookedAtMs;
-      lookedAtMs = hub.nowMs;
-      return hub.nowMs < untilMs && costlyMs < BRIEF_WAIT_MS;
+      if (isFull) cost.costlyMs += nowMs - cost.lookedAtMs;
+      cost.lookedAtMs = nowMs;
+      return nowMs < untilMs && (!isFull || cost.costlyMs < BRIEF_WAIT_MS);
     };
   }
 

@@ -180,7 +180,7 @@ export class Catalog {
   isConverted(vhost: string, name: string): boolean {
     const { nodes, home } = this.fleet;
     const facts = this.queue(vhost, name);
-    if (!facts || facts.hasDeliveryLimit) return false;
+    if (!facts || facts.deliveryLimit < Infinity) return false;
     const types = nodes.flatMap(
       ({ habits }) => vhostOf(habits.dialect, toText(vhost)).queues.get(toText(name))?.declaredType ?? [],
     );

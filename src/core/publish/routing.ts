@@ -17,8 +17,8 @@ export interface QueueFacts {
   readonly autoDelete: boolean;
   /** A broker forgets it with its clients, or with a restart. */
   readonly isTemporary: boolean;
-  /** An argument or a policy gives it one. */
-  readonly hasDeliveryLimit: boolean;
+  /** As an argument or a policy sets it. */
+  readonly deliveryLimit: number;
   /** How long it may go unused. */
   readonly expiresMs: number;
   readonly deadLetterExchange: string | undefined;
@@ -66,8 +66,10 @@ export class Vhost {
       singleActive,
       autoDelete,
       isTemporary: !durable || exclusive || autoDelete,
-      hasDeliveryLimit: [argument("x-delivery-limit"), governed("delivery-limit")].some(
-        (limit) => Number(limit) >= 0,
+      deliveryLimit: Math.min(
+        ...[argument("x-delivery-limit"), governed("delivery-limit")]
+          .map(Number)
+          .filter((limit) => limit >= 0),
       ),
       expiresMs: Number(setting("expires")) || Infinity,
       deadLetterExchange: nameIn(setting("dead-letter-exchange")),

@@ -7,7 +7,13 @@
  * Each character after the first two holds six bits, as an offset from "0".
  */
 
-import { BODY_SIZE_OFFSET, CLUSTER_ID, FLAGS_OFFSET, clusterIdOffset } from "../../amqp/content.ts";
+import {
+  BODY_SIZE_OFFSET,
+  CLUSTER_ID,
+  FLAGS_OFFSET,
+  clusterIdOffset,
+  findHeader,
+} from "../../amqp/content.ts";
 import { ARGUMENTS_OFFSET, frameEnd, readLong, writeLong } from "../../amqp/frames.ts";
 
 const TILDE = 0x7e;
@@ -116,11 +122,13 @@ export function removeStamp(bytes: Buffer, start: number, stamp: number): number
   return start + removed;
 }
 
-/** The bytes that a stamp would add to the publish at `start`, or 0 if it has no room for one. */
+/** The bytes that a stamp would add to the publish at `start`, or 0 if it gets none. */
 export function roomForStamp(bytes: Buffer, start: number, frameMax: number): number {
   const header = frameEnd(bytes, start);
   const at = clusterIdOffset(bytes, header);
   if (at < 0 || frameEnd(bytes, header) - header + STAMP_BYTES + 1 > frameMax) return 0;
+  // RabbitMQ 4 can build the same `x-death` again, and two arrivals would then look like one.
+  if (findHeader(bytes, start, "x-death")) return 0;
   if (!hasClusterId(bytes, header)) return STAMP_BYTES + 1;
   return bytes[at]! + STAMP_BYTES > 255 ? 0 : STAMP_BYTES;
 }

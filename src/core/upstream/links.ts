@@ -11,6 +11,7 @@ import {
   BACKGROUND_LOGINS,
   DENIED_FEATURES,
   ELECTION_RETRY_MS,
+  HEAD_START_MS,
   LINK_BREAKS,
   LINK_RETRY_MS,
   LOCKOUT_MS,
@@ -230,18 +231,29 @@ export class Links implements LinkOwner {
     attachment.silentLogins = 0;
     this.acceptedBy.add(link.node);
     this.tellOfLoss(link.node, attachment);
-    attachment.restoring = this.client.owned.restore(link, attachment.broke);
+    const waitMs = attachment.broke && this.wasAway(link.node, attachment) ? HEAD_START_MS : 0;
+    attachment.restoring = this.after(waitMs, this.client.owned.restore(link, attachment.broke));
     attachment.broke = attachment.lostMessage = false;
     attachment.absences = link.node.absences;
     this.failing(attachment, "it did not answer", 0);
     this.restore(attachment, link);
   }
 
+  private *after<Result>(waitMs: number, task: Task<Result>): Task<Result> {
+    const untilMs = this.hub.nowMs + waitMs;
+    while (this.hub.nowMs < untilMs) yield;
+    return yield* task;
+  }
+
+  private wasAway(node: Node, { absences }: Attachment): boolean {
+    return this.hub.isLone && (this.hub.isOut || absences !== node.absences);
+  }
+
   /** A broken link is hidden only from a client that would then be right in all that it believes. */
-  private tellOfLoss(node: Node, { broke, lostMessage, absences }: Attachment): void {
-    if (!broke || node.isNew || !this.client.writable) return;
-    const wasAway = this.hub.isLone && (this.hub.isOut || absences !== node.absences);
-    const lost = lostMessage
+  private tellOfLoss(node: Node, attachment: Attachment): void {
+    if (!attachment.broke || node.isNew || !this.client.writable) return;
+    const wasAway = this.wasAway(node, attachment);
+    const lost = attachment.lostMessage
       ? "may have lost the message of a basic.get with no_ack"
       : this.client.owned.lostWith(wasAway ? "node" : node.brokers.isCluster ? "broker" : "link");
     if (lost)

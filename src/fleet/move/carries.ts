@@ -104,9 +104,10 @@ export class Carries {
     await carrier.close();
     const stopped = carrier.queues.filter(({ stop }) => stop);
     const missing = await this.#missing(from, vhost, stopped);
-    return stopped.map(({ name, stop }): FailedCarry => {
+    return stopped.map(({ name, stop, fetched }): FailedCarry => {
       const count = missing.get(name);
-      if (!count) return { vhost, name, note: `not moved: ${stop!.why}`, remedy: stop!.remedy };
+      const breaks = Number(fetched > 0 && !stop!.remedy);
+      if (!count) return { vhost, name, note: `not moved: ${stop!.why}`, remedy: stop!.remedy, breaks };
       const [source, target] = [from, to].map((node) => this.#site.nameOf(node));
       return {
         vhost,
@@ -114,6 +115,7 @@ export class Carries {
         note: `not moved, and ${count} of its messages left node ${source} without reaching node ${target}: ${stop!.why}`,
         remedy: "look for them behind its dead-letter exchange",
         missing: count,
+        breaks,
       };
     });
   }

@@ -242,7 +242,7 @@ export class Drainer {
         remedy: "wait, or drain with --carry-delays, which starts their times again",
       };
     }
-    if (lacksDeliveries(queue, known))
+    if (lacksDeliveries(this.#moves.layout, queue, known))
       return {
         note: "with so low a delivery limit, a carry that broke would drop them",
         remedy: "consume them",

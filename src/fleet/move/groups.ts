@@ -16,6 +16,8 @@ export interface GroupQueue {
   readonly limited: boolean;
   /** It has a length limit, at which it drops its first messages. */
   readonly dropsHead: boolean;
+  /** It surely has room for this many messages. */
+  readonly room: number;
   /** How long a message can wait in it. */
   readonly ttlMs: number;
   /** It dead-letters what has waited that long. */
@@ -108,6 +110,14 @@ export async function findGroups(
       dropsHead:
         (setting("max-length") ?? setting("max-length-bytes")) !== undefined &&
         (setting("overflow") ?? "drop-head") === "drop-head",
+      room:
+        setting("max-length-bytes") === undefined
+          ? Math.min(
+              ...[row.arguments["x-max-length"], policy["max-length"]].map((most) =>
+                Number(most ?? Infinity),
+              ),
+            )
+          : 0,
       ttlMs: Math.min(
         ...[row.arguments["x-message-ttl"], policy["message-ttl"]].map((ms) => Number(ms ?? Infinity)),
       ),

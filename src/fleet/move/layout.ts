@@ -29,6 +29,8 @@ export interface FailedCarry extends QueueName {
   readonly remedy?: string | undefined;
   /** How many of its messages are on neither node. */
   readonly missing?: number | undefined;
+  /** How often a carry has broken off with its messages in hand, each time spending a delivery of them. */
+  readonly breaks?: number | undefined;
 }
 
 export interface SharedLayout extends Layout {
@@ -88,6 +90,7 @@ const failedCarry = z.object({
   note: z.string(),
   remedy: z.string().optional(),
   missing: z.number().optional(),
+  breaks: z.number().optional(),
 });
 const stored = z.object({
   term: z.int(),
@@ -282,7 +285,8 @@ export function withFailures(layout: SharedLayout, failures: readonly FailedCarr
   const before = failures.map((failure) => failureOf(layout, failure));
   const added = failures.map((failure, index) => {
     const remedy = failure.remedy ?? (before[index] && "it has failed twice, so mend the cause");
-    return { ...failure, remedy: remedy && `${remedy}, then run the command again` };
+    const breaks = (before[index]?.breaks ?? 0) + (failure.breaks ?? 0);
+    return { ...failure, breaks, remedy: remedy && `${remedy}, then run the command again` };
   });
   return { ...layout, failed: [...layout.failed.filter((each) => !before.includes(each)), ...added] };
 }

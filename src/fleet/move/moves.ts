@@ -169,7 +169,7 @@ export class Moves {
       const why = "a proxy went away while it was carrying messages";
       if (carrying.length > 0)
         this.site.note("warn", undefined, `order may be lost: ${why}`, carrying.map(describeQueue));
-      const failures = carrying.map((queue) => ({ ...queue, note: `not moved: ${why}` }));
+      const failures = carrying.map((queue) => ({ ...queue, note: `not moved: ${why}`, breaks: 1 }));
       return edit({
         ...withFailures(layout, failures),
         carrying: [],

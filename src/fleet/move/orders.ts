@@ -5,9 +5,12 @@ import { shellWord } from "../rabbit/connect.ts";
 import { type Drain, editEveryPlace, type SharedLayout } from "./layout.ts";
 import type { Wanted } from "./wanted.ts";
 
-/** A command has what was not carried tried again. */
+/** A command has what was not carried tried again. The deliveries that breaks have spent stay spent. */
 function failedOutside({ failed }: SharedLayout, vhost: string | undefined): SharedLayout["failed"] {
-  return failed.filter((each) => (vhost ?? each.vhost) !== each.vhost);
+  return failed.flatMap((each) => {
+    if ((vhost ?? each.vhost) !== each.vhost) return [each];
+    return each.breaks ? [{ ...each, remedy: undefined, missing: undefined }] : [];
+  });
 }
 
 /** A drain that is given again keeps what it had, and gains what is new. */

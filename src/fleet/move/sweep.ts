@@ -45,7 +45,12 @@ export class Sweeper {
     const left = [...(await site.count(node, isLeft)).values()].filter(
       (depth) =>
         depth.ready + depth.unacked > 0 &&
-        isCarriable(depth, site.queue(depth), wanted.isTold("carriesDelays", depth.vhost, node)) &&
+        isCarriable(
+          term.layout(),
+          depth,
+          site.queue(depth),
+          wanted.isTold("carriesDelays", depth.vhost, node),
+        ) &&
         !failureOf(term.layout(), depth)?.remedy,
     );
     const before = this.#unconsumedSince.get(node);

@@ -5,7 +5,7 @@ import { UserError } from "../../support/errors.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
 import type { Group, GroupQueue } from "./groups.ts";
 import type { Carried, Handovers } from "./handover.ts";
-import { editPlaces, failureOf, gateOf, isPartlyListed } from "./layout.ts";
+import { editPlaces, failureOf, gateOf, isPartlyListed, type SharedLayout } from "./layout.ts";
 import type { Note, Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
 import { describeQueue, hasBacklog, keyOf, type Site } from "./site.ts";
@@ -44,26 +44,33 @@ export function isLeftToExpire(queue: GroupQueue | undefined, carriesDelays: boo
 }
 
 /** A carry is tried twice, and each connection that breaks spends a delivery of all that it had fetched. */
-export function lacksDeliveries({ type }: QueueDepth, queue: GroupQueue | undefined): boolean {
-  return type === "quorum" && (queue?.deliveryLimit ?? Infinity) < 2;
+export function lacksDeliveries(
+  layout: SharedLayout,
+  depth: QueueDepth,
+  queue: GroupQueue | undefined,
+): boolean {
+  const spent = Math.max(1, failureOf(layout, depth)?.breaks ?? 0);
+  return depth.type === "quorum" && (queue?.deliveryLimit ?? Infinity) <= spent;
 }
 
 /** Whether its messages can be carried, if no one consumes them. */
 export function isCarriable(
+  layout: SharedLayout,
   depth: QueueDepth,
   queue: GroupQueue | undefined,
   carriesDelays: boolean,
 ): boolean {
-  if (isLeftToExpire(queue, carriesDelays) || lacksDeliveries(depth, queue)) return false;
+  if (isLeftToExpire(queue, carriesDelays) || lacksDeliveries(layout, depth, queue)) return false;
   return !depth.exclusive && /^(classic|quorum)$/.test(depth.type);
 }
 
-/** Those of the queues whose messages could push others out of a length limit on the node, which may be newer. */
+/** Those of the queues whose messages could push others out of a length limit on the node, which may be newer, if it holds more than `mayHold`. */
 export async function wouldPushOut(
   site: Site,
   to: string,
   vhost: string,
   queues: readonly string[],
+  mayHold: (queue: string) => number = () => 0,
 ): Promise<Map<string, Note>> {
   const there = await site.ask(
     to,
@@ -75,7 +82,9 @@ export async function wouldPushOut(
     remedy: "consume its messages, or purge it",
   });
   return new Map(
-    [...there].flatMap(([name, { ready }]) => (ready > 0 ? [[keyOf({ vhost, name }), noteOn(name)]] : [])),
+    [...there].flatMap(([name, { ready }]) =>
+      ready > mayHold(name) ? [[keyOf({ vhost, name }), noteOn(name)]] : [],
+    ),
   );
 }
 
@@ -83,8 +92,8 @@ export class Transfers {
   readonly #site: Site;
   readonly #handovers: Handovers;
   readonly #report: Report;
-  /** The queues that are partly carried, each with the node that it leaves. */
-  readonly #begun = new Set<string>();
+  /** The queues that are partly carried, each with the node that it leaves, and whether a carry of it has failed. */
+  readonly #begun = new Map<string, boolean>();
 
   constructor(site: Site, handovers: Handovers, report: Report) {
     this.#site = site;
@@ -134,7 +143,7 @@ export class Transfers {
     }
     const keys = new Set(names.map(keyOf));
     const queues = batch.flatMap(queuesOf).filter((queue) => !keys.has(keyOf(queue)));
-    for (const key of keys) this.#begun.add(`${from} ${key}`);
+    for (const key of keys) this.#begun.set(`${from} ${key}`, this.#begun.get(`${from} ${key}`) ?? false);
     const went =
       batch.length > 0 &&
       (await this.#handovers.handOver(term, {
@@ -174,6 +183,8 @@ export class Transfers {
 
   async #sort(term: Term, wanted: Wanted, { from, to, groups, carries }: Transfer): Promise<Sorted> {
     const layout = term.layout();
+    for (const key of layout.failed.map((queue) => `${from} ${keyOf(queue)}`))
+      if (this.#begun.has(key)) this.#begun.set(key, true);
     const asked = new Set(
       groups
         .flatMap(queuesOf)
@@ -189,7 +200,7 @@ export class Transfers {
     for (const { vhost, queues } of groups) {
       for (const queue of carries(vhost) === "all" ? queues : []) {
         const depth = depths.get(keyOf({ vhost, name: queue.name }));
-        const canGo = depth && isCarriable(depth, queue, wanted.isTold("carriesDelays", vhost, from));
+        const canGo = depth && isCarriable(layout, depth, queue, wanted.isTold("carriesDelays", vhost, from));
         // Behind a gate the new node may have newer messages, which these must not be put after.
         if (canGo && depth.ready > 0 && !gateOf(layout, vhost, queue.name))
           (backlogs.get(vhost) ?? backlogs.set(vhost, []).get(vhost)!).push(queue.name);
@@ -200,9 +211,16 @@ export class Transfers {
     for (const [vhost, names] of backlogs) {
       const idle = await this.#site.unconsumed(from, vhost, names);
       for (const name of idle) unconsumed.add(keyOf({ vhost, name }));
-      // What a carry that stopped has brought there is older.
-      const fresh = idle.filter((name) => !this.#begun.has(`${from} ${keyOf({ vhost, name })}`));
-      for (const [key, note] of await wouldPushOut(this.#site, to, vhost, fresh)) crowded.set(key, note);
+      // What a carry that stopped has brought there is older. One that failed may bring it again, which needs room.
+      const mayHold = (name: string): number => {
+        const key = keyOf({ vhost, name });
+        const hasFailed = this.#begun.get(`${from} ${key}`);
+        if (!hasFailed) return hasFailed === undefined ? 0 : Infinity;
+        const { ready, unacked } = depths.get(key)!;
+        return Math.max(0, this.#site.queue({ vhost, name })!.room - ready - unacked);
+      };
+      for (const [key, note] of await wouldPushOut(this.#site, to, vhost, idle, mayHold))
+        crowded.set(key, note);
     }
 
     const gated = groups.flatMap(queuesOf).filter(({ vhost, name }) => gateOf(layout, vhost, name));

@@ -117,7 +117,7 @@ export function readBody<Body>(
   return unpack(raw, contentEncoding, maxUnpackedBytes).then(read);
 }
 
-type Unpacker = (packed: Buffer, options: { maxOutputLength: number }) => Promise<Buffer>;
+type Unpacker = (packed: Buffer, options: { maxOutputLength: number; info: true }) => Promise<unknown>;
 
 function unpackerOf(encoding: string): Unpacker | undefined {
   if (ZLIB.test(encoding)) return promisify(unzip);
@@ -134,7 +134,11 @@ export async function unpack(
   try {
     const unpacker = unpackerOf(encoding);
     if (!unpacker) throw new Error("only gzip, deflate and br are known");
-    return await unpacker(raw, { maxOutputLength: maxBytes });
+    const unpacked = await unpacker(raw, { maxOutputLength: maxBytes, info: true });
+    const { buffer, engine } = unpacked as { buffer: Buffer; engine: { bytesWritten: number } };
+    // Some writers pad with zeros.
+    if (raw.subarray(engine.bytesWritten).some(Boolean)) throw new Error("more bytes follow its end");
+    return buffer;
   } catch (cause) {
     const why =
       codeOf(cause) === "ERR_BUFFER_TOO_LARGE"
