@@ -269,6 +269,7 @@ test("a carry that broke is not repeated into a length limit that has no room fo
   warren.to.a.amqp.breakSockets();
   warren.to.a.delay(0);
   await expect.poll(async () => (await waiting(warren))?.note).toMatch(/has a length limit/);
+  await warren.stop();
   const left = await Promise.all([a, b].map(async ({ url }) => takeAll((await open(url)).channel, "jobs")));
   expect(new Set(left.flat()).size).toBe(6000);
 });

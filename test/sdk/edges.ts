@@ -201,6 +201,18 @@ export function edges(urlOf: () => string) {
       expect((await errorOf(mq.depth(freshName()))).message).toMatch(/NOT_FOUND/);
     });
 
+    test("looking at many dead letters again and again leaves each once", async ({ expect }) => {
+      const { mq, queue, count } = await start(queueType);
+      const consumer = await mq.consumeMessage(queue, () => Promise.reject(new DeadLetterError("no")));
+      await Promise.all(range(300).map((n) => mq.sendMessage(queue, n)));
+      await until(() => count("dead-lettered") === 300);
+      await consumer.close();
+      for (const _ of range(5)) {
+        const letters = await mq.deadLetters(queue, { limit: 1000 });
+        expect(letters.map(({ raw }) => Number(raw)).toSorted((a, b) => a - b)).toEqual(range(300));
+      }
+    });
+
     test("keys keep their order through short and long pauses", async ({ expect }) => {
       const { mq, queue, count, exists } = await start(queueType);
       const seen: number[][] = [[], [], []];

@@ -31,6 +31,7 @@ export interface Trip {
   readonly lane: { readonly proxy: Proxy; readonly wasLost: boolean };
   holder?: Holder;
   outcome?: "ack" | "requeue" | "reject";
+  settledAtMs?: number;
   /** The publishes that its channel had no confirm for when it was settled. */
   behind?: number[];
   /** The node took it back over a consumer timeout. */
@@ -216,8 +217,9 @@ export class Ledger {
       "its proxy started after its replay was delivered":
         isReplayed && trip.lane.proxy.startedAt > copy.trips[0].at,
       "a shovel's copy with its stamp was taken for it": this.withStampOf(copy).length > 1,
-      "its twin was held for longer than it may wait":
-        !wasSettled && (atMs - trip.atMs >= TWIN_WAIT_MS || trip.deliveryCount >= SUSPECT_DELIVERIES),
+      "its twin was held for longer than it may wait": !wasSettled && atMs - trip.atMs >= TWIN_WAIT_MS,
+      "a quorum queue sent it a fourth time before its twin's ack":
+        trip.deliveryCount >= SUSPECT_DELIVERIES && (earlier.settledAtMs ?? Infinity) >= trip.atMs,
     };
     return Object.entries(excuses).find(([, applies]) => applies)?.[0];
   }

@@ -303,6 +303,7 @@ export class ClientChannel {
       this.unacked.delete(tag);
       if (consumer) consumer.unacked--;
       trip.outcome = outcome;
+      trip.settledAtMs = this.world.nowMs;
       trip.behind = [...this.unconfirmed.values()];
     }
     const fields = { deliveryTag, multiple };

@@ -8,7 +8,7 @@ import type { Carried, Handovers } from "./handover.ts";
 import { editPlaces, failureOf, gateOf, isPartlyListed, type SharedLayout } from "./layout.ts";
 import type { Note, Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
-import { describeQueue, hasBacklog, keyOf, type Site } from "./site.ts";
+import { byVhost, describeQueue, hasBacklog, keyOf, type Site } from "./site.ts";
 import type { Wanted } from "./wanted.ts";
 
 /** Carrying would start a message's time again, so a queue that empties itself within this is left to. */
@@ -181,10 +181,34 @@ export class Transfers {
     return false;
   }
 
+  /** What a carry that stopped has brought to the new node is older. One that failed may bring it again, which needs room. */
+  async #crowded(
+    layout: SharedLayout,
+    { from, to }: Pick<Transfer, "from" | "to">,
+    depths: ReadonlyMap<string, QueueDepth>,
+    unconsumed: ReadonlySet<string>,
+  ): Promise<Map<string, Note>> {
+    const mayHold = new Map<string, number>();
+    for (const [key, queue] of depths) {
+      const begun = `${from} ${key}`;
+      const isBehind = gateOf(layout, queue.vhost, queue.name)?.first === to;
+      if (failureOf(layout, queue) && (isBehind || this.#begun.has(begun))) this.#begun.set(begun, true);
+      const hasFailed = this.#begun.get(begun);
+      if (hasFailed && queue.ready > 0 && (isBehind || unconsumed.has(key)))
+        mayHold.set(key, Math.max(0, (this.#site.queue(queue)?.room ?? 0) - queue.ready - queue.unacked));
+      else if (hasFailed === undefined && unconsumed.has(key)) mayHold.set(key, 0);
+    }
+    const crowded = new Map<string, Note>();
+    for (const [vhost, names] of byVhost([...mayHold.keys()].map((key) => depths.get(key)!))) {
+      const most = (name: string): number => mayHold.get(keyOf({ vhost, name }))!;
+      for (const [key, note] of await wouldPushOut(this.#site, to, vhost, names, most))
+        crowded.set(key, note);
+    }
+    return crowded;
+  }
+
   async #sort(term: Term, wanted: Wanted, { from, to, groups, carries }: Transfer): Promise<Sorted> {
     const layout = term.layout();
-    for (const key of layout.failed.map((queue) => `${from} ${keyOf(queue)}`))
-      if (this.#begun.has(key)) this.#begun.set(key, true);
     const asked = new Set(
       groups
         .flatMap(queuesOf)
@@ -207,21 +231,10 @@ export class Transfers {
       }
     }
     const unconsumed = new Set<string>();
-    const crowded = new Map<string, Note>();
-    for (const [vhost, names] of backlogs) {
-      const idle = await this.#site.unconsumed(from, vhost, names);
-      for (const name of idle) unconsumed.add(keyOf({ vhost, name }));
-      // What a carry that stopped has brought there is older. One that failed may bring it again, which needs room.
-      const mayHold = (name: string): number => {
-        const key = keyOf({ vhost, name });
-        const hasFailed = this.#begun.get(`${from} ${key}`);
-        if (!hasFailed) return hasFailed === undefined ? 0 : Infinity;
-        const { ready, unacked } = depths.get(key)!;
-        return Math.max(0, this.#site.queue({ vhost, name })!.room - ready - unacked);
-      };
-      for (const [key, note] of await wouldPushOut(this.#site, to, vhost, idle, mayHold))
-        crowded.set(key, note);
-    }
+    for (const [vhost, names] of backlogs)
+      for (const name of await this.#site.unconsumed(from, vhost, names))
+        unconsumed.add(keyOf({ vhost, name }));
+    const crowded = await this.#crowded(layout, { from, to }, depths, unconsumed);
 
     const gated = groups.flatMap(queuesOf).filter(({ vhost, name }) => gateOf(layout, vhost, name));
     const heldBack = gated.length > 0 ? await term.heldBack(gated) : new Set<string>();

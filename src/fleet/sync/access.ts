@@ -62,7 +62,8 @@ function mayGrantMore(roster: Roster, member: Member, { kinds, names, was, is, h
     const owed = missed.get(
       keyOf({ kind: "definition", of: kind, key, digest: undefined, over: [] }),
     )?.change;
-    if (!isCompared && overflow.live.size > 0) return undefined;
+    // One that is being refilled may have been given anything that the home has had.
+    if (!isCompared && (member.isNew || overflow.live.size > 0)) return undefined;
     if (!isCompared && owed?.kind === "definition") return owed.over;
     return seen && [digestOf(seen[kind].get(key))];
   };

@@ -51,18 +51,18 @@ export class Walk {
 
   async through(session: Session): Promise<this> {
     const deadQueue = deadQueueOf(this.#queue);
-    const before = await session.topology.look(deadQueue);
+    const { messageCount } = await session.topology.look(deadQueue);
     const channel = await session.channel();
     try {
-      await this.#read(session, channel, before.messageCount).finally(
+      await this.#read(session, channel, messageCount).finally(
         () => session.alive && this.#flush(channel, true),
       );
     } finally {
       await settlesWithin(channel.close(), limits.FAREWELL_MS);
     }
     // A quorum queue takes them back a moment after the close, and a call that follows must find them.
-    for (let round = 0; round < limits.RETURN_POLLS && before.consumerCount === 0; round++) {
-      if ((await session.topology.depthOf(deadQueue)) >= before.messageCount - this.taken) break;
+    for (let round = 0; round < limits.RETURN_POLLS; round++) {
+      if ((await session.topology.depthOf(deadQueue)) >= messageCount - this.taken) break;
       await pause(round * 10, this.#host.closing);
     }
     return this;
