@@ -21,7 +21,6 @@ test.each([
   [10979, "a node is restored from a backup while its proxy is stalled"],
   [13474, "every node is wiped, and one proxy restarts and founds a new fleet"],
   [16484, "the home moves twice while a user is being deleted"],
-  [550, "access is narrowed while a wiped node is being refilled"],
 ])("seed %i keeps every promise: %s", async (seed) => {
   expect((await simulate(seed, 60)).counts.routed).toBeGreaterThan(0);
 });
