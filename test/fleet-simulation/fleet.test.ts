@@ -18,6 +18,7 @@ test(
 test.each([
   [7, "another proxy mends the nodes while a user is being deleted"],
   [550, "access is narrowed while one node is frozen and another is being refilled"],
+  [10117, "the home moves while a user is being deleted on it"],
   [10979, "a node is restored from a backup while its proxy is stalled"],
   [13474, "every node is wiped, and one proxy restarts and founds a new fleet"],
   [16484, "the home moves twice while a user is being deleted"],

@@ -32,6 +32,8 @@ export interface Trip {
   holder?: Holder;
   outcome?: "ack" | "requeue" | "reject";
   settledAtMs?: number;
+  /** It was settled after its lane was lost, so its proxy may take a while to get to that. */
+  outlivedLane?: boolean;
   /** The publishes that its channel had no confirm for when it was settled. */
   behind?: number[];
   /** The node took it back over a consumer timeout. */
@@ -211,6 +213,7 @@ export class Ledger {
         (id) => !world.messages[id].enqueued,
       ),
       "the channel that had it failed, so its ack may be void": earlier.holder!.hasFailed,
+      "it was on its way to a channel that had failed": trip.at < earlier.at && trip.holder!.hasFailed,
       "the channel that had it is transactional": earlier.holder!.isTransactional,
       "it was dead-lettered twice": copy.deadLetterings > 1,
       "a peer did not answer a question about it": this.unanswered.has(publish.stamp!),
@@ -218,8 +221,9 @@ export class Ledger {
         isReplayed && trip.lane.proxy.startedAt > copy.trips[0].at,
       "a shovel's copy with its stamp was taken for it": this.withStampOf(copy).length > 1,
       "its twin was held for longer than it may wait": !wasSettled && atMs - trip.atMs >= TWIN_WAIT_MS,
-      "a quorum queue sent it a fourth time before its twin's ack":
-        trip.deliveryCount >= SUSPECT_DELIVERIES && (earlier.settledAtMs ?? Infinity) >= trip.atMs,
+      "a quorum queue sent it a fourth time, and its twin's ack was late":
+        trip.deliveryCount >= SUSPECT_DELIVERIES &&
+        (earlier.outlivedLane || (earlier.settledAtMs ?? Infinity) >= trip.atMs),
     };
     return Object.entries(excuses).find(([, applies]) => applies)?.[0];
   }

@@ -304,6 +304,7 @@ export class ClientChannel {
       if (consumer) consumer.unacked--;
       trip.outcome = outcome;
       trip.settledAtMs = this.world.nowMs;
+      trip.outlivedLane = trip.lane.wasLost;
       trip.behind = [...this.unconfirmed.values()];
     }
     const fields = { deliveryTag, multiple };

@@ -71,10 +71,7 @@ export class ModelClient {
       method.name === "connection.close" &&
       !method.replyText.includes("shutting down")
     )
-      for (const channel of this.channels.values()) {
-        channel.hasFailed = true;
-        for (const id of channel.unconfirmed.values()) this.world.mustArrive.delete(id);
-      }
+      for (const channel of this.channels.values()) channel.forgive();
     if (this.state === "closed") return;
     if (number !== 0) {
       const channel = this.channels.get(number);

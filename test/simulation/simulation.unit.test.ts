@@ -8,6 +8,10 @@ test.each([4601, 9590])(
   },
 );
 
+test.each([796, 8453, 13074, 16005])("seed %d needs an excuse that few others do", (seed) => {
+  expect(() => simulate(seed)).not.toThrow();
+});
+
 test("600 seeds of kills, freezes, cuts, alarms, drains, shutdowns and crossing closes keep every promise", () => {
   const runs = Array.from({ length: 600 }, (_, seed) => simulate(seed));
   // The runs must have reached the paths that the checks are about.

@@ -258,6 +258,11 @@ export class Transfers {
           (isBehind && depth && !isHeld && (carries(vhost) !== "none" || (!autoDelete && !hasBacklog(depth))))
         ) {
           if (failureOf(layout, { vhost, name })?.remedy) obstacle = WAITS_FOR_GROUP;
+          else if (hasBacklog(depth!) && lacksDeliveries(layout, depth!, this.#site.queue(depth!)))
+            obstacle = {
+              note: `${describeQueue({ vhost, name })} has so low a delivery limit that a carry that broke would drop its messages`,
+              remedy: "consume them",
+            };
           carried.push({ vhost, name, isVacated: !autoDelete });
         } else if (gate) {
           obstacle = {

@@ -21,7 +21,7 @@ export async function flush(roster: Roster, home: Contact, patient = true): Prom
   const others = roster.members.filter(({ contact }) => contact !== home);
   const [trouble, synced] = await Promise.all([
     whyUnreadable(home, now),
-    Promise.all(others.map(({ contact }) => sync(roster, contact, now, patient))),
+    Promise.all(others.map(({ contact }) => sync(roster, home, contact, now, patient))),
   ]);
   const unsynced = others.filter((_, index) => !synced[index]);
   return { unsynced, homeTrouble: unsynced.length > 0 ? (trouble ?? home.trouble) : undefined };
@@ -29,6 +29,7 @@ export async function flush(roster: Roster, home: Contact, patient = true): Prom
 
 async function sync(
   roster: Roster,
+  home: Contact,
   contact: Contact | undefined,
   now: number,
   patient: boolean,
@@ -36,7 +37,8 @@ async function sync(
   if (contact?.stage !== "admitted" && contact?.stage !== "attached") return false;
   let synced: boolean | undefined;
   const done = new Promise<boolean>((resolve) => contact.waiters.push(resolve)).then(
-    (result) => (synced = result),
+    // A comparison with a later home says nothing of what this one had.
+    (result) => (synced = result && roster.source === home),
   );
   contact.wantSync(now);
   const isAwaited = (): boolean =>
