@@ -322,6 +322,9 @@ export class Custody implements Witness {
     }
     if (!reach.wereTogether(reader.proxy, second.reader.proxy, first.atMs, second.atMs))
       return "the proxy that knew of the ack had stopped or stalled, or was apart";
+    const unseen = entry.all("fetched").filter(({ atMs }) => atMs > first.atMs && atMs < second.atMs);
+    if (unseen.slice(0, -1).some(({ atMs }) => reach.wasStopped(reader.proxy, atMs, atMs)))
+      return "the proxy that knew of the ack was stalled when it was first asked";
     if (this.wasCarriedAtFault(entry)) return "it was being carried at a fault";
     if (!replayed) return undefined;
     if (entry.all("carried").length > 0) return "it was replayed, and then carried";

@@ -211,6 +211,8 @@ export function edges(urlOf: () => string) {
         const letters = await mq.deadLetters(queue, { limit: 1000 });
         expect(letters.map(({ raw }) => Number(raw)).toSorted((a, b) => a - b)).toEqual(range(300));
       }
+      expect((await mq.replay(queue)).replayed).toBe(300);
+      expect([await mq.depth(queue), (await mq.deadLetters(queue)).length]).toEqual([300, 0]);
     });
 
     test("keys keep their order through short and long pauses", async ({ expect }) => {

@@ -272,6 +272,7 @@ test("check names what RabbitMQ 4.3 refuses, and how it orders a plain queue", (
   const contents = (snapshot: Snapshot): any => ({
     snapshot,
     depths: [],
+    outsiders: [],
     exchangeTypes: ["topic"],
     exclusivelyConsumed: new Set(),
   });

@@ -62,9 +62,11 @@ export class Changes {
           roster.written.removal(writtenKey(change.of, change.key, change.digest), stamps[index]),
         ]);
     }
+    // A home that has been replaced took it first, and may since have been compared with one that did not have it yet.
+    const sure = takers.filter(({ member, id }) => member !== home || id === record.home.node);
     for (const id of fencing.targets()) {
       const fences = roster.fencesOf(id);
-      const took = takers.some((contact) => contact.id === id) && !keys.some((key) => fences.wouldUndo(key));
+      const took = sure.some((contact) => contact.id === id) && !keys.some((key) => fences.wouldUndo(key));
       if (took) {
         for (const key of keys) fences.missed.remove(key);
         continue;

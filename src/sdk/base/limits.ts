@@ -109,6 +109,8 @@ export const REPLAY_BATCH = 256;
 export const RETURN_POLLS = 32;
 export const LISTED_LETTERS = 1000;
 export const LISTED_BYTES: number = 512 * MiB;
+/** Half of the commands that a channel lets a quorum queue have unanswered. */
+export const ACKS_UNDER_WAY = 16;
 /** Reading a quorum queue counts as a return. A dead letter with this many is stored afresh. */
 export const WORN_RETURNS = 2;
 

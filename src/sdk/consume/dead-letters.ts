@@ -31,6 +31,7 @@ export class Walk {
   readonly #signal: AbortSignal | undefined;
   readonly #toReplay: Received[] = [];
   readonly #toRenew: Received[] = [];
+  #acked = 0;
   #heldBytes = 0;
   #listedBytes = 0;
 
@@ -57,6 +58,10 @@ export class Walk {
       await this.#read(session, channel, messageCount).finally(
         () => session.alive && this.#flush(channel, true),
       );
+      // A channel holds a quorum queue's acks back while many are under way, and drops them as it closes.
+      // A get is answered after those under way, so by the second the rest have been sent.
+      for (let gets = this.#acked > limits.ACKS_UNDER_WAY ? 2 : 0; gets > 0; gets--)
+        await session.call(channel.get(deadQueue));
     } finally {
       await settlesWithin(channel.close(), limits.FAREWELL_MS);
     }
@@ -118,8 +123,13 @@ export class Walk {
   }
 
   #take(channel: Channel, letter: Received): void {
-    channel.ack(letter.delivered);
+    this.#ack(channel, letter);
     this.taken++;
+  }
+
+  #ack(channel: Channel, letter: Received): void {
+    channel.ack(letter.delivered);
+    this.#acked++;
   }
 
   async #flush(channel: Channel, renews: boolean): Promise<void> {
@@ -137,7 +147,7 @@ export class Walk {
     });
     const renewals = (renews ? this.#toRenew.splice(0) : []).map(async (letter) => {
       await copy(letter, allowed(false, queueRoute(deadQueueOf(queue))), {});
-      channel.ack(letter.delivered);
+      this.#ack(channel, letter);
     });
     for (const result of await Promise.allSettled([...replays, ...renewals])) {
       if (result.status === "fulfilled") continue;
