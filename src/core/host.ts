@@ -53,6 +53,8 @@ export interface Removal {
   readonly isPurge: boolean;
   /** The nodes that take part. */
   readonly nodes: readonly string[];
+  /** Those that failed in the middle of it. */
+  readonly failed?: readonly string[];
 }
 
 /** A client's change of topology, or purge, that the home has accepted. */

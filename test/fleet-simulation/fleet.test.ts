@@ -23,6 +23,7 @@ test.each([
   [13474, "every node is wiped, and one proxy restarts and founds a new fleet"],
   [16484, "the home moves twice while a user is being deleted"],
   [20145, "a proxy stalls in mid-bind while the home moves and the old one is compared"],
+  [21064, "a node that holds a queue's messages dies as that is being deleted"],
 ])("seed %i keeps every promise: %s", async (seed) => {
   expect((await simulate(seed, 60)).counts.routed).toBeGreaterThan(0);
 });

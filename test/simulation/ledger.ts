@@ -204,7 +204,7 @@ export class Ledger {
       "it has no stamp": !publish.stamp,
       "it was carried with its old stamp": copy.wasCarried,
       "the vhost has a shovel": world.shovel === "known",
-      "a consumer timed out while a node had it out": [trip, ...before].some(
+      "a consumer timed out while a node had it out": (isReplayed ? copy.trips : [trip, ...before]).some(
         (each) => each.timedOut ?? each.mayHaveTimedOut,
       ),
       "a proxy that it passed was killed": proxies.some(({ isDead }) => isDead),

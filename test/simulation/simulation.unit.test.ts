@@ -8,6 +8,10 @@ test.each([4601, 9590])(
   },
 );
 
+test("when two nodes fail at once, no publish overtakes the replays of either (seed 19160)", () => {
+  expect(() => simulate(19160)).not.toThrow();
+});
+
 test.each([796, 8453, 13074, 16005])("seed %d needs an excuse that few others do", (seed) => {
   expect(() => simulate(seed)).not.toThrow();
 });

@@ -174,7 +174,7 @@ export class Channel implements LaneOwner {
   /** Does all that can be done now. */
   wake(): void {
     this.runAgain = true;
-    if (this.running) return;
+    if (this.running || this.client.links.isDropping) return;
     this.running = true;
     try {
       while (this.runAgain && this.stage !== "gone") {

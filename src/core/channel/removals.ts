@@ -112,11 +112,9 @@ function* removeTogether(channel: Channel, method: Removal, onOthers: Removal): 
   // A queue whose broker is down is also "not found", in other words.
   const done = [first, ...calls].filter((call) => call.reply ?? call.refusal?.replyText.includes("no queue"));
   if (done.length <= others.length) {
-    const why = yield* whyRefused(
-      channel,
-      method,
-      done.map(({ lane }) => lane.node),
-    );
+    const takers = done.map(({ lane }) => lane.node);
+    const failed = [home, ...others].flatMap(({ node }) => (takers.includes(node) ? [] : node.name));
+    const why = yield* whyRefused(channel, method, takers, failed);
     if (why ?? !first.reply)
       fail(`may be only partly ${verb}`, why ?? `node ${home.node.name} did not answer`);
   }
@@ -127,6 +125,7 @@ function* whyRefused(
   channel: Channel,
   { name, queue }: Removal,
   nodes: readonly Node[],
+  failed: readonly string[] = [],
 ): Task<string | undefined> {
   const { hub, client } = channel;
   if (!hub.host.checkRemoval) return undefined;
@@ -136,6 +135,7 @@ function* whyRefused(
     queue,
     isPurge: name === "queue.purge",
     nodes: nodes.map((node) => node.name),
+    failed,
   };
   hub.host.checkRemoval(removal, (refusal) => {
     answer = { refusal };

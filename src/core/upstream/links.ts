@@ -55,6 +55,8 @@ export interface LinkedClient extends LockedOutClient {
 
 /** A client's links: opens them, rebuilds them, and decides whether a loss is the client's business. */
 export class Links implements LinkOwner {
+  /** Channels wait meanwhile, lest a new publish overtake one that the next link has yet to give back. */
+  isDropping = false;
   private readonly client: LinkedClient;
   private readonly hub: LinksHub;
   private readonly attachments = new Map<Node, Attachment>();
@@ -409,7 +411,12 @@ export class Links implements LinkOwner {
       this.attachments.delete(node);
       node.awaitingLogin.delete(this);
     }
-    for (const link of links) link?.drop("node failed");
+    this.isDropping = true;
+    try {
+      for (const link of links) link?.drop("node failed");
+    } finally {
+      this.isDropping = false;
+    }
   }
 
   /** Moves on whatever was waiting for a reply or a turn. */

@@ -38,7 +38,7 @@ export async function prepareRemoval(roster: Roster, home: Contact, removal: Rem
     .filter((each) => each !== home && each.id && each.stage !== "detached" && !each.isSlow);
   await within(roster.clock, Promise.allSettled(asked.map(ask)), ANSWER_MS);
   const others = [...answering];
-  await check(roster, removal, [home, ...others], "was not");
+  await check(roster, removal, [home, ...others]);
   return others;
 }
 
@@ -68,7 +68,12 @@ export async function completeRemoval(
   if (failed.length === 0) return takers;
   // It may yet land there, ahead of any publish that follows the answer.
   await roster.fencing.whileFenced(failed, "it did not answer a purge or a delete", (obeyed) => obeyed);
-  await check(roster, removal, [home, ...takers], "may be only partly");
+  await check(
+    roster,
+    removal,
+    [home, ...takers],
+    others.filter((each) => !takers.includes(each)),
+  );
   return takers;
 }
 
@@ -91,7 +96,7 @@ async function check(
   roster: Roster,
   removal: Removal,
   contacts: readonly Contact[],
-  how: string,
+  failed?: readonly Contact[],
 ): Promise<void> {
   const { vhost, queue, isPurge } = removal;
   const nodes = contacts.map(({ name }) => name);
@@ -100,7 +105,9 @@ async function check(
     queue: queue && fromText(queue),
     isPurge,
     nodes,
+    failed: failed?.map(({ name }) => name) ?? [],
   });
+  const how = failed ? "may be only partly" : "was not";
   const what = `${queue === undefined ? "" : `queue '${queue}' in `}vhost '${vhost}'`;
   if (why) throw new UserError(`${what} ${how} ${isPurge ? "purged" : "deleted"}: ${why}`);
 }

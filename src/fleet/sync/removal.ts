@@ -42,9 +42,11 @@ function mayHold(
   roster: Roster,
   id: string,
   member: Member | undefined,
-  { vhost, queue }: Removal,
+  { vhost, queue, isPurge, failed }: Removal,
   knowsRoutes: boolean,
 ): boolean {
+  // The home has deleted it by now, and with it the routes that led to it.
+  if (!isPurge && member && failed?.includes(member.name)) return true;
   const isNamed = ({ queues }: Snapshot): boolean =>
     queue === undefined
       ? [...queues.values()].some(({ row }) => row.vhost === toText(vhost))
