@@ -325,6 +325,7 @@ export class Custody implements Witness {
     const unseen = entry.all("fetched").filter(({ atMs }) => atMs > first.atMs && atMs < second.atMs);
     if (unseen.slice(0, -1).some(({ atMs }) => reach.wasStopped(reader.proxy, atMs, atMs)))
       return "the proxy that knew of the ack was stalled when it was first asked";
+    if (reach.lackedApi(second.reader.proxy, second.atMs)) return "its proxy could not list a node's shovels";
     if (this.wasCarriedAtFault(entry)) return "it was being carried at a fault";
     if (!replayed) return undefined;
     if (entry.all("carried").length > 0) return "it was replayed, and then carried";

@@ -15,6 +15,7 @@ interface Moment {
   readonly atMs: number;
   readonly reached: ReadonlyMap<Proxy, readonly Broker[]>;
   readonly running: readonly Proxy[];
+  readonly withoutApi: readonly Proxy[];
   readonly hasAlarm: boolean;
 }
 
@@ -40,6 +41,9 @@ export class Reach {
       atMs: this.timeline.nowMs,
       reached: new Map(this.proxies.map((proxy) => [proxy, reached(proxy)])),
       running: this.proxies.filter(({ process }) => !process?.dead && !process?.stalled),
+      withoutApi: this.proxies.filter(({ paths }) =>
+        [...paths.values()].some(({ amqp, api }) => amqp.state === "open" && api.state !== "open"),
+      ),
       hasAlarm: this.proxies[0].brokers.some(({ alarm }) => alarm),
     });
   }
@@ -102,6 +106,11 @@ export class Reach {
         );
       return running.includes(one) && running.includes(other) && one.brokers.some(isShared);
     });
+  }
+
+  /** Whether it was then, or had just been, cut from a node's management API and not from its AMQP port. */
+  lackedApi(proxy: Proxy, atMs: number) {
+    return this.during(atMs - NOTICE_MS, atMs).some(({ withoutApi }) => withoutApi.includes(proxy));
   }
 
   /** The nodes that the proxy has had the use of all the time from then until now. */
