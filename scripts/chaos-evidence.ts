@@ -6,7 +6,7 @@ import type { Ledger } from "../test/fleet/ledger.ts";
 import type { Rabbit, Warren } from "../test/support/index.ts";
 
 const REMEMBERED_DELIVERIES = 100_000;
-const EXPLAINED_DUPLICATES = 50;
+const EXPLAINED_DUPLICATES = 500;
 const LOG_LINES = 40;
 
 /** Each queue's Raft state and consumers, and where each channel's process is. */

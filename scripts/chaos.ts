@@ -96,10 +96,12 @@ function watchDelays(ledger: Ledger) {
   ledger.onConfirm = (id, routingKey, sentAtMs) => {
     if (routingKey === "delay") sent.push({ id, sentAtMs, confirmedAtMs: performance.now() });
   };
-  return (isKill: boolean) => {
+  return (isKill: boolean, isDrained: boolean) => {
     const atMs = performance.now();
+    // Only publishes make it write at once, so a node that gets no more may have written nothing of its last delays.
+    const sinceMs = atMs - DEAD_LETTERING_MS - (isDrained ? DELAY_MS : 0);
     for (const { id, sentAtMs, confirmedAtMs } of sent.splice(0)) {
-      const isDue = sentAtMs + DELAY_MS <= atMs && confirmedAtMs + DELAY_MS >= atMs - DEAD_LETTERING_MS;
+      const isDue = sentAtMs + DELAY_MS <= atMs && confirmedAtMs + DELAY_MS >= sinceMs;
       if (isKill && isDue) ledger.excused.set(id, "dead-lettering");
     }
   };
@@ -144,7 +146,7 @@ async function run() {
       if (kind === "kill") await node.kill();
       else if (kind === "freeze") node.freeze();
       for (const { proxy } of cutOff) proxy.to[node.name].cut();
-      strikes(kind === "kill");
+      strikes(kind === "kill", Boolean(endDrain) && wasHome);
       // Mostly the changes begin before any proxy has noticed.
       if (done % 7 >= 4) await changer.proxy.untilState(node.name, "down");
       await round.make();
