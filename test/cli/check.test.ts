@@ -137,7 +137,10 @@ test("it foresees a start that needs an operator, and shows drift in a fleet tha
   expect(apart.code).toBe(1);
 
   await b.api("DELETE", "/queues/%2F/theirs");
-  await (await startWarren(config)).stop();
+  const warren = await startWarren(config);
+  // The record on the nodes says a moment later than the proxy that b has joined.
+  await expect.poll(async () => (await check(config)).about("node b")).not.toContain("joining");
+  await warren.stop();
   expect((await check(config)).stdout).toContain("Found no problems and no warnings.");
 
   await b.api("DELETE", "/queues/%2F/ours");

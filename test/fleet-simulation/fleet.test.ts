@@ -20,6 +20,7 @@ test.each([
   [550, "access is narrowed while one node is frozen and another is being refilled"],
   [10117, "the home moves while a user is being deleted on it"],
   [10979, "a node is restored from a backup while its proxy is stalled"],
+  [12989, "access is narrowed through a proxy that has yet to learn that a node was wiped"],
   [13474, "every node is wiped, and one proxy restarts and founds a new fleet"],
   [16484, "the home moves twice while a user is being deleted"],
   [20145, "a proxy stalls in mid-bind while the home moves and the old one is compared"],

@@ -129,14 +129,18 @@ describe.concurrent("tuples", () => {
     const { port } = await listen(relay.unref(), { host: "127.0.0.1", port: 0 });
     // On a busy machine the stall would outlast the usual heartbeats, and the worker would connect again.
     const url = `${broker.node.url.replace(`:${broker.node.port}`, `:${port}`)}?heartbeat=600`;
-    const worker = await startBolt(scene, "--url", url, "--timeout", "8s", "--attempts", "1");
+    const worker = await startBolt(scene, "--url", url, "--timeout", "3s", "--attempts", "1");
+    // A consumer asks the broker for suspects at its first delivery.
+    await scene.send(["first"]);
+    await until(async () => (await worker.metric("messages_total", "handled")) === 1);
+    await scene.take(scene.out, 1);
     for (const socket of sockets) socket.pause();
     await scene.send(["burst"]);
     await until(() => scene.lines("emitted").length > 0);
-    await sleep(8500);
+    await sleep(3500);
     expect(scene.lines("emitted").length).toBeLessThan(50);
     for (const socket of sockets) socket.resume();
-    await until(async () => (await worker.metric("messages_total", "handled")) === 1);
+    await until(async () => (await worker.metric("messages_total", "handled")) === 2);
     expect(await scene.count(scene.out)).toBe(101);
     await worker.stop();
   });

@@ -62,8 +62,11 @@ function mayGrantMore(roster: Roster, member: Member, { kinds, names, was, is, h
     const owed = missed.get(
       keyOf({ kind: "definition", of: kind, key, digest: undefined, over: [] }),
     )?.change;
-    // One that is being refilled may have been given anything that the home has had.
-    if (!isCompared && (member.isNew || overflow.live.size > 0)) return undefined;
+    if (!isCompared && overflow.live.size > 0) return undefined;
+    // Any proxy may be filling one that has come back, with any form that the home has had.
+    const isReturning = member.isNew || (contact !== undefined && contact.stage !== "admitted");
+    const isFirstForm = is[kind].has(key) && !was[kind].has(key);
+    if (!isCompared && isReturning && !isFirstForm) return undefined;
     if (!isCompared && owed?.kind === "definition") return owed.over;
     return seen && [digestOf(seen[kind].get(key))];
   };
