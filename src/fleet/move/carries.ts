@@ -42,6 +42,7 @@ export class Carries {
   ): Promise<boolean> {
     const site = this.#site;
     const queues = all.map(({ vhost, name }) => ({ vhost, name }));
+    const ownTerm = term.layout().term;
     const carriers: Carrier[] = [];
     const failures: FailedCarry[] = [];
     let isDone = false;
@@ -68,7 +69,10 @@ export class Carries {
       site.note("info", from, `carrying messages ${route}`, queues.map(describeQueue));
       for (const [vhost, names] of byVhost(queues)) {
         const moved = (count: number): void => this.#report.addMoved(from, vhost, count);
-        carriers.push(new Carrier({ from, to, vhost, queues: names }, site, moved));
+        const isTakenOver = (name: string): boolean =>
+          term.layout().term !== ownTerm &&
+          term.layout().carrying.some((each) => each.vhost === vhost && each.name === name);
+        carriers.push(new Carrier({ from, to, vhost, queues: names, isTakenOver }, site, moved));
       }
       await work(async (most, isLate = () => false) => {
         const done = await Promise.all(

@@ -90,8 +90,8 @@ export class CarryTo {
   }
 
   /** A connection that closes does not wait for its channel. */
-  closeChannel(): void {
-    for (const { exchange } of this.#queues)
+  closeChannel(isInUse: (queue: string) => boolean): void {
+    for (const { exchange } of this.#queues.filter(({ name }) => !isInUse(name)))
       this.channel.send({ name: "exchange.delete", ticket: 0, exchange, ifUnused: false, nowait: true });
     this.channel.send({ name: "channel.close", ...NORMAL_CLOSE });
   }

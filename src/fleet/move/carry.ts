@@ -27,6 +27,8 @@ export interface Load {
   readonly to: string;
   readonly vhost: string;
   readonly queues: readonly string[];
+  /** Whether a later mover carries the queue by now, through the same exchange. */
+  readonly isTakenOver: (queue: string) => boolean;
 }
 
 export class Carrier {
@@ -144,7 +146,7 @@ export class Carrier {
       await this.#putBack();
       await signal.until(() => this.#back?.isStill ?? true);
       await this.#letAcksLand();
-      for (const end of ends()) end.closeChannel();
+      for (const end of ends()) end.closeChannel(this.load.isTakenOver);
       this.#source.send({ name: "channel.close", ...NORMAL_CLOSE });
       await signal.until(() => this.#hasEnded && ends().every(({ hasEnded }) => hasEnded));
       await Promise.all(channels().map((channel) => channel.close()));
