@@ -54,7 +54,7 @@ export interface Removal {
   /** The nodes that take part. */
   readonly nodes: readonly string[];
   /** Those that failed in the middle of it. */
-  readonly failed?: readonly string[];
+  readonly failed: readonly string[];
 }
 
 /** A client's change of topology, or purge, that the home has accepted. */

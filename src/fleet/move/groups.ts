@@ -100,6 +100,8 @@ export async function findGroups(
     const routes = routesIn(vhost);
     const policy = settingsOf(policiesIn(vhost), row.type ?? "classic", name);
     const setting = (key: string): unknown => row.arguments[`x-${key}`] ?? policy[key];
+    const lowest = (key: string): number =>
+      Math.min(Number(row.arguments[`x-${key}`] ?? Infinity), Number(policy[key] ?? Infinity));
     const limits = [row.arguments["x-delivery-limit"], policy["delivery-limit"]].flatMap((limit) =>
       limit === undefined ? [] : [Number(limit) < 0 ? Infinity : Number(limit)],
     );
@@ -110,17 +112,8 @@ export async function findGroups(
       dropsHead:
         (setting("max-length") ?? setting("max-length-bytes")) !== undefined &&
         (setting("overflow") ?? "drop-head") === "drop-head",
-      room:
-        setting("max-length-bytes") === undefined
-          ? Math.min(
-              ...[row.arguments["x-max-length"], policy["max-length"]].map((most) =>
-                Number(most ?? Infinity),
-              ),
-            )
-          : 0,
-      ttlMs: Math.min(
-        ...[row.arguments["x-message-ttl"], policy["message-ttl"]].map((ms) => Number(ms ?? Infinity)),
-      ),
+      room: setting("max-length-bytes") === undefined ? lowest("max-length") : 0,
+      ttlMs: lowest("message-ttl"),
       delays: setting("message-ttl") !== undefined && setting("dead-letter-exchange") !== undefined,
       deliveryLimit: limits.length > 0 ? Math.min(...limits) : DEFAULT_DELIVERY_LIMIT,
       autoDelete: row.auto_delete === true,

@@ -64,16 +64,12 @@ export async function completeRemoval(
   const results = await Promise.allSettled(others.map((contact) => removeFrom(contact, removal)));
   const takers = others.filter((_, index) => results[index]!.status === "fulfilled");
   if (removal.queue !== undefined) roster.traffic.purged(fromText(removal.vhost), fromText(removal.queue));
-  const failed = others.flatMap((each) => (each.id && !takers.includes(each) ? each.id : []));
-  if (failed.length === 0) return takers;
+  const failed = others.filter((each) => !takers.includes(each));
+  const ids = failed.flatMap(({ id }) => id || []);
+  if (ids.length === 0) return takers;
   // It may yet land there, ahead of any publish that follows the answer.
-  await roster.fencing.whileFenced(failed, "it did not answer a purge or a delete", (obeyed) => obeyed);
-  await check(
-    roster,
-    removal,
-    [home, ...takers],
-    others.filter((each) => !takers.includes(each)),
-  );
+  await roster.fencing.whileFenced(ids, "it did not answer a purge or a delete", (obeyed) => obeyed);
+  await check(roster, removal, [home, ...takers], failed);
   return takers;
 }
 

@@ -46,7 +46,7 @@ function mayHold(
   knowsRoutes: boolean,
 ): boolean {
   // The home has deleted it by now, and with it the routes that led to it.
-  if (!isPurge && member && failed?.includes(member.name)) return true;
+  if (!isPurge && member && failed.includes(member.name)) return true;
   const isNamed = ({ queues }: Snapshot): boolean =>
     queue === undefined
       ? [...queues.values()].some(({ row }) => row.vhost === toText(vhost))
