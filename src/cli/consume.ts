@@ -13,10 +13,14 @@ const PREFETCH = 100;
 /** A quorum queue counts every message that goes back, as those in hand do each time a reader ends. */
 const PIPE_PREFETCH = 2;
 const NEWLINE = Buffer.from("\n");
+const UNSEEN_READER =
+  "this output does not show what its reader has read, so a reader that fails would lose messages. " +
+  "Redirect it to a file, run the reader under `warren worker`, or accept that with --ack-unread";
 
 interface Flags extends BrokerFlags, QueueFlags {
   readonly count?: number;
   readonly json?: boolean;
+  readonly ackUnread?: boolean;
 }
 
 export function addConsume(program: Command): void {
@@ -28,26 +32,27 @@ export function addConsume(program: Command): void {
         "In a pipe, a message is acked and the next is printed only once the reader has read it.",
     )
     .argument("<queue>")
-    .option("-n, --count <n>", "stop after this many", integerOption(1, Number.MAX_SAFE_INTEGER))
-    .option("--json", "print one line of JSON for each, with its id, attempt and properties");
+    .option(
+      "-n, --count <n>",
+      "stop after this many; where the reader cannot be seen, these are acked unread",
+      integerOption(1, Number.MAX_SAFE_INTEGER),
+    )
+    .option("--json", "print one line of JSON for each, with its id, attempt and properties")
+    .option("--ack-unread", "do not wait for the reader, which then loses what it has not read if it fails");
   addDedupOptions(addBrokerOptions(addQueueOptions(command)))
     .addHelpText("after", example("warren consume orders", "warren consume orders.dead --json --count 1"))
     .action(async (queue: string, flags: Flags) => {
-      await withClient("consume", flags, (client) => consume(client, queue, flags));
+      const output = flags.ackUnread ? "safe" : outputKind();
+      if (output === "opaque" && flags.count === undefined) throw new UserError(UNSEEN_READER);
+      await withClient("consume", flags, (client) => consume(client, queue, flags, output === "pipe"));
       // A write to a stalled reader would keep the process alive. Its message was not acked.
       process.exit(0);
     });
 }
 
-async function consume(client: Client, queue: string, flags: Flags): Promise<void> {
+async function consume(client: Client, queue: string, flags: Flags, isPipe: boolean): Promise<void> {
   const { count = Infinity, json } = flags;
   const { RequeueError } = await import("../sdk/index.ts");
-  const output = outputKind();
-  const isPipe = output === "pipe";
-  if (output === "opaque" && count === Infinity)
-    console.error(
-      "cannot see into this output, so messages are acked before they are read; `warren worker` waits for a reader",
-    );
   let left = count;
   let finish!: (error?: unknown) => void;
   const finished = new Promise<unknown>((resolve) => (finish = resolve));

@@ -123,12 +123,18 @@ describe("commands", () => {
     const queue = freshName();
     const lines = range(3000).map(String);
     await warren(["send", queue], lines.join("\n"));
-    const deaf = start(["consume", queue]);
+    // Node gives a child a socket, in which nobody can see what has been read.
+    expect(await warren(["consume", queue])).toEqual({
+      code: 1,
+      stdout: "",
+      stderr: expect.stringMatching(/^error: .*would lose messages.*--ack-unread\n$/),
+    });
+    const deaf = start(["consume", queue, "--ack-unread"]);
     deaf.stdout.destroy();
     expect(await once(deaf, "exit")).toEqual([0, null]);
     await expect.poll(() => broker.depth(queue)).toBe(3000);
 
-    const child = start(["consume", queue]);
+    const child = start(["consume", queue, "--ack-unread"]);
     let output = "";
     child.stdout.on("data", (chunk) => (output += chunk)).once("data", () => child.kill("SIGTERM"));
     expect(await once(child, "close")).toEqual([0, null]);
