@@ -62,6 +62,7 @@ export class Hub implements ClientHub {
   /** The sum of all ticks. */
   nowMs = 0;
   stopping = false;
+  onDeparted = (_client: Client): void => {};
   private readonly shedder: Shedder = new Shedder(this);
   private stop = { fromMs: 0, withinMs: 0 };
   private outage = { sinceMs: 0, text: "no node has been reached yet" };

@@ -1,3 +1,4 @@
+import { shellWord } from "./rabbit/connect.ts";
 import type { QueueDepth } from "./rabbit/depths.ts";
 
 export interface WaitingQueue extends QueueDepth {
@@ -28,4 +29,11 @@ export interface VhostDrain extends DrainProgress {
   readonly to: string | undefined;
   /** It has been undrained, and its publishes are not back yet. `moved` then counts what has come back. */
   readonly returning: boolean;
+  /** This proxy has not yet counted the vhost on the node, so `messages` says nothing. */
+  readonly isUncounted?: true;
+}
+
+/** As advice quotes it. Without a vhost, it is for the whole node. */
+export function drainCommand(node: string, vhost: string | undefined, option: string): string {
+  return `\`warren drain ${node}${vhost === undefined ? "" : ` --vhost ${shellWord(vhost)}`} ${option}\``;
 }

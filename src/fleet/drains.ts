@@ -63,6 +63,7 @@ export async function drain(
     async () => {
       if (isNew) moves.report.clearMoved(node, vhost);
       if (isNew) member.contact?.drains.delete(vhost);
+      if (isNew && vhost !== undefined) member.vhostDrains.delete(vhost);
       if (vhost === undefined && !member.contact) roster.holdings.giveUp(id);
       if (vhost === undefined)
         roster.change((record) => setMark(next ? moveHome(record, next.id!) : record, id, "draining", true));
@@ -116,7 +117,10 @@ export function vhostDrainsOf(roster: Roster, { layout, report, site }: Moves, m
     from === node && vhost !== undefined
       ? [
           {
-            ...(member.contact?.drains.get(vhost) ?? unknown),
+            ...((member.contact?.drains ?? member.vhostDrains).get(vhost) ?? {
+              ...unknown,
+              isUncounted: true as const,
+            }),
             vhost,
             to: to && site.nameOf(to),
             returning: false,

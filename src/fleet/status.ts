@@ -44,6 +44,8 @@ export interface NodeStatus {
   readonly draining: boolean;
   /** As last counted. */
   readonly messages: number | undefined;
+  /** False once it is known to be empty, or an operator has given its messages up. */
+  readonly mayHoldMessages: boolean;
   readonly drain: DrainProgress | undefined;
   readonly vhostDrains: readonly VhostDrain[];
   readonly outsiders: readonly NodeOutsider[];
@@ -67,6 +69,7 @@ export interface NodeDrift {
 export function statusOf(roster: Roster, member: Member): Omit<NodeStatus, "vhostDrains" | "outsiders"> {
   const { name, probe, contact, depths } = member;
   const draining = roster.has(member, "draining");
+  const id = roster.idOf(member);
   return {
     name,
     ...stateOf(roster, member),
@@ -77,9 +80,10 @@ export function statusOf(roster: Roster, member: Member): Omit<NodeStatus, "vhos
     refusal: probe.refusal,
     peerProblem: contact?.mailboxes.problem,
     version: probe.version,
-    stale: roster.has(member, "stale") || roster.fencesOf(roster.idOf(member) ?? "").isFenced,
+    stale: roster.has(member, "stale") || roster.fencesOf(id ?? "").isFenced,
     draining,
     messages: depths && totalMessages(depths.queues),
+    mayHoldMessages: id === undefined || !roster.record || roster.holdings.of(id).length > 0,
     drain: draining ? contact?.progress : undefined,
   };
 }

@@ -17,9 +17,9 @@ test("16 seeds of drains, new nodes and balancing keep order, and lose nothing t
     expect(tally.totals[key], key).toBeGreaterThan(0);
 });
 
-test.each([[700236, "three proxies found a fleet at once, as a lone node gets a second"]])(
-  "seed %i keeps every promise: %s",
-  async (seed) => {
-    expect((await simulateHandovers(seed, 60)).counts.messages).toBeGreaterThan(0);
-  },
-);
+test.each([
+  [1299, "a node is killed while a consumer holds a message that was carried to it"],
+  [700236, "three proxies found a fleet at once, as a lone node gets a second"],
+])("seed %i keeps every promise: %s", async (seed) => {
+  expect((await simulateHandovers(seed, 60)).counts.messages).toBeGreaterThan(0);
+});

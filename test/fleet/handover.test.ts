@@ -215,6 +215,30 @@ test.each(["AMQP", "managementListen"])(
   },
 );
 
+test("carried messages that were acked while their new node was dead do not come again", async () => {
+  const { vhost, from, setup, ready } = await newVhost();
+  await setup.assertQueue("jobs");
+  for (const number of range(0, 20))
+    setup.sendToQueue("jobs", Buffer.from(String(number)), { persistent: true });
+  await until(async () => (await ready(a, "jobs")) === 20);
+  expect(await cli(first, "drain", "a", "--vhost", vhost, "--move")).toMatchObject(done);
+  const { channel } = await open(from);
+  const bodies: string[] = [];
+  await channel.consume("jobs", (message) => bodies.push(String(message!.content)));
+  await until(() => bodies.length === 20);
+  await b.kill();
+  await second.untilState("b", "down");
+  channel.ackAll();
+  await b.start();
+  for (const proxy of [first, second]) await proxy.untilState("b", "up");
+  await until(
+    async () =>
+      /^warren_duplicates_suppressed_total 20$/m.test(await (await second.get("/metrics")).text()) ||
+      bodies.length > 20,
+  );
+  expect(bodies).toEqual(range(0, 20).map(String));
+});
+
 test("copies of one publish that were carried and then dead-lettered into one queue are all redelivered", async () => {
   const { vhost, from, setup } = await newVhost();
   const into = (queue: string) => ({ deadLetterExchange: "", deadLetterRoutingKey: queue });
@@ -231,6 +255,7 @@ test("copies of one publish that were carried and then dead-lettered into one qu
   const onB = await open(`${b.url}/${vhost}`);
   for (const _ of range(0, 40)) {
     const message = await onB.channel.get("joined");
+    // They have been dead-lettered, and such a publish gets no stamp.
     expect(message && message.properties.clusterId).toBeUndefined();
     onB.channel.reject(message as never, false);
   }

@@ -20,6 +20,7 @@ import { Links } from "../upstream/links.ts";
 import type { Login } from "./login.ts";
 import type { Node } from "../upstream/node.ts";
 import { OwnedTopology } from "./owned-topology.ts";
+import type { Target } from "../publish/publisher.ts";
 import { Wire } from "../wire.ts";
 
 /** One AMQP connection to the proxy. It outlives its socket until its publishes are confirmed. */
@@ -45,6 +46,8 @@ export class Client implements Peer, CommandSink {
   spreads = false;
   openedAtMs = Infinity;
   published = 0;
+  /** Of its first publish since a reader cleared this. */
+  target: Target | undefined;
   delivered = 0;
   /** It is about to be closed, and no publish is taken that it would send again. */
   refusesPublishes = false;
@@ -427,6 +430,7 @@ export class Client implements Peer, CommandSink {
     const links = this.links.all();
     if (links.some(({ node }) => node.isAwaited)) return;
     this.closing.finish();
-    if (this.closing.stage === "closed" && links.length === 0) this.hub.clients.delete(this);
+    if (this.closing.stage !== "closed" || links.length > 0) return;
+    if (this.hub.clients.delete(this)) this.hub.onDeparted(this);
   }
 }

@@ -26,12 +26,18 @@ export interface PublishHub extends Context, Nodes {
   readonly rules: readonly Rule[];
 }
 
+export interface Target {
+  readonly exchange: string;
+  readonly routingKey: string;
+}
+
 export interface PublishingClient {
   readonly vhost: string;
   readonly frameMax: number;
   readonly spreads: boolean;
   readonly wire: Wire;
   published: number;
+  target: Target | undefined;
   readonly links: Links;
   release(sizeBytes: number): void;
   dismiss(closeReason: CloseReason): void;
@@ -90,6 +96,7 @@ export class Publisher {
     this.client.published++;
     if (this.confirming) this.unsettled.add((publish.sequence = ++this.sequence), true);
     const route = publish.start + EXCHANGE_OFFSET;
+    this.client.target ??= targetAt(publish.bytes, route);
     if (publish.bytes[route] === 0 && holdsAt(publish.bytes, route + 2, TAGGED_PREFIX)) untag(publish);
     // No consumer is begun for a client that has left.
     if (this.channel.consumers.replies || !this.channel.writable) publish.isRequest = asksForReply(publish);
@@ -304,4 +311,8 @@ function untag(publish: Publish): void {
   const message = publish.bytes.subarray(publish.start, publish.end);
   rewrite(publish, withMethod(message, { ...method, routingKey: reply.address }));
   publish.replyNodeId = reply.nodeId;
+}
+
+function targetAt(bytes: Buffer, at: number): Target {
+  return { exchange: shortStringAt(bytes, at), routingKey: shortStringAt(bytes, at + 1 + bytes[at]!) };
 }

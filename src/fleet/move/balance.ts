@@ -30,6 +30,10 @@ export function totalsOf(loads: readonly Load<unknown>[], nodes: readonly string
   return totals;
 }
 
+export function isOverloaded(total: number, idlest: number): boolean {
+  return total >= QUIET_PER_SECOND && total >= idlest * CLEARLY_MORE;
+}
+
 /** Each move is the one that best evens a busier node and the idlest. No group moves twice. */
 export function chooseMoves<Group>(
   loads: readonly Load<Group>[],
@@ -47,7 +51,7 @@ export function chooseMoves<Group>(
       const total = totals.get(load.node)!;
       const gap = total - least;
       // Once moves have begun they go on to the end, so that the fleet does not rest at the edge of the next.
-      if (moves.length === 0 && (total < QUIET_PER_SECOND || total < least * CLEARLY_MORE)) continue;
+      if (moves.length === 0 && !isOverloaded(total, least)) continue;
       if (load.perSecond > gap * LARGEST_SHARE_OF_GAP || load.perSecond < gap * SMALLEST_SHARE_OF_GAP)
         continue;
       // By how much the sum of the squared totals falls, halved.

@@ -1,7 +1,7 @@
 /** `balance: auto`: gathers the load from every proxy, and hands groups over until the nodes carry even shares. */
 
 import type { Place, RouteLoad } from "../../core/layout.ts";
-import { chooseMoves, type Load, QUIET_PER_SECOND, totalsOf } from "./balance.ts";
+import { chooseMoves, isOverloaded, type Load, QUIET_PER_SECOND, totalsOf } from "./balance.ts";
 import { type Group, type Groups, nameOf } from "./groups.ts";
 import type { Handovers } from "./handover.ts";
 import { gateOf, isPartlyListed, placeOf } from "./layout.ts";
@@ -38,6 +38,8 @@ export class Balancer {
   #rounds: { tookMs: number; routes: RouteLoad[] }[] = [];
   #gatheredAtMs = -Infinity;
   #unevenRounds = 0;
+  /** Why each group that the last moves were for has stayed, by `keyOf` its name. */
+  #stayed = new Map<string, string>();
 
   constructor(site: Site, loads: Loads, handovers: Handovers, transfers: Transfers, report: Report) {
     this.#site = site;
@@ -59,6 +61,10 @@ export class Balancer {
     if (tookMs < ROUND_MS) return;
     this.#gatheredAtMs = site.nowMs();
     const gathered = await this.#loads.gather();
+    if (!gathered) {
+      const note = "nothing moves while a proxy does not answer, and this rate is from before that";
+      this.#report.groups = this.#report.groups.map((group) => ({ ...group, note }));
+    }
     // After a gap, another mover may have taken some of the counts.
     if (!gathered || tookMs > ROUNDS_KEPT * ROUND_MS) return void (this.#rounds = []);
     this.#rounds = [...this.#rounds, { tookMs, routes: gathered.routes }].slice(-ROUNDS_KEPT);
@@ -88,17 +94,19 @@ export class Balancer {
     const choose = (): ReturnType<typeof chooseMoves<Group>> =>
       chooseMoves(loads(), nodes, ({ vhost }, node) => wanted.mayServe(vhost, node));
 
-    this.#unevenRounds = choose().length > 0 ? this.#unevenRounds + 1 : 0;
+    const chosen = new Set(choose().map(({ group }) => group));
+    this.#unevenRounds = chosen.size > 0 ? this.#unevenRounds + 1 : 0;
     if (this.#unevenRounds >= UNEVEN_ROUNDS) {
       await this.#noteBacklogs(loads(), nodes, notes);
       const totals = totalsOf(loads(), nodes);
       const moves = choose();
+      this.#stayed = new Map();
       for (const key of new Set(moves.map(({ from, to }) => `${from} ${to}`))) {
         const some = moves.filter(({ from, to }) => `${from} ${to}` === key);
         const { from, to } = some[0]!;
         const carried = (node: string): string => `${Math.round(totals.get(node)!)} on ${wanted.name(node)}`;
         const why = `to balance publishes a second: ${carried(from)}, ${carried(to)}`;
-        await this.move(
+        const stayed = await this.move(
           term,
           wanted,
           some.map(({ group }) => group),
@@ -106,11 +114,32 @@ export class Balancer {
           to,
           why,
         );
+        for (const group of stayed) this.#stayed.set(keyOfGroup(group), this.#obstacle(group));
       }
       // A node that was full held its groups' rates down, so those say little now.
       if (moves.length > 0) [this.#rounds, this.#unevenRounds] = [[], 0];
     }
-    this.#report.groups = describe(loads(), nodes, notes, wanted);
+    const totals = totalsOf(loads(), nodes);
+    const unmoved = new Map<Group, string>();
+    for (const { group, node, movable } of loads()) {
+      if (!movable) continue;
+      const why = chosen.has(group)
+        ? this.#stayed.get(keyOfGroup(group))
+        : nodes.every((other) => other === node || !wanted.mayServe(group.vhost, other))
+          ? "no other node can take it: each is away, blocked, drained, or would change its queues' type"
+          : isOverloaded(totals.get(node) ?? 0, Math.min(...totals.values())) && chosen.size === 0
+            ? "its node is the busier, but moving it would not even the load"
+            : undefined;
+      if (why) unmoved.set(group, why);
+    }
+    this.#report.groups = describe(loads(), nodes, notes, unmoved, wanted);
+  }
+
+  #obstacle({ vhost, queues }: Group): string {
+    if (queues.some(({ limited }) => limited))
+      return "it has a length limit or priorities, so it moves only at a moment when it is empty";
+    const [known] = queues.flatMap(({ name }) => this.#report.notes.get(keyOf({ vhost, name })) ?? []);
+    return known?.note ?? "its last move did not go through, and will be tried again";
   }
 
   /** Resolves to the groups that stay. */
@@ -134,14 +163,14 @@ export class Balancer {
       const transfer = { from, to, groups: rest, vhosts: [], carries: () => "none" as const };
       for (const group of (await this.#transfers.run(term, wanted, transfer)).gone) gone.add(group);
     }
-    for (const group of why ? gone : []) {
-      const what = `the group of ${nameOf(group)} in vhost ${JSON.stringify(group.vhost)}`;
-      this.#site.note(
-        "info",
-        to,
-        `${what} moved from node ${wanted.name(from)} to node ${wanted.name(to)}, ${why}`,
-      );
-    }
+    const moved = `moved from node ${wanted.name(from)} to node ${wanted.name(to)}, ${why}`;
+    const lines = Array.from(
+      why ? gone : [],
+      (group) => `the group of ${nameOf(group)} in vhost ${JSON.stringify(group.vhost)} ${moved}`,
+    );
+    // One event for all, so that they push no other out.
+    if (lines.length > 1) this.#site.note("info", to, `${lines.length} groups ${moved}`, lines);
+    else if (lines.length > 0) this.#site.note("info", to, lines[0]!);
     return groups.filter((group) => !gone.has(group));
   }
 
@@ -206,10 +235,15 @@ export class Balancer {
   }
 }
 
+function keyOfGroup(group: Group): string {
+  return keyOf({ vhost: group.vhost, name: nameOf(group) });
+}
+
 function describe(
   loads: readonly Load<Group>[],
   nodes: readonly string[],
   notes: ReadonlyMap<Group, string>,
+  unmoved: ReadonlyMap<Group, string>,
   wanted: Wanted,
 ): BusyGroup[] {
   const totals = totalsOf(loads, nodes);
@@ -226,7 +260,7 @@ function describe(
         Math.max(OUTGROWN.perSecond, OUTGROWN.share * (totals.get(node) ?? Infinity), OUTGROWN.times * least);
       const note = outgrown
         ? `it is more than one node's share: the \`spread\` rule ${splittingRule(group)} would split it`
-        : notes.get(group);
+        : (notes.get(group) ?? unmoved.get(group));
       return {
         vhost: group.vhost,
         name: nameOf(group),

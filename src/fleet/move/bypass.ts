@@ -13,16 +13,15 @@ const QUIET_MS = 6000;
 const OWN_PUBLISHES_MS = 12_000;
 const LIST_FRESH_MS = 2000;
 const NAMED = 3;
-const REMEDY = "point them at Warren or at another node, or drain with --leave-outsiders";
 
-/** Those of the node's outsiders whose vhost is asked about, and what to do. */
+/** Those of the node's outsiders whose vhost is asked about. */
 export async function whyOutsidersHold(
   { outsiders }: Contact,
   isAsked: (vhost: string) => boolean,
 ): Promise<string | undefined> {
   const rows = (await outsiders.read(LIST_FRESH_MS)).rows.filter(({ vhost }) => isAsked(vhost));
   const names = abridge(rows.map(describeOutsider), NAMED).join("; ");
-  return names ? `it waits for clients that bypass Warren, ${names}: ${REMEDY}` : undefined;
+  return names ? `it waits for clients that bypass Warren, ${names}` : undefined;
 }
 
 /** Watches a node that has been handed over for the publishes of connections too brief to be listed. */
@@ -50,7 +49,7 @@ export class LatePublishes {
     if (risen.length > 0) this.#roseAtMs = host.clock.nowMs();
     if (risen.length > 0 && askedAtMs - this.#beganAtMs > OWN_PUBLISHES_MS) {
       const names = abridge(risen.map(describeQueue), NAMED).join(", ");
-      this.#problem = `clients that bypass Warren still publish to ${names}: ${REMEDY}`;
+      this.#problem = `clients that bypass Warren still publish to ${names}`;
     }
     // A publisher that has been seen may be one that comes only now and then.
     const isQuiet = askedAtMs - this.#roseAtMs > (this.#problem ? 5 * QUIET_MS : QUIET_MS);

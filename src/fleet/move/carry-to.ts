@@ -3,6 +3,8 @@
 import { EMPTY, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { NORMAL_CLOSE } from "../../amqp/refusal.ts";
+import { fromText } from "../../amqp/text.ts";
+import { hashText, type Stamper } from "../../core/stamps/stamp.ts";
 import { messageOf } from "../../support/errors.ts";
 import { Fifo } from "../../support/fifo.ts";
 import { MiB } from "../../support/units.ts";
@@ -18,6 +20,7 @@ export interface CarryOwner {
   /** The id of the node that the messages came from. */
   readonly from: string;
   readonly signal: CarrySignal;
+  readonly stamper: Stamper;
   /** In the order of sending. */
   confirmed(messages: readonly Fetched[]): void;
   /** The node has not taken it, or not surely. */
@@ -43,6 +46,7 @@ export class CarryTo {
   readonly #unconfirmed = new Map<number, Sent>();
   readonly #stopped = new Set<CarriedQueue>();
   #output: Buffer[] = [];
+  #vhostHash = 0;
   #sequence = 0;
   #sentBytes = 0;
   #largestTaken = -1;
@@ -65,6 +69,7 @@ export class CarryTo {
 
   async open(vhost: string): Promise<void> {
     const { channel } = this;
+    this.#vhostHash = hashText(0, fromText(vhost));
     await channel.open(vhost);
     for (const queue of this.#queues) {
       const { wire, exchange } = queue;
@@ -107,7 +112,9 @@ export class CarryTo {
       isAlone ? this.isStill : !this.#isReopening && this.#sentBytes < UNCONFIRMED_BYTES;
     if (!mayGo()) await this.#flushUntil(mayGo);
     if (this.#stopped.has(queue)) return this.#owner.declined(message);
-    this.#output.push(republished(delivery, queue.exchange, this.#owner.from, this.channel.frameMax));
+    const { from, stamper } = this.#owner;
+    const how = { from, stamper, frameMax: this.channel.frameMax, vhostHash: this.#vhostHash };
+    this.#output.push(republished(delivery, queue.exchange, how));
     const sent = { message, sequence: ++this.#sequence };
     this.#sent.push(sent);
     this.#unconfirmed.set(sent.sequence, sent);

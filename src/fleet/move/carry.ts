@@ -90,9 +90,9 @@ export class Carrier {
     });
   }
 
-  #publisher(node: string, owner: Omit<CarryOwner, "from" | "signal">): CarryTo {
-    const { from } = this.load;
-    return new CarryTo(this.#site.connect(node), this.queues, { ...owner, from, signal: this.#signal });
+  #publisher(node: string, owner: Omit<CarryOwner, "from" | "signal" | "stamper">): CarryTo {
+    const own = { from: this.load.from, signal: this.#signal, stamper: this.#site.stamper };
+    return new CarryTo(this.#site.connect(node), this.queues, { ...owner, ...own });
   }
 
   /** It carries no more, or not all of its queues. */

@@ -3,7 +3,7 @@
 import { isOutsidersQueue } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
 import { isFeed } from "../definitions/definitions.ts";
-import type { DrainProgress, WaitingQueue } from "../drain-progress.ts";
+import { drainCommand, type DrainProgress, type WaitingQueue } from "../drain-progress.ts";
 import { isoTime } from "../host.ts";
 import {
   mayHoldMessages,
@@ -15,6 +15,7 @@ import {
 import { POLL_MS } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
+import { stateOf } from "../status.ts";
 import { LatePublishes, whyOutsidersHold } from "./bypass.ts";
 import { moveFeeds } from "./feeds.ts";
 import type { Groups } from "./groups.ts";
@@ -77,9 +78,11 @@ export class Drainer {
 
   async turn(): Promise<number> {
     const { clock } = this.#roster;
-    const { drains: progress, id } = this.#contact;
+    const { drains: progress, id, member } = this.#contact;
     const drained = this.#drained();
     for (const vhost of progress.keys()) if (!drained.includes(vhost)) progress.delete(vhost);
+    for (const vhost of member.vhostDrains.keys())
+      if (!drained.includes(vhost)) member.vhostDrains.delete(vhost);
     for (const vhost of drained)
       if (!progress.has(vhost)) this.#watches.set(vhost, { emptySinceMs: undefined });
     if (this.#roster.lone || !id) return POLL_MS;
@@ -144,10 +147,13 @@ export class Drainer {
       const isAwaited = (name: string): boolean => isIn(name) && !isLeft(name);
       const late = await watch.late?.look(isAwaited);
       const ownFeeds = feeds.filter((feed) => isIn(feed.vhost));
+      const leave = drainCommand(contact.name, vhost, "--leave-outsiders");
+      const feedProblem = ownFeeds.find(({ problem }) => problem)?.problem;
+      const outside = feedProblem
+        ? undefined
+        : ((await whyOutsidersHold(contact, isAwaited)) ?? late?.problem);
       const bypass =
-        ownFeeds.find(({ problem }) => problem)?.problem ??
-        (await whyOutsidersHold(contact, isAwaited)) ??
-        late?.problem;
+        feedProblem ?? (outside && `${outside}: point them at Warren or at another node, or run ${leave}`);
       const holding = counted.filter(
         (queue) =>
           isIn(queue.vhost) &&
@@ -172,6 +178,7 @@ export class Drainer {
       const isEmpty =
         holding.length + ownFeeds.length === 0 && !loss && isSwitched && isHandedOver(vhost) && !isGated;
       watch.emptySinceMs = isEmpty ? (watch.emptySinceMs ?? beganMs) : undefined;
+      const untaken = isEmpty ? undefined : this.#whyUntaken(vhost);
       const progress: DrainProgress = {
         drained: isEmpty && due.includes(vhost) && !bypass && late?.isQuiet !== false,
         handedOver: handedOver.includes(vhost),
@@ -179,6 +186,7 @@ export class Drainer {
         moved,
         queues,
         ...(report.problem !== undefined && !isEmpty && { problem: report.problem }),
+        ...(untaken && { problem: `${untaken.note}: ${untaken.remedy}` }),
         ...(bypass !== undefined && { problem: bypass }),
         ...(loss && {
           missing: loss.missing,
@@ -191,8 +199,31 @@ export class Drainer {
           contact.name,
           `node ${contact.name} holds nothing more of vhost ${JSON.stringify(vhost)}`,
         );
-      if (this.#drained().includes(vhost)) contact.drains.set(vhost, progress);
+      if (!this.#drained().includes(vhost)) continue;
+      contact.drains.set(vhost, progress);
+      if (vhost !== undefined) contact.member.vhostDrains.set(vhost, progress);
     }
+  }
+
+  /** If no node can take over now. */
+  #whyUntaken(vhost: string | undefined): Note | undefined {
+    const roster = this.#roster;
+    const wanted = this.#moves.site.wanted();
+    const to = wanted?.destination(vhost);
+    if (!wanted || (to !== undefined && wanted.facts(to)?.ready)) return undefined;
+    const unfit = roster.members.flatMap((member) => {
+      const id = roster.tagOf(member);
+      const isMeant = to === undefined ? !wanted.isDrained(vhost, id) : id === to;
+      return isMeant ? [{ name: member.name, ...stateOf(roster, member) }] : [];
+    });
+    const causes = unfit.map(
+      ({ name, state, reason }) => `node ${name} is ${state}${reason && ` (${reason})`}`,
+    );
+    const names = unfit.map(({ name }) => `node ${name}`).join(" or ");
+    return {
+      note: `no node can take over, since ${causes.join(", and ") || "all are drained"}`,
+      remedy: names ? `mend ${names}, and the move goes on by itself` : "undrain one",
+    };
   }
 
   /** The fullest, and first those that an operator must act on. */
@@ -223,13 +254,14 @@ export class Drainer {
 
   #why(queue: QueueDepth, isConsumed: boolean, wanted: Wanted, groups: Groups, watch: Watch): Note {
     const { vhost, name, ready, unacked } = queue;
+    const run = (option: string): string => `run ${wanted.command(vhost, this.#node, option)}`;
     if (queue.obstacle) return queue.obstacle;
     if (!queue.counted) return { note: "it does not answer", remedy: "start the brokers that hold it" };
     if (ready === 0)
       return {
         note: "its consumers have not acked these yet",
         // One that only restarts takes them from this node again.
-        remedy: "wait, or stop all of its consumers until --move has carried them",
+        remedy: `wait, or stop all of its consumers and ${run("--move")}`,
       };
     if (isConsumed || unacked > 0) return { note: "left to its consumers", remedy: "wait, or add consumers" };
     if (queue.exclusive) return { note: "only its own client can consume it", remedy: "close that client" };
@@ -239,7 +271,7 @@ export class Drainer {
       const until = new Date((watch.handedOverAtMs ?? NaN) + known!.ttlMs).toJSON();
       return {
         note: `its messages wait to be dead-lettered, and keep their times${until ? `, until about ${until.replace(/\.\d+/, "")}` : ""}`,
-        remedy: "wait, or drain with --carry-delays, which starts their times again",
+        remedy: `wait, or ${run("--carry-delays")}, which starts their times again`,
       };
     }
     if (lacksDeliveries(this.#moves.layout, queue, known))
@@ -248,7 +280,9 @@ export class Drainer {
         remedy: "consume them",
       };
     if (!wanted.carriesFrom(vhost, this.#node))
-      return { note: "no one consumes it", remedy: "drain with --move, or purge it" };
+      return { note: "no one consumes it", remedy: `${run("--move")}, or purge it` };
+    const untaken = this.#whyUntaken(vhost);
+    if (untaken) return untaken;
     const isSplit = gateOf(this.#moves.layout, vhost, name)?.first === this.#node;
     return {
       note: `it is carried ${isSplit ? "once the rest of its group has been consumed" : "in its turn"}`,

@@ -12,17 +12,24 @@ import {
 import { frameEnd, readLongLong, readShort } from "../../amqp/frames.ts";
 import { shortStringAt } from "../../amqp/text.ts";
 import { tagReplyAddress } from "../../core/publish/reply-address.ts";
-import { findStamp, removeStamp } from "../../core/stamps/stamp.ts";
+import { findStamp, removeStamp, roomForStamp, type Stamper } from "../../core/stamps/stamp.ts";
 import type { Command } from "../rabbit/byte-channel.ts";
 
 const EXPIRATION_FLAG = 0x0100;
 const USER_ID_FLAG = 0x0010;
 
+export interface Republishing {
+  /** The id of the node that the messages came from. */
+  readonly from: string;
+  readonly frameMax: number;
+  readonly stamper: Stamper;
+  readonly vhostHash: number;
+}
+
 export function republished(
   { method, bytes }: Command<"basic.deliver">,
   exchange: string,
-  tag: string,
-  frameMax: number,
+  { from, frameMax, stamper, vhostHash }: Republishing,
 ): Buffer {
   const { routingKey } = method;
   const publish = {
@@ -34,14 +41,22 @@ export function republished(
     immediate: false,
   } as const;
   const renamed = withMethod(bytes, publish);
-  // Copies of one publish are told apart by the way that they came, which a carry hides.
+  // Copies of one publish are told apart by the way that they came, which a carry hides. So each gets a stamp of its own.
   const stamp = findStamp(renamed, 0);
   const plain = stamp < 0 ? renamed : renamed.subarray(removeStamp(renamed, 0, stamp));
   const message = plain.length > frameMax ? reframe(plain, frameMax) : plain;
+  const tagged = withTaggedReplyTo(message, from);
+  const roomBytes = stamp < 0 ? 0 : roomForStamp(tagged, 0, frameMax);
+  if (roomBytes === 0) return tagged;
+  const stamped = Buffer.concat([Buffer.alloc(roomBytes), tagged]);
+  stamper.write(stamped, roomBytes, roomBytes, vhostHash, { serial: 0, sendings: 0 });
+  return stamped;
+}
+
+/** A direct reply-to address works only on the node that the request was first published to. */
+function withTaggedReplyTo(message: Buffer, tag: string): Buffer {
   const replyTo = replyToOffset(message, 0);
-  if (replyTo < 0) return message;
-  // A direct reply-to address works only on the node that the request was first published to.
-  return withReplyTo(message, tagReplyAddress(shortStringAt(message, replyTo), tag));
+  return replyTo < 0 ? message : withReplyTo(message, tagReplyAddress(shortStringAt(message, replyTo), tag));
 }
 
 const flagsOf = (message: Buffer): number => readShort(message, frameEnd(message, 0) + FLAGS_OFFSET);

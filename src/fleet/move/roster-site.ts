@@ -2,6 +2,7 @@ import { z } from "zod";
 import { fromText } from "../../amqp/text.ts";
 import type { Topology } from "../../core/fleet-view.ts";
 import { isOutsidersQueue, type QueueName, queueRoute } from "../../core/layout.ts";
+import { Stamper } from "../../core/stamps/stamp.ts";
 import { UserError } from "../../support/errors.ts";
 import { abridge } from "../../support/text.ts";
 import { translates } from "../../translation/dialect.ts";
@@ -9,6 +10,7 @@ import { queueKey, type Snapshot } from "../definitions/definitions.ts";
 import { dialectOf } from "../definitions/dialects.ts";
 import { changeIn } from "../definitions/queue-change.ts";
 import { topologyOf } from "../definitions/reader.ts";
+import { drainCommand } from "../drain-progress.ts";
 import { sleep } from "../host.ts";
 import type { FleetEvent } from "../journal.ts";
 import { ByteChannel } from "../rabbit/byte-channel.ts";
@@ -45,6 +47,7 @@ export interface SiteOwner {
 
 /** The real fleet, as moving sees it. */
 export class RosterSite implements Site {
+  readonly stamper: Stamper;
   readonly #roster: Roster;
   readonly #owner: SiteOwner;
   readonly #seen = new WeakMap<Member, { fitAtMs: number; presentAtMs: number }>();
@@ -54,6 +57,7 @@ export class RosterSite implements Site {
   constructor(roster: Roster, owner: SiteOwner) {
     this.#roster = roster;
     this.#owner = owner;
+    this.stamper = new Stamper(`carried by ${roster.peers.self}`);
     // Only the mover sees a move happen, and people may be watching any proxy.
     roster.peers.answer(EVENTS, (body) => {
       const told = event.safeParse(body).data;
@@ -173,7 +177,7 @@ export class RosterSite implements Site {
       if (!isHeld || wanted?.isTold("leavesOutsiders", queue.vhost, node)) return undefined;
       return {
         note: `its group stays, since a client that bypasses Warren consumes ${describeQueue(queue)} on node ${contact.name}`,
-        remedy: "disconnect that client, or drain with --leave-outsiders",
+        remedy: `disconnect that client, or run ${drainCommand(contact.name, wanted?.facts(node)?.drained ? undefined : queue.vhost, "--leave-outsiders")}`,
       };
     };
   }

@@ -1,6 +1,7 @@
 /** What moving needs of the fleet. Nodes are known by the ids that the core knows them by. */
 
 import type { QueueName } from "../../core/layout.ts";
+import type { Stamper } from "../../core/stamps/stamp.ts";
 import type { FleetEvent } from "../journal.ts";
 import type { ByteChannel } from "../rabbit/byte-channel.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
@@ -16,6 +17,8 @@ export interface Clock {
 }
 
 export interface Site extends Clock {
+  /** For the messages that this process carries. */
+  readonly stamper: Stamper;
   /** Undefined while there is no home. */
   wanted(): Wanted | undefined;
   /** It has been down for a while. */

@@ -268,7 +268,9 @@ export class Transfers {
           obstacle = {
             note: `${describeQueue({ vhost, name })} has older messages on node ${wanted.name(gate.first)}, so its group cannot change nodes yet`,
             remedy:
-              carries(vhost) === "none" ? "consume them, or drain with --move" : "consume or purge them",
+              carries(vhost) === "none"
+                ? `consume them, or run ${wanted.command(vhost, from, "--move")}`
+                : "consume or purge them",
           };
           if (carries(vhost) === "all" && !depth?.exclusive)
             sorted.blocked.push({ group, queue: name, gate });

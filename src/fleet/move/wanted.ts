@@ -1,6 +1,7 @@
 /** Where publishes ought to go, and the next step from where they go now. Pure. */
 
 import type { Place } from "../../core/layout.ts";
+import { drainCommand } from "../drain-progress.ts";
 import { type Drain, editEveryPlace, ownKeys, placesIn, samePlace, type SharedLayout } from "./layout.ts";
 
 export interface NodeFacts {
@@ -65,6 +66,11 @@ export class Wanted {
   isTold(option: "move" | "carriesDelays" | "leavesOutsiders", vhost: string, id: string): boolean {
     const returns = this.#layout.returns.filter((back) => back.vhost === vhost && back.to === id);
     return [...this.#drains(vhost, id), ...returns].some((drain) => drain[option]);
+  }
+
+  /** The order that takes the vhost off the node, given again with one more option. */
+  command(vhost: string, id: string, option: string): string {
+    return drainCommand(this.name(id), this.facts(id)?.drained ? undefined : vhost, option);
   }
 
   /** Whether any of the vhost's publishes, or of all, are sent to the node other than by spreading. */

@@ -32,6 +32,8 @@ export class Member {
   lastId: string | undefined;
   /** As last seen. */
   depths: Depths | undefined;
+  /** As last counted, by vhost. */
+  readonly vhostDrains = new Map<string, DrainProgress>();
   /** It was added while this proxy ran, or seen before it first joined, and has not been admitted here since. */
   isNew = false;
   /** Its definitions when they were last known to be the fleet's, and the home's epoch then. */
