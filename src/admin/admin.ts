@@ -16,7 +16,7 @@ import { overviewOf } from "./overview.ts";
 import { Proxies } from "./proxies/proxies.ts";
 import { CLIENT_SORTS, type Report } from "./proxies/report.ts";
 import { Reporter } from "./proxies/reporter.ts";
-import { Queues } from "./queues.ts";
+import { QUEUE_SORTS, Queues } from "./queues.ts";
 
 const MAX_CONNECTIONS = 1024;
 const REQUEST_TIMEOUT_MS = 10_000;
@@ -142,9 +142,13 @@ function addApi(
     return context.json(await proxies.clients({ filter, sort: by }));
   });
   app.get("/api/dependents", async (context) => context.json(await proxies.dependents()));
-  app.get("/api/queues", async (context) =>
-    context.json(await queues.list(context.req.query("filter") ?? "")),
-  );
+  app.get("/api/queues", async (context) => {
+    const { filter = "", sort = "messages", page = "1" } = context.req.query();
+    const by = QUEUE_SORTS.find((key) => key === sort);
+    if (!by) return context.json({ error: `sort takes one of ${QUEUE_SORTS.join(", ")}` }, 400);
+    if (!/^[1-9]\d*$/.test(page)) return context.json({ error: "page takes a whole number from 1" }, 400);
+    return context.json(await queues.list({ filter, sort: by, page: Number(page) }));
+  });
   app.get("/api/certificates", (context) => context.json(proxy.certificates()));
   app.get("/api/process", (context) =>
     context.json({ rssBytes: process.memoryUsage.rss(), droppedLogLines: log.droppedLines() }),

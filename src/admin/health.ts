@@ -100,9 +100,13 @@ function* nodeFindings(node: NodeStatus, isLone: boolean): Iterable<Finding> {
   const { name, state, reason, home, brokersOut, peerProblem } = node;
   const ifNeeded = home ? "not served" : "degraded";
   if (drainMark(node) === "drain unfinished") {
-    const left = `${node.messages!.toLocaleString("en")} message${node.messages === 1 ? "" : "s"} left`;
+    const { messages } = node;
+    const left =
+      messages === undefined
+        ? "and this proxy has not counted what is left"
+        : `with ${messages.toLocaleString("en")} message${messages === 1 ? "" : "s"} left`;
     const next = "bring it back, and the drain goes on";
-    yield { service: "degraded", cause: `the drain of node ${name} did not finish, with ${left}`, next };
+    yield { service: "degraded", cause: `the drain of node ${name} did not finish, ${left}`, next };
   } else if (state === "blocked") {
     const next = "free memory or disk there, or let consumers catch up";
     yield { service: ifNeeded, cause: `node ${name} is blocked by a memory or disk alarm`, next };
@@ -120,6 +124,11 @@ function* nodeFindings(node: NodeStatus, isLone: boolean): Iterable<Finding> {
       service: "degraded",
       cause: `node ${name} ${state === "up" ? "needs attention" : `is ${state}`}: ${reason}`,
     };
+  }
+  for (const { vhost, title, problem, missing } of drainsOf(node)) {
+    const service = missing || state === "down" ? "degraded" : "served";
+    if (problem) yield { service, cause: `the ${title} is held up: ${problem}`, isPlanned: true };
+    else if (vhost !== undefined) yield { service, cause: `the ${title} is under way`, isPlanned: true };
   }
   if (state === "down") return;
   for (const why of node.hasMajority === false ? [] : brokersOut) {
@@ -142,6 +151,4 @@ function* nodeFindings(node: NodeStatus, isLone: boolean): Iterable<Finding> {
     const cause = `clients that bypass Warren get nothing from node ${name}, as their publishes go to another: ${who}`;
     yield { service: "degraded", cause, next: "connect them through Warren, or to that node" };
   }
-  for (const { vhost, title } of drainsOf(node))
-    if (vhost !== undefined) yield { service: "served", cause: `the ${title} is under way`, isPlanned: true };
 }

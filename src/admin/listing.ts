@@ -8,6 +8,13 @@ export interface Listing<Row> {
   readonly rows: readonly Row[];
 }
 
+/** Where a client publishes, in words. It runs in the browser too. */
+export function describeTarget({ exchange, routingKey }: { exchange: string; routingKey: string }): string {
+  return exchange === ""
+    ? `queue ${routingKey}`
+    : `exchange ${exchange}${routingKey && `, key ${routingKey}`}`;
+}
+
 export function matcher(filter: string): (texts: readonly string[]) => boolean {
   const wanted = filter.toLowerCase();
   return (texts) => texts.some((text) => text.toLowerCase().includes(wanted));

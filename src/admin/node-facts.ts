@@ -30,8 +30,14 @@ export function drainMark({
   draining,
   state,
   messages,
+  mayHoldMessages,
 }: NodeStatus): "drained" | "drain unfinished" | "draining" | undefined {
   if (!draining || state === "draining" || state === "drained") return undefined;
-  if (state !== "down" || messages === undefined) return "draining";
-  return messages > 0 ? "drain unfinished" : "drained";
+  if (state !== "down") return "draining";
+  return (messages === undefined ? mayHoldMessages : messages > 0) ? "drain unfinished" : "drained";
+}
+
+/** Its state, unless that would hide that it cannot confirm. */
+export function shownState({ state, hasMajority }: NodeStatus): NodeStatus["state"] | "no majority" {
+  return state === "up" && hasMajority === false ? "no majority" : state;
 }

@@ -13,6 +13,17 @@ const CONSUMERS_COST_SHARE = 25;
 const CONSUMERS_WAIT_MS = 1000;
 const CONSUMERS_TIMEOUT_MS = 5000;
 const CONSUMERS_OLDEST_MS = 20_000;
+const BY_NAME = new Intl.Collator("en", { numeric: true });
+
+export const QUEUE_SORTS = ["messages", "name", "consumers", "ready", "unacked"] as const;
+export type QueueSort = (typeof QUEUE_SORTS)[number];
+
+export interface QueueQuery {
+  readonly filter: string;
+  readonly sort: QueueSort;
+  /** From 1. One past the end gives the last. */
+  readonly page: number;
+}
 
 export interface QueueRow {
   readonly vhost: string;
@@ -24,8 +35,8 @@ export interface QueueRow {
   /** These two leave out the nodes that are down. */
   readonly ready: number;
   readonly unacked: number;
-  /** On nodes that are down, as last counted. */
-  readonly unavailable: number;
+  /** On nodes that are down, as last counted. Null if one that may hold some has never been counted. */
+  readonly unavailable: number | null;
   /** Null if no node lists its consumers. */
   readonly consumers: number | null;
   /** In the order of the listing's `nodes`. Null where the queue is absent, or did not answer. */
@@ -33,11 +44,16 @@ export interface QueueRow {
 }
 
 export interface QueueListing extends Listing<QueueRow> {
+  readonly page: number;
   /** When each was last counted. A node that is down keeps its last count. */
   readonly nodes: readonly { readonly name: string; readonly countedAt: string | undefined }[];
 }
 
-type Counts = readonly { readonly depths: Depths | undefined; readonly isDown: boolean }[];
+type Counts = readonly {
+  readonly depths: Depths | undefined;
+  readonly isDown: boolean;
+  readonly isUnknown: boolean;
+}[];
 type ListedConsumer = { readonly queue?: { readonly vhost: string; readonly name: string } };
 type Consumers = ReadonlyMap<string, number> | undefined;
 type QueueSource = Pick<Fleet, "countQueues" | "depths" | "nodes" | "apis">;
@@ -59,25 +75,35 @@ export class Queues {
     if (performance.now() > this.#listing.nextAtMs)
       this.#listing = { nextAtMs: Infinity, done: this.#listConsumers() };
     await Promise.all([fleet.countQueues(), Promise.race([this.#listing.done, sleep(CONSUMERS_WAIT_MS)])]);
-    const down = new Set(fleet.nodes().flatMap(({ name, state }) => (state === "down" ? [name] : [])));
-    const counts = fleet.depths().map(({ node, depths }) => ({ depths, isDown: down.has(node) }));
-    const from = [this.#consumers, ...counts.flatMap(({ depths, isDown }) => [depths, isDown])];
+    const down = new Map(fleet.nodes().flatMap((node) => (node.state === "down" ? [[node.name, node]] : [])));
+    const counts = fleet.depths().map(({ node, depths }) => ({
+      depths,
+      isDown: down.has(node),
+      isUnknown: !depths && down.get(node)?.mayHoldMessages === true,
+    }));
+    const from = [this.#consumers, ...counts.flatMap((count) => Object.values(count))];
     const known = this.#merged.from;
     if (from.length !== known.length || from.some((part, index) => part !== known[index]))
       this.#merged = { from, rows: merge(counts, this.#consumers) };
     return this.#merged.rows;
   }
 
-  async list(filter: string): Promise<QueueListing> {
+  async list({ filter, sort, page: asked }: QueueQuery): Promise<QueueListing> {
     const matches = matcher(filter);
     const all = await this.all();
     // The queue of that very name comes first, however many others contain it.
     const rows = all
       .filter(({ vhost, name }) => matches([vhost, name]))
-      .sort((a, b) => Number(b.name === filter) - Number(a.name === filter));
+      .sort(
+        (a, b) =>
+          Number(b.name === filter) - Number(a.name === filter) ||
+          (sort === "name" ? BY_NAME.compare(a.name, b.name) : (b[sort] ?? 0) - (a[sort] ?? 0)),
+      );
+    const page = Math.max(1, Math.min(asked, Math.ceil(rows.length / MAX_ROWS)));
     return {
       total: rows.length,
-      rows: rows.slice(0, MAX_ROWS),
+      page,
+      rows: rows.slice((page - 1) * MAX_ROWS, page * MAX_ROWS),
       nodes: this.#fleet.depths().map(({ node, depths }) => ({ name: node, countedAt: depths?.time })),
     };
   }
@@ -116,6 +142,7 @@ async function readConsumers(fleet: QueueSource): Promise<Consumers> {
 
 function merge(counts: Counts, consumers: Consumers): QueueRow[] {
   const rows = new Map<string, { -readonly [Key in keyof QueueRow]: QueueRow[Key] }>();
+  const isKnown = !counts.some(({ isUnknown }) => isUnknown);
   counts.forEach(({ depths, isDown }, index) => {
     for (const { vhost, name, type, exclusive, ready, unacked, counted } of depths?.queues ?? []) {
       const key = queueKey(vhost, name);
@@ -127,17 +154,16 @@ function merge(counts: Counts, consumers: Consumers): QueueRow[] {
         messages: 0,
         ready: 0,
         unacked: 0,
-        unavailable: 0,
+        unavailable: isKnown ? 0 : null,
         consumers: consumers ? (consumers.get(key) ?? 0) : null,
         depths: counts.map(() => null),
       };
       rows.set(key, row);
       row.messages += ready + unacked;
-      if (isDown) row.unavailable += ready + unacked;
-      else {
+      if (!isDown) {
         row.ready += ready;
         row.unacked += unacked;
-      }
+      } else if (row.unavailable !== null) row.unavailable += ready + unacked;
       if (counted) row.depths[index] = { ready, unacked };
     }
   });

@@ -1,8 +1,8 @@
 import { type Command, Option } from "commander";
 import { drainsOf } from "../admin/drain-facts.ts";
 import type { Service } from "../admin/health.ts";
-import type { Listing } from "../admin/listing.ts";
-import { type CountedNode, drainMark, staleAgeMs } from "../admin/node-facts.ts";
+import { describeTarget, type Listing } from "../admin/listing.ts";
+import { type CountedNode, drainMark, shownState, staleAgeMs } from "../admin/node-facts.ts";
 import type { Overview } from "../admin/overview.ts";
 import type { ClientRow, ProxyRow } from "../admin/proxies/proxies.ts";
 import { processName, proxyState, proxyTrouble } from "../admin/proxy-facts.ts";
@@ -84,10 +84,25 @@ async function showClients(options: AdminOptions, sort: string): Promise<void> {
   const { total, rows } = listing;
   // The names come last, since they may be of any length.
   const lines = table([
-    ["PUBLISHES/S", "DELIVERIES/S", "UNACKED", "UNCONFIRMED", "PROXY", "ADDRESS", "USER", "VHOST", "NAME"],
+    [
+      "PUBLISHES/S",
+      "DELIVERIES/S",
+      "UNACKED",
+      "UNCONFIRMED",
+      "PROXY",
+      "ADDRESS",
+      "USER",
+      "VHOST",
+      "PUBLISHES TO",
+      "NAME",
+    ],
     ...rows.map((row) => [
       ...[row.publishRate, row.deliveryRate, row.unacked, row.unconfirmed].map(String),
-      ...[row.proxy, row.address, row.user, row.vhost, row.name].map((text) => text ?? "-"),
+      row.proxy,
+      row.connectionRate ? `${row.address} (${row.connectionRate} short connections a second)` : row.address,
+      ...[row.user, row.vhost, row.publishesTo && describeTarget(row.publishesTo), row.name].map(
+        (text) => text ?? "-",
+      ),
     ]),
   ]);
   show(options, listing, ...lines, ...(total > rows.length ? [`and ${total - rows.length} more`] : []));
@@ -98,7 +113,7 @@ function nodeRow(node: CountedNode): string[] {
   const ageMs = staleAgeMs(node);
   return [
     node.name,
-    mark ? `${node.state} (${mark})` : node.state,
+    mark ? `${shownState(node)} (${mark})` : shownState(node),
     node.address,
     `${node.messages ?? "-"}${ageMs === undefined ? "" : ` (${Math.round(ageMs / 1000)} s ago)`}`,
     node.reason,
@@ -126,9 +141,9 @@ function groupLines(groups: Overview["groups"]): string[] {
 }
 
 function drainLines(node: CountedNode): string[] {
-  return drainsOf(node).flatMap(({ title, messages, moved, problem, queues }) => [
+  return drainsOf(node).flatMap(({ title, stage, problem, queues }) => [
     "",
-    `The ${title} has moved ${moved} messages, and ${messages} are left${problem ? `: ${problem}` : ""}`,
+    `The ${title}: ${stage}${problem ? ` · ${problem}` : ""}`,
     ...queues.map(({ vhost, name, ready, unacked, note, remedy }) => {
       const what = `${JSON.stringify(name)} in ${JSON.stringify(vhost)}, ${ready} ready and ${unacked} unacked`;
       return `  ${[what, note, remedy].filter(Boolean).join(": ")}`;

@@ -1,7 +1,7 @@
 /** The dashboard and `warren status`, with two proxies in front of a cluster and a single broker. */
 
 import { connect } from "amqplib";
-import type { Browser, Locator, Page } from "playwright-core";
+import type { Browser, Page } from "playwright-core";
 import { beforeAll, expect, onTestFinished, test } from "vitest";
 import { Relay } from "../fleet/relay.ts";
 import {
@@ -16,10 +16,10 @@ import {
 import { photograph, startBrowser } from "./browser.ts";
 import { card, press, untilShown } from "./demo.ts";
 import { fill } from "./management.ts";
+import { findersOf, WIDE } from "./page.ts";
 
 const adminToken = "a-token-of-some-length";
 const LONG = "long".repeat(50);
-const WIDE = { width: 1280, height: 900 };
 
 let browser: Browser;
 let page: Page;
@@ -27,11 +27,7 @@ let b: Rabbit;
 let toSecondBroker: Relay, toApiOfB: Relay;
 let warren: Warren, other: Warren;
 
-const panel = (name: string) => page.getByRole("region", { name, exact: true });
-const rowOf = (within: Locator, name: string) =>
-  within.getByRole("row").filter({ has: page.getByRole("rowheader", { name }) });
-const cell = (row: Locator, label: string) => row.locator(`[data-label^="${label}"]`).innerText();
-const summary = () => page.locator(".summary").innerText();
+const { panel, rowOf, cell, summary } = findersOf(() => page);
 const status = async (...args: string[]) =>
   (
     await runCli(["status", "--admin", String(warren.adminPort), ...args], {

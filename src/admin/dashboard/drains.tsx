@@ -27,7 +27,7 @@ export function Drains({ nodes }: { nodes: readonly NodeStatus[] }): VNode {
 }
 
 function Drain({ drain }: { drain: NamedDrain }): VNode {
-  const { messages, moved, queues, problem } = drain;
+  const { messages, moved, queues, problem, stage } = drain;
   const title = sentence(drain.title);
   const most = useRef(1);
   most.current = Math.max(most.current, messages + moved);
@@ -35,26 +35,19 @@ function Drain({ drain }: { drain: NamedDrain }): VNode {
   return (
     <Panel title={title}>
       <div class="drain">
-        <progress aria-label={title} max={most.current} value={most.current - messages} />
-        <p>
-          {stageOf(drain)}
-          {moved > 0 && ` · ${count(moved)} moved`}
-        </p>
+        {/* A full bar would say that it is done. */}
+        {messages > 0 && <progress aria-label={title} max={most.current} value={most.current - messages} />}
+        <p>{sentence(stage)}</p>
         {problem && (
           <p class="problem">
             <Prose text={sentence(problem)} />
           </p>
         )}
         {queues.length > 0 && <Table label="Queues that it waits for" columns={COLUMNS} rows={queues} />}
-        {unlisted > 0 && <p class="muted">{plural(unlisted, "more message")} in other queues.</p>}
+        {queues.length > 0 && unlisted > 0 && (
+          <p class="muted">{plural(unlisted, "more message")} in other queues.</p>
+        )}
       </div>
     </Panel>
   );
-}
-
-function stageOf({ returning, handedOver, messages, queues, problem }: NamedDrain): string {
-  if (returning) return "Its publishes are on their way back";
-  const publishes = handedOver ? "Publishes have moved" : "Publishes have not all moved yet";
-  if (queues.length > 0) return `${publishes} · ${plural(messages, "message")} left`;
-  return handedOver && !problem ? "Empty; making sure that it stays so" : publishes;
 }

@@ -13,6 +13,7 @@ import { sentence } from "./format.ts";
 import { Groups } from "./groups.tsx";
 import { Clients, Queues } from "./listings.tsx";
 import { Nodes } from "./nodes.tsx";
+import { Outsiders } from "./outsiders.tsx";
 import { Button } from "./parts.tsx";
 import { Proxies } from "./proxies.tsx";
 import { Summary } from "./summary.tsx";
@@ -66,6 +67,7 @@ function Panels(props: { overview: Overview; isStale: boolean; theme: string; re
       {demo.data && <DemoPanel demo={demo.data} />}
       <Nodes overview={overview} demo={demo.data} refresh={refresh} />
       <Drains nodes={overview.nodes} />
+      <Outsiders nodes={overview.nodes} />
       <Charts overview={overview} theme={theme} />
       {overview.groups.length > 0 && <Groups groups={overview.groups} />}
       <Queues overview={overview} />

@@ -1,8 +1,8 @@
 import type { VNode } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import type { Condition, DemoStatus } from "../../dev/demo/demo.ts";
-import type { NodeState, NodeStatus } from "../../fleet/status.ts";
-import { type CountedNode, drainMark, staleAgeMs } from "../node-facts.ts";
+import type { NodeStatus } from "../../fleet/status.ts";
+import { type CountedNode, drainMark, shownState, staleAgeMs } from "../node-facts.ts";
 import type { Overview } from "../overview.ts";
 import { type ApiError, call } from "./api.ts";
 import { count, duration, nodeColour, sentence } from "./format.ts";
@@ -11,13 +11,14 @@ import { Badge, Button, Prose, Swatch, type Tone } from "./parts.tsx";
 /** Drain turns into Undrain under the pointer, where the second half of a double click would land. */
 const SETTLE_MS = 1000;
 
-const TONES: Readonly<Record<NodeState, Tone>> = {
+const TONES: Readonly<Record<ReturnType<typeof shownState>, Tone>> = {
   up: "good",
   syncing: "busy",
   blocked: "warn",
   draining: "busy",
   drained: "quiet",
   down: "bad",
+  "no majority": "bad",
 };
 
 interface Props {
@@ -43,7 +44,8 @@ function NodeCard({
   demo,
   refresh,
 }: Props & { node: CountedNode; colour: string }): VNode {
-  const { name, state, reason, home, brokers } = node;
+  const { name, reason, home, brokers } = node;
+  const state = shownState(node);
   const mark = drainMark(node);
   const rates = overview.history.at(-1)?.nodes.find((each) => each.name === name);
   const differences = overview.drift.find((each) => each.node === name)?.differences ?? [];
@@ -58,7 +60,7 @@ function NodeCard({
       <header>
         <Swatch colour={colour} />
         <h2>Node {name}</h2>
-        {home && <span class="tag">home</span>}
+        {home && overview.nodes.length > 1 && <span class="tag">home</span>}
         {mark && <span class="tag">{mark}</span>}
         <Badge tone={TONES[state]}>{state}</Badge>
       </header>
@@ -78,6 +80,7 @@ function NodeCard({
         canDrain={overview.nodes.length > 1}
         condition={demo?.nodes.find((each) => each.name === name)?.condition}
         heardAtMs={overview.timeMs}
+        situation={overview.nodes.map((each) => `${each.state} ${each.draining} ${each.home}`).join()}
         refresh={refresh}
       />
       {reason && (
@@ -103,7 +106,9 @@ function NodeCard({
           ),
       )}
       {mark === "drain unfinished" && (
-        <p class="reason">It went down before it was empty. Start it again, and the drain goes on.</p>
+        <p class="reason">
+          It went down before it was known to be empty. Start it again, and the drain goes on.
+        </p>
       )}
       {differences.length > 0 && (
         <details>
@@ -137,12 +142,15 @@ function Actions(props: {
   canDrain: boolean;
   condition: Condition | undefined;
   heardAtMs: number;
+  /** Changes with any node's state. */
+  situation: string;
   refresh: () => void;
 }): VNode {
-  const { node, canDrain, condition, heardAtMs, refresh } = props;
+  const { node, canDrain, condition, heardAtMs, situation, refresh } = props;
   const [pending, setPending] = useState<readonly string[]>([]);
   const [problem, setProblem] = useState<ApiError | undefined>(undefined);
-  // A refusal stays to be read. That the proxy does not answer is untrue once it has.
+  // A refusal stays to be read, until things change. That the proxy does not answer is untrue once it has.
+  useEffect(() => setProblem(undefined), [situation]);
   useEffect(() => setProblem((last) => (last?.status === undefined ? undefined : last)), [heardAtMs]);
   const name = encodeURIComponent(node.name);
   const button = (text: string, path: string, off = false, kind = ""): VNode => {

@@ -44,6 +44,10 @@ const client = z.object({
   unacked: z.number(),
   publishRate: z.number(),
   deliveryRate: z.number(),
+  /** Of one of its latest publishes. */
+  publishesTo: z.object({ exchange: z.string(), routingKey: z.string() }).optional(),
+  /** On a row that sums the short connections of one name, login and host: how many end in a second. */
+  connectionRate: z.number().optional(),
 });
 
 const text = z.string().optional();
