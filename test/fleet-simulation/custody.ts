@@ -1,7 +1,7 @@
 /**
  * The check that stands over every run. It hears from the brokers what became of each message, and from the clients
  * what they asked for and got. Nothing confirmed may go unless a client caused that, and nothing may come twice
- * unless docs/duplicates.md names the cause.
+ * unless docs/guarantees.md names the cause.
  */
 
 import type { Arrival, Broker, Ending, Message, Witness } from "./broker.ts";

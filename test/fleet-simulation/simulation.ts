@@ -125,7 +125,7 @@ export class Simulation {
     }
   }
 
-  /** What docs/fences.md allows to need an operator. */
+  /** What docs/operating.md allows to need an operator. */
   private whyCommanded() {
     const { reach, proxies } = this;
     if (reach.hasLostAnyDisk) return "after a disk was lost";
