@@ -23,6 +23,7 @@ test.each([
   [12989, "access is narrowed through a proxy that has yet to learn that a node was wiped"],
   [13474, "every node is wiped, and one proxy restarts and founds a new fleet"],
   [16484, "the home moves twice while a user is being deleted"],
+  [17194, "a queue is declared again and purged, while a node that missed its delete is away"],
   [20145, "a proxy stalls in mid-bind while the home moves and the old one is compared"],
   [21064, "a node that holds a queue's messages dies as that is being deleted"],
 ])("seed %i keeps every promise: %s", async (seed) => {

@@ -34,7 +34,14 @@ export async function whyRefused(roster: Roster, removal: Removal): Promise<stri
   const queue = known?.queues.get(queueKey(toText(removal.vhost), toText(removal.queue ?? "")));
   // Clients delete temporary queues as they close, and must not fail over that.
   if (queue && !removal.isPurge && !isLasting(queue, known!)) return undefined;
-  const holder = holders.find((id) => mayHold(roster, id, memberOf(id), removal, home !== undefined));
+  // The home has deleted it by now, and with it the routes that led to it. So the queue is written down in their place.
+  const missed = holders.filter(
+    (id) => !removal.isPurge && removal.failed.includes(memberOf(id)?.name ?? ""),
+  );
+  for (const id of missed) holdings.note(id, removal.vhost, removal.queue && queueRoute(removal.queue));
+  const holder = holders.find(
+    (id) => missed.includes(id) || mayHold(roster, id, memberOf(id), removal, home !== undefined),
+  );
   return holder === undefined ? undefined : explain(memberOf(holder));
 }
 
@@ -42,11 +49,9 @@ function mayHold(
   roster: Roster,
   id: string,
   member: Member | undefined,
-  { vhost, queue, isPurge, failed }: Removal,
+  { vhost, queue }: Removal,
   knowsRoutes: boolean,
 ): boolean {
-  // The home has deleted it by now, and with it the routes that led to it.
-  if (!isPurge && member && failed.includes(member.name)) return true;
   const isNamed = ({ queues }: Snapshot): boolean =>
     queue === undefined
       ? [...queues.values()].some(({ row }) => row.vhost === toText(vhost))
