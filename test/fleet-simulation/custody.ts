@@ -248,11 +248,23 @@ export class Custody implements Witness {
     );
     counts.purged += Number(wasAwaited);
     if (wasAwaited) return undefined;
-    const isWanted = ({ sentAtMs }: Event) =>
-      this.readers.some(
-        (each) => each.noAck && each.queue === queue && each.endedMs > sentAtMs! - IN_FLIGHT_MS,
+    const wasSentTo = (isReading: (reader: Reader, atMs: number) => boolean) =>
+      entry
+        .all("sent with no_ack")
+        .some(({ sentAtMs }) =>
+          this.readers.some(
+            (each) => each.noAck && each.queue === queue && isReading(each, sentAtMs! - IN_FLIGHT_MS),
+          ),
+        );
+    if (wasSentTo(({ endedMs }, atMs) => endedMs > atMs)) return undefined;
+    if (
+      wasSentTo(({ proxy, endedMs }, atMs) =>
+        this.reach.wasStoppedThroughout(proxy, endedMs + IN_FLIGHT_MS, atMs),
+      )
+    )
+      return void timeline.excuse(
+        "lost: sent with no_ack to a consumer whose close lay unread in a stalled proxy",
       );
-    if (entry.all("sent with no_ack").some(isWanted)) return undefined;
     const metItsLimit = this.poisoned.has(id) && entry.all("over its delivery limit").length > 0;
     counts.limited += Number(metItsLimit);
     if (metItsLimit) return undefined;

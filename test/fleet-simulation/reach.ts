@@ -91,6 +91,10 @@ export class Reach {
     return this.during(fromMs - RECOVERY_MS, toMs).some(({ running }) => !running.includes(proxy));
   }
 
+  wasStoppedThroughout(proxy: Proxy, fromMs: number, toMs: number) {
+    return this.during(fromMs, toMs).every(({ running }) => !running.includes(proxy));
+  }
+
   /** Whether one could always tell the other what it knew: both ran, and had a node in common. */
   wereTogether(one: Proxy, other: Proxy, fromMs: number, toMs: number) {
     if (one === other) return !one.diedAtMs.some((atMs) => fromMs <= atMs && atMs <= toMs);
