@@ -101,6 +101,16 @@ function* brokerNotes(move: Move, home: Broker, node: Broker): Iterable<Note> {
       "RabbitMQ 4.3 cancels a quorum queue's consumer that times out, where its channel was closed, and never times out a classic queue's: check that your clients consume again";
     yield { level: "warning", message };
   }
+  if (
+    node.defaultType === "quorum" &&
+    home.defaultType !== "quorum" &&
+    move.home.plugins?.includes("rabbitmq_mqtt")
+  ) {
+    const isUsed = move.home.outsiders.some(({ protocol }) => protocol.includes("MQTT"));
+    const message =
+      "with default_queue_type = quorum, RabbitMQ refuses an MQTT subscription of a clean session at QoS 1: remove that setting, and create each vhost there with rabbitmqctl add_vhost NAME --default-queue-type quorum";
+    yield { level: isUsed ? "problem" : "warning", message };
+  }
   for (const detail of move.home.plugins ?? []) {
     if (PROTOCOL_PLUGINS.test(detail) && move.node.plugins?.includes(detail) === false)
       yield {

@@ -39,7 +39,7 @@ export async function subscribeMqtt(
     for (rest = Buffer.concat([rest, bytes]); rest.length >= 2 + rest[1]; rest = rest.subarray(2 + rest[1])) {
       const [kind, packet] = [rest[0] >> 4, rest.subarray(2, 2 + rest[1])];
       if (kind === 2) send(0x82, Buffer.from([0, 1]), text(topic), Buffer.from([1]));
-      isSubscribed ||= kind === 9;
+      isSubscribed ||= kind === 9 && packet[2] === 1;
       if (kind !== 3) continue;
       const [idAt, idBytes] = [2 + packet.readUInt16BE(), rest[0] & 6];
       bodies.push(packet.subarray(idAt + idBytes).toString());

@@ -6,11 +6,8 @@ import { ADMIN, onCleanup, type Rabbit, startNode } from "../support/index.ts";
 const DENIED = ["transient_nonexcl_queues", "global_qos", "queue_master_locator"];
 
 /** As close as 4.2 comes to the defaults of 4.3, with quorum queues. */
-export function startNewNode(plugins: string[] = []) {
-  const lines = [
-    "default_queue_type = quorum",
-    ...DENIED.map((name) => `deprecated_features.permit.${name} = false`),
-  ];
+export function startNewNode(plugins: string[] = [], extraConfig = "default_queue_type = quorum") {
+  const lines = [extraConfig, ...DENIED.map((name) => `deprecated_features.permit.${name} = false`)];
   return startNode("new", { version: "4.2.5", plugins, extraConfig: lines.join("\n") });
 }
 

@@ -11,10 +11,13 @@ import {
   startWarren,
   type Warren,
 } from "../support/index.ts";
-import { addMirroredVhost, startNewNode, typesOn } from "./brokers.ts";
+import { otherProtocols } from "../support/other-protocols.ts";
+import { addMirroredVhost, addVhost, startNewNode, typesOn } from "./brokers.ts";
+import { Bypassers, FEED_PLUGINS, VHOST } from "./bypassers.ts";
 import { Flows } from "./flows.ts";
 
-const PLUGINS = ["rabbitmq_consistent_hash_exchange"];
+const PLUGINS = ["rabbitmq_consistent_hash_exchange", ...FEED_PLUGINS];
+const VHOSTS = ["shop", "billing", "tasks", "mail", VHOST];
 const LIMIT = 10;
 const KEYS = ["a", "b", "c", "d", "e", "f"];
 const QUEUES = {
@@ -31,10 +34,26 @@ const QUEUES = {
 const upTo = (count: number) => Array.from({ length: count }, (_, index) => index);
 
 async function startOldCluster() {
-  const options = { version: "3.13.7", plugins: PLUGINS } as const;
-  const first = await startNode("broker1", options);
-  for (const vhost of ["shop", "billing", "tasks", "mail"]) await addMirroredVhost(first, vhost);
-  return [first, await startNode("broker2", { ...options, clusterWith: first })];
+  const start = async (name: string, clusterWith?: Rabbit) => {
+    const { plugins, extraConfig, ports } = await otherProtocols();
+    const options = {
+      version: "3.13.7",
+      plugins: [...PLUGINS, ...plugins],
+      extraConfig,
+      clusterWith,
+    } as const;
+    return { broker: await startNode(name, options), mqttPort: ports.mqtt };
+  };
+  const first = await start("broker1");
+  for (const vhost of VHOSTS) await addMirroredVhost(first.broker, vhost);
+  return [first, await start("broker2", first.broker)];
+}
+
+async function startNewSite() {
+  const { plugins, extraConfig, ports } = await otherProtocols();
+  const broker = await startNewNode([...PLUGINS, ...plugins], extraConfig);
+  for (const vhost of VHOSTS) await addVhost(broker, vhost, { default_queue_type: "quorum" });
+  return { broker, mqttPort: ports.mqtt };
 }
 
 async function declareShop(channel: ConfirmChannel) {
@@ -111,10 +130,19 @@ async function openShop(flows: Flows, [first, second]: string[]) {
 test(
   "a mirrored 3.x cluster moves to quorum queues on 4.x, and no client notices",
   { timeout: 600_000 },
-  async ({ annotate }) => {
-    const [cluster, fresh] = await Promise.all([startOldCluster(), startNewNode(PLUGINS)]);
+  async ({ annotate, onTestFailed }) => {
+    const [oldSites, newSite, partner] = await Promise.all([
+      startOldCluster(),
+      startNewSite(),
+      startNode("partner", {
+        version: "3.13.7",
+        plugins: [...FEED_PLUGINS, "rabbitmq_federation_management"],
+      }),
+    ]);
+    const [cluster, fresh] = [oldSites.map(({ broker }) => broker), newSite.broker];
     const [oldEntry, newEntry] = [nodeEntry(cluster, "old"), nodeEntry(fresh)];
     const proxies = [await startWarren({ nodes: [oldEntry] }), await startWarren({ nodes: [oldEntry] })];
+    onTestFailed(() => console.error(proxies[0].child.output));
     const urls = (vhost: string) => proxies.map(({ url }) => `${url}/${vhost}`);
 
     const flows = new Flows();
@@ -123,6 +151,8 @@ test(
     await flows.celeryWorker(urls("tasks")[0]);
     const caller = await flows.python(["old_celery.py", "steady"], urls("tasks")[1]);
     const symfony = await flows.symfony(urls("mail")[0]);
+    const bypassers = new Bypassers(partner, proxies[0]);
+    await bypassers.start(oldSites[0]);
 
     const arrived = (flow: string) => flows.received[flow]?.length ?? 0;
     const everyFlowMoves = (when: string) => {
@@ -170,7 +200,10 @@ test(
     await shop.addBacklog();
     await warren("undrain", "old", "--vhost", "shop");
     await shop.addBacklog();
-    await warren("drain", "old", "--to", "new", "--move");
+    await Promise.all([
+      warren("drain", "old", "--to", "new", "--move"),
+      bypassers.followAdvice(oldSites[0], newSite),
+    ]);
     await everyProxyShows("old drained, new up");
 
     for (const proxy of proxies) proxy.reload({ nodes: [newEntry] });
@@ -178,6 +211,7 @@ test(
     for (const broker of cluster.toReversed()) await broker.close();
     await shop.declare();
     await everyFlowMoves("without the old cluster");
+    await bypassers.expectAllArrives("without the old cluster");
 
     for (const program of [pika, symfony]) program.signal("SIGTERM");
     await Promise.all([flows.stopSending(), caller.stop(60_000)]);
@@ -221,6 +255,7 @@ test(
     expect(stdout).toMatch(
       /"billing", depends on Warren\n.*global qos\n.*"pika-lazy".*x-queue-mode\n.*"pika-transient".*durable/,
     );
+    await bypassers.leaveFor(fresh);
     await proxies[0].stop();
     expect(await leave("--yes")).toMatchObject({
       code: 1,
@@ -229,6 +264,8 @@ test(
     await proxies[1].stop();
     expect(await leave("--yes")).toMatchObject({ code: 0 });
     await expectShopWorks(fresh);
+    await bypassers.expectAllArrives("without Warren");
+    await bypassers.stop();
 
     const definitions = await fresh.api<any>("GET", "/definitions");
     expect(JSON.stringify(definitions)).not.toMatch(

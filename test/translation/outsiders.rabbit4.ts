@@ -139,6 +139,7 @@ test("check names the outsiders and the feeds", () => {
   expect(dryRun).toMatch(
     /vhost "mqtt": these bypass Warren.*\n.*over MQTT 3-1-1 \(consumes "mqtt-subscription-sensorqos1"/,
   );
+  expect(dryRun).toMatch(/FAIL +with default_queue_type = quorum, RabbitMQ refuses an MQTT subscription/);
   expect(dryRun).toMatch(/vhost "shovel": these run on one node.*\n.*"inbound"/);
   expect(dryRun).toMatch(/WARN +vhost "federation": a drain starts these.*\n.*"site"/);
 });

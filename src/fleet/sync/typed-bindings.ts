@@ -13,6 +13,10 @@ const MAX_GUESSES = 200;
 /** How client libraries write an integer: in the fewest bytes, in 32 bits where it fits, or in 64. */
 const HABITS: readonly (readonly string[])[] = [["b", "s", "I"], ["I"], []];
 
+/** Federation links write this on their bindings. JSON has also lost the order of the fields of its tables. */
+const FEDERATED = "x-bound-from";
+const LINKS_ORDER = ["cluster-name", "vhost", "exchange", "hops"];
+
 export function hasTypes({ kind, row }: Item): boolean {
   return kind === "bindings" && Object.values(row.arguments).some((value) => typeof value !== "string");
 }
@@ -44,6 +48,11 @@ export async function bindTyped(
   return "the types of its arguments cannot be told from the API: have a client bind it again through Warren";
 }
 
+function inLinksOrder(hop: unknown): object {
+  const rank = ([name]: [string, unknown]): number => LINKS_ORDER.indexOf(name);
+  return Object.fromEntries(Object.entries(hop ?? {}).sort((a, b) => rank(a) - rank(b)));
+}
+
 /** Each library's habit, and then each with one value of another type. */
 function guesses({ row }: Item): Buffer[] {
   const tables = new Map<string, Buffer>();
@@ -55,6 +64,13 @@ function guesses({ row }: Item): Buffer[] {
     tables.set(table.toString("latin1"), table);
     return choices;
   };
+  const hops = row.arguments[FEDERATED];
+  if (Array.isArray(hops)) {
+    const table = tableOf({ ...row.arguments, [FEDERATED]: hops.map(inLinksOrder) }, (types) =>
+      types.includes("s") ? "s" : types[0]!,
+    );
+    tables.set(table.toString("latin1"), table);
+  }
   const [choices = []] = HABITS.map((habit) => guess(habit));
   for (const habit of HABITS) {
     for (const [place, types] of choices.entries())
