@@ -100,6 +100,12 @@ function* brokerNotes(move: Move, home: Broker, node: Broker): Iterable<Note> {
     const message =
       "RabbitMQ 4.3 cancels a quorum queue's consumer that times out, where its channel was closed, and never times out a classic queue's: check that your clients consume again";
     yield { level: "warning", message };
+    if (move.home.outsiders.some(({ protocol }) => protocol.startsWith("AMQP 1")))
+      yield {
+        level: "warning",
+        message:
+          "RabbitMQ 4.3 refuses the AMQP 1.0 addresses of 3.x, such as /amq/queue/NAME: set deprecated_features.permit.amqp_address_v1 = true",
+      };
   }
   if (
     node.defaultType === "quorum" &&

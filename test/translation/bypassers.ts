@@ -23,6 +23,8 @@ export class Bypassers {
   private cleanSession!: Subscriber;
   private direct!: { channel: ConfirmChannel; close: () => Promise<void> };
   private out!: ConfirmChannel;
+  /** On the partner. */
+  private far!: ConfirmChannel;
   private isExporting = true;
   private round: Promise<unknown> = Promise.resolve();
   private isPaused = false;
@@ -34,7 +36,7 @@ export class Bypassers {
 
   async start(old: Site) {
     const { flows, partner } = this;
-    const far = await flows.channel(partner.url);
+    const far = (this.far = await flows.channel(partner.url));
     for (const queue of ["outbox", "exported"]) await far.assertQueue(queue);
     await this.connectDirect(old.broker.url, true);
     for (const exchange of ["imports", "exports"]) await far.assertExchange(exchange, "fanout");
@@ -127,10 +129,23 @@ export class Bypassers {
     await this.untilLinked(broker.port);
   }
 
+  /** Stops the flows while the broker is replaced, and then connects to that. */
+  async outlast(site: Site, replace: () => Promise<void>) {
+    await this.paused(async () => {
+      await this.expectAllArrives("before the broker is replaced");
+      await replace();
+      await this.connectDirect(site.broker.url, true);
+      await this.connectOut(site.broker.url);
+      await this.subscribe(site);
+      await this.untilRouted(this.far, "imports");
+      await this.untilRouted(this.out, "exports");
+    });
+  }
+
   /** All that has been confirmed so far, and something more of each flow that runs. */
   async expectAllArrives(when: string) {
     const { flows } = this;
-    const more = (flow: string) => (flow === "exported" && !this.isExporting ? 0 : 2);
+    const more = (flow: string) => (this.isPaused || (flow === "exported" && !this.isExporting) ? 0 : 2);
     const due = LASTING.map((flow) => [flow, (flows.sent[flow] ?? 0) + more(flow)] as const);
     const heard = this.cleanSession.bodies.length;
     const missing = () => {
@@ -140,7 +155,7 @@ export class Bypassers {
       const expected = due.flatMap(([flow, count]) =>
         Array.from({ length: count }, (_, at) => `${flow} ${at}`),
       );
-      const silent = this.cleanSession.bodies.length > heard ? [] : ["the clean session"];
+      const silent = this.isPaused || this.cleanSession.bodies.length > heard ? [] : ["the clean session"];
       return [...flows.errors, ...silent, ...expected.filter((body) => !bodies.has(body))];
     };
     await expect.poll(missing, { message: when }).toEqual([]);

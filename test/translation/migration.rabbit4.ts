@@ -51,7 +51,10 @@ async function startOldCluster() {
 
 async function startNewSite() {
   const { plugins, extraConfig, ports } = await otherProtocols();
-  const broker = await startNewNode([...PLUGINS, ...plugins], extraConfig);
+  const broker = await startNewNode(
+    [...PLUGINS, ...plugins],
+    `${extraConfig}\ndeprecated_features.permit.amqp_address_v1 = true`,
+  );
   for (const vhost of VHOSTS) await addVhost(broker, vhost, { default_queue_type: "quorum" });
   return { broker, mqttPort: ports.mqtt };
 }
@@ -265,15 +268,22 @@ test(
     expect(await leave("--yes")).toMatchObject({ code: 0 });
     await expectShopWorks(fresh);
     await bypassers.expectAllArrives("without Warren");
-    await bypassers.stop();
 
     const definitions = await fresh.api<any>("GET", "/definitions");
     expect(JSON.stringify(definitions)).not.toMatch(
       /"warren\.(shared|peer|move|lock)|"name":"warren","value"/,
     );
-    await fresh.wipe();
-    await fresh.start();
-    await fresh.api("POST", "/definitions", definitions);
+    // RabbitMQ exports these without their internal exchange or exclusive queue. Their clients make both again.
+    definitions.bindings = definitions.bindings.filter(
+      ({ destination }) => !/^(federation: |mqtt-subscription-lamp)/.test(destination),
+    );
+    await bypassers.outlast(newSite, async () => {
+      await fresh.wipe();
+      await fresh.start();
+      await fresh.api("POST", "/definitions", definitions);
+    });
     await expectShopWorks(fresh);
+    await bypassers.expectAllArrives("on a broker that has imported the definitions");
+    await bypassers.stop();
   },
 );
