@@ -7,13 +7,14 @@ import { totalMessages } from "./rabbit/depths.ts";
 import type { DrainProgress, VhostDrain } from "./drain-progress.ts";
 import { placeOf, type SharedLayout } from "./move/layout.ts";
 import type { Outsider } from "./rabbit/outsiders.ts";
-import type { Contact, Member } from "./record/member.ts";
+import type { Member } from "./record/member.ts";
+import { type NodeState, stateOf } from "./record/node-state.ts";
 import type { Roster } from "./record/roster.ts";
 
 const MAX_DRIFT_SHOWN = 100;
 const MAX_OUTSIDERS_SHOWN = 100;
 
-export type NodeState = "down" | "syncing" | "up" | "blocked" | "draining" | "drained";
+export type { NodeState };
 
 export interface NodeStatus {
   readonly name: string;
@@ -97,38 +98,6 @@ export function outsidersOf(roster: Roster, layout: SharedLayout, member: Member
       (placeOf(layout, row.vhost, queueRoute(name)).node ?? home) !== node;
     return { ...row, queues, starved: roster.lone ? [] : queues.filter(isStarved) };
   });
-}
-
-export function stateOf(roster: Roster, member: Member): { state: NodeState; reason: string } {
-  const { contact, probe } = member;
-  if (!contact) return { state: "down", reason: probe.reason };
-  const mode = roster.mode(member);
-  if (mode === "draining" || (mode !== "down" && contact !== roster.home && roster.has(member, "draining"))) {
-    if (contact.progress?.drained) return { state: "drained", reason: "it is empty and can be switched off" };
-    return {
-      state: "draining",
-      reason: contact.progress?.problem ?? "it hands its publishes over, and is being emptied",
-    };
-  }
-  if (mode === "down" || mode === "joining")
-    return {
-      state: "syncing",
-      reason: contact.trouble ?? whySlow(contact) ?? (roster.source ? contact.reason : roster.reason),
-    };
-  if (!roster.home) return { state: "syncing", reason: roster.reason };
-  const minority = probe.census().hasMajority === false ? "it has lost most of its brokers" : undefined;
-  return {
-    state: mode,
-    reason: contact.alarm ?? minority ?? probe.refusal ?? contact.trouble ?? contact.syncTrouble ?? "",
-  };
-}
-
-function whySlow({ isSlow, member }: Contact): string | undefined {
-  // Rounded, so that each probe is not a new event.
-  const lateMs = Math.max(100, Math.round(Math.min(...member.probe.roundTripsMs) / 100) * 100);
-  return isSlow
-    ? `it is slow, and answers about ${lateMs} ms late: nobody waits for it, and its messages flow`
-    : undefined;
 }
 
 export function driftOf(roster: Roster, { name, contact, probe }: Member): NodeDrift {

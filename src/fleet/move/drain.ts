@@ -14,8 +14,8 @@ import {
 } from "../rabbit/depths.ts";
 import { POLL_MS } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
+import { stateOf } from "../record/node-state.ts";
 import type { Roster } from "../record/roster.ts";
-import { stateOf } from "../status.ts";
 import { LatePublishes, whyOutsidersHold } from "./bypass.ts";
 import { moveFeeds } from "./feeds.ts";
 import type { Groups } from "./groups.ts";

@@ -1,0 +1,38 @@
+/** The state that a node is shown in, and why. */
+
+import type { Contact, Member } from "./member.ts";
+import type { Roster } from "./roster.ts";
+
+export type NodeState = "down" | "syncing" | "up" | "blocked" | "draining" | "drained";
+
+export function stateOf(roster: Roster, member: Member): { state: NodeState; reason: string } {
+  const { contact, probe } = member;
+  if (!contact) return { state: "down", reason: probe.reason };
+  const mode = roster.mode(member);
+  if (mode === "draining" || (mode !== "down" && contact !== roster.home && roster.has(member, "draining"))) {
+    if (contact.progress?.drained) return { state: "drained", reason: "it is empty and can be switched off" };
+    return {
+      state: "draining",
+      reason: contact.progress?.problem ?? "it hands its publishes over, and is being emptied",
+    };
+  }
+  if (mode === "down" || mode === "joining")
+    return {
+      state: "syncing",
+      reason: contact.trouble ?? whySlow(contact) ?? (roster.source ? contact.reason : roster.reason),
+    };
+  if (!roster.home) return { state: "syncing", reason: roster.reason };
+  const minority = probe.census().hasMajority === false ? "it has lost most of its brokers" : undefined;
+  return {
+    state: mode,
+    reason: contact.alarm ?? minority ?? probe.refusal ?? contact.trouble ?? contact.syncTrouble ?? "",
+  };
+}
+
+function whySlow({ isSlow, member }: Contact): string | undefined {
+  // Rounded, so that each probe is not a new event.
+  const lateMs = Math.max(100, Math.round(Math.min(...member.probe.roundTripsMs) / 100) * 100);
+  return isSlow
+    ? `it is slow, and answers about ${lateMs} ms late: nobody waits for it, and its messages flow`
+    : undefined;
+}
