@@ -4,7 +4,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { beforeAll, describe, expect, test } from "vitest";
 import { z } from "zod";
 import { DeadLetterError, HandlerError, type Message, RequeueError } from "../../src/sdk/index.ts";
-import { type Rabbit, startNode, until } from "../support/index.ts";
+import { type Rabbit, startNode, startWarren, until } from "../support/index.ts";
 import { aborted, errorOf, freshName, gate, inspector, open, range, startRelay } from "./support.ts";
 
 let node: Rabbit;
@@ -470,45 +470,52 @@ describe("recovery and close", () => {
   });
 });
 
-test("a crash loses no delayed message, a delay queue that it broke is mended, and one past mending blocks nothing", async () => {
-  const { mq, count } = await open({ url, sendTimeout: "2m" });
-  const queue = freshName();
-  let sent = 0;
-  let isSending = true;
-  const senders = range(10).map(async () => {
-    while (isSending) await mq.sendMessage(queue, sent++, { delay: 220 });
-  });
-  await until(async () => (await broker.depth(queue)) > 100);
+const WAYS = ["directly", "through the proxy"];
 
-  // RabbitMQ writes a new quorum queue's name here up to a second late. The older file makes the crash always catch it.
-  const names = join(node.dir, "data", node.erlangName, "quorum", node.erlangName, "names.dets");
-  const before = readFileSync(names);
-  const [retried, ruined] = [freshName(), freshName()];
-  await broker.use((channel) =>
-    channel.assertQueue(`${ruined}.delay.100`, { arguments: { "x-queue-type": "quorum" } }),
-  );
-  await mq.consumeMessage(retried, ({ attempt }) => attempt === 1 && fail());
-  await mq.sendMessage(retried, 1);
-  await until(() => broker.depth(`${retried}.delay.1000`).then(() => true));
-  await node.kill();
-  writeFileSync(names, before);
-  isSending = false;
-  await node.start();
-  await Promise.all(senders);
-  await until(() => count("handled") === 1);
+test.for(WAYS)(
+  "a crash loses no delayed message, a delay queue that it broke is mended, and one past mending blocks nothing, %s",
+  async (way) => {
+    const { url } = way === "directly" ? node : await startWarren({ nodes: [node] }, { waitFor: "ready" });
+    const { mq, count } = await open({ url, sendTimeout: "2m" });
+    const queue = freshName();
+    let sent = 0;
+    let isSending = true;
+    const senders = range(10).map(async () => {
+      while (isSending) await mq.sendMessage(queue, sent++, { delay: 220 });
+    });
+    await until(async () => (await broker.depth(queue)) > 100);
 
-  const { mq: hasty, untilStatus, outcomes } = await open({ url, sendTimeout: "3s" });
-  await hasty.consumeMessage(ruined, ({ attempt }) => attempt === 1 && fail(), { retry: { delay: 100 } });
-  await hasty.sendMessage(ruined, "retried");
-  const stuck = range(1000).map((n) => errorOf(hasty.sendMessage(ruined, n, { delay: 100 })));
-  expect(await untilStatus("copy-failed")).toMatchObject({
-    error: { message: expect.stringContaining(`${ruined}.delay.100`) },
-  });
-  expect(new Set((await Promise.all(stuck)).map(({ code }) => code))).toEqual(new Set(["TIMEOUT"]));
-  await Promise.all([0, 200].map((delay) => hasty.sendMessage(ruined, delay, { delay, timeout: "30s" })));
-  await expect.poll(() => outcomes.filter(({ type }) => type === "handled")).toHaveLength(3);
+    // RabbitMQ writes a new quorum queue's name here up to a second late. The older file makes the crash always catch it.
+    const names = join(node.dir, "data", node.erlangName, "quorum", node.erlangName, "names.dets");
+    const before = readFileSync(names);
+    const [retried, ruined] = [freshName(), freshName()];
+    await broker.use((channel) =>
+      channel.assertQueue(`${ruined}.delay.100`, { arguments: { "x-queue-type": "quorum" } }),
+    );
+    await mq.consumeMessage(retried, ({ attempt }) => attempt === 1 && fail());
+    await mq.sendMessage(retried, 1);
+    await until(() => broker.depth(`${retried}.delay.1000`).then(() => true));
+    await node.kill();
+    writeFileSync(names, before);
+    isSending = false;
+    await node.start();
+    broker = await inspector(node.url);
+    await Promise.all(senders);
+    await until(() => count("handled") === 1);
 
-  const seen = new Set();
-  await mq.consumeMessage(queue, ({ body }) => seen.add(body), { concurrency: 50 });
-  await expect.poll(() => seen.size).toBe(sent);
-});
+    const { mq: hasty, untilStatus, outcomes } = await open({ url, sendTimeout: "3s" });
+    await hasty.consumeMessage(ruined, ({ attempt }) => attempt === 1 && fail(), { retry: { delay: 100 } });
+    await hasty.sendMessage(ruined, "retried");
+    const stuck = range(1000).map((n) => errorOf(hasty.sendMessage(ruined, n, { delay: 100 })));
+    expect(await untilStatus("copy-failed")).toMatchObject({
+      error: { message: expect.stringContaining(`${ruined}.delay.100`) },
+    });
+    expect(new Set((await Promise.all(stuck)).map(({ code }) => code))).toEqual(new Set(["TIMEOUT"]));
+    await Promise.all([0, 200].map((delay) => hasty.sendMessage(ruined, delay, { delay, timeout: "30s" })));
+    await expect.poll(() => outcomes.filter(({ type }) => type === "handled")).toHaveLength(3);
+
+    const seen = new Set();
+    await mq.consumeMessage(queue, ({ body }) => seen.add(body), { concurrency: 50 });
+    await expect.poll(() => seen.size).toBe(sent);
+  },
+);
