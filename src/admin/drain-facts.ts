@@ -2,6 +2,7 @@
 
 import type { DrainProgress } from "../fleet/drain-progress.ts";
 import type { NodeStatus } from "../fleet/fleet.ts";
+import { count, plural } from "./dashboard/format.ts";
 import { drainMark } from "./node-facts.ts";
 
 export interface NamedDrain extends DrainProgress {
@@ -45,8 +46,8 @@ export function drainsOf(node: NodeStatus): NamedDrain[] {
 
 function stageOf(progress: Progress, isStopped: boolean): string {
   const { returning, isUncounted, handedOver, messages, moved, queues, problem } = progress;
-  const carried = moved > 0 ? ` · ${moved.toLocaleString("en")} moved` : "";
-  const left = `${messages.toLocaleString("en")} message${messages === 1 ? "" : "s"} left`;
+  const carried = moved > 0 ? ` · ${count(moved)} moved` : "";
+  const left = `${plural(messages, "message")} left`;
   if (returning) return `its publishes are on their way back${carried}`;
   if (isUncounted) return "what is left is not known, since this proxy has not counted it";
   if (isStopped) return `stopped · ${messages > 0 ? left : "not finished"} when last counted${carried}`;

@@ -5,6 +5,7 @@ import { describeOutsider } from "../fleet/outsider-text.ts";
 import { abridge } from "../support/text.ts";
 import { certificateWarning } from "./certificate-facts.ts";
 import type { CertificateRow } from "./certificates.ts";
+import { plural } from "./dashboard/format.ts";
 import { drainsOf } from "./drain-facts.ts";
 import { type CountedNode, drainMark } from "./node-facts.ts";
 import type { ProxyRow } from "./proxies/proxies.ts";
@@ -104,7 +105,7 @@ function* nodeFindings(node: NodeStatus, isLone: boolean): Iterable<Finding> {
     const left =
       messages === undefined
         ? "and this proxy has not counted what is left"
-        : `with ${messages.toLocaleString("en")} message${messages === 1 ? "" : "s"} left`;
+        : `with ${plural(messages, "message")} left`;
     const next = "bring it back, and the drain goes on";
     yield { service: "degraded", cause: `the drain of node ${name} did not finish, ${left}`, next };
   } else if (state === "blocked") {

@@ -84,7 +84,7 @@ export class ClientMeter {
       : this.#readings.get(client)?.publishesTo;
   }
 
-  /** One that has outlasted a window has had a row of its own. */
+  /** One that has outlasted two windows has had a row of its own. */
   #depart(client: Client): void {
     const { published, delivered } = client;
     if (published + delivered === 0 || this.#hub.nowMs - client.openedAtMs > 2 * RATE_WINDOW_MS) return;
