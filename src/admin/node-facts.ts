@@ -33,7 +33,8 @@ export function drainMark({
   mayHoldMessages,
 }: NodeStatus): "drained" | "drain unfinished" | "draining" | undefined {
   if (!draining || state === "draining" || state === "drained") return undefined;
-  if (state !== "down") return "draining";
+  // During an upgrade, the command may ask a proxy that says neither.
+  if (state !== "down" || (messages ?? mayHoldMessages) === undefined) return "draining";
   return (messages === undefined ? mayHoldMessages : messages > 0) ? "drain unfinished" : "drained";
 }
 
