@@ -22,6 +22,7 @@ import { Report } from "./finding.ts";
 const TIMEOUT_MS = 5000;
 const QUICK = { timeoutMs: TIMEOUT_MS };
 const OLDEST_TESTED = "3.10";
+const MEMBERS = "/nodes?columns=name,applications,enabled_plugins";
 
 const SOCKET_ADVICE: Readonly<Record<string, string>> = {
   ECONNREFUSED: "refuses connections: start RabbitMQ, or correct the port in the node's url",
@@ -66,6 +67,7 @@ interface BrokerOverview {
 interface ClusterMember {
   readonly name: string;
   readonly applications?: readonly { readonly name: string }[];
+  readonly enabled_plugins?: readonly string[];
 }
 
 export async function checkNode(config: NodeConfig, isLone: boolean): Promise<CheckedNode> {
@@ -225,20 +227,29 @@ async function checkContents(
   });
   const parameter = async (name: string): Promise<unknown> =>
     (await management.get<{ value: unknown }>(`/global-parameters/${name}`, QUICK))?.value;
-  const members = await management.list<ClusterMember>("/nodes?columns=name,applications", QUICK);
+  const members = await management.list<ClusterMember>(MEMBERS, QUICK);
   const brokers = members.map(({ name }) => name);
   const snapshot = await Reader.once(SYSTEM.clock, management);
   checkPermissions(config, snapshot, report);
   return {
     cluster: JSON.stringify([await parameter("internal_cluster_id"), brokers.sort()]),
     exchangeTypes: overview.exchange_types.map(({ name }) => name),
-    plugins: members.find(({ applications }) => applications?.length)?.applications?.map(({ name }) => name),
+    plugins: pluginsOf(members),
     exclusivelyConsumed: await exclusivelyConsumed(management),
     found: parseRecord(await parameter(RECORD_NAME), brokers),
     snapshot,
     depths: await readDepths(management),
     outsiders: (await readOutsiders(management)).rows,
   };
+}
+
+/** What runs is listed up to 5 s late after a start, and what is enabled is listed without its dependencies. */
+function pluginsOf(members: readonly ClusterMember[]): string[] | undefined {
+  const plugins = members.flatMap(({ applications = [], enabled_plugins: enabled = [] }) => [
+    ...applications.map(({ name }) => name),
+    ...enabled,
+  ]);
+  return plugins.length > 0 ? plugins : undefined;
 }
 
 /** A node whose statistics are off refuses to list its consumers. */
