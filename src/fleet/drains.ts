@@ -5,7 +5,7 @@ import type { VhostDrain } from "./drain-progress.ts";
 import type { Moves } from "./move/moves.ts";
 import { checkDrain, withDrain, withHomeNamed, withoutDrain } from "./move/orders.ts";
 import { keyOf, until } from "./move/site.ts";
-import { recordedId, successor } from "./operator.ts";
+import { recordedId, successor, untilMended } from "./operator.ts";
 import { save } from "./record/keeper.ts";
 import type { Member } from "./record/member.ts";
 import { moveHome, setMark } from "./record/record.ts";
@@ -34,6 +34,7 @@ export async function drain(
   const { site } = moves;
   const node = roster.tagOf(member);
   const target = options.to === undefined ? undefined : roster.member(options.to);
+  await untilMended(roster, member, target);
   const wanted = site.wanted();
   const isNew =
     vhost === undefined

@@ -12,6 +12,7 @@ import { plan } from "./definitions/plan.ts";
 import { fleetsOf } from "./record/quorum.ts";
 import { enrol, has, moveHome, reconcile, setMark, type FleetRecord } from "./record/record.ts";
 import type { Roster } from "./record/roster.ts";
+import type { Stage } from "./stages.ts";
 import { isUndecided } from "./sync/join.ts";
 
 const CATCH_UP_MS = 10_000;
@@ -91,27 +92,39 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
   return { node: member.name, adopted: confirmed, removes };
 }
 
+/** Sync takes a node out for a moment whenever it mends something there, which is no ground to refuse a command. */
+export async function untilMended(roster: Roster, leaving: Member, chosen?: Member): Promise<void> {
+  const takers = chosen ? [chosen] : roster.members.filter((other) => other !== leaving);
+  const deadlineMs = roster.clock.nowMs() + CATCH_UP_MS;
+  const isAny = (stage: Stage): boolean => takers.some(({ contact }) => contact?.stage === stage);
+  while (isAny("attached") && !isAny("admitted") && roster.clock.nowMs() < deadlineMs)
+    await sleep(roster.clock, CATCH_UP_POLL_MS);
+}
+
 /** Syncs, and resolves to the node that can then take over from the home. */
 export async function successor(roster: Roster, member: Member, chosen?: Member): Promise<Contact> {
-  const next = (unsynced: readonly Member[]): Contact => {
-    const contact = roster
+  const fit = (): Contact[] =>
+    roster
       .successors()
-      .filter((other) => (chosen ?? other.member) === other.member)
-      .find((other) => other.stage === "admitted" && !unsynced.includes(other.member));
-    const lack = chosen ? `node ${chosen.name} is not` : "no other node is";
-    if (!contact) throw new UserError(`node ${member.name} is the home, and ${lack} up to take over`);
-    return contact;
-  };
-  next([]);
-  const { unsynced, homeTrouble } = await flush(roster, member.contact!);
-  if (roster.source !== member.contact) throw new UserError("the home moved meanwhile: try again");
-  if (homeTrouble) {
-    throw new UserError(
-      `node ${member.name} is the home, and cannot be read (${homeTrouble}): ` +
-        "`warren promote NODE` moves the home without a sync",
-    );
+      .filter((other) => (chosen ?? other.member) === other.member && other.stage === "admitted");
+  const deadlineMs = roster.clock.nowMs() + CATCH_UP_MS;
+  while (fit().length > 0 && roster.clock.nowMs() < deadlineMs) {
+    const { unsynced, homeTrouble } = await flush(roster, member.contact!);
+    if (roster.source !== member.contact) throw new UserError("the home moved meanwhile: try again");
+    if (homeTrouble) {
+      throw new UserError(
+        `node ${member.name} is the home, and cannot be read (${homeTrouble}): ` +
+          "`warren promote NODE` moves the home without a sync",
+      );
+    }
+    const next = fit().find((other) => !unsynced.includes(other.member));
+    if (next) return next;
+    // The sync itself may have found something to mend.
+    await sleep(roster.clock, CATCH_UP_POLL_MS);
+    await untilMended(roster, member, chosen);
   }
-  return next(unsynced);
+  const lack = chosen ? `node ${chosen.name} is not` : "no other node is";
+  throw new UserError(`node ${member.name} is the home, and ${lack} up to take over`);
 }
 
 /** It first catches up on what it is known to have missed, as far as it can. */

@@ -312,6 +312,18 @@ test("a carry stops while the new node is fenced, and goes on afterwards with no
   expect(await depthOn(b, "jobs")).toBe(20_000);
 });
 
+test("a drain that is given while sync mends the other node waits for that", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  // Mending takes several calls, so it lasts until the command has come.
+  proxy.to.b.api.delay(300);
+  await (await open(b.url)).channel.assertExchange("stray", "fanout");
+  await proxy.untilState("b", "syncing");
+  const answer = fetch(`${proxy.adminUrl}/api/nodes/a/drain?to=b&move=true`, { method: "POST" });
+  await proxy.nodes();
+  proxy.to.b.api.delay(0);
+  expect(await (await answer).json()).toMatchObject({ draining: true });
+});
+
 test("status, promote and adopt say what they do and why they will not", async () => {
   await (await open(a.url)).channel.assertQueue("ours");
   await (await open(b.url)).channel.assertQueue("theirs\x1b[2J");

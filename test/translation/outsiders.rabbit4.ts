@@ -287,7 +287,8 @@ describe("the whole node's drain", () => {
     await send(channel, "amq.topic", "t", upTo(20), true);
     await (await open(warren, "brief")).assertQueue("jobs");
     draining = drain();
-    await expect.poll(problem).toMatch(/over MQTT 3-1-1/);
+    const waits = until(async () => /over MQTT 3-1-1/.test(await problem()));
+    expect(await Promise.race([waits, draining])).toBe(true);
     const events = async () => JSON.stringify(await (await warren.get("/api/events")).json());
     await expect.poll(events).toMatch(/handed \d+ groups? over[^}]*brief/);
     expect((await node("new")).home).toBe(true);
