@@ -11,6 +11,7 @@ import {
 } from "../fleet/definitions/definitions.ts";
 import { dialectOf, liftsLimit, policyIn, translateItem } from "../fleet/definitions/dialects.ts";
 import type { Step } from "../fleet/definitions/plan.ts";
+import { hasInnerOrder } from "../fleet/sync/typed-bindings.ts";
 import { type Broker, isAtLeast } from "../translation/dialect.ts";
 import type { Note } from "./finding.ts";
 import type { Contents } from "./node.ts";
@@ -141,13 +142,19 @@ function* pluginNotes(plugin: string, detail: string, { node }: Move): Iterable<
   if (node.plugins?.includes(`rabbitmq_${plugin}`) === false) yield { level: "problem", message, detail };
 }
 
-function* bindingNotes({ row }: Item, { home, prepared }: Move): Iterable<Note> {
+function* bindingNotes(item: Item, { home, prepared }: Move): Iterable<Note> {
+  const { row } = item;
+  const detail = `${quote(row.routing_key)}, from ${quote(row.source)} to ${quote(row.destination)}`;
+  if (hasInnerOrder(item) && !prepared.bindings.has(item.key)) {
+    const message =
+      "these bindings have a table among their arguments, whose order the API does not show: if it stays syncing, have a client bind them again through Warren";
+    yield { level: "warning", message, detail };
+  }
   const type = home.snapshot.exchanges.get(queueKey(row.vhost, row.source))?.row.type;
   if (type !== "topic" && row.source !== "amq.topic") return;
   const hashes = row.routing_key.split(".").filter((word) => word === "#").length;
   if (hashes <= MAX_HASHES || !isAtLeast(dialectOf(prepared).broker, 4, 3)) return;
   const message = `it cannot join, as RabbitMQ 4.3 refuses a binding key with over ${MAX_HASHES} "#": rewrite these`;
-  const detail = `${quote(row.routing_key)}, from ${quote(row.source)} to ${quote(row.destination)}`;
   yield { level: "problem", message, detail };
 }
 

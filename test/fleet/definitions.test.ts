@@ -67,6 +67,21 @@ test("bindings keep the types of their arguments on a node that was away, and on
   for (const node of [b, c]) expect(await bindingsOn(node)).toEqual([]);
 });
 
+test("check warns of a binding that cannot be copied from the API, and binding it again lets the node join", async () => {
+  const proxy = await startBehindRelays([a]);
+  const { channel } = await open(proxy.url);
+  await channel.assertQueue("nested");
+  const bind = () => channel.bindQueue("nested", "amq.match", "", { inner: { z: "1", a: "2" } });
+  await bind();
+  proxy.reload({ ...proxy.file, nodes: [...proxy.file.nodes, b] });
+  const { stdout } = await runCli(["check", "--config", proxy.configFile]);
+  expect(stdout).toMatch(/WARN .*a table among their arguments.*\n.*from "amq.match" to "nested"/);
+  await expect.poll(async () => (await proxy.nodes())[1]?.reason).toMatch(/bind it again through Warren/);
+  await bind();
+  await proxy.untilState("b", "up");
+  expect(await bindingsOn(b)).toEqual(await bindingsOn(a));
+});
+
 test("a consistent-hash exchange sends each key to the same queue on a new node, and no sample reaches a queue", async () => {
   const { channel } = await open(a.url);
   await channel.assertExchange("hashed", "x-consistent-hash");

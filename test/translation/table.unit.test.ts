@@ -272,7 +272,7 @@ test("check names what RabbitMQ 4.3 refuses, and how it orders a plain queue", (
   const contents = (snapshot: Snapshot): any => ({
     snapshot,
     depths: [],
-    outsiders: [],
+    outsiders: [{ vhost: "v", protocol: "AMQP 1-0" }],
     exchangeTypes: ["topic"],
     exclusivelyConsumed: new Set(),
   });
@@ -300,7 +300,9 @@ test("check names what RabbitMQ 4.3 refuses, and how it orders a plain queue", (
     /in order of priority.*queue "q"[^]*left out queue "timed": x-consumer-timeout/,
   );
   expect(said(V4_3).join()).not.toContain("goes to the back");
-  expect(said(NEW).join()).not.toMatch(/problem|left out/);
+  expect(said(V4_3).join()).toContain("amqp_address_v1");
+  expect(said(NEW).join()).not.toMatch(/problem|left out|amqp_address_v1/);
+  expect(said(NEW).join()).toContain("a carried message loses what 0-9-1 lacks");
 });
 
 describe("a managed broker", () => {

@@ -21,6 +21,15 @@ export function hasTypes({ kind, row }: Item): boolean {
   return kind === "bindings" && Object.values(row.arguments).some((value) => typeof value !== "string");
 }
 
+/** Whether it has a table among its arguments, whose fields are guessed to be in alphabetical order. */
+export function hasInnerOrder({ row }: Item): boolean {
+  const isOrdered = (value: unknown): boolean =>
+    typeof value === "object" &&
+    value !== null &&
+    ((!Array.isArray(value) && Object.keys(value).length > 1) || Object.values(value).some(isOrdered));
+  return Object.entries(row.arguments).some(([name, value]) => name !== FEDERATED && isOrdered(value));
+}
+
 /** Resolves to why it failed, if it did. */
 export async function bindTyped(
   channel: ByteChannel,
