@@ -31,7 +31,7 @@ export const LINK_HEARTBEAT_S = 20;
 export const LINK_RETRY_MS = 200;
 /** How long past `health.holdFor` publishes wait for the only node, if their client would never know to send them again. */
 export const UNCONFIRMED_HOLD_MS = 600_000;
-/** Once the only node is back, clients that were closed have this long to declare again before the others publish. */
+/** After links to the only node broke, clients that were closed have this long to declare again before the others publish. */
 export const HEAD_START_MS = 400;
 /** How often a link in doubt is asked for a sign of life, and how long it has for one once its broker is back. */
 export const DOUBT_PING_MS = 1000;

@@ -6,7 +6,7 @@ import type { Flow } from "./flow.ts";
 const IN_FLIGHT_MS = 1000;
 
 /** The first `due` messages should have arrived by now. */
-export function compare(ours: Flow, twin: Flow, due: number, slackMs: number): string[] {
+export function compare(ours: Flow, twin: Flow, due: number, slackMs: number, deletedAtMs = 0): string[] {
   const findings: string[] = [];
   const lostBy = (flow: Flow) => [...Array(due).keys()].filter((id) => !flow.arrived.has(id));
   const [lost, twinLost] = [lostBy(ours), lostBy(twin)];
@@ -21,7 +21,8 @@ export function compare(ours: Flow, twin: Flow, due: number, slackMs: number): s
   ]);
   const edgesMs = [...twinLost.map((id) => twin.sentAtMs[id]), ...(isSafe ? [] : reconnects)];
   const isAtEdge = (id: number) => edgesMs.some((atMs) => Math.abs(ours.sentAtMs[id] - atMs) <= IN_FLIGHT_MS);
-  const kept = lost.filter((id) => twin.arrived.has(id) && !isAtEdge(id));
+  const wasDeleted = (id: number) => ours.sentAtMs[id] < deletedAtMs;
+  const kept = lost.filter((id) => twin.arrived.has(id) && !isAtEdge(id) && !wasDeleted(id));
   if (kept.length > 0)
     findings.push(`lost ${kept.length} that its twin kept, from ${kept[0]} to ${kept.at(-1)}`);
   // From a lasting queue with acks a consumer can lose nothing, so its close says nothing of a loss.

@@ -15,6 +15,8 @@ export interface Scene {
   victim: number;
   vhost: string;
   forMs: number;
+  /** A fault that deletes the queues, one by one, sets this when the last has gone. */
+  deletedAtMs?: number;
 }
 
 export function putUser(broker: Rabbit, { username, password }: typeof APP) {
@@ -119,10 +121,11 @@ export const FAULTS: Record<string, (scene: Scene) => Promise<unknown>> = {
       () => scene.brokers[0].api("DELETE", `/permissions/%2F/${OWN.username}`),
       () => permit(scene.brokers[0], "/", OWN),
     ),
-  vhost: ({ brokers: [broker], vhost, forMs }) =>
-    lasting(
-      forMs,
-      () => broker.api("DELETE", `/vhosts/${vhost}`),
-      () => putVhost(broker, vhost),
-    ),
+  async vhost(scene) {
+    const [broker] = scene.brokers;
+    await broker.api("DELETE", `/vhosts/${scene.vhost}`);
+    scene.deletedAtMs = performance.now();
+    await sleep(scene.forMs);
+    await putVhost(broker, scene.vhost);
+  },
 };

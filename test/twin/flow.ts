@@ -2,6 +2,7 @@
 
 import type { Channel, ChannelModel, ConfirmChannel, Options } from "amqplib";
 import type { Random } from "../support/random.ts";
+import { until } from "../support/until.ts";
 import { Client, type Setup } from "./client.ts";
 
 const QUEUES = {
@@ -61,7 +62,6 @@ export class Flow {
   /** What the application has yet to hand over. */
   #unsent: number[] = [];
   #send: (() => void) | undefined;
-  #offset: number | "first" = "first";
 
   constructor(
     readonly name: string,
@@ -85,7 +85,7 @@ export class Flow {
         role === "consumer" && this.kind.queue === "auto-delete" && /404/.test(client.lastError);
       if (role === this.kind.declarer || mustDeclare) await this.#declare(channel);
       if (role === "consumer") await this.#consume(channel, fail);
-      if (role === "publisher") await this.#publish(channel, fail);
+      if (role === "publisher") await this.#untilDeclared().then(() => this.#publish(channel, fail));
     };
     void client.run(url, setup);
   }
@@ -104,6 +104,12 @@ export class Flow {
     return channel.assertQueue(this.name, QUEUES[this.kind.queue]);
   }
 
+  /** Which of two clients that were closed is back first is chance, and would decide what a flow loses. */
+  async #untilDeclared() {
+    const { declarer } = this.kind;
+    if (declarer !== "publisher") await until(() => this.clients[declarer].isReady, { intervalMs: 10 });
+  }
+
   #put(channel: Channel, id: number, options: Options.Publish = {}, confirmed?: (error: unknown) => void) {
     const body = Buffer.from(String(id));
     this.sentAtMs[id] = performance.now();
@@ -119,14 +125,13 @@ export class Flow {
   async #consume(channel: Channel, fail: (why: unknown) => void) {
     const { noAck, queue } = this.kind;
     await channel.prefetch(50);
-    const options = { noAck, arguments: queue === "stream" ? { "x-stream-offset": this.#offset } : {} };
+    const options = { noAck, arguments: queue === "stream" ? { "x-stream-offset": "first" } : {} };
     await channel.consume(
       this.name,
       (message) => {
         if (!message) return fail("cancelled");
         const { content, properties } = message;
         this.clients.consumer.progressed();
-        if (queue === "stream") this.#offset = properties.headers!["x-stream-offset"] + 1;
         if (!properties.replyTo) this.#arrive(content);
         try {
           if (properties.replyTo) channel.sendToQueue(properties.replyTo, content);
@@ -182,13 +187,14 @@ export class Flow {
 
   /** It takes a close-ok to mean that its messages are with the broker. */
   #publishBriefly(client: Client, firstUrl: string, laterUrl: string) {
-    let isRunning = false;
+    let [isRunning, hasFailed] = [false, false];
     const run = async (ids: number[]) => {
       const connection: ChannelModel = await client.connect(client.isReady ? laterUrl : firstUrl);
       const broken = new Promise((_, reject) => connection.on("close", (error) => error && reject(error)));
       const work = async () => {
         const channel = (await connection.createChannel()).on("error", () => {});
         if (this.kind.declarer === "publisher") await this.#declare(channel);
+        else if (hasFailed) await this.#untilDeclared();
         for (const id of ids) this.#put(channel, id);
         await channel.close();
       };
@@ -202,7 +208,10 @@ export class Flow {
       isRunning = true;
       const ids = this.#unsent.splice(0);
       void run(ids)
-        .catch(() => this.#unsent.unshift(...ids))
+        .then(
+          () => (hasFailed = false),
+          () => (hasFailed = this.#unsent.unshift(...ids) > 0),
+        )
         .then(() => (isRunning = false));
     };
   }

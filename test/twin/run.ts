@@ -7,7 +7,7 @@ import { cleanup, startCluster, startNode, startWarren, until } from "../support
 import { untilQuorumQueuesStored } from "../support/quorum.ts";
 import { Random } from "../support/random.ts";
 import { compare } from "./compare.ts";
-import { APP, FAULTS, OWN, permit, putUser, putVhost } from "./faults.ts";
+import { APP, FAULTS, OWN, permit, putUser, putVhost, type Scene } from "./faults.ts";
 import { describeKind, Flow, pickKinds } from "./flow.ts";
 
 const USAGE = `usage: npm run twin -- [--cluster] [--faults 20] [--seed 0] [--longest-ms 40000] [--slack-ms 1000] [--fault NAME[:MS]]...
@@ -55,13 +55,12 @@ async function startStage() {
   };
   const warren = await startWarren({ nodes: [node] });
   // One for each broker, which it prefers, so that a client can start on the same broker as its twin.
-  // The last prefers none.
   const balancers: number[] = [];
-  for (const preferred of [...ports, undefined]) {
+  for (const preferred of ports) {
     const servers = ports.map((port) => ({
       name: `at${port}`,
       port,
-      options: port === (preferred ?? port) ? "" : "backup",
+      options: port === preferred ? "" : "backup",
     }));
     balancers.push(
       Number(new URL(await startBalancer(servers, "inter 1s downinter 250ms fall 2 rise 1")).port),
@@ -72,7 +71,13 @@ async function startStage() {
 
 type Stage = Awaited<ReturnType<typeof startStage>>;
 
-async function startFlows({ brokers, warren, balancers }: Stage, vhost: string, ours: Flow[], twins: Flow[]) {
+async function startFlows(
+  { brokers, warren, balancers }: Stage,
+  vhost: string,
+  victim: number,
+  ours: Flow[],
+  twins: Flow[],
+) {
   const urlOf = (port: number) =>
     `amqp://${APP.username}:${APP.password}@127.0.0.1:${port}/${vhost}?heartbeat=${HEARTBEAT_S}`;
   const start = async (flow: Flow, portOf: (role: string) => number | Promise<number>, anyPort: number) => {
@@ -93,8 +98,9 @@ async function startFlows({ brokers, warren, balancers }: Stage, vhost: string, 
       (await brokers[0].api<{ node: string }>("GET", `/queues/${vhost}/${name}?disable_stats=true`));
     return balancers[brokers.findIndex(({ erlangName }) => erlangName === node)];
   };
+  // Any later connection of a short-lived publisher may be given the broker that fails, so its twin's is.
   await Promise.all(
-    twins.map((flow, index) => start(flow, (role) => portFor(ours[index], role), balancers.at(-1)!)),
+    twins.map((flow, index) => start(flow, (role) => portFor(ours[index], role), balancers[victim])),
   );
   await Promise.all(brokers.map(untilQuorumQueuesStored));
 }
@@ -113,7 +119,7 @@ async function runFault(stage: Stage, seed: number) {
   const flows = [...ours, ...twins];
   await until(async () => (await warren.nodes())[0].brokers.every(({ alive }: any) => alive));
   await putVhost(brokers[0], vhost);
-  await startFlows(stage, vhost, ours, twins);
+  await startFlows(stage, vhost, victim, ours, twins);
 
   let offered = 0;
   const timer = setInterval(() => {
@@ -122,7 +128,8 @@ async function runFault(stage: Stage, seed: number) {
   }, MESSAGE_EVERY_MS);
   await until(() => flows.every(({ newest }) => newest >= 5), { what: "every flow has begun" });
   for (const { clients } of flows) for (const client of Object.values(clients)) client.startTiming();
-  await FAULTS[name]({ brokers, relays, victim, vhost, forMs });
+  const scene: Scene = { brokers, relays, victim, vhost, forMs };
+  await FAULTS[name](scene);
   const due = offered;
   // What is redelivered may come behind newer messages.
   const hasCaughtUp = (flow: Flow) => flow.newest >= due + 2 * (1000 / MESSAGE_EVERY_MS);
@@ -131,7 +138,9 @@ async function runFault(stage: Stage, seed: number) {
   // One that is still waiting has waited until now.
   for (const flow of flows) flow.clients.consumer.progressed();
   const findings = ours.flatMap((flow, index) =>
-    compare(flow, twins[index], due, slackMs).map((text) => `  ${describeKind(flow.kind)}: ${text}`),
+    compare(flow, twins[index], due, slackMs, scene.deletedAtMs).map(
+      (text) => `  ${describeKind(flow.kind)}: ${text}`,
+    ),
   );
   for (const flow of flows) flow.stop();
   await until(() => brokers[0].api("DELETE", `/vhosts/${vhost}`).then(() => true));

@@ -147,6 +147,7 @@ export class Publisher {
       );
     }
     if (!node || !hub.home) return false;
+    if (hub.nowMs < client.links.headStartUntilMs && this.reachesTemporary(publish)) return false;
     let lane = channel.laneOn(node);
     if (!lane && hub.isLone && hub.isOut) this.tellIfFutile(publish);
     const lockout = lane ? undefined : client.links.lockoutOn(node);
@@ -184,16 +185,19 @@ export class Publisher {
   }
 
   /** Held through an outage, it would be confirmed on the node's return, before anyone had declared its queue again. */
-  private tellIfFutile({ bytes, start }: Publish): void {
-    const { hub, client, channel } = this;
-    const { exchange, routingKey } = decodeMethod(bytes, start) as Method<"basic.publish">;
-    if (channel.writable && hub.catalog.reachesAny("temporary", client.vhost, exchange, routingKey))
-      client.dismiss(
+  private tellIfFutile(publish: Publish): void {
+    if (this.channel.writable && this.reachesTemporary(publish))
+      this.client.dismiss(
         reason(
           "CONNECTION_FORCED",
           "no node is up, and a temporary queue that it publishes to may have gone",
         ),
       );
+  }
+
+  private reachesTemporary({ bytes, start }: Publish): boolean {
+    const { exchange, routingKey } = targetAt(bytes, start + EXCHANGE_OFFSET);
+    return this.hub.catalog.reachesAny("temporary", this.client.vhost, exchange, routingKey);
   }
 
   confirmed(lane: Lane, sequence: number, multiple: boolean, accepted: boolean): void {

@@ -57,6 +57,8 @@ export interface LinkedClient extends LockedOutClient {
 export class Links implements LinkOwner {
   /** Channels wait meanwhile, lest a new publish overtake one that the next link has yet to give back. */
   isDropping = false;
+  /** Until then, clients that were closed when its link broke may be declaring their temporary queues again. */
+  headStartUntilMs = 0;
   private readonly client: LinkedClient;
   private readonly hub: LinksHub;
   private readonly attachments = new Map<Node, Attachment>();
@@ -233,6 +235,7 @@ export class Links implements LinkOwner {
     attachment.silentLogins = 0;
     this.acceptedBy.add(link.node);
     this.tellOfLoss(link.node, attachment);
+    if (attachment.broke && this.hub.isLone) this.headStartUntilMs = this.hub.nowMs + HEAD_START_MS;
     const waitMs = attachment.broke && this.wasAway(link.node, attachment) ? HEAD_START_MS : 0;
     attachment.restoring = this.after(waitMs, this.client.owned.restore(link, attachment.broke));
     attachment.broke = attachment.lostMessage = false;
@@ -331,6 +334,7 @@ export class Links implements LinkOwner {
       wasRenewing: link.secretsPending > 0,
       isNewNode: node.isNew,
       isHome: node === hub.home,
+      isLone: hub.isLone,
       isConnected: client.openedAtMs < Infinity,
     });
     const hasOtherBroker = node.brokers.isCluster && attachment.failingSinceMs === undefined;
@@ -353,6 +357,9 @@ export class Links implements LinkOwner {
         return this.keepOut(node, closeReason!);
       case "lock-out":
         return this.lockOut(node, attachment, cause);
+      case "shut-out":
+        this.lockOut(node, attachment, cause);
+        return client.dismiss(attachment.lockout!.closeReason("is the only one"));
       case "refusal":
         return this.giveUp(node, closeReason!);
       case "fault":

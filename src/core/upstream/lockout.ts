@@ -54,7 +54,10 @@ export class Lockout {
   /** Why the client has to be closed, if it has. */
   verdict(): CloseReason | undefined {
     const need = this.need();
-    if (need === undefined || !this.hasLasted) return undefined;
+    return need !== undefined && this.hasLasted ? this.closeReason(need) : undefined;
+  }
+
+  closeReason(need: string): CloseReason {
     return reason(
       "CONNECTION_FORCED",
       `node ${this.node.name} ${need}, and refuses this login: ${this.text}`,

@@ -40,6 +40,7 @@ export interface Loss {
   readonly wasRenewing: boolean;
   readonly isNewNode: boolean;
   readonly isHome: boolean;
+  readonly isLone: boolean;
   /** The client has had its `open-ok`. */
   readonly isConnected: boolean;
 }
@@ -53,6 +54,8 @@ export type Outcome =
   | "keep-out"
   /** The client does without the node for as long as it can. */
   | "lock-out"
+  /** The client is closed at once, and its login is still tried for the sake of its publishes. */
+  | "shut-out"
   /** The client is closed with the broker's reason, and its publishes are still seen through. */
   | "close"
   /** The same, but a new link would only be asked the same thing again, so there is none. */
@@ -60,20 +63,24 @@ export type Outcome =
   | "refusal";
 
 export function outcomeOf(loss: Loss): Outcome {
-  const { closeReason, wasOpen, isNewNode, isConnected } = loss;
+  const { closeReason, wasOpen, isNewNode, isLone, isConnected } = loss;
   if (loss.keepsSilent && !isNewNode && isConnected) return "lock-out";
-  if (!closeReason || loss.metElection || isNodeFailure(closeReason, wasOpen)) return "failure";
+  if (!closeReason || loss.metElection || isNodeFailure(closeReason, loss)) return "failure";
   if (loss.wasDenied) return "rebuild";
   if (isNewNode) return "keep-out";
-  if (!wasOpen) return loss.isHome && !isConnected ? "refusal" : "lock-out";
+  if (!wasOpen && loss.isHome && !isConnected) return "refusal";
+  // The link that broke may still count against a limit. Anything else would have refused a new connection too.
+  if (!wasOpen)
+    return isLone && !closeReason.replyText.includes("connection limit") ? "shut-out" : "lock-out";
   if (hasExpired(closeReason)) return loss.wasRenewing ? "rebuild" : "close";
   return closeReason.replyCode === 320 ? "close" : "fault";
 }
 
 /** Whether the broker closed a link over its own state, and not over the client. */
-function isNodeFailure({ replyCode, replyText }: CloseReason, wasOpen: boolean): boolean {
-  if (replyCode === 320)
-    return /with reason 'shutdown'|put into maintenance mode|vhost '.*' is down/.test(replyText);
+function isNodeFailure({ replyCode, replyText }: CloseReason, { wasOpen, isLone }: Loss): boolean {
+  // One that is being deleted is down too, and the next link might find an empty one of that name.
+  if (replyCode === 320 && /vhost '.*' is down/.test(replyText)) return !isLone;
+  if (replyCode === 320) return /with reason 'shutdown'|put into maintenance mode/.test(replyText);
   return replyCode === 541 && !wasOpen;
 }
 

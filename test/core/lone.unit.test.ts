@@ -1,0 +1,61 @@
+/** A broken link to the only node, which itself stays up. */
+
+import { expect, test } from "vitest";
+import { HEAD_START_MS, LINK_RETRY_MS } from "../../src/core/limits.ts";
+import { Stage } from "./stage.ts";
+
+const closing = (replyCode: number, replyText: string) =>
+  ({ name: "connection.close", replyCode, replyText }) as const;
+
+/** The link breaks, and the next one is refused. */
+function refuseOnce(stage: Stage, replyText: string) {
+  const { peer } = stage.link("a");
+  stage.intercept = ({ name }) => name === "connection.open";
+  stage.later(() => peer.closed("reset"));
+  stage.pass(LINK_RETRY_MS);
+  stage.intercept = () => false;
+  stage.link("a").send(0, closing(530, replyText));
+}
+
+test("a client is told that its vhost is down, since an empty one may take its place", () => {
+  const stage = new Stage({ a: "up" });
+  const client = stage.connect();
+  const close = closing(320, "CONNECTION_FORCED - vhost '/' is down");
+  stage.link("a").send(0, close);
+  expect(client.got.at(-1)).toMatchObject(close);
+});
+
+test("a client whose new link is refused is closed at once, and what it had published still goes out", () => {
+  const stage = new Stage({ a: "up" });
+  const client = stage.connect();
+  client.send(1, { name: "basic.publish", routingKey: "q" }, 1);
+  refuseOnce(stage, "NOT_ALLOWED - vhost / not found");
+  expect(client.got.at(-1)).toMatchObject({ replyCode: 320, replyText: expect.stringMatching(/not found/) });
+  stage.pass(1000);
+  expect(stage.link("a").count("basic.publish")).toBe(1);
+});
+
+test("a client stays while the link that broke still counts against its connection limit", () => {
+  const stage = new Stage({ a: "up" });
+  const client = stage.connect();
+  client.send(1, { name: "basic.publish", routingKey: "q" }, 1);
+  refuseOnce(stage, "NOT_ALLOWED - connection limit (1) is reached");
+  stage.pass(5000);
+  expect([client.count("connection.close"), stage.link("a").count("basic.publish")]).toEqual([0, 1]);
+});
+
+test.each([
+  { queue: "lasting", isHeld: false },
+  { queue: "temporary", isHeld: true },
+])("publishes to a $queue queue wait for it to be declared again: $isHeld", ({ queue, isHeld }) => {
+  const stage = new Stage({ a: "up" });
+  stage.connect().send(1, { name: "queue.declare", queue, durable: true, exclusive: isHeld });
+  const publisher = stage.connect();
+  const { peer } = stage.link("a");
+  stage.later(() => peer.closed("reset"));
+  publisher.send(1, { name: "basic.publish", routingKey: queue }, 1);
+  stage.pass(HEAD_START_MS / 2);
+  expect(stage.link("a").count("basic.publish")).toBe(isHeld ? 0 : 1);
+  stage.pass(HEAD_START_MS);
+  expect([publisher.count("connection.close"), stage.link("a").count("basic.publish")]).toEqual([0, 1]);
+});
