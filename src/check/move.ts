@@ -1,6 +1,9 @@
 /** The dry run of a move to a node: by vhost, what is copied, what changes, and what stands in the way. */
 
 import {
+  FEDERATE_THROUGH_WARREN,
+  federatesItself,
+  type Row,
   isFeed,
   type Item,
   KINDS,
@@ -11,8 +14,10 @@ import {
 } from "../fleet/definitions/definitions.ts";
 import { dialectOf, liftsLimit, policyIn, translateItem } from "../fleet/definitions/dialects.ts";
 import type { Step } from "../fleet/definitions/plan.ts";
+import { shellWord } from "../fleet/rabbit/connect.ts";
 import { hasInnerOrder } from "../fleet/sync/typed-bindings.ts";
 import { type Broker, isAtLeast } from "../translation/dialect.ts";
+import { readPattern } from "../translation/policies.ts";
 import type { Note } from "./finding.ts";
 import type { Contents } from "./node.ts";
 import { type Move, queueNotes } from "./queue-notes.ts";
@@ -43,6 +48,7 @@ export function* moveNotes(home: Contents, node: Contents, steps: readonly Step[
     yield { level: "ok", vhost, message: `joining copies ${tally(own)}` };
   }
   yield* bypassNotes(home);
+  yield* userIdNotes(move);
   for (const item of KINDS.flatMap((kind) => [...home.snapshot[kind].values()]))
     for (const note of notesOn(item, move)) yield { ...note, vhost: vhostOf(item) };
 }
@@ -55,14 +61,40 @@ function* bypassNotes({ outsiders, snapshot }: Contents): Iterable<Note> {
     yield { level: "warning", vhost, message };
   }
   for (const feed of [...snapshot.parameters.values()].filter(isFeed)) {
-    const [level, message] = multiplies(feed.row)
-      ? ([
-          "warning",
-          "a drain starts these on this node, and their messages come twice: stop them on the old one when it says so",
-        ] as const)
-      : (["ok", "these run on one node, and a drain moves them"] as const);
-    yield { level, vhost: feed.row.vhost, message, detail: labelOf(feed) };
+    yield { ...feedNote(feed.row), vhost: feed.row.vhost, detail: labelOf(feed) };
   }
+}
+
+function feedNote(feed: Row): Note {
+  if (federatesItself(feed))
+    return {
+      level: "problem",
+      message: `an upstream that names no host cannot move: ${FEDERATE_THROUGH_WARREN}`,
+    };
+  if (multiplies(feed))
+    return {
+      level: "warning",
+      message:
+        "a drain starts these on this node, and their messages come twice: stop them on the old one when it says so",
+    };
+  if (typeof (Object(feed["value"]) as Row)["src-delete-after"] === "number")
+    return {
+      level: "warning",
+      message: "a drain moves these, and each then counts its src-delete-after anew",
+    };
+  return { level: "ok", message: "these run on one node, and a drain moves them" };
+}
+
+function* userIdNotes({ home, node }: Move): Iterable<Note> {
+  const users = [...home.snapshot.users.values()].map(({ row }) => row.name);
+  const tags = node.snapshot.users.get(JSON.stringify([node.login]))?.row["tags"];
+  if (String(tags).includes("impersonator") || users.every((name) => name === node.login || name === "guest"))
+    return;
+  const command = `rabbitmqctl set_user_tags ${shellWord(node.login)} administrator impersonator`;
+  yield {
+    level: "warning",
+    message: `a message with a user_id cannot be carried to it: if clients set one, run ${command}`,
+  };
 }
 
 function prepare(home: Snapshot, node: Snapshot, steps: readonly Step[]): Snapshot {
@@ -118,6 +150,11 @@ function* brokerNotes(move: Move, home: Broker, node: Broker): Iterable<Note> {
       "with default_queue_type = quorum, RabbitMQ refuses an MQTT subscription of a clean session at QoS 1: remove that setting, and create each vhost there with rabbitmqctl add_vhost NAME --default-queue-type quorum";
     yield { level: isUsed ? "problem" : "warning", message };
   }
+  if (move.home.plugins?.includes("rabbitmq_mqtt"))
+    yield {
+      level: "warning",
+      message: "MQTT's retained messages do not move: have their publishers send them again",
+    };
   for (const detail of move.home.plugins ?? []) {
     if (PROTOCOL_PLUGINS.test(detail) && move.node.plugins?.includes(detail) === false)
       yield {
@@ -142,14 +179,21 @@ function* pluginNotes(plugin: string, detail: string, { node }: Move): Iterable<
   if (node.plugins?.includes(`rabbitmq_${plugin}`) === false) yield { level: "problem", message, detail };
 }
 
-function* bindingNotes(item: Item, { home, prepared }: Move): Iterable<Note> {
-  const { row } = item;
+function* bindingNotes(item: Item, move: Move): Iterable<Note> {
+  const [{ row }, { home, prepared }] = [item, move];
   const detail = `${quote(row.routing_key)}, from ${quote(row.source)} to ${quote(row.destination)}`;
   if (hasInnerOrder(item) && !prepared.bindings.has(item.key)) {
     const message =
       "these bindings have a table among their arguments, whose order the API does not show: if it stays syncing, have a client bind them again through Warren";
     yield { level: "warning", message, detail };
   }
+  if (row.source === "amq.rabbitmq.event") yield* pluginNotes("event_exchange", detail, move);
+  if (row.source === "amq.rabbitmq.log")
+    yield {
+      level: "warning",
+      message: "it cannot join with these bindings unless it has log.exchange = true",
+      detail,
+    };
   const type = home.snapshot.exchanges.get(queueKey(row.vhost, row.source))?.row.type;
   if (type !== "topic" && row.source !== "amq.topic") return;
   const hashes = row.routing_key.split(".").filter((word) => word === "#").length;
@@ -159,12 +203,15 @@ function* bindingNotes(item: Item, { home, prepared }: Move): Iterable<Note> {
 }
 
 function* exchangeNotes({ row }: Item, { node }: Move): Iterable<Note> {
+  const detail = `exchange ${quote(row.name)}`;
+  if (row.type === "x-recent-history")
+    yield { level: "warning", message: "the history that these exchanges keep does not move", detail };
   if (node.exchangeTypes.includes(row.type)) return;
   const remedy = Object.hasOwn(PLUGINS, row.type)
     ? `run rabbitmq-plugins enable ${PLUGINS[row.type]} on it`
     : "enable the same plugin on it";
   const message = `it cannot join, as it lacks the exchange type ${quote(row.type)}: ${remedy}`;
-  yield { level: "problem", message, detail: `exchange ${quote(row.name)}` };
+  yield { level: "problem", message, detail };
 }
 
 function* policyNotes(item: Item, move: Move): Iterable<Note> {
@@ -173,6 +220,11 @@ function* policyNotes(item: Item, move: Move): Iterable<Note> {
   const policy = policyIn(item)!;
   const detail = `${item.kind === "policies" ? "" : "operator "}policy ${quote(item.row.name)}`;
   const { definition, pattern } = policyIn(translateItem(item, home.snapshot, node.snapshot))!;
+  if (!readPattern(policy.pattern)) {
+    const message =
+      "Warren cannot read these patterns, and takes them to match every queue that is new to a node: write them more simply";
+    yield { level: "warning", message, detail: `${detail}: ${policy.pattern}` };
+  }
   const leftOut = Object.keys(policy.definition).filter((key) => !(key in definition));
   if (leftOut.length > 0) {
     const message = "policies are copied without the keys that it has no use for";

@@ -22,6 +22,12 @@ export function* queueNotes(item: Item, { home, node, prepared }: Move): Iterabl
     message,
     detail: `queue ${JSON.stringify(row.name)}${more ? `: ${more}` : ""}`,
   });
+  const isLasting = row["exclusive"] !== true && row["auto_delete"] !== true;
+  if (row.name.startsWith("amq.") && isLasting)
+    yield note(
+      "problem",
+      "no node lets a queue that another broker named be declared: consume these, and delete them",
+    );
   if (row["exclusive"] === true || row.name.startsWith("amq.")) return;
   const { queue, type, declaredType, obstacle, leftOut } = translationOf(item, home.snapshot, prepared);
   const [from, to] = [dialectOf(home.snapshot), dialectOf(prepared)];
@@ -49,6 +55,7 @@ export function* queueNotes(item: Item, { home, node, prepared }: Move): Iterabl
     const changes = [
       "they get no delivery limit",
       "every message is written to disk",
+      "a consumer with no prefetch gets 2,000 unacked at most",
       ...(isAtLeast(to.broker, 4, 3)
         ? ["messages come in order of priority, and one with none counts as 4"]
         : [
@@ -60,6 +67,11 @@ export function* queueNotes(item: Item, { home, node, prepared }: Move): Iterabl
       "warning",
       `classic queues become quorum queues (${changes.join("; ")}): to keep one classic, first make it so on this node`,
     );
+    if (row.arguments["x-single-active-consumer"] === true)
+      yield note(
+        "warning",
+        "a quorum queue with a single active consumer refuses basic.get: if a client polls these, first make them classic on this node",
+      );
     if (home.exclusivelyConsumed.has(item.key))
       yield note(
         "warning",
@@ -99,5 +111,10 @@ export function* queueNotes(item: Item, { home, node, prepared }: Move): Iterabl
       "warning",
       "messages that wait to be dead-lettered are left to expire, so a drain can take this long unless it has --carry-delays",
       `${Number(setting("message-ttl")) / 1000} s`,
+    );
+  else if (row.type === "quorum")
+    yield note(
+      "warning",
+      "a message's own expiration starts again if it is carried from these: drain without --move if they hold delays",
     );
 }

@@ -5,6 +5,7 @@ import { policyOf } from "../fleet/definitions/dialects.ts";
 import { misfitOf } from "../fleet/definitions/queue-change.ts";
 import { describeOutsider } from "../fleet/outsider-text.ts";
 import { totalMessages } from "../fleet/rabbit/depths.ts";
+import { readPattern } from "../translation/policies.ts";
 import { countOf, type Note } from "./finding.ts";
 import type { Contents } from "./node.ts";
 
@@ -62,9 +63,6 @@ export function* vhostNotes({ snapshot, depths, outsiders }: Contents): Iterable
 
 /** A pattern that only PCRE can read is searched for the name's first word instead. */
 function allows(pattern: unknown, name: string): boolean {
-  try {
-    return pattern !== "" && new RegExp(String(pattern)).test(name);
-  } catch {
-    return String(pattern).includes(name.split(".")[0]!);
-  }
+  const readable = readPattern(String(pattern));
+  return pattern !== "" && (readable?.test(name) ?? String(pattern).includes(name.split(".")[0]!));
 }

@@ -3,6 +3,8 @@
 import { abridge } from "../support/text.ts";
 import type { Outsider } from "./rabbit/outsiders.ts";
 
+/** The protocol of the broker's own shovels and federation links. */
+export const INTERNAL = "Direct 0-9-1";
 const QUEUES_NAMED = 3;
 
 export function describeOutsider({ vhost, protocol, user, address, queues, publishes }: Outsider): string {
@@ -11,6 +13,10 @@ export function describeOutsider({ vhost, protocol, user, address, queues, publi
     QUEUES_NAMED,
   );
   const uses = [names.length > 0 && `consumes ${names.join(", ")}`, publishes && "publishes"].filter(Boolean);
-  const who = `user ${JSON.stringify(user)} at ${address} in vhost ${JSON.stringify(vhost)}, over ${protocol}`;
+  const where = `in vhost ${JSON.stringify(vhost)}`;
+  const who =
+    protocol === INTERNAL
+      ? `the broker's own ${JSON.stringify(address)} ${where}`
+      : `user ${JSON.stringify(user)} at ${address} ${where}, over ${protocol}`;
   return uses.length > 0 ? `${who} (${uses.join("; ")})` : who;
 }

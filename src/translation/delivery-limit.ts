@@ -5,7 +5,7 @@
  */
 
 import { type Dialect, isAtLeast, type Policy, type VhostDialect, vhostOf } from "./dialect.ts";
-import { allBut, appliesTo, both } from "./policies.ts";
+import { allBut, appliesTo, both, noticeable } from "./policies.ts";
 
 export const LIFT = "warren-delivery-limit";
 /** Far above an operator's own priorities. Each twin's is fixed by its original's alone, so no two trade places. */
@@ -27,9 +27,14 @@ export function canLift(node: Dialect, vhost: string): boolean {
 
 /**
  * The operator policies that a node needs, highest first. One governs a queue at most, so each of the operator's
- * own gets a twin for quorum queues. Adding the key to the original would take it from classic queues.
+ * own gets a twin for quorum queues. `operators` are the home's, as the node has them. Adding the key to the original would take it from classic queues.
  */
-export function liftsFor(node: Dialect, home: Dialect, vhost: string): Policy[] {
+export function liftsFor(
+  node: Dialect,
+  home: Dialect,
+  vhost: string,
+  operators: readonly Policy[],
+): Policy[] {
   const ours = vhostOf(home, vhost);
   const isOld = !isAtLeast(home.broker, 4);
   const quorum = [...ours.queues].filter(([, { declaredType }]) => declaredType === "quorum");
@@ -41,13 +46,13 @@ export function liftsFor(node: Dialect, home: Dialect, vhost: string): Policy[] 
     pattern: allBut(isOld ? [] : quorum.map(([name]) => name)),
     definition: { "delivery-limit": -1 },
   };
-  const others = (ours.policies[1] ?? []).filter((each) => !isLift(each.name) && appliesTo(each, "quorum"));
+  const others = operators.filter((each) => !isLift(each.name) && appliesTo(each, "quorum"));
   const twins = others
     .toSorted((a, b) => b.priority - a.priority)
     .map((other) => ({
       name: `${LIFT}-${other.name}`,
       pattern: both(pattern, other.pattern),
-      definition: { ...definition, ...other.definition },
+      definition: { ...definition, ...noticeable(other.definition) },
       priority: 2 * LIFT_PRIORITY + other.priority,
     }));
   const lift = { name: LIFT, pattern, definition, priority: LIFT_PRIORITY };

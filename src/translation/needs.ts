@@ -22,6 +22,9 @@ export function needsOf(declared: Queue, node: Dialect): Need[] {
   const isLasting = queue.durable && !exclusive && !autoDelete;
   const plainType =
     given["x-queue-type"] ?? (isLasting ? vhostOf(node, declared.vhost).defaultType : "classic");
+  // The broker gives such a queue its default type, and a quorum queue cannot have that name.
+  if (declared.name === "" && plainType === "quorum" && !("x-queue-type" in given))
+    return [{ change: "declare its server-named queue with x-queue-type: classic", setting: RELAXED }];
   const relaxed = type === "quorum" ? RELAXED : undefined;
   const isLimitAdded = "x-delivery-limit" in queue.arguments && !("x-delivery-limit" in given);
   return [

@@ -43,17 +43,25 @@ const TARGETS: Readonly<Record<string, readonly string[]>> = {
 /** What `allBut` makes. */
 const ALL_BUT = /^\^\(\?!\(\?:.*\)\$\)$/s;
 
+/** JavaScript would read these as something else. */
+const PCRE_ONLY = /\[:\w+:\]|\\[QGHKRXhpP]/;
+const ANCHORS: Readonly<Record<string, string>> = { "\\A": "^", "\\z": "$", "\\Z": "$" };
+
 const patterns = new WeakMap<Policy, RegExp>();
 
-export function matches(policy: Policy, name: string): boolean {
-  if (!patterns.has(policy)) {
-    try {
-      patterns.set(policy, new RegExp(policy.pattern));
-    } catch {
-      // RabbitMQ's patterns are PCRE. One that JavaScript cannot read is taken to match, which changes least.
-      patterns.set(policy, /^/);
-    }
+/** RabbitMQ's patterns are PCRE. Undefined for one that has no like in JavaScript. */
+export function readPattern(pattern: string): RegExp | undefined {
+  const source = pattern.replaceAll("(?i)", "").replace(/\\./gs, (escape) => ANCHORS[escape] ?? escape);
+  try {
+    return PCRE_ONLY.test(source) ? undefined : new RegExp(source, pattern.includes("(?i)") ? "i" : "");
+  } catch {
+    return undefined;
   }
+}
+
+/** A pattern that cannot be read is taken to match, which changes least. */
+export function matches(policy: Policy, name: string): boolean {
+  if (!patterns.has(policy)) patterns.set(policy, readPattern(policy.pattern) ?? /^/);
   return patterns.get(policy)!.test(name);
 }
 

@@ -21,7 +21,25 @@ import {
 import { addVhost } from "./brokers.ts";
 
 const FEEDS = ["rabbitmq_shovel", "rabbitmq_federation"];
-const VHOSTS = ["direct", "left", "mqtt", "moved", "shovel", "federation", "delays", "brief"];
+const VHOSTS = [
+  "direct",
+  "left",
+  "mqtt",
+  "moved",
+  "shovel",
+  "federation",
+  "delays",
+  "brief",
+  "expiring",
+  "single",
+  "own",
+  "upstream",
+  "static",
+];
+/** As advanced.config would give it. */
+const STATIC_SHOVEL = `application:stop(rabbitmq_shovel), application:set_env(rabbitmq_shovel, shovels, [{fixed, [
+  {source, [{protocol, amqp091}, {uris, ["amqp:///static"]}, {queue, <<"outbox">>}]},
+  {destination, [{protocol, amqp091}, {uris, ["amqp:///static"]}, {publish_fields, [{routing_key, <<"none">>}]}]}]}]),`;
 const upTo = (count: number, from = 0) => Array.from({ length: count }, (_, index) => String(from + index));
 
 let old: Rabbit, fresh: Rabbit, partner: Rabbit, warren: Warren;
@@ -123,8 +141,13 @@ beforeAll(async () => {
     "apply-to": "exchanges",
     definition: { "federation-upstream": "site" },
   });
+  await (await open(warren, "own")).assertExchange("news", "fanout");
+  await (await open(warren, "static")).assertQueue("outbox");
+  await old.ctl("eval", `${STATIC_SHOVEL} application:start(rabbitmq_shovel).`);
+  await old.api("PUT", "/parameters/federation-upstream/own/itself", { value: { uri: "amqp:///upstream" } });
   cleanSession = await subscribeMqtt(ports.old.mqtt, "mqtt", "sensor", "t", true);
-  await until(async () => (await outsiders("old", "mqtt")).length > 0);
+  for (const vhost of ["mqtt", "static"])
+    await until(async () => (await outsiders("old", vhost))[0]?.queues.length);
 
   const both = { nodes: [nodeEntry(old), nodeEntry(fresh)] };
   warren.writeConfig(both);
@@ -142,6 +165,9 @@ test("check names the outsiders and the feeds", () => {
   expect(dryRun).toMatch(/FAIL +with default_queue_type = quorum, RabbitMQ refuses an MQTT subscription/);
   expect(dryRun).toMatch(/vhost "shovel": these run on one node.*\n.*"inbound"/);
   expect(dryRun).toMatch(/WARN +vhost "federation": a drain starts these.*\n.*"site"/);
+  expect(dryRun).toMatch(/vhost "static": these bypass Warren.*\n.*"Shovel fixed".*consumes "outbox"/);
+  expect(dryRun).toMatch(/FAIL +vhost "own": an upstream that names no host.*\n.*"itself"/);
+  expect(dryRun).toMatch(/WARN +MQTT's retained messages do not move/);
 });
 
 describe.concurrent("a vhost's drain", () => {
@@ -198,7 +224,7 @@ describe.concurrent("a vhost's drain", () => {
     await straight.end();
   });
 
-  test("keeps an MQTT subscription that is made on the new node afterwards, also while its client is away", async ({
+  test("keeps what outsiders make on the new node afterwards, and an MQTT subscription while its client is away", async ({
     expect,
   }) => {
     expect(await drain("--vhost", "moved")).toMatchObject({ code: 0 });
@@ -207,15 +233,21 @@ describe.concurrent("a vhost's drain", () => {
     await straight.assertExchange("own", "fanout");
     await straight.assertQueue("own");
     const own = await consume(straight, "own");
-    await straight.bindQueue("own", "own", "");
+    await straight.assertExchange("inner", "fanout");
+    await straight.bindQueue("own", "inner", "");
+    await straight.bindExchange("inner", "own", "");
+    await straight.assertQueue("unread");
+    await straight.bindQueue("unread", "own", "");
     await expect
       .poll(async () => JSON.stringify((await (await warren.get("/api/fleet")).json()).drift))
-      .toMatch(/binding from ..own.*a client that bypasses Warren consumes/);
+      .toMatch(/binding from ..own.. to queue ..unread.*a client that bypasses Warren may need it/);
+    await until(async () => (await outsiders("new", "moved")).length > 0);
 
     await send(await open(warren, "moved"), "amq.topic", "t", upTo(20));
     await send(straight, "own", "", upTo(20));
     const back = await subscribeMqtt(ports.fresh.mqtt, "moved", "meter", "t", false);
     await expect.poll(() => [back.bodies, own]).toEqual([upTo(20), upTo(20)]);
+    expect(await straight.checkQueue("unread")).toMatchObject({ messageCount: 20 });
     back.close();
     await straight.end();
   });
@@ -276,6 +308,80 @@ describe.concurrent("a vhost's drain", () => {
     });
     expect(await draining).toMatchObject({ code: 0 });
   });
+
+  test("does so too for messages that each have an expiration", async ({ expect }) => {
+    const channel = await open(warren, "expiring");
+    await channel.assertQueue("work");
+    await channel.assertQueue("later", { deadLetterExchange: "", deadLetterRoutingKey: "work" });
+    for (const body of upTo(10)) channel.sendToQueue("later", Buffer.from(body), { expiration: 3_600_000 });
+    await channel.waitForConfirms();
+    const draining = drain("--vhost", "expiring");
+    await expect
+      .poll(() => progress("expiring"))
+      .toMatchObject({
+        handedOver: true,
+        moved: 0,
+        queues: [{ note: expect.stringMatching(/own expiration/) }],
+      });
+    expect(await drain("--vhost", "expiring", "--carry-delays")).toMatchObject({
+      code: 0,
+      stdout: expect.stringContaining("10 messages were moved"),
+    });
+    expect(await draining).toMatchObject({ code: 0 });
+  });
+
+  test("never calls a queue empty that has become one which takes no basic.get", async ({ expect }) => {
+    const channel = await open(warren, "single");
+    await channel.assertQueue("jobs", { arguments: { "x-single-active-consumer": true } });
+    expect(await drain("--vhost", "single")).toMatchObject({ code: 0 });
+    await send(channel, "", "jobs", upTo(1));
+    await expect(channel.get("jobs")).rejects.toThrow(/405/);
+  });
+
+  test("waits for a shovel from the broker's config file, which it cannot move", async ({ expect }) => {
+    const draining = drain("--vhost", "static");
+    await expect.poll(async () => (await progress("static"))?.problem).toMatch(/"Shovel fixed"/);
+    expect(await progress("static")).toMatchObject({ handedOver: false });
+    expect(await drain("--vhost", "static", "--leave-outsiders")).toMatchObject({ code: 0 });
+    expect(await draining).toMatchObject({ code: 0 });
+  });
+
+  test("takes federation between two vhosts along once it goes through Warren, and loses nothing", async ({
+    expect,
+  }) => {
+    const [upstream, channel] = [await open(warren, "upstream"), await open(warren, "own")];
+    await upstream.assertExchange("news", "fanout");
+    await channel.assertQueue("fed");
+    await channel.bindQueue("fed", "news", "");
+    const fed = await consume(channel, "fed");
+    const definition = { "federation-upstream": "itself" };
+    await old.api("PUT", "/policies/own/federate", {
+      pattern: "^news$",
+      "apply-to": "exchanges",
+      definition,
+    });
+    await expect
+      .poll(() => outsiders("old", "upstream"))
+      .toMatchObject([{ address: expect.stringMatching(/^Federation link/) }]);
+    const draining = Promise.all(["own", "upstream"].map((vhost) => drain("--vhost", vhost)));
+    const problem = async () => (await progress("own"))?.problem ?? "";
+    await expect.poll(problem).toMatch(/names no host.*Warren's address/);
+    await send(upstream, "news", "", upTo(20));
+    await expect.poll(() => fed).toEqual(upTo(20));
+
+    await old.api("PUT", "/parameters/federation-upstream/own/itself", {
+      value: { uri: `${warren.url}/upstream` },
+    });
+    await expect.poll(problem).toMatch(/clear_parameter/);
+    const links = async () =>
+      (await fresh.api<any[]>("GET", "/exchanges/upstream/news/bindings/source")).length;
+    await expect.poll(links).toBe(2);
+    await old.api("DELETE", "/parameters/federation-upstream/own/itself");
+    expect(await draining).toMatchObject([{ code: 0 }, { code: 0 }]);
+    await expect.poll(links).toBe(1);
+    await send(upstream, "news", "", upTo(20, 20));
+    await expect.poll(() => fed).toEqual(upTo(40));
+  });
 });
 
 describe("the whole node's drain", () => {
@@ -285,7 +391,7 @@ describe("the whole node's drain", () => {
   test("a clean MQTT session held up no join, and gets every publish, keyed ones too, also once the home has moved", async () => {
     const channel = await open(warren, "mqtt");
     await send(channel, "amq.topic", "t", upTo(20), true);
-    await (await open(warren, "brief")).assertQueue("jobs");
+    for (const queue of ["jobs", "polled"]) await (await open(warren, "brief")).assertQueue(queue);
     draining = drain();
     const waits = until(async () => /over MQTT 3-1-1/.test(await problem()));
     expect(await Promise.race([waits, draining])).toBe(true);
@@ -296,7 +402,7 @@ describe("the whole node's drain", () => {
     await expect.poll(() => cleanSession.bodies).toEqual(upTo(40));
   });
 
-  test("does not end while short-lived connections publish straight to it", async () => {
+  test("does not end while short-lived connections publish to it or poll it", async () => {
     const jobs = await consume(await open(warren, "brief"), "jobs");
     let sent = 0;
     cleanSession.close();
@@ -304,8 +410,9 @@ describe("the whole node's drain", () => {
       async () => {
         const channel = await open(old, "brief");
         await send(channel, "", "jobs", upTo(1, sent++));
+        await channel.get("polled");
         await channel.end();
-        return /still publish to queue "jobs" in vhost "brief"/.test(await problem());
+        return /still publish to or poll queue "jobs" in vhost "brief", queue "polled"/.test(await problem());
       },
       { intervalMs: 500 },
     );

@@ -14,10 +14,11 @@ import {
 import { dialectOf, translateItem } from "../../src/fleet/definitions/dialects.ts";
 import { plan, unrelated } from "../../src/fleet/definitions/plan.ts";
 import { moveNotes } from "../../src/check/move.ts";
-import { liftsFor } from "../../src/translation/delivery-limit.ts";
+import { liftsOn } from "../../src/fleet/definitions/lifts.ts";
 import { settingsOf, without } from "../../src/translation/policies.ts";
 import type { Broker } from "../../src/translation/dialect.ts";
 import { translateMethod } from "../../src/translation/methods.ts";
+import { needsOf } from "../../src/translation/needs.ts";
 import { type Queue, translateQueue } from "../../src/translation/queues.ts";
 
 const OLD = { version: "3.10.8", denied: [], defaultType: "classic" };
@@ -202,6 +203,17 @@ describe("a queue", () => {
   });
 });
 
+test.each([
+  ["(?i)^audit\\.", ["AUDIT.x", "audit.x"]],
+  ["\\Aorders\\z", ["orders"]],
+  ["\\\\A", []],
+])("the pattern %s matches what it does in PCRE", (pattern, matched) => {
+  const names = ["AUDIT.x", "audit.x", "orders", "Aordersz"];
+  const governed = (name: string) =>
+    settingsOf([[policy({ expires: 1 }, { pattern })]], "classic", name).expires;
+  expect(names.filter(governed)).toEqual(matched);
+});
+
 describe("a policy", () => {
   const mirrored = node(OLD, {
     policies: [policy({ "ha-mode": "all", "queue-mode": "lazy", "max-length": 5 })],
@@ -243,13 +255,21 @@ describe("a policy", () => {
 });
 
 describe("the delivery limit", () => {
-  const lifts = (to: Snapshot, home: Snapshot) => liftsFor(dialectOf(to), dialectOf(home), "v");
+  const lifts = (to: Snapshot, home: Snapshot) => liftsOn(to, home, "v");
   const native = [listed(queue({ "x-queue-type": "quorum" }), "quorum")];
 
   test("is lifted on RabbitMQ 4 only, and not in a vhost that always had it", () => {
     expect(lifts(node({ ...V3_13, defaultType: "quorum" }), node(OLD))).toEqual([]);
     expect(lifts(node(NEW), node(NEW, { queues: native }))).toEqual([]);
     expect(lifts(node({ ...NEW, defaultType: "classic" }), node(OLD, { queues: native }))).toHaveLength(1);
+  });
+
+  test("is lifted with the limits of an operator policy that also mirrors", () => {
+    const parameters = [operator("ha", { "ha-mode": "all", "max-length": 5 })];
+    expect(settingsOf([lifts(node(NEW), node(V3_13, { parameters }))], "quorum", "q")).toEqual({
+      "max-length": 5,
+      "delivery-limit": -1,
+    });
   });
 
   test("stays on the quorum queues that had it before the move, under each operator policy", () => {
@@ -303,6 +323,60 @@ test("check names what RabbitMQ 4.3 refuses, and how it orders a plain queue", (
   expect(said(V4_3).join()).toContain("amqp_address_v1");
   expect(said(NEW).join()).not.toMatch(/problem|left out|amqp_address_v1/);
   expect(said(NEW).join()).toContain("a carried message loses what 0-9-1 lacks");
+});
+
+test("check names what would keep a node from joining, stay behind or work otherwise", () => {
+  const contents = (snapshot: Snapshot): any => ({
+    snapshot,
+    login: "warren",
+    plugins: [],
+    depths: [],
+    outsiders: [],
+    exchangeTypes: ["x-recent-history"],
+    exclusivelyConsumed: new Set(),
+  });
+  const quorumDelays = { "x-queue-type": "quorum", "x-dead-letter-exchange": "" };
+  const shovel = { "src-uri": "amqp://far", "src-queue": "q", "src-delete-after": 10 };
+  const old = node(V3_13, {
+    users: [{ name: "app" }],
+    parameters: [{ vhost: "v", component: "shovel", name: "ten", value: shovel }],
+    policies: [policy({ "max-length": 1 }, { pattern: "^[[:digit:]]", "apply-to": "streams" })],
+    exchanges: [{ vhost: "v", name: "last", type: "x-recent-history", arguments: {} }],
+    queues: [
+      listed(queue({}, { name: "amq.gen-a" }), "classic"),
+      listed(queue({ "x-single-active-consumer": true }, { name: "single" }), "classic"),
+      listed(queue(quorumDelays, { name: "later" }), "quorum"),
+    ],
+    bindings: ["event", "log"].map((name) => ({
+      vhost: "v",
+      source: `amq.rabbitmq.${name}`,
+      destination: "single",
+      routing_key: "#",
+      arguments: {},
+    })),
+  });
+  const said = [...moveNotes(contents(old), contents(node(NEW)), [])].map(
+    ({ level, message, detail }) => `${level} ${message} ${detail}`,
+  );
+  for (const line of [
+    /^problem .*another broker named.*"amq.gen-a"/,
+    /^problem .*enable rabbitmq_event_exchange/,
+    /^warning .*log.exchange = true/,
+    /^warning .*refuses basic.get.*"single"/,
+    /^warning .*2,000 unacked.*"single"/,
+    /^warning .*own expiration starts again.*"later"/,
+    /^warning .*history.*"last"/,
+    /^warning .*cannot read these patterns.*digit/,
+    /^warning .*src-delete-after anew.*"ten"/,
+    /^warning .*set_user_tags warren administrator impersonator/,
+  ])
+    expect(said).toContainEqual(expect.stringMatching(line));
+});
+
+test("leave names a durable queue that the broker is to name, where that defaults to quorum", () => {
+  const needs = (broker: Broker) => needsOf(queue({}, { name: "" }), dialectOf(node(broker)));
+  expect(needs(NEW)).toMatchObject([{ change: expect.stringContaining("x-queue-type: classic") }]);
+  expect(needs({ ...NEW, defaultType: "classic" })).toEqual([]);
 });
 
 describe("a managed broker", () => {

@@ -2,7 +2,7 @@
 
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Relay } from "../fleet/relay.ts";
-import type { Rabbit } from "../support/index.ts";
+import { type Rabbit, until } from "../support/index.ts";
 
 export const APP = { username: "app", password: "app-secret" };
 export const OWN = { username: "own", password: "own-secret" };
@@ -93,7 +93,9 @@ export const FAULTS: Record<string, (scene: Scene) => Promise<unknown>> = {
       () => brokers[victim].start(),
     ),
   maintenance({ brokers, victim, forMs }) {
-    const call = (name: string) => () => brokers[victim].ctl("eval", `rabbit_maintenance:${name}().`);
+    // RabbitMQ 3 gives up a drain if a connection closes by itself just then.
+    const call = (name: string) => () =>
+      until(() => brokers[victim].ctl("eval", `rabbit_maintenance:${name}().`).then(() => true));
     return lasting(forMs, call("drain"), call("revive"));
   },
   alarm({ brokers, victim, forMs }) {

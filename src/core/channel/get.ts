@@ -120,6 +120,8 @@ function* lookFurther(channel: Channel, poll: Poll, first: Call): Task<Outcome> 
   for (const node of tally.messagesOn(asked) > 0 ? [asked, ...holders] : holders) {
     if (poll.holdsMessage(source)) break;
     if (poll.isOpenOn(node)) source = yield* askNode(channel, node, poll.request);
+    // A quorum queue with a single active consumer takes no get, and is not empty for that.
+    if (source?.refusal?.replyCode === 405) throw new Refusal(source.refusal);
   }
   if (source && poll.holdsMessage(source)) return source;
   const isNext = (node: Node): boolean =>

@@ -227,9 +227,16 @@ export function movesMessages(shovel: unknown): boolean {
   return (end ?? formerEnd) === "queue-length" && hasOwnSource(shovel);
 }
 
-function hasOwnSource(shovel: unknown): boolean {
-  return /^amqp:\/\/([^/@]*@)?(\/|\?|$)/.test(String((Object(shovel) as Row)["src-uri"]));
+function hasOwnSource(value: unknown, key = "src-uri"): boolean {
+  return /^amqp:\/\/([^/@]*@)?(\/|\?|$)/.test(String((Object(value) as Row)[key]));
 }
+
+/** Such a link reads only the node that it runs on, and each node's has a queue of another name. */
+export function federatesItself({ component, value }: Row): boolean {
+  return component === "federation-upstream" && hasOwnSource(value, "uri");
+}
+
+export const FEDERATE_THROUGH_WARREN = "once its queue is empty, give it Warren's address as its uri";
 
 /** A feed brings messages from another broker, and runs on one node: federation, or a shovel with a remote source. */
 export function isFeed({ kind, row }: Item): boolean {

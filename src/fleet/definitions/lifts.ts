@@ -1,8 +1,17 @@
 import { isDeepStrictEqual } from "node:util";
 import { isLift, liftsFor } from "../../translation/delivery-limit.ts";
+import type { Policy } from "../../translation/dialect.ts";
 import { type Management, ManagementError, path } from "../rabbit/management.ts";
-import type { Snapshot } from "./definitions.ts";
-import { dialectOf } from "./dialects.ts";
+import { itemsIn, type Snapshot } from "./definitions.ts";
+import { dialectOf, policyIn, translateItem } from "./dialects.ts";
+
+export function liftsOn(node: Snapshot, home: Snapshot, vhost: string): Policy[] {
+  if (!dialectOf(home).vhosts.has(vhost)) return [];
+  const operators = itemsIn(home.parameters, vhost).flatMap(
+    (item) => policyIn(translateItem(item, home, node)) ?? [],
+  );
+  return liftsFor(dialectOf(node), dialectOf(home), vhost, operators);
+}
 
 /**
  * Gives a node, which may be the home, the operator policies that lift its delivery limit. A failure waits for the
@@ -12,7 +21,7 @@ export async function liftLimits(management: Management, home: Snapshot, node: S
   const dialect = dialectOf(node);
   if (dialect.broker.denied.includes("operator_policy_changes")) return;
   for (const [vhost, { policies }] of dialect.vhosts) {
-    const wanted = dialectOf(home).vhosts.has(vhost) ? liftsFor(dialect, dialectOf(home), vhost) : [];
+    const wanted = liftsOn(node, home, vhost);
     const present = wanted.length > 0 ? policies[1]!.filter(({ name }) => isLift(name)) : [];
     try {
       for (const policy of wanted) {

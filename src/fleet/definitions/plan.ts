@@ -160,7 +160,7 @@ export function matters(difference: Difference): boolean {
 /** Why a step's action is "keep". */
 export function whyKept({ kind, home }: Step): string {
   if (kind === "users") return "it is protected on this node";
-  if (kind !== "vhosts") return "a client that bypasses Warren consumes what it leads to";
+  if (kind !== "vhosts") return "a client that bypasses Warren may need it";
   return home
     ? "this node cannot change its default queue type, so Warren names each queue's"
     : "sync never deletes a vhost";

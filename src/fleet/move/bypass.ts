@@ -3,7 +3,7 @@
 import { abridge } from "../../support/text.ts";
 import { describeOutsider } from "../outsider-text.ts";
 import { isOwnQueue } from "../own.ts";
-import { readPublishCounts } from "../rabbit/outsiders.ts";
+import { readVisits } from "../rabbit/outsiders.ts";
 import type { Contact } from "../record/member.ts";
 import { describeQueue, keyOf } from "./site.ts";
 
@@ -24,8 +24,8 @@ export async function whyOutsidersHold(
   return names ? `it waits for clients that bypass Warren, ${names}` : undefined;
 }
 
-/** Watches a node that has been handed over for the publishes of connections too brief to be listed. */
-export class LatePublishes {
+/** Watches a node that has been handed over for the publishes and polls of connections too brief to be listed. */
+export class BriefVisits {
   readonly #contact: Contact;
   readonly #beganAtMs: number;
   #counts: Map<string, number> | undefined;
@@ -42,16 +42,16 @@ export class LatePublishes {
   ): Promise<{ isQuiet: boolean; problem: string | undefined }> {
     const { management, host } = this.#contact;
     const askedAtMs = host.clock.nowMs();
-    const all = await readPublishCounts(management);
+    const all = await readVisits(management);
     const queues = all.filter(({ vhost, name }) => isAsked(vhost) && !isOwnQueue(name));
     const risen = queues.filter((queue) => queue.count > (this.#counts?.get(keyOf(queue)) ?? 0));
     this.#counts = new Map(queues.map((queue) => [keyOf(queue), queue.count]));
     if (risen.length > 0) this.#roseAtMs = host.clock.nowMs();
     if (risen.length > 0 && askedAtMs - this.#beganAtMs > OWN_PUBLISHES_MS) {
       const names = abridge(risen.map(describeQueue), NAMED).join(", ");
-      this.#problem = `clients that bypass Warren still publish to ${names}`;
+      this.#problem = `clients that bypass Warren still publish to or poll ${names}`;
     }
-    // A publisher that has been seen may be one that comes only now and then.
+    // A client that has been seen may be one that comes only now and then.
     const isQuiet = askedAtMs - this.#roseAtMs > (this.#problem ? 5 * QUIET_MS : QUIET_MS);
     if (isQuiet) this.#problem = undefined;
     return { isQuiet, problem: this.#problem };

@@ -78,7 +78,7 @@ export class CarryTo {
         this.#stop(
           queue,
           `the new node has no such queue (${found.message})`,
-          "declare it there, or purge it",
+          queue.name.startsWith("amq.") ? "consume it, or purge it" : "declare it there, or purge it",
         );
         continue;
       }

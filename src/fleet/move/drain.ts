@@ -16,7 +16,7 @@ import { POLL_MS } from "../record/keeper.ts";
 import type { Contact } from "../record/member.ts";
 import { stateOf } from "../record/node-state.ts";
 import type { Roster } from "../record/roster.ts";
-import { LatePublishes, whyOutsidersHold } from "./bypass.ts";
+import { BriefVisits, whyOutsidersHold } from "./bypass.ts";
 import { moveFeeds } from "./feeds.ts";
 import type { Groups } from "./groups.ts";
 import { failureOf, gateOf, lossIn } from "./layout.ts";
@@ -46,7 +46,7 @@ interface Watch {
   emptySinceMs: number | undefined;
   /** When it was first found handed over, since 1970. */
   handedOverAtMs?: number | undefined;
-  late?: LatePublishes | undefined;
+  late?: BriefVisits | undefined;
 }
 
 export class Drainer {
@@ -143,7 +143,7 @@ export class Drainer {
         ? (watch.handedOverAtMs ?? contact.host.clock.wallMs())
         : undefined;
       // Only the whole node can be switched off.
-      watch.late = isSwitched && vhost === undefined ? (watch.late ?? new LatePublishes(contact)) : undefined;
+      watch.late = isSwitched && vhost === undefined ? (watch.late ?? new BriefVisits(contact)) : undefined;
       const isAwaited = (name: string): boolean => isIn(name) && !isLeft(name);
       const late = await watch.late?.look(isAwaited);
       const ownFeeds = feeds.filter((feed) => isIn(feed.vhost));

@@ -1,6 +1,14 @@
 /** Takes a node's feeds to where their vhost has gone: each starts there before it stops here. */
 
-import { isFeed, type Item, labelOf, multiplies, SHAPES } from "../definitions/definitions.ts";
+import {
+  FEDERATE_THROUGH_WARREN,
+  federatesItself,
+  isFeed,
+  type Item,
+  labelOf,
+  multiplies,
+  SHAPES,
+} from "../definitions/definitions.ts";
 import { shellWord } from "../rabbit/connect.ts";
 import { ManagementError } from "../rabbit/management.ts";
 import type { Contact } from "../record/member.ts";
@@ -36,6 +44,13 @@ export async function moveFeeds(
       continue;
     }
     const label = labelOf(feed);
+    if (isDrained && federatesItself(feed.row)) {
+      waiting.push({
+        vhost,
+        problem: `the ${label} names no host, so it cannot move: ${FEDERATE_THROUGH_WARREN}`,
+      });
+      continue;
+    }
     const there = (await feedsOn(target)).find(({ key }) => key === feed.key);
     let isThere = there?.content === feed.content;
     if (isDrained && !isThere && sharing.isMover) {

@@ -2,6 +2,7 @@
 
 import type { PolicyDefinition, Topology } from "../../core/fleet-view.ts";
 import { exchangeRoute, queueRoute } from "../../core/layout.ts";
+import type { Arguments } from "../../translation/dialect.ts";
 import { settingsOf } from "../../translation/policies.ts";
 
 /** How many rows are worked on before traffic gets the event loop back. */
@@ -20,8 +21,7 @@ export interface GroupQueue {
   readonly room: number;
   /** How long a message can wait in it. */
   readonly ttlMs: number;
-  /** It dead-letters what has waited that long. */
-  readonly delays: boolean;
+  readonly deadLetters: boolean;
   /** How often a message can be requeued. */
   readonly deliveryLimit: number;
   readonly autoDelete: boolean;
@@ -68,11 +68,12 @@ class Routes {
   }
 }
 
-/** `joins` is false for a queue that is only passing, and `breathe` lets other work run. */
+/** `joins` is false for a queue that is only passing, and `breathe` lets other work run. `policyOf` is a broker's own word. */
 export async function findGroups(
   topology: Topology,
   joins: (row: QueueRow, queue: GroupQueue) => boolean,
   breathe: () => Promise<void>,
+  policyOf?: (row: QueueRow) => Arguments | undefined,
 ): Promise<Groups> {
   const lists = new Map<string, PolicyDefinition[][]>();
   const policiesIn = (vhost: string): PolicyDefinition[][] => {
@@ -98,7 +99,7 @@ export async function findGroups(
   await each(topology.queues, (row) => {
     const { vhost, name } = row;
     const routes = routesIn(vhost);
-    const policy = settingsOf(policiesIn(vhost), row.type ?? "classic", name);
+    const policy = policyOf?.(row) ?? settingsOf(policiesIn(vhost), row.type ?? "classic", name);
     const setting = (key: string): unknown => row.arguments[`x-${key}`] ?? policy[key];
     const lowest = (key: string): number =>
       Math.min(Number(row.arguments[`x-${key}`] ?? Infinity), Number(policy[key] ?? Infinity));
@@ -114,7 +115,7 @@ export async function findGroups(
         (setting("overflow") ?? "drop-head") === "drop-head",
       room: setting("max-length-bytes") === undefined ? lowest("max-length") : 0,
       ttlMs: lowest("message-ttl"),
-      delays: setting("message-ttl") !== undefined && setting("dead-letter-exchange") !== undefined,
+      deadLetters: setting("dead-letter-exchange") !== undefined,
       deliveryLimit: limits.length > 0 ? Math.min(...limits) : DEFAULT_DELIVERY_LIMIT,
       autoDelete: row.auto_delete === true,
       expires: setting("expires") !== undefined,

@@ -103,6 +103,7 @@ export class Moves {
     );
     this.#gates = new Gates(site, this.sharing, handovers.busy);
     roster.isHandingOver = (node) => isHandingOver(this.layout, node);
+    roster.isMoving = (vhost) => this.layout.drains.some((drain) => (drain.vhost ?? vhost) === vhost);
     shared.onChange(() => this.#read());
     peers.answer("moves.report", (told, from) => from === this.layout.mover && report.replace(told));
     peers.answer("moves.load", async () => this.#load());

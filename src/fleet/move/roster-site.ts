@@ -5,20 +5,21 @@ import { isOutsidersQueue, type QueueName, queueRoute } from "../../core/layout.
 import { Stamper } from "../../core/stamps/stamp.ts";
 import { UserError } from "../../support/errors.ts";
 import { abridge } from "../../support/text.ts";
-import { translates } from "../../translation/dialect.ts";
+import { type Arguments, translates } from "../../translation/dialect.ts";
 import { queueKey, type Snapshot } from "../definitions/definitions.ts";
-import { dialectOf } from "../definitions/dialects.ts";
+import { dialectOf, policyOf } from "../definitions/dialects.ts";
 import { changeIn } from "../definitions/queue-change.ts";
 import { topologyOf } from "../definitions/reader.ts";
 import { drainCommand } from "../drain-progress.ts";
 import { sleep } from "../host.ts";
 import type { FleetEvent } from "../journal.ts";
 import { ByteChannel } from "../rabbit/byte-channel.ts";
-import { countOverAmqp, type QueueDepth, readDepths } from "../rabbit/depths.ts";
+import { countOverAmqp, firstExpires, type QueueDepth, readDepths } from "../rabbit/depths.ts";
 import type { Contact, Member } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import { findGroups, type GroupQueue, type Groups } from "./groups.ts";
 import type { SharedLayout } from "./layout.ts";
+import type { Note } from "./report.ts";
 import { describeQueue, keyOf, type Site } from "./site.ts";
 import { Wanted } from "./wanted.ts";
 
@@ -138,7 +139,11 @@ export class RosterSite implements Site {
         queues: [...topology.queues, ...queues],
         bindings: [...topology.bindings, ...bindings],
       };
-      const found = await findGroups(all, joins, () => this.sleep(0));
+      const governing = ({ vhost, name }: QueueName): Arguments | undefined => {
+        const row = snapshot.queues.get(queueKey(vhost, name))?.row;
+        return row && policyOf(snapshot, row);
+      };
+      const found = await findGroups(all, joins, () => this.sleep(0), governing);
       const groups = new Map(
         Array.from(snapshot.vhosts.values(), ({ row: { name } }) => [name, found.get(name) ?? NO_GROUPS]),
       );
@@ -167,7 +172,7 @@ export class RosterSite implements Site {
     const consumed = new Set(
       rows.flatMap(({ vhost, queues }) => queues.map((name) => keyOf({ vhost, name }))),
     );
-    // Such a shovel runs on every node.
+    // Such a shovel runs on every node, or moves as a feed.
     const passed = new Set(shovelled.map(keyOf));
     const wanted = this.wanted();
     return (queue) => {
@@ -210,6 +215,28 @@ export class RosterSite implements Site {
   async unconsumed(node: string, vhost: string, queues: readonly string[]): Promise<string[]> {
     const counts = await this.ask(node, vhost, queues);
     return queues.filter((name) => counts.get(name)?.consumers === 0);
+  }
+
+  async delayed(node: string, vhost: string, queues: readonly string[]): ReturnType<Site["delayed"]> {
+    const delayed = new Map<string, Note>();
+    const wanted = this.wanted();
+    if (!wanted || wanted.isTold("carriesDelays", vhost, node)) return delayed;
+    const { reader, management } = this.#contact(node);
+    const note = {
+      note: "its messages wait to be dead-lettered, and each keeps its own expiration",
+      remedy: `wait, or run ${wanted.command(vhost, node, "--carry-delays")}, which starts their times again`,
+    };
+    for (const name of queues) {
+      // A look at a quorum queue's first message would spend one of its deliveries.
+      const isClassic = reader.last.queues.get(queueKey(vhost, name))?.row.type === "classic";
+      if (
+        isClassic &&
+        this.queue({ vhost, name })?.deadLetters &&
+        (await firstExpires(management, vhost, name))
+      )
+        delayed.set(name, note);
+    }
+    return delayed;
   }
 
   async ask(node: string, vhost: string, queues: readonly string[]): ReturnType<Site["ask"]> {

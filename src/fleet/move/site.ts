@@ -30,6 +30,8 @@ export interface Site extends Clock {
   count(node: string, asked: (queue: QueueName) => boolean): Promise<Map<string, QueueDepth>>;
   /** Those of the queues that have no consumer on the node. */
   unconsumed(node: string, vhost: string, queues: readonly string[]): Promise<string[]>;
+  /** Those of the queues that are left to expire, since their first message has an `expiration` and is then dead-lettered. */
+  delayed(node: string, vhost: string, queues: readonly string[]): Promise<Map<string, Note>>;
   /** Asks over AMQP, and leaves out the queues that are gone. */
   ask(
     node: string,

@@ -58,7 +58,10 @@ export class Sweeper {
     this.#unconsumedSince.set(node, since);
     for (const vhost of new Set(left.map((depth) => depth.vhost))) {
       const names = left.flatMap((depth) => (depth.vhost === vhost && depth.ready > 0 ? [depth.name] : []));
-      const unconsumed = (await site.unconsumed(node, vhost, names)).map((name) => ({ vhost, name }));
+      const idle = await site.unconsumed(node, vhost, names);
+      const delayed = await site.delayed(node, vhost, idle);
+      for (const [name, note] of delayed) this.#report.notes.set(keyOf({ vhost, name }), note);
+      const unconsumed = idle.flatMap((name) => (delayed.has(name) ? [] : [{ vhost, name }]));
       for (const key of unconsumed.map(keyOf)) since.set(key, before?.get(key) ?? site.nowMs());
       const due = unconsumed.filter((queue) => site.nowMs() - since.get(keyOf(queue))! >= UNCONSUMED_MS);
       const isGated = ({ name }: { name: string }): boolean =>

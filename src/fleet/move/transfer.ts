@@ -40,7 +40,8 @@ interface Sorted {
 }
 
 export function isLeftToExpire(queue: GroupQueue | undefined, carriesDelays: boolean): boolean {
-  return queue !== undefined && (queue.ttlMs <= SHORT_TTL_MS || (queue.delays && !carriesDelays));
+  const { ttlMs = Infinity, deadLetters = false } = queue ?? {};
+  return ttlMs <= SHORT_TTL_MS || (ttlMs < Infinity && deadLetters && !carriesDelays);
 }
 
 /** A carry is tried twice, and each connection that breaks spends a delivery of all that it had fetched. */
@@ -231,9 +232,11 @@ export class Transfers {
       }
     }
     const unconsumed = new Set<string>();
-    for (const [vhost, names] of backlogs)
-      for (const name of await this.#site.unconsumed(from, vhost, names))
-        unconsumed.add(keyOf({ vhost, name }));
+    for (const [vhost, names] of backlogs) {
+      const idle = await this.#site.unconsumed(from, vhost, names);
+      const delayed = await this.#site.delayed(from, vhost, idle);
+      for (const name of idle) if (!delayed.has(name)) unconsumed.add(keyOf({ vhost, name }));
+    }
     const crowded = await this.#crowded(layout, { from, to }, depths, unconsumed);
 
     const gated = groups.flatMap(queuesOf).filter(({ vhost, name }) => gateOf(layout, vhost, name));

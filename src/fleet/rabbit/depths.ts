@@ -7,7 +7,7 @@ import { messageOf } from "../../support/errors.ts";
 import type { Clock, Endpoint } from "../host.ts";
 import { isOwnQueue } from "../own.ts";
 import { AmqpError, type ByteChannel, ChannelClosed, LoginRefused, withChannel } from "./byte-channel.ts";
-import { ManagementError, Management } from "./management.ts";
+import { ManagementError, Management, path } from "./management.ts";
 
 /** These totals come from the queues themselves. The usual ones are statistics, seconds old. */
 const TOTALS =
@@ -212,4 +212,12 @@ function counterOn(
     }
     throw new AmqpError(`queue ${JSON.stringify(queue)} is too slow to answer`);
   };
+}
+
+/** Whether the queue's first message has an `expiration`. It is taken, and put back as redelivered. */
+export async function firstExpires(management: Management, vhost: string, queue: string): Promise<boolean> {
+  const body = { count: 1, ackmode: "reject_requeue_true", encoding: "base64", truncate: 1 };
+  const text = await management.call("POST", path`/queues/${vhost}/${queue}/get`, { body });
+  const [first] = management.parse<{ properties: object }[]>(text ?? "[]");
+  return first !== undefined && "expiration" in first.properties;
 }

@@ -2,20 +2,21 @@
 
 import { LINK_PROPERTY, type QueueName } from "../../core/layout.ts";
 import type { Clock } from "../host.ts";
+import { INTERNAL } from "../outsider-text.ts";
 import type { Management } from "./management.ts";
 
 const CONNECTIONS = "/connections?columns=name,vhost,user,protocol,peer_host,client_properties";
 const CONSUMERS = "/consumers?columns=queue,channel_details.connection_name";
 const CHANNELS = "/channels?columns=connection_details.name,message_stats.publish";
-const PUBLISHES = "/queues?columns=vhost,name,message_stats.publish";
-/** The broker's own shovels and federation links. */
-const INTERNAL = "Direct 0-9-1";
+const PARAMETERS = "/parameters?columns=vhost,component,name";
+const VISITS = "/queues?columns=vhost,name,message_stats.publish,message_stats.get_empty";
 
 /** The connections of one user at one address. */
 export interface Outsider {
   readonly vhost: string;
   readonly protocol: string;
   readonly user: string;
+  /** A shovel or a federation link that runs in the broker itself has its name here. */
   readonly address: string;
   readonly connections: number;
   /** Those that it consumes. */
@@ -26,7 +27,7 @@ export interface Outsider {
 
 export interface Outsiders {
   readonly rows: readonly Outsider[];
-  /** The queues that the broker's own shovels consume. */
+  /** The queues that the broker's own shovels consume, if Warren copies or moves those. */
   readonly shovelled: readonly QueueName[];
 }
 
@@ -37,7 +38,7 @@ interface Connection {
   /** Absent on a node whose statistics are off, which does not say whose a connection is. */
   readonly protocol?: string;
   readonly peer_host?: string;
-  readonly client_properties?: Readonly<Record<string, unknown>>;
+  readonly client_properties?: Readonly<Record<string, unknown>> & { readonly connection_name?: string };
 }
 
 interface Consumer {
@@ -46,7 +47,7 @@ interface Consumer {
 }
 
 interface Counted {
-  readonly message_stats?: { readonly publish?: number };
+  readonly message_stats?: { readonly publish?: number; readonly get_empty?: number };
 }
 
 const NONE: Outsiders = { rows: [], shovelled: [] };
@@ -57,10 +58,14 @@ export async function readOutsiders(management: Management): Promise<Outsiders> 
       vhost !== undefined && protocol && !properties[LINK_PROPERTY] && properties["product"] !== "Warren",
   );
   if (others.length === 0) return NONE;
-  const [consumers, channels] = await Promise.all([
+  const [consumers, channels, parameters] = await Promise.all([
     management.list<Consumer>(CONSUMERS),
     management.list<Counted & { connection_details?: { name?: string } }>(CHANNELS),
+    management.list<QueueName & { component: string }>(PARAMETERS),
   ]);
+  const managed = new Set(
+    parameters.flatMap(({ component, name }) => (component === "shovel" ? [`Shovel ${name}`] : [])),
+  );
   const publishing = new Set(
     channels.flatMap((each) => (each.message_stats?.publish ? [each.connection_details?.name] : [])),
   );
@@ -70,14 +75,24 @@ export async function readOutsiders(management: Management): Promise<Outsiders> 
 
   const rows = new Map<string, Outsider>();
   const shovelled: QueueName[] = [];
-  for (const { name, vhost = "", protocol = "", user, peer_host: address = "" } of others) {
+  for (const {
+    name,
+    vhost = "",
+    protocol = "",
+    user,
+    peer_host: host = "",
+    client_properties: properties,
+  } of others) {
     // RabbitMQ 4 does not say which connection an AMQP 1.0 consumer is on.
     const own = consumed.get(protocol === "AMQP 1-0" ? undefined : name) ?? [];
     const queues = own.filter((queue) => queue.vhost === vhost);
-    if (protocol === INTERNAL) {
+    const link = protocol === INTERNAL ? (properties?.connection_name ?? "plugin") : undefined;
+    // Federation's own end only publishes, and moves as a feed. A shovel from a config file stays where it is.
+    if (link !== undefined && (managed.has(link) || (queues.length === 0 && !link.startsWith("Shovel ")))) {
       shovelled.push(...queues);
       continue;
     }
+    const address = link ?? host;
     const key = JSON.stringify([vhost, protocol, user, address]);
     const before = rows.get(key);
     rows.set(key, {
@@ -93,10 +108,14 @@ export async function readOutsiders(management: Management): Promise<Outsiders> 
   return { rows: [...rows.keys()].sort().map((key) => rows.get(key)!), shovelled };
 }
 
-/** How many publishes each queue has had, also over connections that were too brief to be listed. */
-export async function readPublishCounts(management: Management): Promise<(QueueName & { count: number })[]> {
-  const queues = await management.list<QueueName & Counted>(PUBLISHES);
-  return queues.map(({ vhost, name, message_stats: stats }) => ({ vhost, name, count: stats?.publish ?? 0 }));
+/** How many publishes and empty polls each queue has had, also over connections that were too brief to be listed. */
+export async function readVisits(management: Management): Promise<(QueueName & { count: number })[]> {
+  const queues = await management.list<QueueName & Counted>(VISITS);
+  return queues.map(({ vhost, name, message_stats: { publish = 0, get_empty: polls = 0 } = {} }) => ({
+    vhost,
+    name,
+    count: publish + polls,
+  }));
 }
 
 /** One node's list, which callers share. */

@@ -54,6 +54,7 @@ export class Roster {
   /** Why there is no home. */
   reason = this.startReason;
   isHandingOver = (_tag: string): boolean => false;
+  isMoving = (_vhost: string): boolean => false;
   /** Wakes the loop that starts the fleet. */
   readonly startWakeup: Wakeup;
 

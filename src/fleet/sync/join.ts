@@ -275,6 +275,7 @@ export class Joiner {
         diverged,
         ...(diverged && { only: isUnexplained }),
         notBefore,
+        isMoving: roster.isMoving,
         check,
         beforeWriting: async (steps) => {
           // If another proxy has moved the home, this would copy the wrong way.

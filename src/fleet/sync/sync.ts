@@ -33,7 +33,7 @@ import { isAddressable, ManagementError, path } from "../rabbit/management.ts";
 import { isAccess, isTopology, itemOf, matters, plan, type Step, whyKept } from "../definitions/plan.ts";
 import { inSafeOrder } from "../definitions/policy-order.ts";
 import { rereadPath, type Reader } from "../definitions/reader.ts";
-import { spareConsumed } from "./spare.ts";
+import { type SparedNode, Spares } from "./spare.ts";
 import { bindTyped, hasTypes } from "./typed-bindings.ts";
 
 const MAX_PASSES = 5;
@@ -50,7 +50,7 @@ export interface Outcome {
   readonly drift: readonly Drift[];
 }
 
-export interface Target extends Lockable {
+export interface Target extends Lockable, SparedNode {
   readonly reader: Reader;
 }
 
@@ -61,6 +61,8 @@ export interface Job {
   readonly notBefore: number;
   /** Leaves every other difference alone. */
   readonly only?: (step: Step) => boolean;
+  /** Whether a drain concerns the vhost. */
+  readonly isMoving?: (vhost: string) => boolean;
   /** Throws if the home has moved or either node has gone. */
   readonly check: () => void;
   /** Called with the rechecked steps before any is taken. */
@@ -91,11 +93,13 @@ function roundOf(step: Step, node: Snapshot): Kind | "shovels" | "live policies"
 export class Sync {
   readonly #target: Target;
   readonly #clock: Clock;
+  readonly #spares: Spares;
   /** What is known about each difference. It is forgotten when the difference is gone. */
   #memory = new Map<string, Memory>();
 
   constructor(target: Target) {
     this.#target = target;
+    this.#spares = new Spares(target);
     this.#clock = target.endpoint.host.clock;
   }
 
@@ -114,7 +118,9 @@ export class Sync {
     await sleep(this.#clock, 0);
     const rules = { login: endpoint.node.username, diverged: job.diverged };
     const wanted = plan(home, node, rules);
-    const planned = job.only ? wanted.filter(job.only) : await spareConsumed(wanted, endpoint);
+    const planned = job.only
+      ? wanted.filter(job.only)
+      : await this.#spares.apply(wanted, node, job.isMoving ?? (() => false));
     const resting = new Set(planned.filter((step) => step.action === "keep" || this.#isResting(step)));
     const steps = await recheck(
       planned.filter((step) => !resting.has(step)),
