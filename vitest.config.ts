@@ -1,16 +1,28 @@
 import { defineConfig } from "vitest/config";
-import { LongestFirst } from "./test/support/sequencer.ts";
+import { FILE_OPTIONS, RUN_OPTIONS } from "./test/support/options.ts";
+
+/** Packaging, browsers, long seed runs, and faults that take brokers seconds. Only `npm run test:full` runs these. */
+const SLOW = [
+  "admin/{cluster-demo,cluster-failures,dashboard,move-failures,operating}",
+  "certs/{clients,commands,links,renewal}",
+  "cli/{dev,proxy,shutdown}",
+  "clients/npm",
+  "cluster/{addresses,brokers,streams}",
+  "dev/rabbit",
+  "differential/differential",
+  "fleet/{balance,definitions,drain,failover,handover,missed,states}",
+  "packaging/{haproxy,install,kubernetes}",
+  "proxy/{consumers,faults,processes}",
+  "sdk/{failover,password,redis,whole}",
+  "translation/default-type",
+].map((files) => `test/${files}.test.ts`);
 
 export default defineConfig({
   test: {
-    include: ["test/**/*.test.ts"],
-    globalSetup: "test/support/global-setup.ts",
-    setupFiles: "test/support/file-setup.ts",
-    // Most files start real brokers, and a loaded machine starts them slowly.
-    maxWorkers: 3,
-    sequence: { sequencer: LongestFirst },
-    testTimeout: 180_000,
-    hookTimeout: 240_000,
-    expect: { poll: { timeout: 60_000 } },
+    ...RUN_OPTIONS,
+    projects: [
+      { test: { ...FILE_OPTIONS, name: "quick", include: ["test/**/*.test.ts"], exclude: SLOW } },
+      { test: { ...FILE_OPTIONS, name: "slow", include: SLOW } },
+    ],
   },
 });

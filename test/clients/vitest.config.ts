@@ -1,4 +1,6 @@
 import { defineConfig } from "vitest/config";
-import base from "../../vitest.config.ts";
+import { FILE_OPTIONS, RUN_OPTIONS } from "../support/options.ts";
 
-export default defineConfig({ test: { ...base.test, include: ["test/clients/*.system.ts"] } });
+export default defineConfig({
+  test: { ...RUN_OPTIONS, ...FILE_OPTIONS, include: ["test/clients/*.system.ts"] },
+});
