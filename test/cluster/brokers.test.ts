@@ -91,16 +91,28 @@ test("clients are spread over the brokers, ride out a rolling restart, and later
   );
 }, 400_000);
 
-test("a killed broker closes only the clients whose temporary queues it held, and shows in status, as a second does", async () => {
+test("a killed broker closes only the clients whose queues it held, and shows in status, as a second does", async () => {
   const { warren, ledger } = await startWithTraffic();
   const [other, , victim] = await subscribeEverywhere(warren.url, "killed");
   const declareTransient = (channel: Channel, name: string) => channel.assertQueue(name, { durable: false });
   const [, , publisher] = await onEachBroker(warren.url, "transient", declareTransient);
+  const declareClassic = (channel: Channel, name: string) =>
+    channel.assertQueue(name, { arguments: { "x-queue-type": "classic" } });
+  const [stays, , goes] = await onEachBroker(warren.url, "classic", declareClassic);
+  const [, , toStaying] = await onEachBroker(warren.url, "staying", async () => {});
+  const [, , toGone] = await onEachBroker(warren.url, "gone", async () => {});
   await brokers[2].kill();
+  await until(() => {
+    for (const queue of [stays.name, "never-declared"])
+      toStaying.channel.sendToQueue(queue, Buffer.from("x"));
+    if (!toGone.closed) toGone.channel.sendToQueue(goes.name, Buffer.from("x"));
+    return toGone.closed;
+  });
+  expect(toGone.closed).toMatch(/320.*a queue that it publishes to is away/);
   expect(await until(() => victim.closed)).toMatch(LOST_ITS_QUEUE);
   await ledger.flowing();
   expect(await ledger.finish()).toMatchObject({ lost: 0, errors: [] });
-  expect(other.closed).toBeUndefined();
+  expect([other.closed, toStaying.closed]).toEqual([undefined, undefined]);
   expect(publisher.closed).toMatch(/320.*declare non-durable topology again/);
   const metrics = async () => (await warren.get("/metrics")).text();
   expect(await warren.status()).toMatchObject({

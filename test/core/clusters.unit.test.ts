@@ -1,7 +1,9 @@
 import { expect, test } from "vitest";
+import { encodeTable, stringField } from "../../src/amqp/tables.ts";
 import { type Sketch, Stage } from "./stage.ts";
 
 const publish = (routingKey: string): Sketch => ({ name: "basic.publish", routingKey });
+const CLASSIC = encodeTable([["x-queue-type", stringField("classic")]]);
 const CONSUME: Sketch = { name: "basic.consume", queue: "jobs", consumerTag: "jobs" };
 
 /** The cluster's other brokers are silent. */
@@ -64,7 +66,8 @@ test("a publish that waits for a silent leader is tried again on a new lane, alo
   for (let count = 0; count < 3; count++) client.send(1, publish("jobs"), 1);
   stage.pass(1000);
   const [stuck, fresh] = lanesOf(stage, "basic.publish");
-  expect(lanesOf(stage, "channel.close")).toEqual([stuck]);
+  const [asking] = lanesOf(stage, "queue.declare");
+  expect(lanesOf(stage, "channel.close")).toEqual([asking, stuck]);
   stage.link("a").send(stuck, { name: "basic.nack", deliveryTag: 1 });
   stage.link("a").send(fresh, { name: "basic.ack", deliveryTag: 1 });
   expect(lanesOf(stage, "basic.publish")).toEqual([stuck, fresh, fresh, fresh]);
@@ -108,6 +111,29 @@ test("a nack during an election is tried again, and one that lasts reaches the c
   }
   expect(tries).toBe(26);
   expect(lanesOf(stage, "basic.publish")).toHaveLength(26);
+});
+
+test("a classic queue has no leader, so its publishes neither go alone nor are tried again", () => {
+  const { stage, client } = moved([
+    { name: "queue.declare", queue: "jobs", durable: true, arguments: CLASSIC },
+  ]);
+  for (let count = 0; count < 3; count++) client.send(1, publish("jobs"), 1);
+  stage.link("a").send(1, { name: "basic.nack", deliveryTag: 3, multiple: true });
+  expect(lanesOf(stage, "basic.publish")).toEqual([1, 1, 1]);
+  expect(client.got.at(-1)).toMatchObject({ name: "basic.nack", deliveryTag: 3 });
+});
+
+test.each([
+  ["NOT_FOUND - home node 'one' of durable queue 'jobs' in vhost '/' is down or inaccessible", 1],
+  ["NOT_FOUND - no queue 'jobs' in vhost '/'", 0],
+])("a publisher that was moved is closed only if its queue is away: %s", (replyText, closes) => {
+  const { stage, client } = moved([], ({ name }) => name === "queue.declare");
+  client.send(1, publish("jobs"), 1);
+  const [asking] = lanesOf(stage, "queue.declare");
+  stage
+    .link("a")
+    .send(asking, { name: "channel.close", replyCode: 404, replyText, classId: 50, methodId: 10 });
+  expect(client.count("connection.close")).toBe(closes);
 });
 
 test.each([

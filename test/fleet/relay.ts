@@ -4,6 +4,8 @@ import { ADMIN, onCleanup, type Rabbit, reservePort } from "../support/index.ts"
 
 /** The way to one port. */
 class Way {
+  /** Hears all that is sent. */
+  onSent = (_chunk: Buffer) => {};
   #mode: "open" | "cut" | "refused" = "open";
   #lateMs = 0;
   #fatal: { bytes: Buffer; other?: Way } | undefined;
@@ -86,6 +88,7 @@ class Way {
         : this.#whenOpen(action);
     this.#sockets.add(from);
     from.on("data", (chunk) => {
+      if (!isAnswer) this.onSent(chunk);
       if (!isAnswer && this.#fatal && chunk.includes(this.#fatal.bytes)) {
         this.#fatal.other?.refuse();
         this.#fatal = undefined;

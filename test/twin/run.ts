@@ -1,7 +1,7 @@
 /** HAProxy and Warren stand before the same brokers, with the same clients, and meet the same faults. */
 
 import { parseArgs } from "node:util";
-import { linksOf, startBalancer } from "../cluster/support.ts";
+import { startBalancer } from "../cluster/support.ts";
 import { Relay } from "../fleet/relay.ts";
 import { cleanup, startCluster, startNode, startWarren, until } from "../support/index.ts";
 import { untilQuorumQueuesStored } from "../support/quorum.ts";
@@ -72,7 +72,7 @@ async function startStage() {
 type Stage = Awaited<ReturnType<typeof startStage>>;
 
 async function startFlows(
-  { brokers, warren, balancers }: Stage,
+  { brokers, relays, warren, balancers }: Stage,
   vhost: string,
   victim: number,
   ours: Flow[],
@@ -80,24 +80,22 @@ async function startFlows(
 ) {
   const urlOf = (port: number) =>
     `amqp://${APP.username}:${APP.password}@127.0.0.1:${port}/${vhost}?heartbeat=${HEARTBEAT_S}`;
-  const start = async (flow: Flow, portOf: (role: string) => number | Promise<number>, anyPort: number) => {
+  const start = async (flow: Flow, firstPort: (role: string) => number, anyPort: number) => {
     for (const [role, client] of Object.entries(flow.clients)) {
-      flow.start(role, urlOf(await portOf(role)), urlOf(anyPort));
+      flow.start(role, urlOf(firstPort(role)), urlOf(anyPort));
       await until(() => client.isReady, { what: `${client.name} is set up` });
     }
   };
+  const portOf = new Map<string, number>();
+  const names = ours.flatMap(({ clients }) => Object.values(clients).map(({ name }) => name));
+  for (const [index, { amqp }] of relays.entries()) {
+    amqp.onSent = (chunk) => {
+      const name = chunk.includes("connection_name") && names.find((each) => chunk.includes(each));
+      if (name && !portOf.has(name)) portOf.set(name, balancers[index]);
+    };
+  }
   await Promise.all(ours.map((flow) => start(flow, () => warren.port, warren.port)));
-  const staying = ours.flatMap(({ clients, kind }) =>
-    Object.keys(clients).filter((role) => role !== "publisher" || kind.publisher !== "short-lived"),
-  );
-  const links = values.cluster ? await linksOf(brokers[0], `${vhost}.warren.`, staying.length) : [];
-  const portFor = async ({ name, clients }: Flow, role: string) => {
-    // A short-lived publisher has gone, and has left its queue on the broker that it was given.
-    const { node } =
-      links.find(({ client }) => client === clients[role].name) ??
-      (await brokers[0].api<{ node: string }>("GET", `/queues/${vhost}/${name}?disable_stats=true`));
-    return balancers[brokers.findIndex(({ erlangName }) => erlangName === node)];
-  };
+  const portFor = ({ clients }: Flow, role: string) => portOf.get(clients[role].name)!;
   // Any later connection of a short-lived publisher may be given the broker that fails, so its twin's is.
   await Promise.all(
     twins.map((flow, index) => start(flow, (role) => portFor(ours[index], role), balancers[victim])),

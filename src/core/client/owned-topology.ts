@@ -7,7 +7,10 @@ import type { AcceptedChange } from "../host.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Client } from "./client.ts";
 import type { Consumer } from "../consume/consumer.ts";
-import { CHECK_WAIT_MS, CHECKED_DECLARES, REMEMBERED_DECLARES } from "../limits.ts";
+import { exchangeRoute, queueRoute } from "../layout.ts";
+import type { Target } from "../publish/publisher.ts";
+import type { Lane } from "../upstream/lane.ts";
+import { CACHE_ENTRIES, CHECK_WAIT_MS, CHECKED_DECLARES, REMEMBERED_DECLARES } from "../limits.ts";
 import type { Link } from "../upstream/link.ts";
 
 type Binding = Method<"queue.bind" | "exchange.bind">;
@@ -37,6 +40,8 @@ export class OwnedTopology {
   /** A passive declare for each queue and exchange that it lately declared, and so takes to exist. */
   private readonly checks = new Map<string, Method>();
   private exclusiveChanges = 0;
+  /** The routes that it has published by since it was moved to another broker, for as long as the first is away. */
+  checkedRoutes: Set<string> | undefined;
 
   constructor(client: Client) {
     this.client = client;
@@ -116,20 +121,42 @@ export class OwnedTopology {
 
   /** What lasts may have gone too: it expired, its broker is away, or that came back with an empty disk. */
   private *checkBeliefs(link: Link): Task<undefined> {
+    const { hub } = this.client;
+    const { isCluster } = link.node.brokers;
+    if (isCluster) this.checkedRoutes = new Set();
+    const lane = this.check(link, [...this.checks.values()], "declare again what has gone");
+    const untilMs = isCluster ? hub.nowMs + CHECK_WAIT_MS : Infinity;
+    while (lane?.state === "open" && hub.nowMs < untilMs) yield;
+  }
+
+  /** A cluster drops what is published to a classic queue whose broker is away, and may even confirm it. */
+  checkRoute(link: Link, { exchange, routingKey }: Target): void {
+    const { hub, vhost } = this.client;
+    const routes = this.checkedRoutes!;
+    const route = exchange === "" ? queueRoute(routingKey) : exchangeRoute(exchange);
+    if (routes.size >= CACHE_ENTRIES || !link.node.brokers.mayLackOne(hub.nowMs))
+      this.checkedRoutes = undefined;
+    if (!this.checkedRoutes || routes.has(route)) return;
+    routes.add(route);
+    const queues = hub.catalog.lastingClassic(vhost, exchange, routingKey).slice(0, CHECKED_DECLARES);
+    // One that does not exist is no loss of this failure's.
+    this.check(link, queues.map(passiveDeclare), "a queue that it publishes to is away", /- no queue '/);
+  }
+
+  /** Closes the client if one of these finds nothing, unless the broker's words are `excused`. */
+  private check(link: Link, checks: readonly Method[], why: string, excused?: RegExp): Lane | undefined {
     const { client } = this;
     const wake = (): void => client.wake();
-    const lane = this.checks.size > 0 ? link.openLane(0xffff, { wake }) : undefined;
-    if (!lane) return;
-    let awaited = this.checks.size;
-    for (const check of this.checks.values()) {
-      lane.call(check, ({ refusal }) => {
-        if (refusal?.replyCode === 404)
-          client.dismiss(reason("CONNECTION_FORCED", `declare again what has gone: ${refusal.replyText}`));
+    const lane = checks.length > 0 ? link.openLane(0xffff, { wake }) : undefined;
+    let awaited = checks.length;
+    for (const check of checks) {
+      lane?.call(check, ({ refusal }) => {
+        if (refusal?.replyCode === 404 && !excused?.test(refusal.replyText))
+          client.dismiss(reason("CONNECTION_FORCED", `${why}: ${refusal.replyText}`));
         if (--awaited === 0) lane.close({ wake });
       });
     }
-    const untilMs = link.node.brokers.isCluster ? client.hub.nowMs + CHECK_WAIT_MS : Infinity;
-    while (lane.state === "open" && client.hub.nowMs < untilMs) yield;
+    return lane;
   }
 
   private remember<Declare>(all: Map<string, Declared<Declare>>, name: string, method: Declare): void {

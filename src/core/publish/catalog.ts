@@ -107,7 +107,8 @@ export class Catalog {
     if (method.name === "queue.declare") {
       const argument = argumentsIn(method.arguments);
       // Without the argument a queue gets its vhost's default type, which only a read reveals.
-      const type = argument("x-queue-type") === undefined ? vhost.queues.get(method.queue)?.type : undefined;
+      const known = vhost.queues.get(method.queue);
+      const type = argument("x-queue-type") === undefined && !known?.isTypeGuessed ? known?.type : undefined;
       vhost.addQueue(method.queue, type, method, argument);
     } else if (method.name === "exchange.declare")
       vhost.addExchange(method.exchange, argumentsIn(method.arguments));
@@ -139,6 +140,25 @@ export class Catalog {
       const vhost = this.vhosts.get(vhostName);
       const names = vhost ? reached(vhost, exchange, routingKey) : [];
       return names.some((name) => KINDS[kind](vhost!.queues.get(name), name));
+    });
+  }
+
+  /** False only if every queue that a publish could reach is known to be classic. */
+  mayReachReplicated(vhostName: string, exchange: string, routingKey: string): boolean {
+    const names = reached(this.vhost(vhostName), exchange, routingKey);
+    const isClassic = (name: string): boolean => {
+      const { type, isTemporary = false, isTypeGuessed } = this.queue(vhostName, name) ?? {};
+      return isTemporary || (type === "classic" && !isTypeGuessed && !this.mayBeQuorum(vhostName, name));
+    };
+    return names.length === 0 || !names.every(isClassic);
+  }
+
+  /** The queues that a publish could reach, and that may be durable classic ones. */
+  lastingClassic(vhostName: string, exchange: string, routingKey: string): string[] {
+    const vhost = this.vhost(vhostName);
+    return reached(vhost, exchange, routingKey).filter((name) => {
+      const queue = vhost.queues.get(name);
+      return queue ? queue.type === "classic" && !queue.isTemporary : !/^(amq|warren)\./.test(name);
     });
   }
 

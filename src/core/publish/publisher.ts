@@ -5,6 +5,7 @@ import { type CloseReason, reason } from "../../amqp/refusal.ts";
 import { Fifo } from "../../support/fifo.ts";
 import type { Context } from "../context.ts";
 import type { Lane } from "../upstream/lane.ts";
+import type { Link } from "../upstream/link.ts";
 import type { Links } from "../upstream/links.ts";
 import type { Node, Nodes } from "../upstream/node.ts";
 import type { Publish } from "../upstream/publish.ts";
@@ -39,6 +40,10 @@ export interface PublishingClient {
   published: number;
   target: Target | undefined;
   readonly links: Links;
+  readonly owned: {
+    readonly checkedRoutes: object | undefined;
+    checkRoute(link: Link, target: Target): void;
+  };
   release(sizeBytes: number): void;
   dismiss(closeReason: CloseReason): void;
 }
@@ -162,7 +167,9 @@ export class Publisher {
       const route = placement === undefined ? undefined : this.placer!.reach(hub.rules, publish);
       if (hub.host.mayPublish?.(lane.node.name, client.vhost, route) === false) return false;
     }
-    if (!lane || lane.watch?.admits(publish) === false) return false;
+    if (!lane || lane.watch?.admits(publish, this.hasLeaders) === false) return false;
+    if (client.owned.checkedRoutes)
+      client.owned.checkRoute(lane.link, targetAt(publish.bytes, publish.start + EXCHANGE_OFFSET));
     if (publish.isRequest && !channel.consumers.takesRepliesOn(lane)) forgoReply(publish);
     // A client's own `cluster_id` that reads as a stamp needs a real one in front, or it would be removed.
     const stamps = hub.copies.isOn || findStamp(publish.bytes, publish.start) >= 0;
@@ -194,6 +201,11 @@ export class Publisher {
         ),
       );
   }
+
+  private readonly hasLeaders = ({ bytes, start }: Publish): boolean => {
+    const { exchange, routingKey } = targetAt(bytes, start + EXCHANGE_OFFSET);
+    return this.hub.catalog.mayReachReplicated(this.client.vhost, exchange, routingKey);
+  };
 
   private reachesTemporary({ bytes, start }: Publish): boolean {
     const { exchange, routingKey } = targetAt(bytes, start + EXCHANGE_OFFSET);
@@ -237,6 +249,9 @@ export class Publisher {
     else {
       this.hub.stats.nacked++;
       this.sawNack = true;
+      // With no confirms, only a close can tell it what its broker's failure has cost.
+      if (sequence === 0 && this.client.owned.checkedRoutes)
+        this.client.dismiss(reason("CONNECTION_FORCED", "a queue that it publishes to is away, or is full"));
     }
     if (sequence === 0) return true;
     this.unsettled.take(sequence);

@@ -11,6 +11,8 @@ const QUEUE_ROWS = 4;
 
 export interface QueueFacts {
   readonly type: string;
+  /** Its declare named none, and it has not been read since. */
+  readonly isTypeGuessed: boolean;
   /** It has a length limit, priorities or a single active consumer, which work on one node only. */
   readonly needsOneNode: boolean;
   readonly singleActive: boolean;
@@ -62,6 +64,7 @@ export class Vhost {
     this.hasOutsidersQueues ||= isOutsidersQueue(name);
     this.queues.set(name, {
       type: named ?? "classic",
+      isTypeGuessed: named === undefined,
       needsOneNode: limited || singleActive,
       singleActive,
       autoDelete,

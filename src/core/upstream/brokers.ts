@@ -62,6 +62,11 @@ export class Brokers {
     return nowMs - this.lostAtMs < ELECTIONS_MS;
   }
 
+  /** If so, its classic queues are away too. */
+  mayLackOne(nowMs: number): boolean {
+    return this.areElecting(nowMs) || this.listed.some(({ isUsable }) => !isUsable);
+  }
+
   mayHaveStuckLanes(nowMs: number): boolean {
     return nowMs - this.lostAtMs <= ELECTIONS_MS + STALL_MS;
   }

@@ -36,14 +36,15 @@ export class LeaderWatch {
     return this.routes !== undefined;
   }
 
-  /** Whether this publish may be sent now. If so, it must be. The first on each route goes alone. */
-  admits({ bytes, start }: Publish): boolean {
+  /** Whether this publish may be sent now. If so, it must be. The first on each route that `hasLeaders` goes alone. */
+  admits(publish: Publish, hasLeaders: (publish: Publish) => boolean): boolean {
+    const { bytes, start } = publish;
     const { lane, routes } = this;
     const { nowMs } = this.hub;
     if (this.trial || nowMs < this.pausedUntilMs) return false;
     if (!routes || routes.size >= TRIAL_ROUTES || !lane.node.brokers.areElecting(nowMs)) return true;
     const route = bytes.toString("latin1", start, frameEnd(bytes, start));
-    if (routes.has(route)) return true;
+    if (routes.has(route) || !hasLeaders(publish)) return true;
     if (lane.publishes.size === 0) this.trial = { route, sinceMs: nowMs };
     return lane.publishes.size === 0;
   }

@@ -1,3 +1,4 @@
+import { setMaxListeners } from "node:events";
 import { createHash } from "node:crypto";
 import type { NodeConfig } from "../../config/config.ts";
 import type { Endpoint, FleetHost } from "../host.ts";
@@ -133,6 +134,8 @@ export class Contact {
     this.host = member.host;
     this.watchWakeup = new Wakeup(clock);
     this.syncWakeup = new Wakeup(clock);
+    // Every connection and wait on the node listens, and a carry has two for each vhost.
+    setMaxListeners(0, this.#abort.signal);
     this.drainWakeup = new Wakeup(clock);
     this.replayWakeup = new Wakeup(clock);
     this.life = member.probe.life;
