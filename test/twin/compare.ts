@@ -12,8 +12,8 @@ export function compare(ours: Flow, twin: Flow, due: number, slackMs: number, de
   const [lost, twinLost] = [lostBy(ours), lostBy(twin)];
 
   const { queue, noAck, publisher } = ours.kind;
-  const isKept = ["classic", "quorum", "stream"].includes(queue) && !noAck;
-  const isSafe = isKept && ["confirms", "transactions"].includes(publisher);
+  const isLasting = ["classic", "quorum", "stream"].includes(queue);
+  const isSafe = isLasting && !noAck && ["confirms", "transactions"].includes(publisher);
   // Which messages a broken connection or a missing queue costs such a flow is chance, at the edges.
   const reconnects = Object.values(twin.clients).flatMap(({ closes, openedAtMs }) => [
     ...closes.map(({ atMs }) => atMs),
@@ -25,9 +25,9 @@ export function compare(ours: Flow, twin: Flow, due: number, slackMs: number, de
   const kept = lost.filter((id) => twin.arrived.has(id) && !isAtEdge(id) && !wasDeleted(id));
   if (kept.length > 0)
     findings.push(`lost ${kept.length} that its twin kept, from ${kept[0]} to ${kept.at(-1)}`);
-  // From a lasting queue with acks a consumer can lose nothing, so its close says nothing of a loss.
-  const isTold = ({ clients }: Flow) =>
-    (isKept ? [clients.publisher] : Object.values(clients)).some(({ closes }) => closes.length > 0);
+  // With a lasting queue, a close says nothing of a loss to one that only declared it, or that consumes with acks.
+  const losers = isLasting ? ["publisher", ...(noAck ? ["consumer"] : [])] : Object.keys(ours.clients);
+  const isTold = ({ clients }: Flow) => losers.some((role) => clients[role].closes.length > 0);
   if (lost.length > 0 && !isTold(ours) && isTold(twin))
     findings.push(`lost ${lost.length} untold, where its twin was told`);
 

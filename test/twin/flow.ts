@@ -187,14 +187,14 @@ export class Flow {
 
   /** It takes a close-ok to mean that its messages are with the broker. */
   #publishBriefly(client: Client, firstUrl: string, laterUrl: string) {
-    let [isRunning, hasFailed] = [false, false];
+    let isRunning = false;
     const run = async (ids: number[]) => {
       const connection: ChannelModel = await client.connect(client.isReady ? laterUrl : firstUrl);
       const broken = new Promise((_, reject) => connection.on("close", (error) => error && reject(error)));
       const work = async () => {
         const channel = (await connection.createChannel()).on("error", () => {});
         if (this.kind.declarer === "publisher") await this.#declare(channel);
-        else if (hasFailed) await this.#untilDeclared();
+        else await this.#untilDeclared();
         for (const id of ids) this.#put(channel, id);
         await channel.close();
       };
@@ -208,10 +208,7 @@ export class Flow {
       isRunning = true;
       const ids = this.#unsent.splice(0);
       void run(ids)
-        .then(
-          () => (hasFailed = false),
-          () => (hasFailed = this.#unsent.unshift(...ids) > 0),
-        )
+        .catch(() => this.#unsent.unshift(...ids))
         .then(() => (isRunning = false));
     };
   }

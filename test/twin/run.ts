@@ -103,6 +103,12 @@ async function startFlows(
   await Promise.all(brokers.map(untilQuorumQueuesStored));
 }
 
+function firstCloses({ clients }: Flow) {
+  return Object.values(clients).flatMap(({ name, closes }) =>
+    closes.slice(0, 1).map(({ why }) => `    ${name} was closed: ${why}`),
+  );
+}
+
 async function runFault(stage: Stage, seed: number) {
   const { brokers, relays, warren } = stage;
   const random = new Random(seed);
@@ -135,11 +141,11 @@ async function runFault(stage: Stage, seed: number) {
   clearInterval(timer);
   // One that is still waiting has waited until now.
   for (const flow of flows) flow.clients.consumer.progressed();
-  const findings = ours.flatMap((flow, index) =>
-    compare(flow, twins[index], due, slackMs, scene.deletedAtMs).map(
-      (text) => `  ${describeKind(flow.kind)}: ${text}`,
-    ),
-  );
+  const findings = ours.flatMap((flow, index) => {
+    const texts = compare(flow, twins[index], due, slackMs, scene.deletedAtMs);
+    const closes = texts.length > 0 ? [flow, twins[index]].flatMap(firstCloses) : [];
+    return [...texts.map((text) => `  ${describeKind(flow.kind)}: ${text}`), ...closes];
+  });
   for (const flow of flows) flow.stop();
   await until(() => brokers[0].api("DELETE", `/vhosts/${vhost}`).then(() => true));
 
