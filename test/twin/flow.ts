@@ -16,6 +16,8 @@ const QUEUES = {
 const DIRECT_REPLIES = "amq.rabbitmq.reply-to";
 /** A short-lived publisher runs once for this many messages. */
 const BATCH = 5;
+/** A declarer that takes longer is waiting for its queue's broker. */
+const DECLARER_MS = 1000;
 
 export interface Kind {
   queue: keyof typeof QUEUES;
@@ -107,7 +109,8 @@ export class Flow {
   /** Which of two clients that were closed is back first is chance, and would decide what a flow loses. */
   async #untilDeclared() {
     const { declarer } = this.kind;
-    if (declarer !== "publisher") await until(() => this.clients[declarer].isReady, { intervalMs: 10 });
+    const isBack = () => declarer === "publisher" || this.clients[declarer].isReady;
+    await until(isBack, { intervalMs: 10, timeoutMs: DECLARER_MS }).catch(() => {});
   }
 
   #put(channel: Channel, id: number, options: Options.Publish = {}, confirmed?: (error: unknown) => void) {
