@@ -49,6 +49,15 @@ export function* moveNotes(home: Contents, node: Contents, steps: readonly Step[
   }
   yield* bypassNotes(home);
   yield* userIdNotes(move);
+  const federates = [...home.snapshot.parameters.values()].some(
+    ({ row }) => row.component === "federation-upstream",
+  );
+  if (federates && home.clusterName === node.clusterName)
+    yield {
+      level: "problem",
+      message:
+        "it has the home's cluster name, so their federation links would share one queue: run rabbitmqctl set_cluster_name on it",
+    };
   for (const item of KINDS.flatMap((kind) => [...home.snapshot[kind].values()]))
     for (const note of notesOn(item, move)) yield { ...note, vhost: vhostOf(item) };
 }

@@ -36,6 +36,7 @@ const SOCKET_ADVICE: Readonly<Record<string, string>> = {
 export interface Contents {
   /** Equal for the brokers of one cluster. */
   readonly cluster: string;
+  readonly clusterName: string;
   readonly login: string;
   readonly exchangeTypes: readonly string[];
   /** Undefined if the node does not say. */
@@ -234,6 +235,7 @@ async function checkContents(
   checkPermissions(config, snapshot, report);
   return {
     cluster: JSON.stringify([await parameter("internal_cluster_id"), brokers.sort()]),
+    clusterName: overview.cluster_name,
     login: config.username,
     exchangeTypes: overview.exchange_types.map(({ name }) => name),
     plugins: pluginsOf(members),

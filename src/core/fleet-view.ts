@@ -84,7 +84,13 @@ export interface Topology {
     exclusive?: boolean;
     arguments: Arguments;
   }[];
-  readonly exchanges: readonly { vhost: string; name: string; arguments: Arguments }[];
+  readonly exchanges: readonly {
+    vhost: string;
+    name: string;
+    durable?: boolean;
+    auto_delete?: boolean;
+    arguments: Arguments;
+  }[];
   readonly bindings: readonly {
     vhost: string;
     source: string;

@@ -23,6 +23,9 @@ export const CLOSE_MS = 5000;
 /** How long a peer has to answer our close, or to read our last bytes. */
 export const FAREWELL_MS = 2000;
 
+/** For the confirms of a client that has gone, before its consumers and exclusive queues are let go without them. */
+export const LAST_CONFIRMS_MS = 1000;
+
 /** Until this age a client opens links only as it needs them. */
 export const YOUNG_CLIENT_MS = 1000;
 /** A link serves a next client only this long after its login, so a revoked one fails within that time. */
@@ -42,6 +45,8 @@ export const BACKGROUND_LOGINS = 16;
 export const LINK_BREAKS = 8;
 /** For a client's link, exclusive queues and consumers to be in place on a node that is not down. */
 export const ATTACH_MS = 30_000;
+/** The same for an exclusive consumer on the only node, whose client may take it for a lock. */
+export const EXCLUSIVE_ATTACH_MS = 700;
 export const ATTACH_RETRY_MS = 500;
 /** How long a client waits for a node that refuses its login, before it does without or is closed. */
 export const LOCKOUT_MS = 2000;

@@ -63,7 +63,8 @@ export async function drain(
     (layout) => withDrain(next ? withHomeNamed(layout, node) : layout, order),
     async () => {
       if (isNew) moves.report.clearMoved(node, vhost);
-      if (isNew) member.contact?.drains.delete(vhost);
+      // One that is given again as a last check counts again.
+      if (isNew || member.contact?.drains.get(vhost)?.drained) member.contact?.drains.delete(vhost);
       if (isNew && vhost !== undefined) member.vhostDrains.delete(vhost);
       if (vhost === undefined && !member.contact) roster.holdings.giveUp(id);
       if (vhost === undefined)

@@ -147,8 +147,10 @@ export class Passthrough implements Peer {
 
   #tick(): void {
     const [hub, far] = [this.#hub, this.#far];
-    // As a link is, it is given up only for somewhere better.
-    if (far && (hub.home !== far.node || (!far.broker.isUsable && far.node.brokers.hasResponsive)))
+    // As a link that cannot be moved, it waits for a broker that is only silent, unless it has yet to log in.
+    const waitMs = this.#login ? 0 : hub.settings.holdForMs;
+    const hasFailed = far && !far.broker.isUsable && hub.nowMs - far.broker.changedAtMs >= waitMs;
+    if (far && (hub.home !== far.node || (hasFailed && far.node.brokers.hasResponsive)))
       this.closed("its broker failed, or is no longer the home's");
     else if (this.#login && hub.nowMs >= this.#deadlineMs) this.closed("its login did not end in time");
     else if (this.#login) this.#advance();

@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
 import { encodeTable, stringField } from "../../src/amqp/tables.ts";
+import { tableOf } from "../../src/fleet/definitions/methods.ts";
 import { type Sketch, Stage } from "./stage.ts";
 
 const publish = (routingKey: string): Sketch => ({ name: "basic.publish", routingKey });
@@ -58,6 +59,48 @@ test.each([
     expect([stage.links.length, client.count("connection.close")]).toEqual([2 - closes, 0]);
     stage.pass(2000);
     expect(client.count("connection.close")).toBe(closes);
+  },
+);
+
+const limited = (key: string, value: number): Sketch => ({
+  name: "queue.declare",
+  queue: "jobs",
+  durable: true,
+  arguments: tableOf({ [key]: value }),
+});
+
+test.each<[string, Sketch[], Sketch | undefined, number]>([
+  ["an unbind that could land late", [], { name: "queue.unbind", queue: "jobs" }, 1],
+  ["a delete that could land late", [], { name: "exchange.delete", exchange: "x" }, 1],
+  ["a consumer whose messages soon expire", [limited("x-message-ttl", 3000), CONSUME], undefined, 1],
+  [
+    "a consumer whose messages have no second delivery",
+    [limited("x-delivery-limit", 0), CONSUME],
+    undefined,
+    1,
+  ],
+  ["a get of such a message", [limited("x-delivery-limit", 0)], { name: "basic.get", queue: "jobs" }, 1],
+  ["a publish to a queue with a length limit", [limited("x-max-length", 9)], publish("jobs"), 1],
+  ["an exclusive consumer", [{ ...CONSUME, exclusive: true }], undefined, 1],
+  ["a consumer whose messages last a day", [limited("x-message-ttl", 86_400_000), CONSUME], undefined, 0],
+  ["a publish to any other queue", [], publish("jobs"), 0],
+])(
+  "a client with %s waits for a silent broker and is then closed, or else is moved",
+  (_, before, last, closes) => {
+    const stage = new Stage({ a: "up" });
+    useBrokers(stage, ["one"]);
+    const client = stage.connect();
+    for (const method of before) client.send(1, method);
+    stage.link("a").intercept = () => true;
+    if (last) client.send(1, last, last.name === "basic.publish" ? 1 : undefined);
+    useBrokers(stage, ["two"]);
+    stage.pass(500);
+    expect(stage.links.length).toBe(2 - closes);
+    if (!closes) return;
+    stage.pass(28_500);
+    expect([stage.links.length, client.count("connection.close")]).toEqual([1, 0]);
+    stage.pass(2000);
+    expect(client.count("connection.close")).toBe(1);
   },
 );
 

@@ -1,6 +1,7 @@
 /** A broken link to the only node, which itself stays up. */
 
 import { expect, test } from "vitest";
+import { findField } from "../../src/amqp/tables.ts";
 import { HEAD_START_MS, LINK_RETRY_MS } from "../../src/core/limits.ts";
 import { Stage } from "./stage.ts";
 
@@ -58,4 +59,44 @@ test.each([
   expect(stage.link("a").count("basic.publish")).toBe(isHeld ? 0 : 1);
   stage.pass(HEAD_START_MS);
   expect([publisher.count("connection.close"), stage.link("a").count("basic.publish")]).toEqual([0, 1]);
+});
+
+test("an exclusive consumer is soon closed if a rival has taken its queue", () => {
+  const stage = new Stage({ a: "up" });
+  const client = stage.connect();
+  client.send(1, { name: "basic.consume", queue: "lock", consumerTag: "c", exclusive: true });
+  const refusal = { replyCode: 403, replyText: "queue 'lock' in exclusive use", classId: 60, methodId: 20 };
+  stage.intercept = ({ name }, channel) => {
+    if (name === "basic.consume") stage.link("a").send(channel, { name: "channel.close", ...refusal });
+    return name === "basic.consume";
+  };
+  const { peer } = stage.link("a");
+  stage.later(() => peer.closed("reset"));
+  stage.pass(1000);
+  expect(client.got.at(-1)).toMatchObject({
+    replyCode: 320,
+    replyText: expect.stringMatching(/exclusive use/),
+  });
+});
+
+test("a consumer goes on from its start if its queue has turned out to be a stream", () => {
+  const stage = new Stage({ a: "up" });
+  stage.connect().send(1, { name: "basic.consume", queue: "log", consumerTag: "c" });
+  const queues = [{ vhost: "/", name: "log", type: "stream", arguments: {} }];
+  stage.hub.setTopology({ queues, exchanges: [], bindings: [], policies: [], operatorPolicies: [] }, 0);
+  const { peer } = stage.link("a");
+  stage.later(() => peer.closed("reset"));
+  stage.pass(200);
+  const consume: any = stage.link("a").got.find(({ name }) => name === "basic.consume");
+  expect(findField(consume.arguments, "x-stream-offset")).toMatchObject({ type: "T" });
+});
+
+test.each([
+  ["4.0.9", []],
+  ["4.1.0", [{ change: "ask for a frame_max of at least 8192" }]],
+])("leave names a client with a frame_max of 4096 where RabbitMQ %s would refuse it", (version, needs) => {
+  const stage = new Stage({ a: "up" });
+  stage.version = version;
+  stage.connect(undefined, 4096);
+  expect(stage.hub.catalog.uses.dependents(stage.hub.nodes[0])).toMatchObject(needs);
 });

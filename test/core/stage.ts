@@ -110,6 +110,7 @@ export class Stage {
       {
         connect,
         clockMs: () => this.hub.nowMs,
+        wallMs: () => this.hub.nowMs,
         randomName: () => "name",
         scheduleFlush: () => this.pending.push(() => this.hub.outbox.flush()),
         suspect() {},
@@ -160,7 +161,7 @@ export class Stage {
   }
 
   /** A client with channel 1 open. */
-  connect(capabilities = CAPABILITIES) {
+  connect(capabilities = CAPABILITIES, frameMax = TUNE.frameMax) {
     const client = this.greet();
     const value = encodeTable(capabilities.map((name) => [name, TRUE]));
     client.send(0, {
@@ -169,7 +170,7 @@ export class Stage {
       mechanism: "PLAIN",
       response: Buffer.from("\0u\0p"),
     });
-    client.send(0, { name: "connection.tune-ok", ...TUNE });
+    client.send(0, { name: "connection.tune-ok", ...TUNE, frameMax });
     client.send(0, { name: "connection.open", vhost: "/" });
     client.send(1, { name: "channel.open" });
     return client;

@@ -324,6 +324,24 @@ test("a drain that is given while sync mends the other node waits for that", asy
   expect(await (await answer).json()).toMatchObject({ draining: true });
 });
 
+test("what appears on the new node in a move stays, also for a proxy that starts later", async () => {
+  const first = await startProxy({ nodes: [a, b] });
+  expect(await cli(first, "drain", "a", "--vhost", "/", "--to", "b")).toMatchObject({ code: 0 });
+  const { channel, connection } = await open(b.url);
+  await channel.assertQueue("theirs");
+  await channel.bindQueue("theirs", "amq.fanout", "");
+  await connection.close();
+  const drift = async (warren: Warren) =>
+    JSON.stringify((await (await warren.get("/api/fleet")).json()).drift);
+  await expect.poll(() => drift(first)).toMatch(/binding from[^,]*may need it/);
+  await until(
+    async () => JSON.stringify(await b.api("GET", "/global-parameters")).match(/outsiders\//g)!.length >= 2,
+  );
+  await first.stop();
+  const second = await startProxy({ nodes: [a, b] });
+  expect(await drift(second)).toMatch(/binding from[^,]*may need it/);
+});
+
 test("status, promote and adopt say what they do and why they will not", async () => {
   await (await open(a.url)).channel.assertQueue("ours");
   await (await open(b.url)).channel.assertQueue("theirs\x1b[2J");

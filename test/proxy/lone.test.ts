@@ -3,6 +3,7 @@
 import { renameSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterEach, beforeAll, beforeEach, describe, expect, test } from "vitest";
+import { tableOf } from "../../src/fleet/definitions/methods.ts";
 import { Relay } from "../fleet/relay.ts";
 import {
   freshVhost,
@@ -147,6 +148,26 @@ describe("after a broker has been away", () => {
     );
   });
 
+  test("a client is closed if it bound its queue to an exchange that does not last, or if that queue expires", async () => {
+    await start();
+    const [toTransient, expiring, lasting] = [await client(), await client(), await client()];
+    await (await client()).call("exchange.declare", { exchange: "transient", type: "fanout" });
+    await toTransient.call("queue.bind", {
+      queue: await declare(toTransient, "lasting"),
+      exchange: "transient",
+    });
+    const settings = { arguments: tableOf({ "x-expires": 60_000 }) };
+    await declareFanout(expiring, "lasting", await declare(expiring, "expiring", settings));
+    await declareFanout(lasting, "lasting", await declare(lasting, "lasting"));
+    await awayWhile();
+    for (const each of [toTransient, expiring])
+      expect(await each.client.closed()).toMatchObject({
+        replyCode: 320,
+        replyText: expect.stringContaining("bind again"),
+      });
+    await roundTrip(lasting.client);
+  });
+
   test("a client whose queue or exchange has gone is closed, and nothing that it published is confirmed", async () => {
     await start();
     const [consumer, toQueue, toExchange, other] = [
@@ -170,6 +191,39 @@ describe("after a broker has been away", () => {
       });
     expect(toQueue.acked.size).toBe(0);
   });
+});
+
+test("a client that dies under an alarm lets go of its queues at once, and its last publish still arrives", async () => {
+  warren = await startWarren({ nodes: [broker] });
+  const [dying, other] = [await client(), await direct()];
+  const [work, results] = [await declare(other, "work"), await declare(other, "results")];
+  const delay = await declare(other, "delay", {
+    arguments: tableOf({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": work }),
+  });
+  await fill(other, delay, 20);
+  await dying.call("basic.consume", { queue: work, noAck: true });
+  const feeder = await direct();
+  await feeder.call("basic.consume", { queue: delay });
+  await feeder.delivered(20);
+  await setMemoryAlarm(broker, true);
+  try {
+    dying.publish(results, "last");
+    await dying.client.control.next("connection.blocked");
+    dying.client.socket.resetAndDestroy();
+    // A broker that does not read a connection finds it broken only by writing to it.
+    const waiting = [...feeder.deliveries];
+    await until(
+      async () => {
+        const next = waiting.length > 10 && waiting.pop();
+        if (next) feeder.send("basic.reject", { deliveryTag: next.deliveryTag, requeue: false });
+        return (await inspect(await direct(), work)).consumerCount === 0;
+      },
+      { intervalMs: 200 },
+    );
+  } finally {
+    await setMemoryAlarm(broker, false);
+  }
+  await expect.poll(async () => (await inspect(other, results)).messageCount).toBeGreaterThan(0);
 });
 
 test.each([

@@ -21,7 +21,27 @@ export async function otherProtocols() {
   };
 }
 
+const text = (value: string) => Buffer.concat([Buffer.from([0, value.length]), Buffer.from(value)]);
+
 /** MQTT 3.1.1 at QoS 1, for packets of under 128 bytes. */
+function connectMqtt(port: number, vhost: string, id: string, isClean: boolean) {
+  const socket = connect(port, "127.0.0.1").on("error", () => {});
+  const send = (kind: number, ...parts: Uint8Array[]) =>
+    socket.write(Buffer.concat([Buffer.from([kind, Buffer.concat(parts).length]), ...parts]));
+  const flags = Buffer.from([4, isClean ? 0xc2 : 0xc0, 0, 0]);
+  send(0x10, text("MQTT"), flags, text(id), text(`${vhost}:${ADMIN.username}`), text(ADMIN.password));
+  return { socket, send, close: () => void socket.end(Buffer.from([0xe0, 0])) };
+}
+
+/** On a connection of its own. Resolves once the broker has acknowledged it. */
+export async function publishMqtt(port: number, vhost: string, topic: string, body: string) {
+  const { socket, send, close } = connectMqtt(port, vhost, "device", true);
+  await once(socket, "data");
+  send(0x32, text(topic), Buffer.from([0, 1]), Buffer.from(body));
+  await once(socket, "data");
+  close();
+}
+
 export async function subscribeMqtt(
   port: number,
   vhost: string,
@@ -29,10 +49,7 @@ export async function subscribeMqtt(
   topic: string,
   isClean: boolean,
 ) {
-  const text = (value: string) => Buffer.concat([Buffer.from([0, value.length]), Buffer.from(value)]);
-  const socket = connect(port, "127.0.0.1").on("error", () => {});
-  const send = (kind: number, ...parts: Uint8Array[]) =>
-    socket.write(Buffer.concat([Buffer.from([kind, Buffer.concat(parts).length]), ...parts]));
+  const { socket, send, close } = connectMqtt(port, vhost, id, isClean);
   const bodies: string[] = [];
   let [rest, isSubscribed] = [Buffer.alloc(0), false];
   socket.on("data", (bytes: Buffer) => {
@@ -46,10 +63,8 @@ export async function subscribeMqtt(
       if (idBytes) send(0x40, packet.subarray(idAt, idAt + 2));
     }
   });
-  const flags = Buffer.from([4, isClean ? 0xc2 : 0xc0, 0, 0]);
-  send(0x10, text("MQTT"), flags, text(id), text(`${vhost}:${ADMIN.username}`), text(ADMIN.password));
   await until(() => isSubscribed);
-  return { bodies, close: () => void socket.end(Buffer.from([0xe0, 0])) } satisfies Subscriber;
+  return { bodies, close } satisfies Subscriber;
 }
 
 export async function subscribeStomp(port: number, vhost: string, destination: string) {

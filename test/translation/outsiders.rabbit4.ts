@@ -14,10 +14,12 @@ import {
 } from "../support/index.ts";
 import {
   otherProtocols,
+  publishMqtt,
   subscribeAmqp10,
   subscribeMqtt,
   subscribeStomp,
 } from "../support/other-protocols.ts";
+import { Relay } from "../fleet/relay.ts";
 import { addVhost } from "./brokers.ts";
 
 const FEEDS = ["rabbitmq_shovel", "rabbitmq_federation"];
@@ -35,6 +37,7 @@ const VHOSTS = [
   "own",
   "upstream",
   "static",
+  "walled",
 ];
 /** As advanced.config would give it. */
 const STATIC_SHOVEL = `application:stop(rabbitmq_shovel), application:set_env(rabbitmq_shovel, shovels, [{fixed, [
@@ -241,7 +244,6 @@ describe.concurrent("a vhost's drain", () => {
     await expect
       .poll(async () => JSON.stringify((await (await warren.get("/api/fleet")).json()).drift))
       .toMatch(/binding from ..own.. to queue ..unread.*a client that bypasses Warren may need it/);
-    await until(async () => (await outsiders("new", "moved")).length > 0);
 
     await send(await open(warren, "moved"), "amq.topic", "t", upTo(20));
     await send(straight, "own", "", upTo(20));
@@ -328,6 +330,34 @@ describe.concurrent("a vhost's drain", () => {
       stdout: expect.stringContaining("10 messages were moved"),
     });
     expect(await draining).toMatchObject({ code: 0 });
+  });
+
+  test("leaves a shovel running on the old node for as long as it cannot reach its source from the new", async ({
+    expect,
+  }) => {
+    const channel = await open(warren, "walled");
+    await channel.assertQueue("fed");
+    const fed = await consume(channel, "fed");
+    const [source, wall] = [await open(partner, ""), await Relay.to(partner)];
+    await source.assertQueue("walled");
+    const value = {
+      "src-uri": wall.entry.url,
+      "src-queue": "walled",
+      "dest-uri": "amqp:///walled",
+      "dest-queue": "fed",
+    };
+    await old.api("PUT", "/parameters/shovel/walled/far", { value });
+    await until(async () => (await source.checkQueue("walled")).consumerCount === 1);
+    wall.amqp.holdNew();
+    const draining = drain("--vhost", "walled");
+    await expect
+      .poll(async () => (await progress("walled"))?.problem)
+      .toMatch(/does not run on node new yet/);
+    await send(source, "", "walled", upTo(20));
+    await expect.poll(() => fed).toEqual(upTo(20));
+    void wall.amqp.releaseNew();
+    expect(await draining).toMatchObject({ code: 0 });
+    expect(await parameters(old, "walled")).toEqual([]);
   });
 
   test("never calls a queue empty that has become one which takes no basic.get", async ({ expect }) => {
@@ -418,5 +448,26 @@ describe("the whole node's drain", () => {
     );
     expect(await draining).toMatchObject({ code: 0, stdout: expect.stringContaining("can be switched off") });
     expect(jobs).toHaveLength(sent);
+  });
+
+  test("counts again when it is given again, and waits for brief MQTT publishers too", async () => {
+    const fed = await consume(await open(warren, "brief"), "polled");
+    await (await open(warren, "brief")).bindQueue("polled", "amq.topic", "t");
+    await until(
+      async () => (await old.api<any[]>("GET", "/exchanges/brief/amq.topic/bindings/source")).length,
+    );
+    let [sent, isDrained] = [0, false];
+    draining = drain().finally(() => (isDrained = true));
+    await until(
+      async () => {
+        await publishMqtt(ports.old.mqtt, "brief", "t", String(sent++));
+        return isDrained || /still publish to or poll queue "polled"/.test(await problem());
+      },
+      { intervalMs: 500 },
+    );
+    expect(isDrained).toBe(false);
+    await expect.poll(() => fed).toEqual(upTo(sent));
+    await runCli(["undrain", "old", "--admin", warren.adminUrl]);
+    await draining;
   });
 });

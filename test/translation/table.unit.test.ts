@@ -339,7 +339,10 @@ test("check names what would keep a node from joining, stay behind or work other
   const shovel = { "src-uri": "amqp://far", "src-queue": "q", "src-delete-after": 10 };
   const old = node(V3_13, {
     users: [{ name: "app" }],
-    parameters: [{ vhost: "v", component: "shovel", name: "ten", value: shovel }],
+    parameters: [
+      { vhost: "v", component: "shovel", name: "ten", value: shovel },
+      { vhost: "v", component: "federation-upstream", name: "far", value: { uri: "amqp://far" } },
+    ],
     policies: [policy({ "max-length": 1 }, { pattern: "^[[:digit:]]", "apply-to": "streams" })],
     exchanges: [{ vhost: "v", name: "last", type: "x-recent-history", arguments: {} }],
     queues: [
@@ -361,6 +364,7 @@ test("check names what would keep a node from joining, stay behind or work other
   for (const line of [
     /^problem .*another broker named.*"amq.gen-a"/,
     /^problem .*enable rabbitmq_event_exchange/,
+    /^problem .*set_cluster_name/,
     /^warning .*log.exchange = true/,
     /^warning .*refuses basic.get.*"single"/,
     /^warning .*2,000 unacked.*"single"/,
@@ -371,6 +375,17 @@ test("check names what would keep a node from joining, stay behind or work other
     /^warning .*set_user_tags warren administrator impersonator/,
   ])
     expect(said).toContainEqual(expect.stringMatching(line));
+});
+
+test("sync does not copy a shovel that deletes itself", () => {
+  const shovel = (end: unknown) => ({
+    vhost: "v",
+    component: "shovel",
+    name: String(end),
+    value: { "src-uri": "amqp:///v", "src-delete-after": end },
+  });
+  const home = node(OLD, { parameters: ["never", "queue-length", 20].map(shovel) });
+  expect(imports(home, node(OLD))).toMatchObject([{ name: "never" }]);
 });
 
 test("leave names a durable queue that the broker is to name, where that defaults to quorum", () => {

@@ -15,11 +15,12 @@ import {
   TIGHT_OUTPUT_BYTES,
   YOUNG_CLIENT_MS,
 } from "../limits.ts";
-import type { Session } from "../upstream/link.ts";
+import type { Link, Session } from "../upstream/link.ts";
 import { Links } from "../upstream/links.ts";
 import type { Login } from "./login.ts";
 import type { Node } from "../upstream/node.ts";
 import { OwnedTopology } from "./owned-topology.ts";
+import { riskOfLeaving } from "./silence.ts";
 import type { Target } from "../publish/publisher.ts";
 import { Wire } from "../wire.ts";
 
@@ -91,6 +92,14 @@ export class Client implements Peer, CommandSink {
   /** No node has confirmed some of its publishes, or been sent them. */
   get hasPendingPublishes(): boolean {
     return [...this.channels].some((channel) => channel.hasPendingPublishes);
+  }
+
+  get isGone(): boolean {
+    return !this.closing.readable;
+  }
+
+  riskOfLeaving(link: Link): string | undefined {
+    return riskOfLeaving(this.hub.catalog, this.vhost, this.consumedQueues, link);
   }
 
   get isYoung(): boolean {
@@ -216,6 +225,8 @@ export class Client implements Peer, CommandSink {
     this.openedAtMs = this.hub.nowMs;
     this.spreads = this.login!.property("warren-spread") === "true";
     this.hub.stats.clientsOpened++;
+    const { frameMax, channelMax } = this;
+    this.hub.catalog.uses.note(this, { name: "connection.tune-ok", frameMax, channelMax, heartbeat: 0 });
     this.wire.method(0, { name: "connection.open-ok", knownHosts: "" });
     for (const { channel, bytes } of early) this.command(channel, bytes, 0, bytes.length);
   }

@@ -40,6 +40,8 @@ export class OwnedTopology {
   /** A passive declare for each queue and exchange that it lately declared, and so takes to exist. */
   private readonly checks = new Map<string, Method>();
   private exclusiveChanges = 0;
+  /** No check can show that a binding is still there, once others have declared its ends again. */
+  private hasPassingBinding = false;
   /** The routes that it has published by since it was moved to another broker, for as long as the first is away. */
   checkedRoutes: Set<string> | undefined;
 
@@ -64,6 +66,7 @@ export class OwnedTopology {
     if (this.diesWithLink) return "deleted this connection's exclusive and auto-delete queues there";
     if ([...this.client.channels].some(({ consumers }) => consumers.all.some(({ noAck }) => noAck)))
       return "may have lost messages on their way to a no_ack consumer";
+    if (failure === "node" && this.hasPassingBinding) return "may have cost it a binding: bind again";
     const isForgotten = failure === "node" ? this.hasTransient : failure === "broker" && this.shared.size > 0;
     return isForgotten ? "may mean a restart: declare non-durable topology again" : undefined;
   }
@@ -100,9 +103,10 @@ export class OwnedTopology {
         const source = sourceOf(method);
         const key = JSON.stringify([source, method.routingKey, method.arguments.toString("latin1")]);
         const target = "queue" in method ? this.queue(method.queue) : this.exchanges.get(method.destination);
-        if (method.name === "queue.bind" || method.name === "exchange.bind")
-          target?.bindings.set(key, method);
-        else target?.bindings.delete(key);
+        if (method.name !== "queue.bind" && method.name !== "exchange.bind")
+          return void target?.bindings.delete(key);
+        target?.bindings.set(key, method);
+        this.hasPassingBinding ||= !this.client.hub.catalog.lasts(this.client.vhost, method);
         return;
       }
       default:

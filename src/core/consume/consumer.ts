@@ -108,9 +108,21 @@ export class Consumer {
     this.takesReplies = method.queue === REPLY_QUEUE;
     this.prefetch = channel.deliveries.prefetch;
     this.startedAtMs = channel.hub.host.clockMs();
-    const { catalog, host } = channel.hub;
-    if (namesOffset(method) || catalog.queue(channel.client.vhost, this.queue)?.type === "stream")
-      this.cursor = new StreamCursor(host.wallMs());
+    if (namesOffset(method) || this.isOfStream) this.cursor = new StreamCursor(channel.hub.host.wallMs());
+  }
+
+  private get isOfStream(): boolean {
+    return this.channel.hub.catalog.queue(this.channel.client.vhost, this.queue)?.type === "stream";
+  }
+
+  /** Its `basic.consume` for the node. Its queue may have been found to be a stream only since it began. */
+  methodFor(node: Node): Method<"basic.consume"> {
+    const { host, isLone } = this.channel.hub;
+    if (isLone && !this.cursor && this.isProven && !this.hasPassedOne && this.isOfStream) {
+      this.cursor = new StreamCursor(host.wallMs() - (host.clockMs() - this.startedAtMs));
+      this.cursor.seated(node, this.method);
+    }
+    return this.cursor?.resume(node, this.method) ?? this.method;
   }
 
   /** The client is being sent this delivery. */

@@ -1,7 +1,7 @@
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { reason } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
-import { ATTACH_MS, ATTACH_RETRY_MS, BUSY_MS } from "../limits.ts";
+import { ATTACH_MS, ATTACH_RETRY_MS, BUSY_MS, EXCLUSIVE_ATTACH_MS } from "../limits.ts";
 import type { Call } from "../upstream/call.ts";
 import type { Lane } from "../upstream/lane.ts";
 import type { Node } from "../upstream/node.ts";
@@ -389,8 +389,9 @@ export class Consumers {
   private checkDeadlines(): void {
     const { hub, client } = this.channel;
     for (const consumer of this.byTag.values()) {
+      const withinMs = hub.isLone && consumer.method.exclusive ? EXCLUSIVE_ATTACH_MS : ATTACH_MS;
       for (const { node, failure } of consumer.places.values()) {
-        if (!failure || node.isNew || hub.nowMs - failure.sinceMs < ATTACH_MS) continue;
+        if (!failure || node.isNew || hub.nowMs - failure.sinceMs < withinMs) continue;
         return client.dismiss(
           reason("CONNECTION_FORCED", `cannot resume a consumer on node ${node.name}: ${failure.text}`),
         );

@@ -62,7 +62,7 @@ export class Seat implements Source {
 
   start(onDone: (call: Call) => void): Call {
     const { consumer, node } = this.place;
-    const method = consumer.cursor?.resume(node, consumer.method) ?? consumer.method;
+    const method = consumer.methodFor(node);
     return this.lane.call({ ...method, consumerTag: this.tag }, (call) => {
       if (call.reply) consumer.cursor?.seated(node, method);
       // It was no stream after all, but a queue of messages that had been in one.

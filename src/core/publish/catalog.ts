@@ -21,11 +21,12 @@ function argumentsIn(table: Buffer): (key: string) => unknown {
   };
 }
 
-type QueueKind = "stream" | "temporary" | "outsider";
+type QueueKind = "stream" | "temporary" | "limited" | "outsider";
 
 const KINDS: Record<QueueKind, (queue: QueueFacts | undefined, name: string) => boolean> = {
   stream: (queue) => queue?.type === "stream",
   temporary: (queue) => queue?.isTemporary === true,
+  limited: (queue) => queue?.hasLengthLimit === true,
   outsider: (_, name) => isOutsidersQueue(name),
 };
 
@@ -111,7 +112,7 @@ export class Catalog {
       const type = argument("x-queue-type") === undefined && !known?.isTypeGuessed ? known?.type : undefined;
       vhost.addQueue(method.queue, type, method, argument);
     } else if (method.name === "exchange.declare")
-      vhost.addExchange(method.exchange, argumentsIn(method.arguments));
+      vhost.addExchange(method.exchange, method.durable && !method.autoDelete, argumentsIn(method.arguments));
     else if (method.name === "queue.bind") vhost.exchange(method.exchange).queues.add(method.queue);
     else vhost.exchange(method.source).exchanges.add(method.destination);
   }
@@ -127,6 +128,15 @@ export class Catalog {
 
   queue(vhost: string, name: string): QueueFacts | undefined {
     return this.vhosts.get(vhost)?.queues.get(name);
+  }
+
+  /** Whether both ends of a binding are known to outlast a restart, and any time without clients. */
+  lasts(vhost: string, binding: Method<"queue.bind" | "exchange.bind">): boolean {
+    const isLasting = (exchange: string): boolean =>
+      exchange.startsWith("amq.") || this.vhosts.get(vhost)?.lastingExchanges.has(exchange) === true;
+    if (binding.name === "exchange.bind") return isLasting(binding.source) && isLasting(binding.destination);
+    const queue = this.queue(vhost, binding.queue);
+    return isLasting(binding.exchange) && queue?.isTemporary === false && queue.expiresMs === Infinity;
   }
 
   hasStreams(vhost: string): boolean {

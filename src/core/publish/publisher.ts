@@ -101,7 +101,7 @@ export class Publisher {
     this.client.published++;
     if (this.confirming) this.unsettled.add((publish.sequence = ++this.sequence), true);
     const route = publish.start + EXCHANGE_OFFSET;
-    this.client.target ??= targetAt(publish.bytes, route);
+    this.client.target ??= targetOf(publish);
     if (publish.bytes[route] === 0 && holdsAt(publish.bytes, route + 2, TAGGED_PREFIX)) untag(publish);
     // No consumer is begun for a client that has left.
     if (this.channel.consumers.replies || !this.channel.writable) publish.isRequest = asksForReply(publish);
@@ -168,8 +168,7 @@ export class Publisher {
       if (hub.host.mayPublish?.(lane.node.name, client.vhost, route) === false) return false;
     }
     if (!lane || lane.watch?.admits(publish, this.hasLeaders) === false) return false;
-    if (client.owned.checkedRoutes)
-      client.owned.checkRoute(lane.link, targetAt(publish.bytes, publish.start + EXCHANGE_OFFSET));
+    if (client.owned.checkedRoutes) client.owned.checkRoute(lane.link, targetOf(publish));
     if (publish.isRequest && !channel.consumers.takesRepliesOn(lane)) forgoReply(publish);
     // A client's own `cluster_id` that reads as a stamp needs a real one in front, or it would be removed.
     const stamps = hub.copies.isOn || findStamp(publish.bytes, publish.start) >= 0;
@@ -202,13 +201,13 @@ export class Publisher {
       );
   }
 
-  private readonly hasLeaders = ({ bytes, start }: Publish): boolean => {
-    const { exchange, routingKey } = targetAt(bytes, start + EXCHANGE_OFFSET);
+  private readonly hasLeaders = (publish: Publish): boolean => {
+    const { exchange, routingKey } = targetOf(publish);
     return this.hub.catalog.mayReachReplicated(this.client.vhost, exchange, routingKey);
   };
 
-  private reachesTemporary({ bytes, start }: Publish): boolean {
-    const { exchange, routingKey } = targetAt(bytes, start + EXCHANGE_OFFSET);
+  private reachesTemporary(publish: Publish): boolean {
+    const { exchange, routingKey } = targetOf(publish);
     return this.hub.catalog.reachesAny("temporary", this.client.vhost, exchange, routingKey);
   }
 
@@ -332,6 +331,7 @@ function untag(publish: Publish): void {
   publish.replyNodeId = reply.nodeId;
 }
 
-function targetAt(bytes: Buffer, at: number): Target {
+export function targetOf({ bytes, start }: Publish): Target {
+  const at = start + EXCHANGE_OFFSET;
   return { exchange: shortStringAt(bytes, at), routingKey: shortStringAt(bytes, at + 1 + bytes[at]!) };
 }

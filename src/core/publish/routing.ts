@@ -8,6 +8,7 @@ import { isOutsidersQueue } from "../layout.ts";
 /** How many rows are indexed before traffic gets the event loop back. A queue counts as several. */
 const SLICE_ROWS = 10_000;
 const QUEUE_ROWS = 4;
+const SHORT_TTL_MS = 300_000;
 
 export interface QueueFacts {
   readonly type: string;
@@ -19,6 +20,9 @@ export interface QueueFacts {
   readonly autoDelete: boolean;
   /** A broker forgets it with its clients, or with a restart. */
   readonly isTemporary: boolean;
+  readonly hasLengthLimit: boolean;
+  /** A message that a silent broker holds for a minute or two may not come back. */
+  readonly losesRequeued: boolean;
   /** As an argument or a policy sets it. */
   readonly deliveryLimit: number;
   /** How long it may go unused. */
@@ -32,6 +36,8 @@ export class Vhost {
   readonly queues = new Map<string, QueueFacts>();
   /** Every exchange, with what it can route to. */
   readonly exchanges = new Map<string, { queues: Set<string>; exchanges: Set<string> }>();
+  /** Those that are durable, and not auto-delete. */
+  readonly lastingExchanges = new Set<string>();
   hasStreams = false;
   hasOutsidersQueues = false;
   /** The users' policies, and the operator's. */
@@ -57,30 +63,29 @@ export class Vhost {
     const governed = (key: string): unknown => policies.find((settings) => key in settings)?.[key];
     const setting = (key: string): unknown => argument(`x-${key}`) ?? governed(key);
     const singleActive = argument("x-single-active-consumer") === true;
-    const limited = ["max-length", "max-length-bytes", "max-priority"].some(
-      (key) => setting(key) !== undefined,
-    );
+    const hasLengthLimit = (setting("max-length") ?? setting("max-length-bytes")) !== undefined;
+    const lowest = (key: string): number =>
+      Math.min(...[argument(`x-${key}`), governed(key)].map(Number).filter((limit) => limit >= 0));
     this.hasStreams ||= named === "stream";
     this.hasOutsidersQueues ||= isOutsidersQueue(name);
     this.queues.set(name, {
       type: named ?? "classic",
       isTypeGuessed: named === undefined,
-      needsOneNode: limited || singleActive,
+      needsOneNode: hasLengthLimit || setting("max-priority") !== undefined || singleActive,
       singleActive,
       autoDelete,
       isTemporary: !durable || exclusive || autoDelete,
-      deliveryLimit: Math.min(
-        ...[argument("x-delivery-limit"), governed("delivery-limit")]
-          .map(Number)
-          .filter((limit) => limit >= 0),
-      ),
+      hasLengthLimit,
+      losesRequeued: lowest("message-ttl") <= SHORT_TTL_MS || lowest("delivery-limit") === 0,
+      deliveryLimit: lowest("delivery-limit"),
       expiresMs: Number(setting("expires")) || Infinity,
       deadLetterExchange: nameIn(setting("dead-letter-exchange")),
       deadLetterKey: nameIn(setting("dead-letter-routing-key")),
     });
   }
 
-  addExchange(name: string, argument: (key: string) => unknown): void {
+  addExchange(name: string, isLasting: boolean, argument: (key: string) => unknown): void {
+    this.lastingExchanges[isLasting ? "add" : "delete"](name);
     const alternate = nameIn(
       argument("alternate-exchange") ??
         settingsOf(this.policies, "exchange", toText(name))["alternate-exchange"],
@@ -119,7 +124,11 @@ export function* indexInSlices(topology: Topology): Generator<void, Map<string, 
     if (fillsSlice(QUEUE_ROWS)) yield;
   }
   for (const exchange of topology.exchanges) {
-    vhostOf(exchange).addExchange(fromText(exchange.name), (key) => exchange.arguments[key]);
+    vhostOf(exchange).addExchange(
+      fromText(exchange.name),
+      exchange.durable !== false && !exchange.auto_delete,
+      (key) => exchange.arguments[key],
+    );
     if (fillsSlice(1)) yield;
   }
   for (const binding of topology.bindings) {

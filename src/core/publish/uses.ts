@@ -2,9 +2,11 @@
 
 import type { Method } from "../../amqp/methods.ts";
 import { toText } from "../../amqp/text.ts";
+import { isAtLeast } from "../../translation/dialect.ts";
 import { queueOf } from "../../translation/methods.ts";
 import { type Need, needsOf } from "../../translation/needs.ts";
 import { heldOrNew } from "../../translation/queues.ts";
+import { LINK_FRAME_MAX } from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
 
 /** Past this, the use that was seen longest ago is forgotten. */
@@ -36,7 +38,7 @@ export interface Dependents {
   readonly rows: readonly Dependent[];
 }
 
-type Use = Method<"queue.declare" | "queue.delete" | "basic.consume" | "basic.qos">;
+type Use = Method<"queue.declare" | "queue.delete" | "basic.consume" | "basic.qos" | "connection.tune-ok">;
 
 export class Uses {
   /** Some have been forgotten. */
@@ -83,6 +85,7 @@ export class Uses {
 
   private keyOf(vhost: string, method: Method): string | undefined {
     if (method.name === "basic.qos") return method.global && method.prefetchCount > 0 ? "" : undefined;
+    if (method.name === "connection.tune-ok") return method.frameMax < LINK_FRAME_MAX ? "" : undefined;
     if (method.name === "queue.delete") return method.ifEmpty || method.ifUnused ? method.queue : undefined;
     if (method.name === "basic.consume")
       return this.isPassing(vhost, method.queue) ? undefined : method.queue;
@@ -103,6 +106,10 @@ export class Uses {
 
     const needs = (who: string, vhost: string, method: Use): Need[] => {
       if (method.name === "queue.declare") return needsOf(queueOf(method, vhost), dialect);
+      if (method.name === "connection.tune-ok")
+        return isAtLeast(dialect.broker, 4, 1)
+          ? [{ change: `ask for a frame_max of at least ${LINK_FRAME_MAX}` }]
+          : [];
       if (method.name === "basic.qos") {
         const change = "set its prefetch for each consumer, not with global qos";
         if (consumesQuorum.has(who)) return [{ change }];

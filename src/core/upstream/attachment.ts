@@ -20,8 +20,8 @@ export class Attachment {
   lastBroker: Broker | undefined;
   /** An open link was lost. If the next one opens, the node as a whole had not failed. */
   broke = false;
-  /** With it went the answer to a `basic.get` that needs no ack. */
-  lostMessage = false;
+  /** What that may have cost the client, beyond its queues. */
+  cost: string | undefined;
   /** `Node.absences` when its last link opened. */
   absences = 0;
   breaks = 0;

@@ -112,6 +112,10 @@ export class Lane implements CopyLane {
     this.onlyPublished = false;
     this.calls.push(call);
     this.sendLateAck();
+    this.link.holdsQueues ||=
+      method.name === "basic.consume" ||
+      method.name === "basic.get" ||
+      (method.name === "queue.declare" && method.exclusive);
     this.mustStay ||= method.name === "basic.consume" && (method.noAck || method.exclusive);
     // A cancel is what the acks were waiting for. Any other method might be refused, which would void them.
     if (method.name !== "basic.cancel") this.sendWithheld();
@@ -227,6 +231,10 @@ export class Lane implements CopyLane {
 
   get owesAnswer(): boolean {
     return this.state === "open" && this.publishes.size + this.calls.length > 0;
+  }
+
+  get polledQueues(): string[] {
+    return this.calls.flatMap(({ method }) => (method.name === "basic.get" ? [method.queue] : []));
   }
 
   get awaitsUnacked(): boolean {

@@ -96,6 +96,10 @@ export class Link implements Peer, CommandSink {
   isNeeded = false;
   /** The node closed it over something the client sent, which a replay might send again. */
   poisoned = false;
+  /** It has had a consumer, a delivery or an exclusive queue, which its broker may keep for it. */
+  holdsQueues = false;
+  /** It was given up for its silence, so its broker may still be running. */
+  wasSilent = false;
   secretsPending = 0;
   /** Read from the real clock before the node saw the credentials. */
   loginAtMs = 0;
@@ -129,18 +133,22 @@ export class Link implements Peer, CommandSink {
     this.wire.raw(PROTOCOL_HEADER);
   }
 
+  get allLanes(): Lane[] {
+    return [...this.lanes.values()];
+  }
+
   get laneCount(): number {
     return this.lanes.size;
   }
 
   /** Whether a lane number is about to come free. */
   get hasClosingLane(): boolean {
-    return [...this.lanes.values()].some((lane) => lane.state === "closing");
+    return this.allLanes.some((lane) => lane.state === "closing");
   }
 
   /** Whether a node may have taken a message from a queue for it, and would not put that back. */
   get awaitsUnacked(): boolean {
-    return [...this.lanes.values()].some((lane) => lane.awaitsUnacked);
+    return this.allLanes.some((lane) => lane.awaitsUnacked);
   }
 
   get isInDoubt(): boolean {
@@ -162,13 +170,12 @@ export class Link implements Peer, CommandSink {
   /** An alarm, or a client that is behind in reading, explains a lane's silence too. */
   replaceStuckLanes(): void {
     const isExcused = this.stage !== "open" || this.blocked !== undefined || this.wire.paused;
-    const lanes = [...this.lanes.values()];
+    const lanes = this.allLanes;
     const stuck = lanes.filter((lane) => this.watchOf(lane).isStuck(isExcused));
     // A broker stops reading a whole connection once one channel has fallen a few hundred publishes behind.
     if (stuck.every(({ publishes }) => publishes.size <= STALL_PUBLISHES))
       for (const lane of stuck) lane.replace();
-    else if (this.owner.canDoWithout(this) && lanes.every((lane) => lane.isReplaceable))
-      this.drop("it waits for a queue's leader that has fallen silent");
+    else if (this.owner.canDoWithout(this)) this.drop("it waits for a queue's leader that has fallen silent");
   }
 
   /** False while a consumer of that queue might be sent to a leader that has fallen silent. */
@@ -359,7 +366,7 @@ export class Link implements Peer, CommandSink {
     if (this.side && this.hub.nowMs - this.sideUsedAtMs > 2 * LOOK_MS) this.closeSideLane();
     const isMute = !this.wire.tick(this.hub.nowMs);
     // Behind a balancer, short heartbeats stand in for the fleet's word on the broker.
-    if (isMute && this.node.brokers.silenceMs === undefined) this.closed("it missed its heartbeats");
+    if (isMute && this.node.brokers.silenceMs === undefined) this.leaveSilent("it missed its heartbeats");
     else if ((isMute || this.isInDoubt) && this.stage !== "closing") this.weighDoubt();
     else if (this.hub.nowMs >= this.deadlineMs) this.drop("it did not answer in time");
     else this.doubt = undefined;
@@ -383,10 +390,15 @@ export class Link implements Peer, CommandSink {
       heartbeatMs: owner.session?.heartbeatMs ?? 0,
       holdForMs: hub.settings.holdForMs,
     });
-    if (isGivenUp) return this.drop("its broker failed");
+    if (isGivenUp) return this.leaveSilent("its broker failed");
     if (!isOpen || nowMs < doubt.pingAtMs || doubt.ping?.state === "closing") return;
     doubt.pingAtMs = nowMs + DOUBT_PING_MS;
     (doubt.ping = this.openLane(0xffff, { wake() {} }))?.close();
+  }
+
+  private leaveSilent(cause: string): void {
+    this.wasSilent = this.stage === "open";
+    this.drop(cause);
   }
 
   /** The socket has ended. RabbitMQ hangs up on a login that is too large, and says why only in its log. */

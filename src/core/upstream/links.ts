@@ -12,6 +12,7 @@ import {
   DENIED_FEATURES,
   ELECTION_RETRY_MS,
   HEAD_START_MS,
+  LAST_CONFIRMS_MS,
   LINK_BREAKS,
   LINK_RETRY_MS,
   LOCKOUT_MS,
@@ -36,6 +37,7 @@ export interface LinkedClient extends LockedOutClient {
   readonly origin: Origin;
   readonly openedAtMs: number;
   readonly writable: boolean;
+  readonly isGone: boolean;
   readonly needsEveryLink: boolean;
   readonly channelCount: number;
   readonly owned: {
@@ -44,6 +46,7 @@ export interface LinkedClient extends LockedOutClient {
     lostWith(failure: "link" | "broker" | "node"): string | undefined;
     restore(link: Link, isRebuilt: boolean): Task<CloseReason | undefined>;
   };
+  riskOfLeaving(link: Link): string | undefined;
   describe(): object;
   wake(): void;
   applyPressure(): void;
@@ -65,6 +68,7 @@ export class Links implements LinkOwner {
   /** Nodes that have accepted its login at some time. */
   private readonly acceptedBy = new Set<Node>();
   private released = false;
+  private goneAtMs: number | undefined;
 
   constructor(hub: LinksHub, client: LinkedClient) {
     this.client = client;
@@ -153,8 +157,9 @@ export class Links implements LinkOwner {
   }
 
   canDoWithout(link: Link): boolean {
+    const { client } = this;
     return (
-      !link.awaitsUnacked && !this.client.owned.lostWith(link.node.brokers.isCluster ? "broker" : "node")
+      !client.owned.lostWith(link.node.brokers.isCluster ? "broker" : "node") && !client.riskOfLeaving(link)
     );
   }
 
@@ -238,7 +243,8 @@ export class Links implements LinkOwner {
     if (attachment.broke && this.hub.isLone) this.headStartUntilMs = this.hub.nowMs + HEAD_START_MS;
     const waitMs = attachment.broke && this.wasAway(link.node, attachment) ? HEAD_START_MS : 0;
     attachment.restoring = this.after(waitMs, this.client.owned.restore(link, attachment.broke));
-    attachment.broke = attachment.lostMessage = false;
+    attachment.broke = false;
+    attachment.cost = undefined;
     attachment.absences = link.node.absences;
     this.failing(attachment, "it did not answer", 0);
     this.restore(attachment, link);
@@ -258,9 +264,9 @@ export class Links implements LinkOwner {
   private tellOfLoss(node: Node, attachment: Attachment): void {
     if (!attachment.broke || node.isNew || !this.client.writable) return;
     const wasAway = this.wasAway(node, attachment);
-    const lost = attachment.lostMessage
-      ? "may have lost the message of a basic.get with no_ack"
-      : this.client.owned.lostWith(wasAway ? "node" : node.brokers.isCluster ? "broker" : "link");
+    const lost =
+      this.client.owned.lostWith(wasAway ? "node" : node.brokers.isCluster ? "broker" : "link") ??
+      attachment.cost;
     if (lost)
       this.client.dismiss(reason("CONNECTION_FORCED", `the link to node ${node.name} broke, which ${lost}`));
   }
@@ -342,7 +348,8 @@ export class Links implements LinkOwner {
     const retryInMs = outcome === "failure" && isPrompt ? 0 : LINK_RETRY_MS;
     this.failing(attachment, toText(cause), hub.isOut && !wasOpen ? LINK_RETRY_MS : retryInMs);
     if (hub.isLone && link.stage === "connecting") node.nextTryAtMs ??= hub.nowMs + LINK_RETRY_MS;
-    attachment.lostMessage ||= link.awaitsUnacked;
+    if (link.awaitsUnacked) attachment.cost = "may have lost the message of a basic.get with no_ack";
+    else if (link.wasSilent && node.brokers.isCluster) attachment.cost ??= client.riskOfLeaving(link);
 
     switch (outcome) {
       case "failure":
@@ -440,6 +447,7 @@ export class Links implements LinkOwner {
     let due = false;
     for (const [node, attachment] of this.attachments) {
       attachment.link?.tick();
+      if (client.isGone && hub.isLone) this.letGoOfQueues(attachment);
       // Closing a lane deletes the auto-delete queues that it consumes.
       if (node.brokers.mayHaveStuckLanes(hub.nowMs) && !client.owned.diesWithLink)
         attachment.link?.replaceStuckLanes();
@@ -462,6 +470,14 @@ export class Links implements LinkOwner {
       due = true;
     }
     if (due || (this.attachments.size < hub.reachableCount && client.needsEveryLink)) client.wake();
+  }
+
+  /** A client that has gone keeps a link for its last publishes. A new one does that without holding up its queues. */
+  private letGoOfQueues({ link }: Attachment): void {
+    const sinceMs = (this.goneAtMs ??= this.hub.nowMs);
+    if (!link?.holdsQueues || link.stage !== "open" || link.isInDoubt) return;
+    if (link.blocked !== undefined || this.hub.nowMs - sinceMs >= LAST_CONFIRMS_MS)
+      link.drop("its client has gone");
   }
 
   /** The client is done: each link goes to the pool or closes. */

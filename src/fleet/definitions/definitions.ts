@@ -142,7 +142,7 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
     skip: ({ component, name, value }) =>
       component === "exchange-delete-in-progress" ||
       (component === "operator_policy" && isProviders(name)) ||
-      (component === "shovel" && movesMessages(value)),
+      (component === "shovel" && endsByItself(value)),
   },
   policies: {
     list: "/policies",
@@ -223,17 +223,27 @@ export function queueIn(row: Row): Queue {
 
 /** Whether a shovel only moves what a queue of its own broker holds. Each node's ends by itself. */
 export function movesMessages(shovel: unknown): boolean {
-  const { "src-delete-after": end, "delete-after": formerEnd } = Object(shovel) as Row;
-  return (end ?? formerEnd) === "queue-length" && hasOwnSource(shovel);
+  return endOf(shovel) === "queue-length" && namesNoHost(shovel, "src-uri");
 }
 
-function hasOwnSource(value: unknown, key = "src-uri"): boolean {
+/** Such a shovel deletes itself, so sync would start it again and again. */
+export function endsByItself(shovel: unknown): boolean {
+  return (endOf(shovel) ?? "never") !== "never" && namesNoHost(shovel, "src-uri");
+}
+
+function endOf(shovel: unknown): unknown {
+  const { "src-delete-after": end, "delete-after": formerEnd } = Object(shovel) as Row;
+  return end ?? formerEnd;
+}
+
+/** Whether the URI under this key leads to the broker that has the parameter. */
+export function namesNoHost(value: unknown, key: string): boolean {
   return /^amqp:\/\/([^/@]*@)?(\/|\?|$)/.test(String((Object(value) as Row)[key]));
 }
 
 /** Such a link reads only the node that it runs on, and each node's has a queue of another name. */
 export function federatesItself({ component, value }: Row): boolean {
-  return component === "federation-upstream" && hasOwnSource(value, "uri");
+  return component === "federation-upstream" && namesNoHost(value, "uri");
 }
 
 export const FEDERATE_THROUGH_WARREN = "once its queue is empty, give it Warren's address as its uri";
@@ -241,7 +251,9 @@ export const FEDERATE_THROUGH_WARREN = "once its queue is empty, give it Warren'
 /** A feed brings messages from another broker, and runs on one node: federation, or a shovel with a remote source. */
 export function isFeed({ kind, row }: Item): boolean {
   if (kind !== "parameters") return false;
-  return row.component === "shovel" ? !hasOwnSource(row["value"]) : row.component.startsWith("federation");
+  return row.component === "shovel"
+    ? !namesNoHost(row["value"], "src-uri")
+    : row.component.startsWith("federation");
 }
 
 /** Whether each node that runs the feed takes its own copy of every message, by a queue of its own at the source. */

@@ -283,6 +283,11 @@ export class Drainer {
       return { note: "no one consumes it", remedy: `${run("--move")}, or purge it` };
     const untaken = this.#whyUntaken(vhost);
     if (untaken) return untaken;
+    if (!wanted.facts(this.#node)?.serves)
+      return {
+        note: `nothing is carried while this node is out of step (${this.#contact.reason})`,
+        remedy: "wait, or consume them",
+      };
     const isSplit = gateOf(this.#moves.layout, vhost, name)?.first === this.#node;
     return {
       note: `it is carried ${isSplit ? "once the rest of its group has been consumed" : "in its turn"}`,

@@ -7,13 +7,17 @@ import {
   type Item,
   labelOf,
   multiplies,
+  namesNoHost,
+  type Row,
   SHAPES,
 } from "../definitions/definitions.ts";
 import { shellWord } from "../rabbit/connect.ts";
-import { ManagementError } from "../rabbit/management.ts";
+import { ManagementError, path } from "../rabbit/management.ts";
 import type { Contact } from "../record/member.ts";
 import type { RosterSite } from "./roster-site.ts";
 import type { Sharing } from "./sharing.ts";
+
+const LIST_FRESH_MS = 2000;
 
 /** A feed that is still on the node. */
 export interface WaitingFeed {
@@ -24,6 +28,26 @@ export interface WaitingFeed {
 
 async function feedsOn({ reader }: Contact): Promise<Item[]> {
   return [...(await reader.reread("parameters", SHAPES.parameters.list)).values()].filter(isFeed);
+}
+
+/** Undefined if the node does not say, as without the feed's management plugin. */
+async function runsOn(
+  { management, outsiders }: Contact,
+  { vhost, component, name, value }: Row,
+): Promise<boolean | undefined> {
+  if (component !== "shovel") {
+    const links = await management.get<{ upstream: string; status: string }[]>(
+      path`/federation-links/${vhost}`,
+    );
+    const own = links?.filter(({ upstream }) => upstream === name) ?? [];
+    return own.length > 0 ? own.every(({ status }) => status === "running") : undefined;
+  }
+  const shovels = await management.get<{ name: string; state: string }[]>(path`/shovels/${vhost}`);
+  if (shovels) return shovels.some((each) => each.name === name && each.state === "running");
+  // A shovel connects to its destination only once it has reached its source.
+  return namesNoHost(value, "dest-uri")
+    ? (await outsiders.read(LIST_FRESH_MS)).shovels.includes(name)
+    : undefined;
 }
 
 /** Only the mover acts, so that two proxies cannot each stop the one that the other relies on. */
@@ -64,11 +88,20 @@ export async function moveFeeds(
       isThere = (await feedsOn(target)).some(({ key }) => key === feed.key);
       if (isThere) site.note("info", node, `the ${label} now runs on node ${target.name}`);
     }
-    if (isThere && multiplies(feed.row)) {
+    const status = `rabbitmqctl ${component === "shovel" ? "shovel" : "federation"}_status`;
+    const runs = isThere ? await runsOn(target, feed.row) : undefined;
+    if (runs === false) {
+      const problem = `the ${label} does not run on node ${target.name} yet, so it goes on here: \`${status}\` there says why`;
+      waiting.push({ vhost, problem });
+    } else if (isThere && (multiplies(feed.row) || !runs)) {
       const command = `rabbitmqctl clear_parameter -p ${[vhost, component, name].map(shellWord).join(" ")}`;
+      const conditions = [
+        ...(runs ? [] : [`\`${status}\` on node ${target.name} shows it running`]),
+        ...(multiplies(feed.row) ? ["its queue at the source is empty, which stopping it deletes"] : []),
+      ];
       const problem =
-        `the ${label} also runs on node ${target.name}, so its messages come twice. Stopping it here deletes its ` +
-        `queue at the source: once that is empty, run \`${command}\` on node ${contact.name}`;
+        `the ${label} is also on node ${target.name}${multiplies(feed.row) ? ", so its messages come twice" : ""}: ` +
+        `once ${conditions.join(", and ")}, run \`${command}\` on node ${contact.name}`;
       waiting.push({ vhost, problem });
     } else if (isThere && sharing.isMover) {
       await contact.management.call("DELETE", SHAPES.parameters.path(feed.row));

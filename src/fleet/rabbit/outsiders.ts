@@ -8,8 +8,9 @@ import type { Management } from "./management.ts";
 const CONNECTIONS = "/connections?columns=name,vhost,user,protocol,peer_host,client_properties";
 const CONSUMERS = "/consumers?columns=queue,channel_details.connection_name";
 const CHANNELS = "/channels?columns=connection_details.name,message_stats.publish";
-const PARAMETERS = "/parameters?columns=vhost,component,name";
-const VISITS = "/queues?columns=vhost,name,message_stats.publish,message_stats.get_empty";
+const PARAMETERS = "/parameters?columns=component,name,value.src-delete-after";
+const VISITS =
+  "/queues?columns=vhost,name,message_stats.publish,message_stats.get_empty,message_stats.deliver_get";
 
 /** The connections of one user at one address. */
 export interface Outsider {
@@ -29,6 +30,8 @@ export interface Outsiders {
   readonly rows: readonly Outsider[];
   /** The queues that the broker's own shovels consume, if Warren copies or moves those. */
   readonly shovelled: readonly QueueName[];
+  /** The names of those that are connected to it. */
+  readonly shovels: readonly string[];
 }
 
 interface Connection {
@@ -46,11 +49,21 @@ interface Consumer {
   readonly channel_details?: { readonly connection_name?: string };
 }
 
-interface Counted {
-  readonly message_stats?: { readonly publish?: number; readonly get_empty?: number };
+interface Parameter {
+  readonly component: string;
+  readonly name: string;
+  readonly value?: { readonly "src-delete-after"?: unknown };
 }
 
-const NONE: Outsiders = { rows: [], shovelled: [] };
+interface Counted {
+  readonly message_stats?: {
+    readonly publish?: number;
+    readonly get_empty?: number;
+    readonly deliver_get?: number;
+  };
+}
+
+const NONE: Outsiders = { rows: [], shovelled: [], shovels: [] };
 
 export async function readOutsiders(management: Management): Promise<Outsiders> {
   const others = (await management.list<Connection>(CONNECTIONS)).filter(
@@ -61,10 +74,15 @@ export async function readOutsiders(management: Management): Promise<Outsiders> 
   const [consumers, channels, parameters] = await Promise.all([
     management.list<Consumer>(CONSUMERS),
     management.list<Counted & { connection_details?: { name?: string } }>(CHANNELS),
-    management.list<QueueName & { component: string }>(PARAMETERS),
+    management.list<Parameter>(PARAMETERS),
   ]);
   const managed = new Set(
-    parameters.flatMap(({ component, name }) => (component === "shovel" ? [`Shovel ${name}`] : [])),
+    parameters.flatMap(({ component, name, value }) =>
+      component === "shovel" && typeof value?.["src-delete-after"] !== "number" ? [`Shovel ${name}`] : [],
+    ),
+  );
+  const shovels = others.flatMap(({ protocol, client_properties: { connection_name: name = "" } = {} }) =>
+    protocol === INTERNAL && name.startsWith("Shovel ") ? [name.slice("Shovel ".length)] : [],
   );
   const publishing = new Set(
     channels.flatMap((each) => (each.message_stats?.publish ? [each.connection_details?.name] : [])),
@@ -87,7 +105,7 @@ export async function readOutsiders(management: Management): Promise<Outsiders> 
     const own = consumed.get(protocol === "AMQP 1-0" ? undefined : name) ?? [];
     const queues = own.filter((queue) => queue.vhost === vhost);
     const link = protocol === INTERNAL ? (properties?.connection_name ?? "plugin") : undefined;
-    // Federation's own end only publishes, and moves as a feed. A shovel from a config file stays where it is.
+    // Federation's own end only publishes, and moves as a feed. A shovel from a config file, or one that counts its messages, stays where it is.
     if (link !== undefined && (managed.has(link) || (queues.length === 0 && !link.startsWith("Shovel ")))) {
       shovelled.push(...queues);
       continue;
@@ -105,17 +123,26 @@ export async function readOutsiders(management: Management): Promise<Outsiders> 
       publishes: before?.publishes === true || publishing.has(name),
     });
   }
-  return { rows: [...rows.keys()].sort().map((key) => rows.get(key)!), shovelled };
+  return { rows: [...rows.keys()].sort().map((key) => rows.get(key)!), shovelled, shovels };
 }
 
-/** How many publishes and empty polls each queue has had, also over connections that were too brief to be listed. */
+/**
+ * How often each queue has been used, also over connections that were too brief to be listed. RabbitMQ counts no
+ * publish over MQTT or its own AMQP 1.0, so only their deliveries show those.
+ */
 export async function readVisits(management: Management): Promise<(QueueName & { count: number })[]> {
   const queues = await management.list<QueueName & Counted>(VISITS);
-  return queues.map(({ vhost, name, message_stats: { publish = 0, get_empty: polls = 0 } = {} }) => ({
-    vhost,
-    name,
-    count: publish + polls,
-  }));
+  return queues.map(
+    ({
+      vhost,
+      name,
+      message_stats: { publish = 0, get_empty: polls = 0, deliver_get: deliveries = 0 } = {},
+    }) => ({
+      vhost,
+      name,
+      count: publish + polls + deliveries,
+    }),
+  );
 }
 
 /** One node's list, which callers share. */

@@ -275,7 +275,7 @@ export class Joiner {
         diverged,
         ...(diverged && { only: isUnexplained }),
         notBefore,
-        isMoving: roster.isMoving,
+        sparing: { isMoving: roster.isMoving, made: roster.shared.table(`outsiders/${contact.id}`) },
         check,
         beforeWriting: async (steps) => {
           // If another proxy has moved the home, this would copy the wrong way.

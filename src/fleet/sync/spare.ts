@@ -1,63 +1,72 @@
 /** Keeps sync from removing what outsiders have made on a node other than the home. */
 
 import { type Item, queueKey, type Snapshot } from "../definitions/definitions.ts";
-import { isTopology, type Step } from "../definitions/plan.ts";
-import { NOTHING } from "../definitions/reader.ts";
+import { isLasting, isTopology, type Step } from "../definitions/plan.ts";
 import type { Endpoint } from "../host.ts";
+import type { Table } from "../peers/shared.ts";
 import { countOverAmqp } from "../rabbit/depths.ts";
 import { ManagementError } from "../rabbit/management.ts";
 import type { OutsiderList } from "../rabbit/outsiders.ts";
+import { digestOf } from "../record/missed.ts";
 
-/** RabbitMQ lists a new connection late, and the list is read only now and then. */
-const LISTED_WITHIN_MS = 15_000;
+const MAX_RECORDED = 1000;
+/** Another proxy's read of the node may be this much older than the record of what has appeared there. */
+const READ_LAG_MS = 60_000;
 
 export interface SparedNode {
   readonly endpoint: Endpoint;
   readonly outsiders: OutsiderList;
-  readonly stage: string;
+}
+
+export interface Sparing {
+  /** Whether a drain concerns the vhost. */
+  readonly isMoving: (vhost: string) => boolean;
+  /** What outsiders have made on the node, by a digest of its kind and key. */
+  readonly made: Table<true>;
 }
 
 const idOf = ({ kind, key }: Pick<Item, "kind" | "key">): string => `${kind} ${key}`;
+const recordedAs = (item: Item): string => digestOf({ ...item, content: idOf(item) });
 
 export class Spares {
   readonly #node: SparedNode;
-  #before = NOTHING;
-  /** What has appeared on the node alone in a move, and until when it stays. */
-  #keptUntilMs = new Map<string, number>();
+  /** The home and the node at the last comparison. */
+  #before: readonly Snapshot[] = [];
 
   constructor(node: SparedNode) {
     this.#node = node;
   }
 
   /** The same steps, with "keep" for each removal of an outsider's topology. */
-  async apply(steps: readonly Step[], node: Snapshot, isMoving: (vhost: string) => boolean): Promise<Step[]> {
+  async apply(steps: readonly Step[], home: Snapshot, node: Snapshot, sparing: Sparing): Promise<Step[]> {
     const spare = steps.flatMap((step) =>
       step.action === "remove" && !step.home && isTopology(step.kind) ? [step.node!] : [],
     );
+    this.#record(spare, node, sparing);
+    this.#before = [home, node];
     const kept = new Set([
-      ...this.#madeInMove(spare.filter(({ row }) => isMoving(row.vhost))),
+      ...spare.filter((item) => sparing.made.get(recordedAs(item))).map(idOf),
       ...leadingTo(await this.#consumed(spare, node), node),
     ]);
-    this.#before = node;
     return steps.map((step) =>
       step.action === "remove" && !step.home && kept.has(idOf(step)) ? { ...step, action: "keep" } : step,
     );
   }
 
-  /** In a move, outsiders are expected on both nodes. What appears beside one is its own, also once it has left. */
-  #madeInMove(spare: readonly Item[]): string[] {
-    const { endpoint, outsiders, stage } = this.#node;
-    const nowMs = endpoint.host.clock.nowMs();
-    const visited = new Set(outsiders.last.rows.map(({ vhost }) => vhost));
-    const earlier = this.#keptUntilMs;
-    this.#keptUntilMs = new Map();
+  /** In a move, outsiders are expected on both nodes. What appears on one, and was not on the home, is theirs. */
+  #record(spare: readonly Item[], node: Snapshot, { isMoving, made }: Sparing): void {
+    const { endpoint, outsiders } = this.#node;
+    const hasAppeared = (item: Item): boolean =>
+      this.#before.length > 0
+        ? !this.#before.some((snapshot) => snapshot[item.kind].has(item.key))
+        : outsiders.last.rows.some(({ vhost }) => vhost === item.row.vhost);
+    const present = new Set(made.live.size > 0 ? spare.map(recordedAs) : []);
+    const readSinceMs = endpoint.host.clock.wallMs() - READ_LAG_MS;
+    for (const [key, { stamp }] of made.live) if (!present.has(key) && stamp < readSinceMs) made.remove(key);
     for (const item of spare) {
-      const isNew = !this.#before[item.kind].has(item.key);
-      const untilMs = isNew ? nowMs + (stage === "admitted" ? LISTED_WITHIN_MS : 0) : earlier.get(idOf(item));
-      if (untilMs !== undefined)
-        this.#keptUntilMs.set(idOf(item), visited.has(item.row.vhost) ? Infinity : untilMs);
+      const isTheirs = isMoving(item.row.vhost) && isLasting(item, node) && hasAppeared(item);
+      if (isTheirs && made.live.size < MAX_RECORDED) made.set(recordedAs(item), true);
     }
-    return [...this.#keptUntilMs].flatMap(([id, untilMs]) => (nowMs < untilMs ? [id] : []));
   }
 
   /** A consumer of a queue that the home lacks is an outsider's too: a proxy's consumers end with the home's queue. */

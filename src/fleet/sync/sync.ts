@@ -33,7 +33,7 @@ import { isAddressable, ManagementError, path } from "../rabbit/management.ts";
 import { isAccess, isTopology, itemOf, matters, plan, type Step, whyKept } from "../definitions/plan.ts";
 import { inSafeOrder } from "../definitions/policy-order.ts";
 import { rereadPath, type Reader } from "../definitions/reader.ts";
-import { type SparedNode, Spares } from "./spare.ts";
+import { type SparedNode, Spares, type Sparing } from "./spare.ts";
 import { bindTyped, hasTypes } from "./typed-bindings.ts";
 
 const MAX_PASSES = 5;
@@ -61,8 +61,8 @@ export interface Job {
   readonly notBefore: number;
   /** Leaves every other difference alone. */
   readonly only?: (step: Step) => boolean;
-  /** Whether a drain concerns the vhost. */
-  readonly isMoving?: (vhost: string) => boolean;
+  /** Leaves what outsiders have made. */
+  readonly sparing?: Sparing;
   /** Throws if the home has moved or either node has gone. */
   readonly check: () => void;
   /** Called with the rechecked steps before any is taken. */
@@ -118,9 +118,8 @@ export class Sync {
     await sleep(this.#clock, 0);
     const rules = { login: endpoint.node.username, diverged: job.diverged };
     const wanted = plan(home, node, rules);
-    const planned = job.only
-      ? wanted.filter(job.only)
-      : await this.#spares.apply(wanted, node, job.isMoving ?? (() => false));
+    const spared = job.sparing && !job.only && (await this.#spares.apply(wanted, home, node, job.sparing));
+    const planned = spared || wanted.filter(job.only ?? (() => true));
     const resting = new Set(planned.filter((step) => step.action === "keep" || this.#isResting(step)));
     const steps = await recheck(
       planned.filter((step) => !resting.has(step)),
