@@ -3,14 +3,14 @@ import { FILE_OPTIONS, RUN_OPTIONS } from "./test/support/options.ts";
 
 /** Packaging, browsers, long seed runs, and faults that take brokers seconds. Only `npm run test:full` runs these. */
 const SLOW = [
-  "admin/{cluster-demo,cluster-failures,dashboard,move-failures,operating}",
+  "admin/{cluster-demo,cluster-failures,dashboard,management,move-failures,operating}",
   "certs/{clients,commands,links,renewal}",
   "cli/{dev,proxy,shutdown}",
   "clients/npm",
   "cluster/{addresses,brokers,streams}",
   "dev/rabbit",
   "differential/differential",
-  "fleet/{balance,definitions,drain,failover,handover,missed,states}",
+  "fleet/{balance,definitions,drain,failover,handover,missed,states,sync}",
   "packaging/{haproxy,install,kubernetes}",
   "proxy/{consumers,faults,processes}",
   "sdk/{failover,password,redis,whole}",

@@ -37,6 +37,7 @@ export interface Contents {
   /** Equal for the brokers of one cluster. */
   readonly cluster: string;
   readonly clusterName: string;
+  readonly brokerCount: number;
   readonly login: string;
   readonly exchangeTypes: readonly string[];
   /** Undefined if the node does not say. */
@@ -236,6 +237,7 @@ async function checkContents(
   return {
     cluster: JSON.stringify([await parameter("internal_cluster_id"), brokers.sort()]),
     clusterName: overview.cluster_name,
+    brokerCount: brokers.length,
     login: config.username,
     exchangeTypes: overview.exchange_types.map(({ name }) => name),
     plugins: pluginsOf(members),

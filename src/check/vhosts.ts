@@ -1,19 +1,27 @@
 /** What one node's vhosts hold that works otherwise through Warren, whether or not anything moves. */
 
 import { GENERATED_PREFIX } from "../core/publish/catalog.ts";
-import { policyOf } from "../fleet/definitions/dialects.ts";
+import { dialectOf, policyOf } from "../fleet/definitions/dialects.ts";
 import { misfitOf } from "../fleet/definitions/queue-change.ts";
 import { describeOutsider } from "../fleet/outsider-text.ts";
 import { totalMessages } from "../fleet/rabbit/depths.ts";
+import { isAtLeast } from "../translation/dialect.ts";
 import { readPattern } from "../translation/policies.ts";
 import { countOf, type Note } from "./finding.ts";
 import type { Contents } from "./node.ts";
 
 const RANDOM_PART = "JzTY20BRgKO-HjmUJj0wLg";
+const DISCONNECTED = "consumer-disconnected-timeout";
 const SDK_DELAY = /\.(delay|wait)\.\d+$/;
 const HARMS_DELAYS = /^(message-ttl|expires|dead-letter-routing-key)$/;
 
-export function* vhostNotes({ snapshot, depths, outsiders }: Contents): Iterable<Note> {
+export function* vhostNotes({ snapshot, depths, outsiders, brokerCount }: Contents): Iterable<Note> {
+  const quorum = [...snapshot.queues.values()].filter(({ row }) => row.type === "quorum");
+  const isTuned = quorum.length > 0 && quorum.every(({ row }) => DISCONNECTED in policyOf(snapshot, row));
+  if (brokerCount > 1 && isAtLeast(dialectOf(snapshot).broker, 4, 3) && !isTuned) {
+    const message = `when a broker dies, RabbitMQ 4.3 keeps what its consumers held for 60 s by default: lower consumer_disconnected_timeout in rabbitmq.conf, or the policy key ${DISCONNECTED}`;
+    yield { level: "warning", message };
+  }
   for (const { row } of snapshot.vhosts.values()) {
     const queues = depths.filter(({ vhost }) => vhost === row.name);
     const message = `it holds ${countOf(queues.length, "queue")} and ${countOf(totalMessages(queues), "message")}`;

@@ -23,7 +23,7 @@ export const CLOSE_MS = 5000;
 /** How long a peer has to answer our close, or to read our last bytes. */
 export const FAREWELL_MS = 2000;
 
-/** For the confirms of a client that has gone, before its consumers and exclusive queues are let go without them. */
+/** For the confirms of a channel that is closing, before what it has not acked goes back without them. */
 export const LAST_CONFIRMS_MS = 1000;
 
 /** Until this age a client opens links only as it needs them. */

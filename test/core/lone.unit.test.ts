@@ -2,7 +2,7 @@
 
 import { expect, test } from "vitest";
 import { findField } from "../../src/amqp/tables.ts";
-import { HEAD_START_MS, LINK_RETRY_MS } from "../../src/core/limits.ts";
+import { HEAD_START_MS, LAST_CONFIRMS_MS, LINK_RETRY_MS } from "../../src/core/limits.ts";
 import { Stage } from "./stage.ts";
 
 const closing = (replyCode: number, replyText: string) =>
@@ -99,4 +99,16 @@ test.each([
   stage.version = version;
   stage.connect(undefined, 4096);
   expect(stage.hub.catalog.uses.dependents(stage.hub.nodes[0])).toMatchObject(needs);
+});
+
+test("what a dead client had not acked goes back, though its last publish is still unconfirmed", () => {
+  const stage = new Stage({ a: "up" });
+  const client = stage.connect();
+  client.send(1, { name: "basic.consume", queue: "work", consumerTag: "c" });
+  stage.link("a").send(1, { name: "basic.deliver", consumerTag: "c", deliveryTag: 1 }, 1);
+  client.send(1, { name: "basic.publish", routingKey: "leaderless" }, 1);
+  stage.later(() => client.peer.closed("reset"));
+  stage.pass(LAST_CONFIRMS_MS);
+  expect(stage.links).toHaveLength(1);
+  expect(stage.link("a").got.at(-1)).toMatchObject({ deliveryTag: 1, requeue: true });
 });

@@ -187,6 +187,25 @@ test("a drain says what it waits for, is read oldest first, and keeps order when
     await expect.poll(events).toContainEqual(expect.stringMatching(event));
 });
 
+test("what a worker holds unacked, as Celery does its ETA tasks, moves once the drain's advice is followed", async () => {
+  const { vhost, from, setup, ready, drainOf } = await newVhost();
+  await setup.assertQueue("tasks");
+  await fill(setup, "tasks", 5);
+  const worker = await open(from);
+  await worker.channel.consume("tasks", () => {});
+  await until(async () => (await ready(a, "tasks")) === 0);
+  const draining = cli(first, "drain", "a", "--vhost", vhost, "--to", "b");
+  await expect
+    .poll(async () => (await drainOf(first, "a"))?.queues[0]?.remedy)
+    .toMatch(/stop all of its consumers and run .*--move/);
+  await worker.connection.close();
+  expect(await cli(first, "drain", "a", "--vhost", vhost, "--move")).toMatchObject(done);
+  expect(await draining).toMatchObject(done);
+  expect([await ready(a, "tasks"), await ready(b, "tasks")]).toEqual([0, 5]);
+  await cli(first, "undrain", "a", "--vhost", vhost);
+  await until(async () => !(await drainOf(first, "a")));
+});
+
 test("a consumer that arrives while its backlog is being carried gets it in order", async () => {
   const { vhost, into, from, setup, drainOf } = await newVhost();
   await setup.assertQueue("idle");

@@ -14,6 +14,7 @@ import {
 import { dialectOf, translateItem } from "../../src/fleet/definitions/dialects.ts";
 import { plan, unrelated } from "../../src/fleet/definitions/plan.ts";
 import { moveNotes } from "../../src/check/move.ts";
+import { vhostNotes } from "../../src/check/vhosts.ts";
 import { liftsOn } from "../../src/fleet/definitions/lifts.ts";
 import { settingsOf, without } from "../../src/translation/policies.ts";
 import type { Broker } from "../../src/translation/dialect.ts";
@@ -375,6 +376,21 @@ test("check names what would keep a node from joining, stay behind or work other
     /^warning .*set_user_tags warren administrator impersonator/,
   ])
     expect(said).toContainEqual(expect.stringMatching(line));
+});
+
+test("check names the setting that keeps a dead broker's messages waiting in a 4.3 cluster", () => {
+  const names = (broker: Broker, brokerCount: number, governing = {}) => {
+    const queues = [{ ...listed(queue(), "quorum"), effective_policy_definition: governing }];
+    const contents: any = { snapshot: node(broker, { queues }), depths: [], outsiders: [], brokerCount };
+    return [...vhostNotes(contents)].some(({ message }) => message.includes("consumer_disconnected_timeout"));
+  };
+  const tuned = { "consumer-disconnected-timeout": 1000 };
+  expect([names(V4_3, 3), names(V4_3, 3, tuned), names(V4_3, 1), names(NEW, 3)]).toEqual([
+    true,
+    false,
+    false,
+    false,
+  ]);
 });
 
 test("sync does not copy a shovel that deletes itself", () => {

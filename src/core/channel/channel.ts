@@ -12,7 +12,7 @@ import { Order, Voided } from "./order.ts";
 import type { ChannelClient, ChannelHub } from "./needs.ts";
 import type { Poll } from "./poll.ts";
 import type { Lane, LaneOwner } from "../upstream/lane.ts";
-import { CLOSE_MS, COMMAND_OVERHEAD_BYTES } from "../limits.ts";
+import { CLOSE_MS, COMMAND_OVERHEAD_BYTES, LAST_CONFIRMS_MS } from "../limits.ts";
 import type { Node } from "../upstream/node.ts";
 import { EXCHANGE_OFFSET } from "../publish/placement.ts";
 import { Publisher } from "../publish/publisher.ts";
@@ -266,8 +266,14 @@ export class Channel implements LaneOwner {
   private windDown(): void {
     const { consumers, publisher, order } = this;
     if (this.hub.nowMs >= this.answerByMs) order.dropHeld();
+    const closingMs = this.hub.nowMs - (this.answerByMs - CLOSE_MS);
+    const isOverdue = this.hub.isLone && this.stage === "winding" && closingMs >= LAST_CONFIRMS_MS;
     for (const [node, lane] of this.lanes) {
-      if (lane.publishes.size > 0 || lane.heldSettlements > 0) continue;
+      if (lane.heldSettlements > 0) continue;
+      if (lane.publishes.size > 0) {
+        if (isOverdue) for (const [tag] of lane.deliveries.entries()) lane.settle(tag, "requeue");
+        continue;
+      }
       this.lanes.delete(node);
       lane.close(this);
       this.deliveries.laneEnded(lane);

@@ -12,7 +12,6 @@ import {
   DENIED_FEATURES,
   ELECTION_RETRY_MS,
   HEAD_START_MS,
-  LAST_CONFIRMS_MS,
   LINK_BREAKS,
   LINK_RETRY_MS,
   LOCKOUT_MS,
@@ -68,7 +67,6 @@ export class Links implements LinkOwner {
   /** Nodes that have accepted its login at some time. */
   private readonly acceptedBy = new Set<Node>();
   private released = false;
-  private goneAtMs: number | undefined;
 
   constructor(hub: LinksHub, client: LinkedClient) {
     this.client = client;
@@ -447,7 +445,14 @@ export class Links implements LinkOwner {
     let due = false;
     for (const [node, attachment] of this.attachments) {
       attachment.link?.tick();
-      if (client.isGone && hub.isLone) this.letGoOfQueues(attachment);
+      // Under an alarm its broker reads no cancel. A new link takes the last publishes without holding up its queues.
+      if (
+        client.isGone &&
+        hub.isLone &&
+        attachment.link?.holdsQueues &&
+        attachment.link.blocked !== undefined
+      )
+        attachment.link.drop("its client has gone");
       // Closing a lane deletes the auto-delete queues that it consumes.
       if (node.brokers.mayHaveStuckLanes(hub.nowMs) && !client.owned.diesWithLink)
         attachment.link?.replaceStuckLanes();
@@ -470,14 +475,6 @@ export class Links implements LinkOwner {
       due = true;
     }
     if (due || (this.attachments.size < hub.reachableCount && client.needsEveryLink)) client.wake();
-  }
-
-  /** A client that has gone keeps a link for its last publishes. A new one does that without holding up its queues. */
-  private letGoOfQueues({ link }: Attachment): void {
-    const sinceMs = (this.goneAtMs ??= this.hub.nowMs);
-    if (!link?.holdsQueues || link.stage !== "open" || link.isInDoubt) return;
-    if (link.blocked !== undefined || this.hub.nowMs - sinceMs >= LAST_CONFIRMS_MS)
-      link.drop("its client has gone");
   }
 
   /** The client is done: each link goes to the pool or closes. */
