@@ -83,6 +83,7 @@ test.each<[string, Sketch[], Sketch | undefined, number]>([
   ["a publish to a queue with a length limit", [limited("x-max-length", 9)], publish("jobs"), 1],
   ["an exclusive consumer", [{ ...CONSUME, exclusive: true }], undefined, 1],
   ["a consumer whose messages last a day", [limited("x-message-ttl", 86_400_000), CONSUME], undefined, 0],
+  ["a declare", [], { name: "queue.declare", queue: "jobs", durable: true }, 0],
   ["a publish to any other queue", [], publish("jobs"), 0],
 ])(
   "a client with %s waits for a silent broker and is then closed, or else is moved",

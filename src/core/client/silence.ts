@@ -10,7 +10,7 @@ export function riskOfLeaving(
   consumedQueues: readonly string[],
   { allLanes: lanes }: Link,
 ): string | undefined {
-  if (!lanes.every((lane) => lane.isReplaceable)) return "may have left a command or a consumer behind";
+  if (!lanes.every((lane) => lane.mayBeLeft)) return "may have left a command or a consumer behind";
   const read = [...consumedQueues, ...lanes.flatMap((lane) => lane.polledQueues)];
   if (read.some((queue) => catalog.queue(vhost, queue)?.losesRequeued))
     return "may have left messages behind that expire, or that have no delivery left";

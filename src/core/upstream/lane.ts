@@ -246,6 +246,13 @@ export class Lane implements CopyLane {
     return !this.mustStay && this.calls.every((call) => call.isHarmless);
   }
 
+  /** The same for a broker that is left. A declare that lands late can only bring back something empty. */
+  get mayBeLeft(): boolean {
+    return (
+      !this.mustStay && this.calls.every((call) => call.isHarmless || call.method.name.endsWith(".declare"))
+    );
+  }
+
   /** Gives up a lane that waits for a leader that is gone. Its owner takes it for lost, and opens another. */
   replace(): void {
     if (this.state !== "open" || !this.isReplaceable) return;

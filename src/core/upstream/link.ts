@@ -175,7 +175,8 @@ export class Link implements Peer, CommandSink {
     // A broker stops reading a whole connection once one channel has fallen a few hundred publishes behind.
     if (stuck.every(({ publishes }) => publishes.size <= STALL_PUBLISHES))
       for (const lane of stuck) lane.replace();
-    else if (this.owner.canDoWithout(this)) this.drop("it waits for a queue's leader that has fallen silent");
+    else if (this.owner.canDoWithout(this) && lanes.every((lane) => lane.isReplaceable))
+      this.drop("it waits for a queue's leader that has fallen silent");
   }
 
   /** False while a consumer of that queue might be sent to a leader that has fallen silent. */
