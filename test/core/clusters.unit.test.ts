@@ -268,3 +268,11 @@ test("a consumer is not sent to a leader that does not answer, where it would sp
   answer(1);
   expect(lanesOf(stage, "basic.consume")).toHaveLength(1);
 });
+
+test("while every broker is silent, a link is kept however many publishes wait on it", () => {
+  const { stage, client } = stayed([], /./);
+  useBrokers(stage, []);
+  for (let count = 0; count < 500; count++) client.send(1, publish("jobs"), 1);
+  stage.pass(20_000);
+  expect(stage.links.map((link) => link.count("basic.publish"))).toEqual([500]);
+});

@@ -167,9 +167,10 @@ export class Link implements Peer, CommandSink {
     return lane;
   }
 
-  /** An alarm, or a client that is behind in reading, explains a lane's silence too. */
+  /** An alarm, its own broker's silence, or a client that is behind in reading explains a lane's silence too. */
   replaceStuckLanes(): void {
-    const isExcused = this.stage !== "open" || this.blocked !== undefined || this.wire.paused;
+    const isExcused =
+      this.stage !== "open" || this.blocked !== undefined || this.isInDoubt || this.wire.paused;
     const lanes = this.allLanes;
     const stuck = lanes.filter((lane) => this.watchOf(lane).isStuck(isExcused));
     // A broker stops reading a whole connection once one channel has fallen a few hundred publishes behind.
