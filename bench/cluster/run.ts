@@ -6,6 +6,7 @@ import { RABBIT_4 } from "../../src/dev/rabbit4-install.ts";
 import { startBalancer } from "../../test/cluster/support.ts";
 import {
   cleanup,
+  freshVhost,
   nodeEntry,
   type Rabbit,
   startCluster,
@@ -55,9 +56,10 @@ if (!(rounds >= 1 && rounds <= 100) || !values.fault.every((name) => Object.hasO
 }
 
 /** Nine queues, three led by each broker, whose clients arrive so that each broker gets one of each three. */
-async function startPairs(brokers: Rabbit[], url: string, prefix: string) {
+async function startPairs(brokers: Rabbit[], url: string, vhost: string, prefix: string) {
   const queues: string[] = [];
-  for (const copy of [1, 2, 3]) queues.push(...(await declareQuorumQueues(brokers, `${prefix}.${copy}`)));
+  for (const copy of [1, 2, 3])
+    queues.push(...(await declareQuorumQueues(brokers, `${prefix}.${copy}`, vhost)));
   const byLeader = brokers.flatMap(({ name }) => queues.filter((queue) => queue.endsWith(name)));
   const pairs = byLeader.map((queue) => new Pair(queue));
   for (const pair of pairs) await pair.consume(url);
@@ -82,21 +84,25 @@ console.log(
 );
 try {
   const brokers = await startCluster(3);
+  // To Warren, HAProxy's clients are outsiders, and it drops no duplicate in a vhost where one publishes.
+  const vhosts: Record<string, string> = {
+    HAProxy: await freshVhost(brokers[0]),
+    Warren: await freshVhost(brokers[0]),
+  };
   const warren = await startWarren({ nodes: [nodeEntry(brokers, "cluster")] });
   const urls = { HAProxy: await startBalancer(brokers, AS_FAST_AS_WARREN), Warren: warren.url };
   const table: Record<string, Record<string, number>> = {};
   for (const fault of values.fault) {
     for (let round = 0; round < rounds; round++) {
       await until(async () => (await warren.nodes())[0].brokers.every(({ alive }: any) => alive));
-      // The last round's links would tilt the spread of this one's.
-      await until(async () =>
-        (await brokers[0].api<any[]>("GET", "/connections?columns=user_provided_name")).every((row) =>
-          row.user_provided_name?.startsWith("warren "),
-        ),
-      );
+      // The last round's links would tilt the spread of this one's. The API may list a killed broker's for minutes.
+      await until(async () => /^warren_clients 0$/m.test(await (await warren.get("/metrics")).text()));
       const sides = [];
       for (const [name, url] of Object.entries(urls)) {
-        sides.push({ name, ...(await startPairs(brokers, url, `${name}.${fault}.${round}`)) });
+        sides.push({
+          name,
+          ...(await startPairs(brokers, `${url}/${vhosts[name]}`, vhosts[name], `${name}.${fault}.${round}`)),
+        });
       }
       for (const { pairs, url } of sides) for (const pair of pairs) await pair.publish(url);
       const queues = sides.flatMap((side) => side.queues);
@@ -116,7 +122,8 @@ try {
         }
       }
       await Promise.all(everyPair.map((pair) => pair.close()));
-      for (const queue of queues) await brokers[0].api("DELETE", `/queues/%2F/${queue}`);
+      for (const { name, queues: own } of sides)
+        for (const queue of own) await brokers[0].api("DELETE", `/queues/${vhosts[name]}/${queue}`);
       console.error(`${fault}: round ${round + 1} is done`);
     }
   }

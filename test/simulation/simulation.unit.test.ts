@@ -12,6 +12,10 @@ test("when two nodes fail at once, no publish overtakes the replays of either (s
   expect(() => simulate(19160)).not.toThrow();
 });
 
+test("a channel that is slow to close gives no message back twice (seed 17934)", () => {
+  expect(() => simulate(17934)).not.toThrow();
+});
+
 test.each([796, 8453, 13074, 16005])("seed %d needs an excuse that few others do", (seed) => {
   expect(() => simulate(seed)).not.toThrow();
 });

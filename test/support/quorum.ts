@@ -7,10 +7,10 @@ import { until } from "./until.ts";
 export const QUORUM = { arguments: { "x-queue-type": "quorum" } };
 
 /** One quorum queue for each broker, which that broker leads. */
-export async function declareQuorumQueues(brokers: Rabbit[], prefix = "jobs"): Promise<string[]> {
+export async function declareQuorumQueues(brokers: Rabbit[], prefix = "jobs", vhost = ""): Promise<string[]> {
   const queues = brokers.map(({ name }) => `${prefix}.${name}`);
   for (const [index, { url }] of brokers.entries()) {
-    const connection = await connect(url);
+    const connection = await connect(`${url}/${vhost}`);
     await (await connection.createChannel()).assertQueue(queues[index], QUORUM);
     await connection.close();
   }

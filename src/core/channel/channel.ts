@@ -271,7 +271,7 @@ export class Channel implements LaneOwner {
     for (const [node, lane] of this.lanes) {
       if (lane.heldSettlements > 0) continue;
       if (lane.publishes.size > 0) {
-        if (isOverdue) for (const [tag] of lane.deliveries.entries()) lane.settle(tag, "requeue");
+        if (isOverdue) lane.requeueSeen();
         continue;
       }
       this.lanes.delete(node);

@@ -176,6 +176,15 @@ export class Lane implements CopyLane {
     else this.sendSettlement(tag, disposition);
   }
 
+  /** Gives back what a client that will settle nothing more has not acked. What it never saw has other owners. */
+  requeueSeen(): void {
+    if (this.state !== "open") return;
+    this.sendLateAck();
+    this.sendWithheld();
+    for (const [tag, { isSeen }] of this.deliveries.entries())
+      if (isSeen) this.sendSettlement(tag, "requeue");
+  }
+
   /** A node counts what was got against a global prefetch. */
   private get isPolledFast(): boolean {
     return this.pace.turns >= FAST_POLLS && this.globalPrefetch === 0;
