@@ -8,7 +8,7 @@ import { isOutsidersQueue } from "../layout.ts";
 /** How many rows are indexed before traffic gets the event loop back. A queue counts as several. */
 const SLICE_ROWS = 10_000;
 const QUEUE_ROWS = 4;
-const SHORT_TTL_MS = 300_000;
+const FRAGILE_TTL_MS = 300_000;
 
 export interface QueueFacts {
   readonly type: string;
@@ -76,7 +76,7 @@ export class Vhost {
       autoDelete,
       isTemporary: !durable || exclusive || autoDelete,
       hasLengthLimit,
-      losesRequeued: lowest("message-ttl") <= SHORT_TTL_MS || lowest("delivery-limit") === 0,
+      losesRequeued: lowest("message-ttl") <= FRAGILE_TTL_MS || lowest("delivery-limit") === 0,
       deliveryLimit: lowest("delivery-limit"),
       expiresMs: Number(setting("expires")) || Infinity,
       deadLetterExchange: nameIn(setting("dead-letter-exchange")),

@@ -227,7 +227,7 @@ export function movesMessages(shovel: unknown): boolean {
 }
 
 /** Such a shovel deletes itself, so sync would start it again and again. */
-export function endsByItself(shovel: unknown): boolean {
+function endsByItself(shovel: unknown): boolean {
   return (endOf(shovel) ?? "never") !== "never" && namesNoHost(shovel, "src-uri");
 }
 

@@ -3,7 +3,7 @@
 import { abridge } from "../../support/text.ts";
 import { describeOutsider } from "../outsider-text.ts";
 import { isOwnQueue } from "../own.ts";
-import { readVisits } from "../rabbit/outsiders.ts";
+import { LIST_FRESH_MS, readVisits } from "../rabbit/outsiders.ts";
 import type { Contact } from "../record/member.ts";
 import { describeQueue, keyOf } from "./site.ts";
 
@@ -11,7 +11,6 @@ import { describeQueue, keyOf } from "./site.ts";
 const QUIET_MS = 6000;
 /** Until this long after a handover, a count may rise by what the proxies published before it. */
 const OWN_PUBLISHES_MS = 12_000;
-const LIST_FRESH_MS = 2000;
 const NAMED = 3;
 
 /** Those of the node's outsiders whose vhost is asked about. */

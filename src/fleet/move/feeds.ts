@@ -13,11 +13,10 @@ import {
 } from "../definitions/definitions.ts";
 import { shellWord } from "../rabbit/connect.ts";
 import { ManagementError, path } from "../rabbit/management.ts";
+import { LIST_FRESH_MS } from "../rabbit/outsiders.ts";
 import type { Contact } from "../record/member.ts";
 import type { RosterSite } from "./roster-site.ts";
 import type { Sharing } from "./sharing.ts";
-
-const LIST_FRESH_MS = 2000;
 
 /** A feed that is still on the node. */
 export interface WaitingFeed {

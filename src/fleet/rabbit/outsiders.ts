@@ -5,6 +5,9 @@ import type { Clock } from "../host.ts";
 import { INTERNAL } from "../outsider-text.ts";
 import type { Management } from "./management.ts";
 
+/** How old the list may be that a move acts on. */
+export const LIST_FRESH_MS = 2000;
+
 const CONNECTIONS = "/connections?columns=name,vhost,user,protocol,peer_host,client_properties";
 const CONSUMERS = "/consumers?columns=queue,channel_details.connection_name";
 const CHANNELS = "/channels?columns=connection_details.name,message_stats.publish";
