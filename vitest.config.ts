@@ -5,7 +5,7 @@ import { FILE_OPTIONS, RUN_OPTIONS } from "./test/support/options.ts";
 const SLOW = [
   "admin/{cluster-demo,cluster-failures,dashboard,management,move-failures,operating}",
   "certs/{clients,commands,links,renewal}",
-  "cli/{dev,proxy,shutdown}",
+  "cli/{dev,proxy,shutdown,sidecar}",
   "clients/npm",
   "cluster/{addresses,brokers,streams}",
   "dev/rabbit",

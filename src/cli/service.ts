@@ -27,9 +27,8 @@ export async function startService(
   const proxy = await startProxy(config, log, process);
   const admin = await serveAdmin(proxy, log, demo);
   if (config.adminToken === undefined && !isLoopback(config.admin.host)) {
-    log.warn(
-      "the admin address is not loopback, so the dashboard and the API are off until adminToken is set",
-    );
+    const token = "isSidecar" in config ? "WARREN_ADMIN_TOKEN" : "adminToken";
+    log.warn(`the admin address is not loopback, so the dashboard and the API are off until ${token} is set`);
   }
   const management = createManagementListener(proxy);
   if (config.managementListen)

@@ -2,9 +2,10 @@
 
 import { readFile } from "node:fs/promises";
 import { dirname, resolve } from "node:path";
-import { parseDocument } from "yaml";
+import type * as Yaml from "yaml";
 import type { z } from "zod";
 import { codeOf, messageOf, UserError } from "../support/errors.ts";
+import { load } from "../support/lazy.ts";
 import { encodingOf } from "../support/text.ts";
 import { type Environment, type Path, substitute } from "./environment.ts";
 import { withPasswords } from "./passwords.ts";
@@ -72,6 +73,7 @@ function decode(bytes: Buffer): string {
 }
 
 function parseYaml(text: string): unknown {
+  const { parseDocument } = load("yaml") as typeof Yaml;
   const document = parseDocument(text.replace(/\r\n?/g, "\n"), { merge: true, logLevel: "error" });
   const [problem] = [...document.errors, ...document.warnings];
   if (problem) {

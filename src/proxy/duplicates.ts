@@ -188,6 +188,7 @@ export class Duplicates {
 
   private async read(listing: Listing): Promise<void> {
     const { management } = listing;
+    if (!management.exists) return void (listing.awaitedUntilMs = 0);
     const options = { timeoutMs: LISTING_MS };
     listing.isReading = true;
     try {

@@ -26,6 +26,8 @@ export interface WarrenOptions {
   commandPrefix?: string[];
   /** Another installation's `main.js`. */
   cli?: string;
+  /** In place of `--config FILE`. */
+  args?: string[];
 }
 
 /** Runs the built `warren proxy` on reserved loopback ports. */
@@ -92,8 +94,7 @@ export class Warren {
       ...nodeArgs,
       cli,
       "proxy",
-      "--config",
-      this.configFile,
+      ...(this.options.args ?? ["--config", this.configFile]),
     ];
     const child = new Child(command, {
       env: { ...process.env, ...env },

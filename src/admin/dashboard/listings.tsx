@@ -86,7 +86,11 @@ export function Queues({ overview }: { overview: Overview }): VNode {
   return (
     <ListPanel<QueueListing>
       title="Queues"
-      empty="No queues yet. They appear here as clients declare them."
+      empty={
+        overview.nodes.some(({ countAgeMs }) => countAgeMs !== undefined)
+          ? "No queues yet. They appear here as clients declare them."
+          : "Queues have not been counted. That takes the management API, which a sidecar does not use."
+      }
       query={{ sort }}
     >
       {(listing) => <Table label="Table of queues" columns={columnsOf(listing)} rows={listing.rows} />}

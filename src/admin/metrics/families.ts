@@ -1,8 +1,9 @@
 /** Metrics as plain data, so that they can pass between processes before prom-client sums and writes them. */
 
-import { AggregatorRegistry, prometheusContentType } from "prom-client";
+import type * as Prometheus from "prom-client";
+import { load } from "../../support/lazy.ts";
 
-export const METRICS_TYPE = prometheusContentType;
+export const METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labels = Readonly<Record<string, string>>;
 export type Point = readonly [labels: Labels, value: number | boolean, suffix?: string];
@@ -47,13 +48,17 @@ export function byNode<Node extends { name: string }>(
   });
 }
 
+function aggregate(lists: readonly (readonly Family[])[]): Prometheus.Registry {
+  return (load("prom-client") as typeof Prometheus).AggregatorRegistry.aggregate([...lists]);
+}
+
 /** The page for Prometheus. A series that is in several lists is summed. */
 export function renderMetrics(lists: readonly (readonly Family[])[]): Promise<string> {
-  return AggregatorRegistry.aggregate([...lists]).metrics();
+  return aggregate(lists).metrics();
 }
 
 /** What outlasts the processes of these lists, summed. Without it a counter would fall whenever one ends. */
 export async function totalsOf(lists: readonly (readonly Family[])[]): Promise<Family[]> {
   const lasting = lists.map((list) => list.filter(({ type }) => type !== "gauge"));
-  return (await AggregatorRegistry.aggregate(lasting).getMetricsAsJSON()) as unknown as Family[];
+  return (await aggregate(lasting).getMetricsAsJSON()) as unknown as Family[];
 }

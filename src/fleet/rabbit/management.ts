@@ -34,7 +34,7 @@ export interface CallOptions {
 
 /** One node's management API, under the proxy's own login. */
 export class Management {
-  readonly agent: HttpAgent;
+  readonly #agent: HttpAgent | undefined;
   readonly #node: NodeConfig;
   #index: number;
 
@@ -42,16 +42,26 @@ export class Management {
   constructor(host: FleetHost, node: NodeConfig, index = 0) {
     this.#node = node;
     this.#index = index;
-    this.agent = host.http(node);
+    this.#agent = this.exists ? host.http(node) : undefined;
+  }
+
+  get agent(): HttpAgent {
+    if (!this.#agent) throw new ManagementError("a sidecar does not use the management API", 401);
+    return this.#agent;
   }
 
   get url(): string {
     return this.#node.management[this.#index % this.#node.management.length]!;
   }
 
+  /** A sidecar has no URL for it, and takes every call as refused. */
+  get exists(): boolean {
+    return this.#node.management.length > 0;
+  }
+
   /** Fails the calls in flight. */
   close(): void {
-    this.agent.destroy().catch(() => {});
+    this.#agent?.destroy().catch(() => {});
   }
 
   /** Resolves to undefined if there is no such thing. */
@@ -117,11 +127,12 @@ export class Management {
     { body, timeoutMs = DEFAULT_TIMEOUT_MS }: CallOptions,
   ): Promise<{ status: number; text: string }> {
     const { username, password, management } = this.#node;
+    const { agent } = this;
     for (let attempt = 1; ; attempt++) {
       const { url } = this;
       const { origin, pathname } = new URL(url);
       try {
-        const response = await this.agent.request({
+        const response = await agent.request({
           origin,
           method,
           path: `${pathname.replace(/\/$/, "")}/api${apiPath}`,
@@ -138,7 +149,7 @@ export class Management {
         if (url === this.url) this.#index++;
         // Every call is idempotent. A kept-alive socket may have been closed just as it was reused.
         const broken = ["UND_ERR_SOCKET", "ECONNRESET", "EPIPE"].includes(codeOf(error) ?? "");
-        if (!this.agent.destroyed && attempt < management.length + Number(broken)) continue;
+        if (!agent.destroyed && attempt < management.length + Number(broken)) continue;
         throw new ManagementError(
           `the management API at ${url} does not answer (${messageOf(error)}): run ` +
             `rabbitmq-plugins enable rabbitmq_management, or correct the node's management URL`,

@@ -1,8 +1,9 @@
 /** The fleet's host on a real machine. */
 
 import { randomBytes } from "node:crypto";
-import { Agent, buildConnector } from "undici";
+import type * as Undici from "undici";
 import { messageOf } from "../../support/errors.ts";
+import { load } from "../../support/lazy.ts";
 import { MiB } from "../../support/units.ts";
 import type { FleetHost } from "../host.ts";
 import { connectSocket, dialerOf } from "./connect.ts";
@@ -47,8 +48,9 @@ export const SYSTEM: FleetHost = {
   },
 
   http(node) {
+    const { Agent, buildConnector } = load("undici") as typeof Undici;
     const dialer = dialerOf(node);
-    const connect: buildConnector.connector = (target, done) => {
+    const connect: Undici.buildConnector.connector = (target, done) => {
       const options = { ...dialer.options(target.hostname), timeout: CONNECT_TIMEOUT_MS };
       // undici would verify the name in the Host header, which through managementListen is the caller's.
       buildConnector(options)({ ...target, servername: undefined }, (...result) => {

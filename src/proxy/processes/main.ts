@@ -68,8 +68,7 @@ export class MainProcess {
   /** A file that the newest generation refuses changes nothing, so a mistake in it closes no client. */
   reload(): Promise<void> {
     return this.#inTurn(async () => {
-      const { file } = this.#source;
-      const source = { file, text: await readConfigFile(file) };
+      const source = await this.#readAgain();
       const [first] = this.#current;
       if (!first) throw new UserError("no worker is running; SIGUSR2 starts some with this file");
       this.#adopt(source, await first.reload(source));
@@ -85,7 +84,7 @@ export class MainProcess {
           void member.stop();
         });
       await Promise.all([...this.#members].filter((member) => member !== first).map(follow));
-      this.#log.info({ file }, "config reloaded");
+      this.#log.info({ file: source.file }, "config reloaded");
     }).catch((error: unknown) =>
       this.#log.error({ reason: messageOf(error) }, "config not reloaded; the one before stays in force"),
     );
@@ -98,8 +97,7 @@ export class MainProcess {
           `${MAX_GENERATIONS} generations still have clients; set upgradeTimeout and reload`,
         );
       }
-      const { file } = this.#source;
-      const source = { file, text: await readConfigFile(file) };
+      const source = await this.#readAgain();
       const generation = this.#generation + 1;
       this.#log.info({ generation }, "upgrading");
       const settings = await this.#startReady(generation, source);
@@ -126,6 +124,11 @@ export class MainProcess {
     this.#stopping = true;
     this.#host.ports.closeUnused();
     await Promise.all([...this.#members].map((member) => member.stop()));
+  }
+
+  async #readAgain(): Promise<ConfigSource> {
+    const { file, isSidecar } = this.#source;
+    return isSidecar ? this.#source : { file, text: await readConfigFile(file) };
   }
 
   get #current(): Member[] {

@@ -14,6 +14,8 @@ export const PROTOCOL_VERSION = 1;
 export interface ConfigSource {
   readonly file: string;
   readonly text: string;
+  /** The text is JSON, made from the command line, and there is no file. */
+  readonly isSidecar?: true;
 }
 
 /** The main process's part of a config. A worker reads it out, since it may know keys that came later. */

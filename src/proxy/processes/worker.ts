@@ -3,7 +3,7 @@
 import type { ServerResponse } from "node:http";
 import type { Server, Socket } from "node:net";
 import { availableParallelism } from "node:os";
-import { type Config, parseConfigFile } from "../../config/config.ts";
+import { type Config, parseConfig, parseConfigFile } from "../../config/config.ts";
 import { MAX_WORKERS } from "../../config/schema.ts";
 import type { Address } from "../../support/address.ts";
 import { UserError } from "../../support/errors.ts";
@@ -59,7 +59,7 @@ export class ProxyWorker implements WorkerCalls, ProxyProcess {
 
   async start({ version, identity, source, workers }: Start): Promise<MainSettings> {
     if (version !== PROTOCOL_VERSION) throw new UserError("the installed version needs a restart");
-    const config = parseConfigFile(source.file, source.text);
+    const config = configOf(source);
     this.identity = identity;
     this.#settings = mainSettingsOf(config, workers);
     this.#log = this.#createLog(identity);
@@ -112,7 +112,7 @@ export class ProxyWorker implements WorkerCalls, ProxyProcess {
   async reload(source: ConfigSource): Promise<MainSettings> {
     const { proxy } = this.#service!;
     const before = proxy.config();
-    const read = parseConfigFile(source.file, source.text);
+    const read = configOf(source);
     // How many workers a later generation has is nothing to this one.
     const config = this.retired ? { ...read, workers: before.workers } : read;
     const changed = FIXED_KEYS.filter((key) => JSON.stringify(before[key]) !== JSON.stringify(config[key]));
@@ -167,6 +167,15 @@ export class ProxyWorker implements WorkerCalls, ProxyProcess {
   allMetrics(): Promise<unknown[][]> {
     return this.#main.allMetrics();
   }
+}
+
+export function configOf({ file, text, isSidecar }: ConfigSource): Config {
+  if (!isSidecar) return parseConfigFile(file, text);
+  const config = parseConfig(JSON.parse(text));
+  return Object.assign(config, {
+    isSidecar,
+    nodes: config.nodes.map((node) => ({ ...node, management: [] })),
+  });
 }
 
 export function mainSettingsOf(config: Config, counted?: number): MainSettings {
