@@ -31,14 +31,27 @@ export function fleetRoutes(fleet: Fleet): Hono {
       }
     });
   };
-  command("drain", (name, { req }) => {
+  const brokerIn = ({ req }: Context): string | undefined => {
+    const { broker, ...others } = req.query();
+    if (broker !== undefined && Object.keys(others).length > 0)
+      throw new UserError("a broker is drained whole, within its node: --broker takes no other option");
+    return broker;
+  };
+  command("drain", (name, context) => {
+    const [broker, { req }] = [brokerIn(context), context];
+    if (broker !== undefined) return fleet.drainBroker(name, broker);
     const [move, carriesDelays, leavesOutsiders] = ["move", "carryDelays", "leaveOutsiders"].map(
       (key) => req.query(key) === "true",
     );
     const [vhost, to] = [req.query("vhost"), req.query("to")];
     return fleet.drain(name, { move, carriesDelays, leavesOutsiders, vhost, to });
   });
-  command("undrain", (name, { req }) => fleet.undrain(name, req.query("vhost")));
+  command("undrain", (name, context) => {
+    const broker = brokerIn(context);
+    return broker === undefined
+      ? fleet.undrain(name, context.req.query("vhost"))
+      : fleet.undrainBroker(name, broker);
+  });
   command("promote", (name) => fleet.promote(name));
   command("discard-streams", (name, { req }) => fleet.discardStreams(name, req.query("yes") === "true"));
   command("adopt", (name, { req }) => fleet.adopt(name, req.query("yes") === "true"));

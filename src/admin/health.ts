@@ -132,6 +132,12 @@ function* nodeFindings(node: NodeStatus, isLone: boolean): Iterable<Finding> {
     else if (vhost !== undefined) yield { service, cause: `the ${title} is under way`, isPlanned: true };
   }
   if (state === "down") return;
+  for (const { address, alive, drain } of node.brokers) {
+    if (!alive || !drain) continue;
+    const cause = `broker ${address} of node ${name} is ${drain === "drained" ? drain : "being drained"}`;
+    const next = `${drain === "drained" ? "restart it" : "wait for the command"}, or run \`warren undrain ${name} --broker ${address}\``;
+    yield { service: "served", cause, next, isPlanned: true };
+  }
   for (const why of node.hasMajority === false ? [] : brokersOut) {
     const next = "bring it back before another fails";
     yield { service: "degraded", cause: `a broker of node ${name} is down: ${why}`, next };

@@ -89,6 +89,15 @@ export function userIdOf(bytes: Buffer, start: number): string | undefined {
   return shortStringAt(bytes, lateOffset(bytes, header, flags, USER_ID, frameEnd(bytes, header) - 1));
 }
 
+/** In wire form. It is empty if there is none. */
+export function correlationIdOf(bytes: Buffer, start: number): string {
+  const header = frameEnd(bytes, start);
+  const flags = readShort(bytes, header + FLAGS_OFFSET);
+  const end = frameEnd(bytes, header) - 1;
+  const offset = flags & CORRELATION_ID ? lateOffset(bytes, header, flags, CORRELATION_ID, end) : end;
+  return offset < end ? shortStringAt(bytes, offset) : "";
+}
+
 /** Where a property that follows the priority is, or would be. */
 function lateOffset(bytes: Buffer, header: number, flags: number, property: number, end: number): number {
   let offset = headersOffset(bytes, header, flags);

@@ -107,6 +107,9 @@ export function stringField(wire: string): Field {
   return { type: "S", value: Buffer.from(wire, "latin1") };
 }
 
+/** The arguments of a queue to which a vhost's default type must not apply. */
+export const CLASSIC: Buffer = encodeTable([["x-queue-type", stringField("classic")]]);
+
 /** A field as a string. Libraries pick different widths for one integer, so integers go by their digits. */
 export function stringOf({ type, value }: Field): string {
   if (type === "l") return String(value.readBigInt64BE());

@@ -42,6 +42,7 @@ export async function callAdmin<T>(
   { admin, adminCa }: AdminOptions,
   method: "GET" | "POST",
   path: string,
+  timeoutMs: number = method === "GET" ? READ_TIMEOUT_MS : CHANGE_TIMEOUT_MS,
 ): Promise<T> {
   const { Agent, request } = await import("undici");
   // Naming a CA asks for TLS, so that the token is not sent in the clear by mistake.
@@ -57,7 +58,8 @@ export async function callAdmin<T>(
       method,
       headers: token ? { authorization: `Bearer ${token}` } : {},
       reset: true,
-      signal: AbortSignal.timeout(method === "GET" ? READ_TIMEOUT_MS : CHANGE_TIMEOUT_MS),
+      signal: AbortSignal.timeout(timeoutMs),
+      headersTimeout: 0,
     });
     status = response.statusCode;
     text = await response.body.text();

@@ -1,5 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import type { Command } from "commander";
+import { type Command, Option } from "commander";
+import type { BrokerDrained } from "../fleet/brokers/drain.ts";
+import { linesOf } from "../fleet/brokers/report.ts";
 import type { NodeStatus } from "../fleet/fleet.ts";
 import type { DrainProgress } from "../fleet/drain-progress.ts";
 import { UserError } from "../support/errors.ts";
@@ -9,6 +11,8 @@ import { example } from "./options.ts";
 
 const POLL_MS = 500;
 const QUEUES_SHOWN = 3;
+/** The proxy gives up by itself once nothing moves. */
+const BROKER_TIMEOUT_MS = 3_600_000;
 
 interface DrainOptions extends AdminOptions {
   readonly move?: boolean;
@@ -16,6 +20,33 @@ interface DrainOptions extends AdminOptions {
   readonly leaveOutsiders?: boolean;
   readonly vhost?: string;
   readonly to?: string;
+  readonly broker?: string;
+}
+
+export function brokerOption(description: string): Option {
+  return new Option("--broker <host:port>", description).conflicts([
+    "vhost",
+    "to",
+    "move",
+    "carryDelays",
+    "leaveOutsiders",
+  ]);
+}
+
+export function brokerPath(name: string, verb: string, broker: string): string {
+  return nodePath(name, `${verb}?${String(new URLSearchParams({ broker }))}`);
+}
+
+async function drainBroker(options: AdminOptions, name: string, broker: string): Promise<void> {
+  const drained = await callAdmin<BrokerDrained>(
+    options,
+    "POST",
+    brokerPath(name, "drain", broker),
+    BROKER_TIMEOUT_MS,
+  );
+  const lines = linesOf(drained).map((line) => `  ${line}`);
+  const verdict = lines.length > 0 ? "can be stopped, but:" : "can be stopped, and no client will be closed.";
+  show(options, drained, `Broker ${broker} ${verdict}`, ...lines);
 }
 
 export function addDrain(program: Command): void {
@@ -33,11 +64,20 @@ export function addDrain(program: Command): void {
     .option("--leave-outsiders", "do not wait for clients that bypass Warren, which then get nothing")
     .option("--vhost <name>", "drain only this vhost")
     .option("--to <node>", "the node that takes over")
+    .addOption(
+      brokerOption("move clients off this broker of the node's cluster, and return when it can be stopped"),
+    )
     .addHelpText(
       "after",
-      example("warren drain a", "warren drain a --move", "warren drain old --vhost billing --to new --move"),
+      example(
+        "warren drain a",
+        "warren drain a --move",
+        "warren drain old --vhost billing --to new --move",
+        "warren drain main --broker rabbit-1:5672",
+      ),
     )
     .action(async (name: string, options: DrainOptions) => {
+      if (options.broker !== undefined) return drainBroker(options, name, options.broker);
       const { vhost, to, move, carryDelays, leaveOutsiders } = options;
       const settings = { vhost, to, move, carryDelays, leaveOutsiders };
       const progress = (node: NodeStatus): DrainProgress | undefined =>

@@ -1,6 +1,6 @@
 import type { Command } from "commander";
-import { adminCommand, type AdminOptions, show } from "./admin-client.ts";
-import { runAndFollow } from "./drain.ts";
+import { adminCommand, type AdminOptions, callAdmin, show } from "./admin-client.ts";
+import { brokerOption, brokerPath, runAndFollow } from "./drain.ts";
 import { example } from "./options.ts";
 
 export function addUndrain(program: Command): void {
@@ -11,9 +11,14 @@ export function addUndrain(program: Command): void {
     )
     .argument("<node>")
     .option("--vhost <name>", "undo only the drain of this vhost")
+    .addOption(brokerOption("let new clients use this broker of the node's cluster again"))
     .addHelpText("after", example("warren undrain a", "warren undrain old --vhost billing"))
-    .action(async (name: string, options: AdminOptions & { vhost?: string }) => {
-      const { vhost } = options;
+    .action(async (name: string, options: AdminOptions & { vhost?: string; broker?: string }) => {
+      const { vhost, broker } = options;
+      if (broker !== undefined) {
+        const status = await callAdmin(options, "POST", brokerPath(name, "undrain", broker));
+        return show(options, status, `Broker ${broker} takes new clients again.`);
+      }
       const node = await runAndFollow(options, name, "undrain", { vhost }, ({ vhostDrains }) => {
         const back = vhostDrains.find((each) => each.returning && (vhost ?? each.vhost) === each.vhost);
         return (

@@ -31,6 +31,8 @@ export interface NodeConfig {
   readonly management: readonly string[];
   /** Its AMQP listeners take a PROXY header before anything else. */
   readonly proxyProtocol?: boolean;
+  /** The login that sidecars share. */
+  readonly sidecars?: Pick<NodeConfig, "username" | "password" | "vhost">;
   /** Carries `nodeTls`. The running proxy adds it. */
   readonly dialer?: Dialer;
 }
@@ -56,33 +58,40 @@ const node = section({
     .boolean("true or false")
     .optional()
     .describe("Tells the node each client's address. The node needs proxy_protocol = true."),
-}).transform(({ name, url: urls, passwordFile, management, proxyProtocol }, context): NodeConfig => {
-  const login = urls.find((url) => url.login)?.login ?? { username: "guest", password: "guest" };
-  const vhost = urls.find((url) => url.vhost)?.vhost ?? "/";
-  const agree = urls.every(
-    (url) => JSON.stringify(url.login ?? login) === JSON.stringify(login) && (url.vhost ?? vhost) === vhost,
-  );
-  if (!agree) {
-    context.addIssue({ code: "custom", path: ["url"], message: "URLs that share one login and vhost" });
-  }
-  if (passwordFile !== undefined && urls.some((url) => url.login?.password)) {
-    context.addIssue({
-      code: "custom",
-      path: ["url"],
-      message: "a user and no password, as in amqp://USER@HOST, beside passwordFile",
-    });
-  }
-  const addresses = urls.map((url) => url.address);
-  return {
-    name,
-    addresses,
-    ...login,
-    vhost,
-    management: management ?? addresses.map(defaultManagement),
-    ...(passwordFile !== undefined && { passwordFile }),
-    ...(proxyProtocol && { proxyProtocol }),
-  };
-});
+  sidecars: nodeUrls
+    .refine((urls) => urls.length === 1 && urls[0]!.login, "one URL, with the sidecars' user and password")
+    .optional()
+    .describe("The sidecars' URL. Its login and vhost are used to tell them of a broker's drain."),
+}).transform(
+  ({ name, url: urls, passwordFile, management, proxyProtocol, sidecars }, context): NodeConfig => {
+    const login = urls.find((url) => url.login)?.login ?? { username: "guest", password: "guest" };
+    const vhost = urls.find((url) => url.vhost)?.vhost ?? "/";
+    const agree = urls.every(
+      (url) => JSON.stringify(url.login ?? login) === JSON.stringify(login) && (url.vhost ?? vhost) === vhost,
+    );
+    if (!agree) {
+      context.addIssue({ code: "custom", path: ["url"], message: "URLs that share one login and vhost" });
+    }
+    if (passwordFile !== undefined && urls.some((url) => url.login?.password)) {
+      context.addIssue({
+        code: "custom",
+        path: ["url"],
+        message: "a user and no password, as in amqp://USER@HOST, beside passwordFile",
+      });
+    }
+    const addresses = urls.map((url) => url.address);
+    return {
+      name,
+      addresses,
+      ...login,
+      vhost,
+      management: management ?? addresses.map(defaultManagement),
+      ...(passwordFile !== undefined && { passwordFile }),
+      ...(proxyProtocol && { proxyProtocol }),
+      ...(sidecars && { sidecars: { ...sidecars[0]!.login!, vhost: sidecars[0]!.vhost ?? "/" } }),
+    };
+  },
+);
 
 function defaultManagement({ host, tls }: NodeAddress): string {
   // A login that is protected over AMQP must not cross the same network in the clear over HTTP.
@@ -222,4 +231,4 @@ export const configSchema = section({
   };
 });
 
-export type Config = Readonly<z.output<typeof configSchema>>;
+export type Config = Readonly<z.output<typeof configSchema> & { isSidecar?: true }>;

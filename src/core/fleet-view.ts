@@ -36,6 +36,8 @@ export interface BrokerView {
   readonly isUsable: boolean;
   /** It answered a moment ago. */
   readonly isResponsive: boolean;
+  /** An operator is about to stop it. */
+  readonly isDrained?: boolean | undefined;
 }
 
 export interface ClusterView {

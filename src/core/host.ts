@@ -70,6 +70,8 @@ export interface AcceptedChange {
 }
 
 export interface Host {
+  /** What the other proxies know this one by. */
+  readonly id?: string;
   connect(node: string, peer: Peer, route: Route): Transport;
   /** Real elapsed time. Deadlines run on `Hub.nowMs`, which skips time in which the process was stalled. */
   clockMs(): number;
@@ -79,6 +81,8 @@ export interface Host {
   randomName(): string;
   /** Asks for one call of `Hub.flush`, soon. */
   scheduleFlush(): void;
+  /** Runs it in a millisecond or so. */
+  shortly?(run: () => void): void;
   /** A link broke: the node may have failed. */
   suspect(node: string): void;
   /** The node refused what the home accepted. It takes no publishes until the next view says so. */

@@ -5,6 +5,7 @@ import type { Dialect } from "../translation/dialect.ts";
 import { isAtLeast } from "../translation/dialect.ts";
 import { Budget } from "./budget.ts";
 import { Shedder } from "./client/shedding.ts";
+import { Drains } from "./drain/drains.ts";
 import { Lease } from "./lease.ts";
 import { Catalog, type Declaration } from "./publish/catalog.ts";
 import { Destinations } from "./publish/destinations.ts";
@@ -39,6 +40,7 @@ export class Hub implements ClientHub {
   readonly destinations: Destinations = new Destinations(this);
   readonly steering: Steering = new ClientSteering(this);
   readonly streams: Streams = new Streams(this);
+  readonly drains: Drains = new Drains(this);
   readonly queues = new QueueIndex();
   readonly copies: Copies;
   readonly tallies = new Tallies();
@@ -236,6 +238,7 @@ export class Hub implements ClientHub {
       client.wire.destroy();
     }
     this.clients.clear();
+    this.drains.destroy();
     for (const node of this.nodes) this.pool.drop(node);
     for (const node of this.nodes) node.mode = "down";
     if (unconfirmed > 0)
@@ -259,6 +262,7 @@ export class Hub implements ClientHub {
       }
       if (!client.writable && client.heldBytes > 0) this.budget.departed++;
     }
+    this.drains.tick();
     this.elections.tick();
     this.streams.tick();
     this.pool.tick();

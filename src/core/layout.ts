@@ -50,7 +50,7 @@ export interface QueueName {
   readonly name: string;
 }
 
-/** The client property that tells a proxy's links from connections that bypass Warren. */
+/** The client property that tells a proxy's links from connections that bypass Warren. Its value is the proxy's id. */
 export const LINK_PROPERTY = "warren-link";
 
 /** Only a broker gives these names: for a client that bypasses Warren, a shovel, or an MQTT or STOMP subscription. */

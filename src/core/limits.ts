@@ -74,6 +74,20 @@ export const STALL_MS = 10_000;
 /** With more unconfirmed publishes than this, its link is given up with it. */
 export const STALL_PUBLISHES = 100;
 
+/** In a broker's drain: how long paused clients have to come to rest, and how soon one that did not is paused again. */
+export const REST_MS = 400;
+export const MOVE_RETRY_MS = 1000;
+export const MOVE_TRIES = 3;
+/** The most of one temporary queue that is carried, and how much is fetched at a time. */
+export const CARRIED_MESSAGES = 20_000;
+export const CARRIED_BYTES: number = 64 * MiB;
+export const CARRY_GETS = 500;
+/** A lane that was left stays this long after its last use: a quorum queue takes acks late, and a call may get several replies. */
+export const LEFT_LANE_MS = 2000;
+/** A call by direct reply-to is taken to be under way for this long. Each lane remembers this many. */
+export const CALL_MS = 120_000;
+export const REMEMBERED_CALLS = 10_000;
+
 /** A purge, delete or unbind waits this long for its channel's confirms. It may be the cure for a stuck queue. */
 export const REMOVAL_WAIT_MS = 5000;
 

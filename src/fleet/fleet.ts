@@ -5,6 +5,8 @@ import type { QueueName } from "../core/layout.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
 import type { Dialect } from "../translation/dialect.ts";
+import { BrokerCommands } from "./brokers/commands.ts";
+import type { BrokerDrained } from "./brokers/drain.ts";
 import type { Clock, FleetHost } from "./host.ts";
 import type { RunMailbox } from "./peers/mailboxes.ts";
 import type { Peers } from "./peers/peers.ts";
@@ -65,6 +67,7 @@ export interface FleetOptions {
   readonly health: Config["health"];
   readonly log: Log;
   readonly traffic: Traffic;
+  readonly isSidecar?: boolean | undefined;
 }
 
 export interface NodeApi {
@@ -87,6 +90,7 @@ export class Fleet {
   readonly #roster: Roster;
   readonly #moves: Moves;
   readonly #changes: Changes;
+  readonly #brokers: BrokerCommands;
   readonly #abort = new AbortController();
   readonly #brokerNews = new BrokerNews();
   readonly #reported = new WeakMap<Member, string>();
@@ -98,15 +102,23 @@ export class Fleet {
   #rounds = 1;
   #viewOwed = false;
 
-  constructor({ host, nodes, health, log, traffic }: FleetOptions) {
+  constructor({ host, nodes, health, log, traffic, isSidecar = false }: FleetOptions) {
     this.#nodes = nodes;
     this.#clock = host.clock;
     this.#syncedAt = this.#tickedAt = host.clock.nowMs();
     this.#journal = new Journal(host.clock, log);
     this.#loops = new Loops(host.clock, this.#journal);
-    this.#roster = new Roster(host, health, nodes.length === 1, this.#journal, this.#loops, traffic, () =>
-      this.#report(),
+    this.#roster = new Roster(
+      host,
+      health,
+      nodes.length === 1,
+      this.#journal,
+      this.#loops,
+      traffic,
+      () => this.#report(),
+      isSidecar,
     );
+    this.#brokers = new BrokerCommands(this.#roster);
     this.#changes = new Changes(this.#roster);
     this.streams = new Streams(this.#roster);
     this.#moves = new Moves(this.#roster);
@@ -280,6 +292,15 @@ export class Fleet {
 
   undrain(name: string, vhost?: string): Promise<void> {
     return this.#inTurn(() => undrain(this.#roster, this.#moves, this.#roster.member(name), vhost));
+  }
+
+  /** Returns once the broker can be stopped. It waits for no other command, as an undrain must be able to end it. */
+  async drainBroker(name: string, address: string): Promise<BrokerDrained> {
+    return this.#brokers.drain(this.#roster.member(name), address);
+  }
+
+  async undrainBroker(name: string, address: string): Promise<void> {
+    return this.#brokers.undrain(this.#roster.member(name), address);
   }
 
   setBalance(balance: Config["balance"]): void {

@@ -12,6 +12,9 @@ export const LOCK_QUEUE = "warren.lock";
 /** Exchanges that `drain --move` uses on the home for a moment. */
 export const MOVE_EXCHANGE_PREFIX = "warren.move.";
 
+/** Nobody declares it. Deleting it changes nothing, but has a broker agree with its cluster. */
+export const PROBE_EXCHANGE = "warren.probe";
+
 export function isOwnQueue(name: string): boolean {
   return name === LOCK_QUEUE || name.startsWith(PEER_QUEUE_PREFIX);
 }

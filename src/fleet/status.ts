@@ -7,6 +7,7 @@ import { totalMessages } from "./rabbit/depths.ts";
 import type { DrainProgress, VhostDrain } from "./drain-progress.ts";
 import { placeOf, type SharedLayout } from "./move/layout.ts";
 import type { Outsider } from "./rabbit/outsiders.ts";
+import type { BrokerStatus } from "./rabbit/probe.ts";
 import type { Member } from "./record/member.ts";
 import { type NodeState, stateOf } from "./record/node-state.ts";
 import type { Roster } from "./record/roster.ts";
@@ -24,11 +25,7 @@ export interface NodeStatus {
   readonly home: boolean;
   /** The address that the proxy's own connections use. Clients' links use every broker that is alive. */
   readonly address: string;
-  readonly brokers: readonly {
-    readonly address: string;
-    readonly alive: boolean;
-    readonly reason?: string | undefined;
-  }[];
+  readonly brokers: readonly BrokerStatus[];
   /** Why each of its brokers is out, also one that has no address here. */
   readonly brokersOut: readonly string[];
   /** Undefined for a single broker. */

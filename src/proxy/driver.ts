@@ -1,5 +1,6 @@
 import { toText } from "../amqp/text.ts";
 import type { Config } from "../config/config.ts";
+import type { Answers, Order, Step } from "../core/drain-orders.ts";
 import type { FleetView, Topology } from "../core/fleet-view.ts";
 import type { AcceptedChange, Host, Peer, Removal, Route, Settings, Transport } from "../core/host.ts";
 import { Hub } from "../core/hub.ts";
@@ -37,6 +38,7 @@ export function settingsOf({ nodes, spread, loopbackUsers, health, limits, dupli
 /** Gives the core its clocks, sockets and randomness, and stands between it and the fleet. */
 export class Driver implements Host, Traffic {
   readonly hub: Hub;
+  readonly id: string;
   readonly steering: Steering;
   readonly fleet: Fleet;
   readonly streams: Traffic["streams"];
@@ -53,7 +55,9 @@ export class Driver implements Host, Traffic {
     this.hub = new Hub(this, settingsOf(config));
     this.streams = streamTraffic(this.hub);
     this.steering = this.hub.steering;
-    this.fleet = new Fleet({ host: machine, nodes: config.nodes, health: config.health, log, traffic: this });
+    const { nodes, health, isSidecar } = config;
+    this.fleet = new Fleet({ host: machine, nodes, health, log, traffic: this, isSidecar });
+    this.id = this.fleet.peers.self;
     joinElections(this.hub.elections, this.fleet.peers, machine.clock);
     this.duplicates = new Duplicates(this.hub.copies, this.fleet, machine.clock, log);
     this.backlogs = new Backlogs(this.fleet, machine.clock);
@@ -123,6 +127,14 @@ export class Driver implements Host, Traffic {
   scheduleFlush(): void {
     if (this.hub.pacer.napMs > 0) this.machine.clock.after(0, this.flushAndNap);
     else this.machine.soon(this.flush);
+  }
+
+  shortly(run: () => void): void {
+    this.machine.clock.after(1, run);
+  }
+
+  obeyDrain(order: Order, done: (answer: Answers[Step]) => void): void {
+    this.hub.drains.obey(order, done);
   }
 
   suspect(node: string): void {

@@ -1,12 +1,12 @@
 /** What the core needs to suppress duplicates: its peers' word, and where one stamp can enter a queue twice. */
 
-import { unescape } from "node:querystring";
 import { fromText, toText } from "../amqp/text.ts";
 import type { AcceptedChange } from "../core/host.ts";
 import type { Answer, Copies, Question, Scope } from "../core/stamps/copies.ts";
 import type { Fleet } from "../fleet/fleet.ts";
 import type { Clock } from "../fleet/host.ts";
 import { type Management, ManagementError } from "../fleet/rabbit/management.ts";
+import { type Parameter, relayedVhosts } from "../fleet/rabbit/relays.ts";
 import { messageOf } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
 
@@ -22,21 +22,6 @@ const TELL_PEERS_MS = 2000;
 const RELAY_LINGER_MS = 60 * 60_000;
 /** Each of these routes a publish once, as it comes. */
 const KNOWN_TYPES = /^(direct|fanout|topic|headers|x-(consistent-hash|modulus-hash|random|local-random))$/;
-
-export interface Parameter {
-  readonly vhost: string;
-  readonly component: string;
-  readonly value?: { readonly "dest-uri"?: string | string[] } | undefined;
-}
-
-/** The vhosts that these may publish to. A shovel's destination may be any broker, this one included. */
-export function relayedVhosts(parameters: readonly Parameter[]): string[] {
-  return parameters.flatMap(({ vhost, component, value }) => {
-    if (component !== "shovel") return component.startsWith("federation") ? [vhost] : [];
-    const paths = [value?.["dest-uri"] ?? []].flat().map((uri) => /^\w+:\/\/[^/?]*\/([^?]*)/.exec(uri)?.[1]);
-    return [vhost, ...paths.map((path) => (path ? unescape(path) : "/"))];
-  });
-}
 
 /** The reading of one node's relays. A node that returns has a new one, and keeps its last word meanwhile. */
 interface Listing {

@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import { Copy } from "../../src/core/stamps/copy.ts";
 import { ACKED, ENTRY_BYTES, Memory, UNDONE } from "../../src/core/stamps/memory.ts";
-import { relayedVhosts } from "../../src/proxy/duplicates.ts";
+import { relayedVhosts } from "../../src/fleet/rabbit/relays.ts";
 import { Random } from "../support/random.ts";
 
 const ENTRIES = 100;

@@ -62,6 +62,7 @@ export async function startFleet(nodes: (Rabbit | object)[], traffic: Partial<Tr
       reaches: () => true,
       owesRemoval: () => false,
       purged: () => {},
+      obeyDrain: () => {},
       unconfirmed: () => 0,
       streams: { set() {}, defaultNode: () => undefined, declared() {} },
       ...traffic,

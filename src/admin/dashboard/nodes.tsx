@@ -97,6 +97,15 @@ function NodeCard({
               </p>
             ),
         )}
+      {brokers.map(
+        ({ address, alive: isAlive, drain }) =>
+          isAlive &&
+          drain && (
+            <p class="muted">
+              Broker {address} {drain === "drained" ? "is drained, and can be stopped" : "is being drained"}.
+            </p>
+          ),
+      )}
       {node.vhostDrains.map(
         ({ vhost, to, drained }) =>
           drained && (

@@ -8,6 +8,7 @@ import type { Call, Task } from "../upstream/call.ts";
 import { Consumers } from "../consume/consumers.ts";
 import { Deliveries } from "../consume/deliveries.ts";
 import { SECOND_OPEN, execute } from "./execute.ts";
+import { LeftLanes } from "./left-lanes.ts";
 import { Order, Voided } from "./order.ts";
 import type { ChannelClient, ChannelHub } from "./needs.ts";
 import type { Poll } from "./poll.ts";
@@ -46,6 +47,7 @@ export class Channel implements LaneOwner {
   /** Why the proxy or a node is closing it. */
   failure: CloseReason | undefined;
   private readonly commands = new Fifo<Command>();
+  private left: LeftLanes | undefined;
   private task: Task | undefined;
   private running = false;
   private runAgain = false;
@@ -72,6 +74,15 @@ export class Channel implements LaneOwner {
   get owesClient(): boolean {
     const { publisher } = this;
     return !!this.task || this.commands.length > 0 || (publisher.confirming && publisher.pending > 0);
+  }
+
+  /** A command that it has begun has not ended. */
+  get isBusy(): boolean {
+    return !!this.task || this.publisher.pending > 0 || this.order.isHolding;
+  }
+
+  get allLanes(): Lane[] {
+    return [...this.lanes.values(), ...(this.left?.all ?? [])];
   }
 
   get hasPendingPublishes(): boolean {
@@ -105,6 +116,23 @@ export class Channel implements LaneOwner {
     return lane;
   }
 
+  /** Its client has another link to the node now. It must not be busy. */
+  leave(node: Node): void {
+    const lane = this.lanes.get(node);
+    if (lane && this.lanes.delete(node)) this.keepLane(lane);
+    this.consumers.incomplete = this.consumers.plan.isStale = true;
+  }
+
+  keepLane(lane: Lane): Lane {
+    (this.left ??= new LeftLanes(this)).add(lane);
+    return lane;
+  }
+
+  private forget(lane: Lane): void {
+    if (this.lanes.get(lane.node) === lane) this.lanes.delete(lane.node);
+    else this.left?.delete(lane);
+  }
+
   /** A command from the client. Publishes and acks on an idle channel skip the queue and the decoder. */
   command(bytes: Buffer, start: number, end: number): void {
     const id = methodIdAt(bytes, start);
@@ -132,6 +160,7 @@ export class Channel implements LaneOwner {
       !this.task &&
       this.commands.length === 0 &&
       !this.publisher.isWaiting &&
+      !this.client.pausedBy &&
       this.hub.lease.isHeld
     );
   }
@@ -198,6 +227,7 @@ export class Channel implements LaneOwner {
     if (this.deliveries.suspects.isDeciding) this.deliveries.suspects.advance();
     for (;;) {
       if (this.task && !this.step(this.task)) return;
+      if (this.client.pausedBy) return;
       if (this.publisher.isWaiting) break;
       const command = this.commands.shift();
       if (!command) break;
@@ -268,13 +298,13 @@ export class Channel implements LaneOwner {
     if (this.hub.nowMs >= this.answerByMs) order.dropHeld();
     const closingMs = this.hub.nowMs - (this.answerByMs - CLOSE_MS);
     const isOverdue = this.hub.isLone && this.stage === "winding" && closingMs >= LAST_CONFIRMS_MS;
-    for (const [node, lane] of this.lanes) {
+    for (const lane of this.allLanes) {
       if (lane.heldSettlements > 0) continue;
       if (lane.publishes.size > 0) {
         if (isOverdue) lane.requeueSeen();
         continue;
       }
-      this.lanes.delete(node);
+      this.forget(lane);
       lane.close(this);
       this.deliveries.laneEnded(lane);
       // What the close requeues or deletes must be done before the client hears that it is closed.
@@ -315,7 +345,7 @@ export class Channel implements LaneOwner {
     this.task = undefined;
     for (const lane of this.lanes.values()) this.publisher.reclaim(lane, Infinity);
     this.publisher.abandonWaiting();
-    for (const lane of this.lanes.values()) lane.close();
+    for (const lane of this.allLanes) lane.close();
     this.answerByMs = 0;
     if (this.stage === "open") this.stage = "finishing";
     this.wake();
@@ -325,6 +355,7 @@ export class Channel implements LaneOwner {
     const { consumers, deliveries } = this;
     for (const consumer of deliveries.congested) returnStaleParked(consumer);
     for (const lane of this.lanes.values()) lane.sendLateAck();
+    this.left?.tick();
     consumers.tick();
     if (this.hub.nowMs >= this.answerByMs && (this.failure || !this.hasPendingPublishes)) this.answerClose();
     if (consumers.incomplete || !this.isIdle || this.order.isHolding || deliveries.suspects.isDeciding)
@@ -358,7 +389,7 @@ export class Channel implements LaneOwner {
 
   lost(lane: Lane, closeReason: CloseReason | undefined, culprit: Call | undefined): void {
     const oldestIsUnseen = lane.deliveries.get(lane.deliveries.lowest())?.isSeen === false;
-    this.lanes.delete(lane.node);
+    this.forget(lane);
     this.deliveries.laneEnded(lane);
     const consumers = [...this.consumers.on(lane).values()].map(({ place }) => place.consumer);
     this.consumers.laneLost(lane);

@@ -20,6 +20,7 @@ export interface ChannelClient extends PublishingClient, ConsumingClient, NamedC
   readonly isYoung: boolean;
   readonly refusesPublishes: boolean;
   readonly linksPaused: boolean;
+  readonly pausedBy: object | undefined;
   readonly owned: PublishingClient["owned"] & {
     diesWith(consumers: Iterable<Consumer>): boolean;
     isExclusive(queue: string): boolean;

@@ -55,7 +55,7 @@ export class Poll {
       this.note(call, changes);
       // Listed at once, so that no `multiple` ack can cover it while the counts come in.
       if (call.reply?.name === "basic.get-ok" && !this.method.noAck)
-        this.delivery = new Delivery(lane, call.reply.deliveryTag, undefined);
+        this.delivery = new Delivery(lane, call.reply.deliveryTag, undefined, this.method.queue);
     };
     return lane.call(this.method, onDone, this.frame);
   };

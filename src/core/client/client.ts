@@ -54,6 +54,12 @@ export class Client implements Peer, CommandSink {
   refusesPublishes = false;
   /** It is behind in reading, so its links are not read either. */
   linksPaused = false;
+  /** While there is one, its commands wait. */
+  pausedBy: object | undefined;
+  /** It was taken off a broker that is still drained. */
+  hasMoved = false;
+  /** Why the proxy or a node closed it. */
+  closeReason: CloseReason | undefined;
   private readonly intake: Intake;
   private readonly numbered = new Map<number, Channel>();
   private readonly closing: Closing;
@@ -224,6 +230,7 @@ export class Client implements Peer, CommandSink {
     this.handshake = undefined;
     this.openedAtMs = this.hub.nowMs;
     this.spreads = this.login!.property("warren-spread") === "true";
+    this.pausedBy = this.hub.drains.roundIn(this.vhost);
     this.hub.stats.clientsOpened++;
     const { frameMax, channelMax } = this;
     this.hub.catalog.uses.note(this, { name: "connection.tune-ok", frameMax, channelMax, heartbeat: 0 });
@@ -393,6 +400,7 @@ export class Client implements Peer, CommandSink {
     else stats.clientsClosed++;
     const fields = { ...this.describe(), code: closeReason.replyCode, reason: toText(closeReason.replyText) };
     host.log(stopping ? "debug" : "warn", fields, this.handshake ? "client refused" : "client closed");
+    this.closeReason = closeReason;
     this.closing.send(closeReason);
     if (this.handshake) this.leave();
   }

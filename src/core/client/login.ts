@@ -74,12 +74,12 @@ export class Login {
   }
 
   /** The response is rebuilt, never forwarded, so a node cannot read another user in it than the proxy did. */
-  startOk(): Method<"connection.start-ok"> {
+  startOk(proxy?: string): Method<"connection.start-ok"> {
     const capabilities = decodeTable(this.capabilities());
     for (const name of LINK_CAPABILITIES) capabilities.set(name, TRUE);
     const properties = decodeTable(this.properties);
     properties.set("capabilities", { type: "F", value: encodeTable(capabilities) });
-    properties.set(LINK_PROPERTY, TRUE);
+    properties.set(LINK_PROPERTY, proxy === undefined ? TRUE : stringField(proxy));
     const response =
       this.mechanism === "PLAIN"
         ? Buffer.from(`\0${this.username}\0${this.password}`, "latin1")

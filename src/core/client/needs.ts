@@ -10,6 +10,7 @@ export interface ClientHub extends ChannelHub, LinksHub {
   readonly clients: Set<Client>;
   readonly outageMs: number;
   readonly fleetId: string | undefined;
+  readonly drains: { roundIn(vhost: string): object | undefined };
   onDeparted(client: Client): void;
   outageReason(): CloseReason;
   accepted(client: Client, method: Method): void;

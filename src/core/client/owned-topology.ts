@@ -21,6 +21,11 @@ interface Declared<Declare> {
   readonly bindings: Map<string, Binding>;
 }
 
+export interface OwnQueue {
+  readonly method: Method<"queue.declare">;
+  readonly bindings: readonly Method<"queue.bind">[];
+}
+
 function sourceOf(
   binding: Method<"queue.bind" | "queue.unbind" | "exchange.bind" | "exchange.unbind">,
 ): string {
@@ -133,6 +138,12 @@ export class OwnedTopology {
     while (lane?.state === "open" && hub.nowMs < untilMs) yield;
   }
 
+  /** The broker that it was moved off has stopped. What has merely gone is no loss of that broker's. */
+  checkAway(link: Link): void {
+    this.checkedRoutes = new Set();
+    this.check(link, [...this.checks.values()], "declare again what is away", /- no (queue|exchange) '/);
+  }
+
   /** A cluster drops what is published to a classic queue whose broker is away, and may even confirm it. */
   checkRoute(link: Link, { exchange, routingKey }: Target): void {
     const { hub, vhost } = this.client;
@@ -195,6 +206,18 @@ export class OwnedTopology {
       ),
     ];
     return ends.includes(true) ? "temporary" : "lasting";
+  }
+
+  /** A temporary queue, as it declared and bound that. */
+  declared(name: string): OwnQueue | undefined {
+    const queue = this.queue(name);
+    return (
+      queue && { method: queue.method, bindings: [...queue.bindings.values()] as Method<"queue.bind">[] }
+    );
+  }
+
+  exclusives(): OwnQueue[] {
+    return Array.from(this.exclusive.keys(), (name) => this.declared(name)!);
   }
 
   isExclusive(queue: string): boolean {

@@ -2,6 +2,7 @@ import type { Method } from "../../amqp/methods.ts";
 import { Fifo } from "../../support/fifo.ts";
 import { REPLY_QUEUE } from "../publish/reply-address.ts";
 import { QueueId } from "../stamps/copy.ts";
+import type { Lane } from "../upstream/lane.ts";
 import type { Node } from "../upstream/node.ts";
 import type { Delivery } from "./deliveries.ts";
 import type { ConsumingChannel } from "./needs.ts";
@@ -21,6 +22,8 @@ export class Place {
   readonly consumer: Consumer;
   readonly node: Node;
   seat: Seat | undefined;
+  /** Its seat on a link that was left, which stays until the new one has been accepted. */
+  replaced: Seat | undefined;
   /** Seats that it has left, which a quorum queue counts as consumers until their deliveries are settled. */
   left: Seat[] = [];
   /** For a rationed consumer: the share of its prefetch that is meant for this node. */
@@ -86,6 +89,10 @@ export class Consumer {
   seatCount = 0;
   hasLeftSeat = false;
   hasDelivered = false;
+  /** Its queue is being carried to another broker, so it takes no seat, and a cancel by the node is no news. */
+  isMoving = false;
+  /** Meanwhile, this may take its deliveries in the client's place. */
+  divert: ((lane: Lane, message: Buffer) => void) | undefined;
   /** Set if its queue is a stream. */
   cursor: StreamCursor | undefined;
   /** Until then, nothing but a delivery's header may show that it is. */
@@ -152,7 +159,16 @@ export class Consumer {
   }
 
   get seats(): Seat[] {
-    return [...this.places.values()].flatMap(({ seat }) => seat ?? []);
+    const all = [...this.places.values()].flatMap(({ seat, replaced }) =>
+      [seat ?? [], replaced ?? []].flat(),
+    );
+    return all.filter(({ state }) => state !== "gone");
+  }
+
+  get isChangingSeats(): boolean {
+    return [...this.places.values()].some(
+      ({ seat, replaced }) => seat?.state === "starting" || (replaced && replaced.state !== "gone"),
+    );
   }
 
   /** Whether it may take messages from the node. */

@@ -141,6 +141,8 @@ export class Consumers {
     const { consumer, seat, failure } = place;
     const { hub } = this.channel;
     const { nowMs } = hub;
+    if (consumer.isMoving) return;
+    if (seat && seat.lane !== lane) return this.follow(seat, lane);
     const needsRenewal = !failure && this.plan.needsRenewal(place);
     place.isRenewing ||= needsRenewal;
     place.holdsBack =
@@ -177,6 +179,22 @@ export class Consumers {
     }
   }
 
+  /** Takes a seat from a link that was left to the new one. Direct replies still come where they were asked for. */
+  private follow(seat: Seat, lane: Lane): void {
+    const { place } = seat;
+    const { isPinned, takesReplies, noAck } = place.consumer;
+    this.incomplete = place.wasCut = true;
+    if (!isPinned) return noAck ? seat.leave() : seat.leaveWhenStill(this.channel.hub.nowMs);
+    if (seat.state !== "starting" && this.seat(place, lane) && !takesReplies) place.replaced = seat;
+  }
+
+  /** Its queue is about to be deleted and made again. */
+  unseat(consumer: Consumer): void {
+    consumer.hasLeftSeat = true;
+    for (const place of consumer.places.values()) place.wasCut = true;
+    for (const seat of consumer.seats) seat.leave();
+  }
+
   /** Another refusal would close the lane under the channel's other consumers, so a retry looks first. */
   private lookForQueue({ link, node }: Lane, consumer: Consumer, failure: Failure): void {
     const { hub, client } = this.channel;
@@ -208,6 +226,7 @@ export class Consumers {
     lane.setQos(share, this.plan.globalOnNodes);
     const call = new Seat(place, seats, tag, share, hub.nowMs).start(({ reply, refusal, decisive }) => {
       if (reply) {
+        place.replaced?.leave();
         place.failure = undefined;
         place.wasCut = false;
         this.incomplete ||= !consumer.isProven && consumer !== this.starting;
@@ -248,7 +267,10 @@ export class Consumers {
     if (!seat) return;
     const { place } = seat;
     const { consumer } = place;
+    if (consumer.isMoving || seat === place.replaced) return seat.leave();
     const { home, nodes } = this.channel.hub;
+    // Its queue may be on the broker that it was moved off, where it would have been closed.
+    place.wasCut ||= this.channel.client.hasMoved;
     const speaksForHome = lane.node === home || (home && !this.plan.wantsSeat(consumer.place(home)));
     // The node keeps the consumer and resumes it on a late ack, which would not bring it back on other nodes.
     const mayResume = nodes.length === 1 && lane.node.habits.cancelsOnTimeout && seat.state === "live";
@@ -257,7 +279,8 @@ export class Consumers {
     if (!(isClientsFault && mayResume)) seat.leave();
     if (mayHaveTimedOut) this.channel.deliveries.timedOut(seat);
     if (isClientsFault && consumer.isWanted) this.timedOut(seat, mayResume);
-    else if (speaksForHome && !mayHaveTimedOut) this.cancelForClient(consumer);
+    else if (speaksForHome && !mayHaveTimedOut && !this.channel.client.hasMoved)
+      this.cancelForClient(consumer);
     else this.failed(place, "the node cancelled it");
   }
 

@@ -25,8 +25,10 @@ import type { Disposition } from "../wire.ts";
 
 /** A message that a node has handed over and wants settled. */
 export class Delivery {
-  readonly lane: Lane;
-  readonly laneTag: number;
+  lane: Lane;
+  /** 0 once it has been given back behind its client's back. */
+  laneTag: number;
+  readonly queue: string;
   /** Undefined for `basic.get`, which no prefetch limits. */
   readonly source: Seat | undefined;
   /** Its frames, while it is parked. */
@@ -40,7 +42,8 @@ export class Delivery {
   parkedAtMs = 0;
   parkedOrdinal = 0;
 
-  constructor(lane: Lane, laneTag: number, source: Seat | undefined) {
+  constructor(lane: Lane, laneTag: number, source: Seat | undefined, queue: string) {
+    this.queue = queue;
     this.lane = lane;
     this.laneTag = laneTag;
     this.source = source;
@@ -48,6 +51,19 @@ export class Delivery {
     if (!source) return;
     source.unsettled++;
     source.held++;
+  }
+
+  giveBack(): void {
+    this.lane.settle(this.laneTag, "requeue");
+    this.laneTag = 0;
+  }
+
+  /** After `giveBack`: another delivery of the same message, which the client's ack now settles. */
+  moveTo(lane: Lane, laneTag: number): void {
+    this.lane = lane;
+    this.laneTag = laneTag;
+    lane.deliveries.add(laneTag, this);
+    if (this.source) this.source.unsettled++;
   }
 }
 
@@ -92,6 +108,8 @@ export class Deliveries {
     if (!seat) throw new Error(`node ${lane.node.name} delivered to an unknown consumer`);
     const { place } = seat;
     const { consumer } = place;
+    if (consumer.divert) return consumer.divert(lane, keep(bytes, start, end));
+    if (consumer.takesReplies) lane.replied(bytes, start);
     place.deliveredAtMs = hub.nowMs;
     consumer.hasDelivered = true;
     if (consumer.state === "suspended") {
@@ -111,7 +129,7 @@ export class Deliveries {
       return this.forward(lane, seat, bytes, start, end, usesTag ? this.nextTag++ : this.nextTag);
     }
     const laneTag = readLongLong(bytes, start + tagOffset);
-    const delivery = new Delivery(lane, laneTag, seat);
+    const delivery = new Delivery(lane, laneTag, seat, consumer.queue);
     if (consumer.state === "ended") return lane.settle(laneTag, "requeue");
     if (seat.withholdsAcks) seat.leaveWhenStill(hub.nowMs);
     delivery.copy = copy;

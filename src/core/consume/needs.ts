@@ -35,6 +35,7 @@ export interface ConsumingClient {
   readonly links: { isComing(node: Node): boolean; wake(): void };
   readonly account: Account;
   delivered: number;
+  readonly hasMoved: boolean;
   guard(work: () => void): void;
   can(capability: string): boolean;
   consumerEnded(queue: string): void;

@@ -178,6 +178,7 @@ export class Publisher {
       stamps ? hub.copies.stamper : undefined,
       this.vhostHash,
     );
+    if (publish.isRequest) lane.requested(publish, hub.nowMs);
     publish.awaited = undefined;
     lane.node.unconfirmed++;
     lane.node.published++;

@@ -10,6 +10,7 @@ export class Broker {
   run = -1;
   isUsable = false;
   isResponsive = false;
+  isDrained = false;
   /** When `run` or `isUsable` last changed. */
   changedAtMs = 0;
   links = 0;
@@ -19,15 +20,18 @@ export class Broker {
   }
 
   get rank(): number {
-    return 2 * Number(this.isUsable) + Number(this.isResponsive);
+    return 4 * Number(this.isUsable) + 2 * Number(this.isResponsive) + Number(!this.isDrained);
   }
 
   /** True if it has failed since the last word. */
-  update({ run, isUsable, isResponsive }: Omit<BrokerView, "address">, nowMs: number): boolean {
+  update(
+    { run, isUsable, isResponsive, isDrained = false }: Omit<BrokerView, "address">,
+    nowMs: number,
+  ): boolean {
     const hasChanged = run !== this.run || isUsable !== this.isUsable;
     const hasFailed = hasChanged && this.isUsable;
     if (hasChanged) this.changedAtMs = nowMs;
-    Object.assign(this, { run, isUsable, isResponsive });
+    Object.assign(this, { run, isUsable, isResponsive, isDrained });
     return hasFailed;
   }
 }
@@ -50,6 +54,14 @@ export class Brokers {
   /** Brokers that fail together are found out one by one, and the last is no place to go. */
   get hasResponsive(): boolean {
     return (this.isCluster ? this.listed : [this.single]).some((each) => each.isUsable && each.isResponsive);
+  }
+
+  get hasDrained(): boolean {
+    return this.listed.some(({ isDrained }) => isDrained);
+  }
+
+  get hasUndrained(): boolean {
+    return this.listed.some((each) => each.isUsable && each.isResponsive && !each.isDrained);
   }
 
   /** When one may last have fallen silent. Behind a balancer, that is any failure. */

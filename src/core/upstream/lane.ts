@@ -1,4 +1,4 @@
-import { reframe } from "../../amqp/content.ts";
+import { correlationIdOf, reframe } from "../../amqp/content.ts";
 import {
   ARGUMENTS_OFFSET,
   LARGE_BYTES,
@@ -26,7 +26,7 @@ import type { Node } from "./node.ts";
 import type { Publish } from "./publish.ts";
 import type { CopyLane } from "../stamps/copy.ts";
 import { type Stamper, roomForStamp } from "../stamps/stamp.ts";
-import { FAST_POLLS } from "../limits.ts";
+import { CALL_MS, FAST_POLLS, REMEMBERED_CALLS } from "../limits.ts";
 import { Pace } from "../pacer.ts";
 import { SequenceMap } from "../sequence-map.ts";
 import type { Disposition } from "../wire.ts";
@@ -84,6 +84,8 @@ export class Lane implements CopyLane {
   heard = 0;
   serial = 0;
   isLost = false;
+  /** When each request that has had no direct reply was sent, by its correlation id. */
+  private requests: Map<string, number> | undefined;
   private askedAbout = 0;
   /** It has a consumer whose deliveries would be lost with it, or which would shut out its own successor. */
   private mustStay = false;
@@ -166,9 +168,25 @@ export class Lane implements CopyLane {
     return this.nextSequence++;
   }
 
-  /** On a lane that has gone this does nothing: the node has requeued the message. */
+  requested({ bytes, start }: Publish, nowMs: number): void {
+    const requests = (this.requests ??= new Map());
+    requests.set(correlationIdOf(bytes, start), nowMs);
+    if (requests.size > REMEMBERED_CALLS) requests.delete(requests.keys().next().value!);
+  }
+
+  /** A reply that names no request is taken to be for the oldest. */
+  replied(bytes: Buffer, start: number): void {
+    const id = correlationIdOf(bytes, start);
+    this.requests?.delete(id || (this.requests.keys().next().value ?? id));
+  }
+
+  awaitsReply(nowMs: number): boolean {
+    return [...(this.requests?.values() ?? [])].some((atMs) => nowMs - atMs < CALL_MS);
+  }
+
+  /** On a lane that has gone this does nothing: the node has requeued the message. Nor does it for the tag 0. */
   settle(tag: number, disposition: Disposition): void {
-    if (this.state !== "open") return;
+    if (this.state !== "open" || tag === 0) return;
     this.sendLateAck();
     const source = this.deliveries.get(tag)?.source;
     if (disposition === "ack" && source?.withholdsAcks) this.withheld.push(tag);

@@ -67,7 +67,7 @@ export class LinkPool implements LinkOwner {
 
   private isFit(link: Link): boolean {
     const isFresh = this.hub.host.clockMs() - link.loginAtMs < LINK_REUSE_MS;
-    return isFresh && link.blocked === undefined && !link.isInDoubt;
+    return isFresh && link.blocked === undefined && !link.isInDoubt && !link.broker.isDrained;
   }
 
   private remove(link: Link): void {

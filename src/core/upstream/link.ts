@@ -39,7 +39,7 @@ export interface LinkHub extends Context, Pick<Nodes, "home" | "isLone"> {
 export interface LinkLogin {
   /** Equal for two clients exactly when one may take over the other's link. */
   readonly key: string;
-  startOk(): Method<"connection.start-ok">;
+  startOk(proxy?: string): Method<"connection.start-ok">;
 }
 
 /** What a client has agreed after its login. */
@@ -304,7 +304,7 @@ export class Link implements Peer, CommandSink {
     const { login, session } = this.owner;
     if (this.stage === "greeted" && login) {
       this.loginAtMs = this.hub.host.clockMs();
-      const startOk = encodeMethod(0, login.startOk());
+      const startOk = encodeMethod(0, login.startOk(this.hub.host.id));
       this.loginBytes = startOk.length - FRAME_OVERHEAD;
       this.stage = "authenticating";
       // Later versions have a setting for it, so they are asked.

@@ -116,6 +116,12 @@ export class Links implements LinkOwner {
     return attachment.link;
   }
 
+  /** Goes on with another open link to the same node. The caller sees to the old one. */
+  replace(link: Link): void {
+    this.attachments.get(link.node)!.link = link;
+    link.owner = this;
+  }
+
   openLane(node: Node, channel: LaneOwner & { readonly number: number }, urgent: boolean): Lane | undefined {
     this.ensure(node, urgent);
     const link = this.usable(node);

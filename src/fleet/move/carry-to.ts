@@ -12,7 +12,7 @@ import { type ByteChannel, ChannelClosed } from "../rabbit/byte-channel.ts";
 import { shellWord } from "../rabbit/connect.ts";
 import type { CarriedQueue, Fetched } from "./carry-from.ts";
 import type { CarrySignal } from "./carry-signal.ts";
-import { bodyBytes, hasUserId, republished } from "./republish.ts";
+import { bodyBytes, hasUserId, republished } from "../../core/publish/republish.ts";
 
 const UNCONFIRMED_BYTES = 4 * MiB;
 
@@ -114,7 +114,7 @@ export class CarryTo {
     if (this.#stopped.has(queue)) return this.#owner.declined(message);
     const { from, stamper } = this.#owner;
     const how = { from, stamper, frameMax: this.channel.frameMax, vhostHash: this.#vhostHash };
-    this.#output.push(republished(delivery, queue.exchange, how));
+    this.#output.push(republished(delivery.bytes, { exchange: queue.exchange, mandatory: true }, how));
     const sent = { message, sequence: ++this.#sequence };
     this.#sent.push(sent);
     this.#unconfirmed.set(sent.sequence, sent);

@@ -12,7 +12,7 @@ import { hashId } from "../record/member.ts";
 import { type CarriedQueue, CarryFrom, type Counts, type Fetched, PREFETCH } from "./carry-from.ts";
 import { CarrySignal } from "./carry-signal.ts";
 import { type CarryOwner, CarryTo } from "./carry-to.ts";
-import { deliveryCount, hasExpiration } from "./republish.ts";
+import { deliveryCount, hasExpiration } from "../../core/publish/republish.ts";
 import type { Site } from "./site.ts";
 
 const GETS_AT_ONCE = 200;

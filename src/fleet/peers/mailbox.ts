@@ -11,8 +11,9 @@ import {
 } from "../../amqp/frames.ts";
 import { EMPTY, encodeMethod, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
-import { encodeTable, stringField } from "../../amqp/tables.ts";
+import { CLASSIC } from "../../amqp/tables.ts";
 import { fromText } from "../../amqp/text.ts";
+import type { NodeAddress } from "../../config/config.ts";
 import { MiB } from "../../support/units.ts";
 import { PEER_EXCHANGE, PEER_QUEUE_PREFIX } from "../own.ts";
 import type { Endpoint } from "../host.ts";
@@ -36,9 +37,6 @@ const GOODBYE_MS = 250;
 const MAX_BACKLOG_BYTES = 8 * MiB;
 /** The class, weight and body size, which come before a header frame's properties. */
 const HEADER_START_BYTES = 12;
-
-/** A vhost's default type must not apply. */
-export const CLASSIC: Buffer = encodeTable([["x-queue-type", stringField("classic")]]);
 
 export interface Post {
   /** The queue is in place, so others may be told. */
@@ -69,6 +67,14 @@ export class Mailbox {
     this.#queue = slot === 0 ? PEER_QUEUE_PREFIX + self : this.#freshName();
     this.#post = post;
     this.#ended = new Wakeup(endpoint.host.clock);
+  }
+
+  get queue(): string {
+    return this.#queue;
+  }
+
+  get address(): NodeAddress {
+    return this.#endpoint.address;
   }
 
   get isOpen(): boolean {

@@ -39,6 +39,10 @@ export class Mailboxes {
     return problems.includes(undefined) ? undefined : problems[0];
   }
 
+  get open(): Mailbox[] {
+    return [...this.#running.values()].flatMap(({ mailbox }) => (mailbox.isOpen ? mailbox : []));
+  }
+
   /** Opens and closes them as brokers come and go, and as the config changes. */
   follow(node: NodeConfig, probe: Probe): void {
     const isBalanced = probe.cluster?.silenceMs !== undefined;

@@ -38,6 +38,9 @@ export class Peers {
   readonly #failed: (topic: string, error: unknown) => void;
   readonly #mailboxes = new Set<Mailbox>();
   readonly #handlers = new Map<string, Handler>();
+  /** Sidecars are too many to greet each other. They know of no peers, and only answer. */
+  readonly #isQuiet: boolean;
+  readonly #greeters: ((peer: string) => void)[] = [];
   readonly #listeners: (() => void)[] = [];
   /** For how long each has been silent. */
   readonly #present = new Map<string, number>();
@@ -47,7 +50,8 @@ export class Peers {
   /** Infinite until another proxy has been met, so that one alone publishes nothing. */
   #helloInMs = Infinity;
 
-  constructor(self: string, clock: Clock, failed: (topic: string, error: unknown) => void) {
+  constructor(self: string, clock: Clock, failed: (topic: string, error: unknown) => void, isQuiet = false) {
+    this.#isQuiet = isQuiet;
     this.self = self;
     this.#clock = clock;
     this.#failed = failed;
@@ -67,14 +71,19 @@ export class Peers {
     this.#listeners.push(listener);
   }
 
+  /** Called when a proxy that may have missed announcements has a way to hear them. */
+  onHello(listener: (peer: string) => void): void {
+    this.#greeters.push(listener);
+  }
+
   /** Handles a topic's announcements and questions. Bodies and answers are JSON. */
   answer<Body>(topic: string, handler: (body: Body, from: string) => unknown): void {
     this.#handlers.set(topic, handler);
   }
 
   /** It may be lost, come late, or overtake an earlier one. */
-  announce(topic: string, body: unknown): void {
-    this.#send(this.present(), { kind: "announce", topic, body });
+  announce(topic: string, body: unknown, peers: readonly string[] = this.present()): void {
+    this.#send(peers, { kind: "announce", topic, body });
   }
 
   /** Resolves once all have answered, or the time is up. With nobody to ask, that is at once. */
@@ -88,7 +97,7 @@ export class Peers {
     const awaited = new Set(peers);
     if (awaited.size > 0) {
       const done = new Wakeup(this.#clock);
-      const id = this.#send(peers, { kind: "ask", topic, body });
+      const id = this.#send(this.#isQuiet ? [undefined] : peers, { kind: "ask", topic, body });
       this.#questions.set(id, (from, answer) => {
         if (awaited.delete(from)) answers.set(from, answer as Answer);
         if (awaited.size === 0) done.wake();
@@ -149,11 +158,12 @@ export class Peers {
     if (this.#seen.size > REMEMBERED_MESSAGES) this.#seen.delete(this.#seen.values().next().value!);
     if (kind === "goodbye") return this.#left(from);
     const isNew = !this.#present.has(from);
-    this.#present.set(from, 0);
-    if (isNew) {
+    if (!this.#isQuiet) this.#present.set(from, 0);
+    if (isNew && !this.#isQuiet) {
       this.#hello();
       this.#changed();
     }
+    if (isNew && kind === "hello") for (const greet of this.#greeters) greet(from);
     if (kind === "answer") this.#questions.get(to)?.(from, body);
     else if (kind !== "hello") void this.#handle(topic, body, from, kind === "ask" ? id : undefined);
   }

@@ -49,6 +49,8 @@ export class BrokerProbe {
   silent = false;
   /** The address may lead to any of several brokers, so one's failure is not the address's. */
   balanced = false;
+  /** An operator means to stop it. That ends with its incarnation. */
+  drain: "draining" | "drained" | undefined;
   version = "";
   /** Of the last few pings, oldest first. */
   roundTripsMs: readonly number[] = Array.from({ length: ROUND_TRIPS_KEPT }, () => 0);
@@ -206,7 +208,7 @@ export class BrokerProbe {
     this.silent = false;
     this.refusal = refusal;
     this.reason = "";
-    if (!same) this.incarnation++;
+    if (!same && this.incarnation++ > 0) this.drain = undefined;
     this.#changed();
   }
 

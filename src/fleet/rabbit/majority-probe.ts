@@ -1,11 +1,11 @@
 import type { Endpoint } from "../host.ts";
+import { PROBE_EXCHANGE } from "../own.ts";
 import { ByteChannel, ChannelClosed, LoginRefused } from "./byte-channel.ts";
 
-/** Nobody declares this exchange. */
 const QUESTION = {
   name: "exchange.delete",
   ticket: 0,
-  exchange: "warren.probe",
+  exchange: PROBE_EXCHANGE,
   ifUnused: false,
   nowait: false,
 } as const;

@@ -5,6 +5,13 @@ import type { FleetHost } from "../host.ts";
 import { BrokerProbe } from "./broker-probe.ts";
 import { ClusterWatch } from "./cluster-watch.ts";
 
+export interface BrokerStatus {
+  readonly address: string;
+  readonly alive: boolean;
+  readonly reason?: string | undefined;
+  readonly drain?: BrokerProbe["drain"];
+}
+
 const keyOf = (address: NodeAddress): string => `${address.tls} ${formatAddress(address)}`;
 
 /**
@@ -46,6 +53,10 @@ export class Probe {
 
   get address(): NodeAddress {
     return (this.#current?.broker ?? this.#brokers[0]!).address;
+  }
+
+  get all(): readonly BrokerProbe[] {
+    return this.#brokers;
   }
 
   /** The position of `address` in the node's list. */
@@ -98,6 +109,7 @@ export class Probe {
         run: broker.incarnation,
         isUsable: this.#whyUnused(broker) === undefined,
         isResponsive: broker.responsive,
+        isDrained: broker.drain !== undefined,
       })),
       hasSilent: this.#brokers.some((broker) => broker.silent || this.#cluster.isCutOff(broker)),
       silenceMs: balanced ? this.#downAfterMs() : undefined,
@@ -119,11 +131,12 @@ export class Probe {
   }
 
   /** `alive` means that links may use it. One that is still being probed has no `reason` either. */
-  brokers(): { address: string; alive: boolean; reason?: string | undefined }[] {
+  brokers(): BrokerStatus[] {
     return this.#brokers.map((broker) => ({
       address: formatAddress(broker.address),
       alive: this.#whyUnused(broker) === undefined,
       reason: broker.alive === undefined ? undefined : this.#whyUnused(broker),
+      drain: broker.drain,
     }));
   }
 

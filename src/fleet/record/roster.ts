@@ -91,14 +91,18 @@ export class Roster {
     loops: Loops,
     traffic: Traffic,
     published: () => void,
+    isSidecar: boolean,
   ) {
     this.host = host;
     this.clock = host.clock;
     this.startWakeup = new Wakeup(host.clock);
     this.health = health;
     this.lone = lone;
-    this.peers = new Peers(host.randomId(), host.clock, (topic, err) =>
-      journal.log.error({ topic, err }, "cannot answer a peer"),
+    this.peers = new Peers(
+      host.randomId(),
+      host.clock,
+      (topic, err) => journal.log.error({ topic, err }, "cannot answer a peer"),
+      isSidecar,
     );
     this.shared = new Shared(host.clock, expires);
     this.shared.onChange(() => {

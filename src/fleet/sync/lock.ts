@@ -3,7 +3,7 @@
 import { passiveDeclare } from "../../amqp/passive.ts";
 import type { Endpoint } from "../host.ts";
 import { LOCK_QUEUE } from "../own.ts";
-import { CLASSIC } from "../peers/mailbox.ts";
+import { CLASSIC } from "../../amqp/tables.ts";
 import { AmqpError, type ByteChannel, LoginRefused, withChannel } from "../rabbit/byte-channel.ts";
 import { grantAdvice } from "../rabbit/connect.ts";
 import { type Management, path } from "../rabbit/management.ts";

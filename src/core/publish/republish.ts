@@ -1,4 +1,4 @@
-/** Turns a delivery from the old node into a publish for the new one. */
+/** Turns a delivery from the old queue into a publish for the new one. */
 
 import {
   BODY_SIZE_OFFSET,
@@ -10,42 +10,40 @@ import {
   withReplyTo,
 } from "../../amqp/content.ts";
 import { frameEnd, readLongLong, readShort } from "../../amqp/frames.ts";
+import { decodeMethod, type Method } from "../../amqp/methods.ts";
 import { shortStringAt } from "../../amqp/text.ts";
-import { tagReplyAddress } from "../../core/publish/reply-address.ts";
-import { findStamp, removeStamp, roomForStamp, type Stamper } from "../../core/stamps/stamp.ts";
-import type { Command } from "../rabbit/byte-channel.ts";
+import { findStamp, removeStamp, roomForStamp, type Stamper } from "../stamps/stamp.ts";
+import { tagReplyAddress } from "./reply-address.ts";
 
 const EXPIRATION_FLAG = 0x0100;
 const USER_ID_FLAG = 0x0010;
 
 export interface Republishing {
-  /** The id of the node that the messages came from. */
-  readonly from: string;
+  /** The id of the node that the messages came from, if that is another. */
+  readonly from?: string;
   readonly frameMax: number;
   readonly stamper: Stamper;
   readonly vhostHash: number;
 }
 
 export function republished(
-  { method, bytes }: Command<"basic.deliver">,
-  exchange: string,
+  delivery: Buffer,
+  route: { readonly exchange: string; readonly mandatory: boolean },
   { from, frameMax, stamper, vhostHash }: Republishing,
 ): Buffer {
-  const { routingKey } = method;
-  const publish = {
+  const { routingKey } = decodeMethod(delivery, 0) as Method<"basic.deliver">;
+  const renamed = withMethod(delivery, {
     name: "basic.publish",
     ticket: 0,
-    exchange,
+    ...route,
     routingKey,
-    mandatory: true,
     immediate: false,
-  } as const;
-  const renamed = withMethod(bytes, publish);
+  });
   // Copies of one publish are told apart by the way that they came, which a carry hides. So each gets a stamp of its own.
   const stamp = findStamp(renamed, 0);
   const plain = stamp < 0 ? renamed : renamed.subarray(removeStamp(renamed, 0, stamp));
   const message = plain.length > frameMax ? reframe(plain, frameMax) : plain;
-  const tagged = withTaggedReplyTo(message, from);
+  const tagged = from === undefined ? message : withTaggedReplyTo(message, from);
   const roomBytes = stamp < 0 ? 0 : roomForStamp(tagged, 0, frameMax);
   if (roomBytes === 0) return tagged;
   const stamped = Buffer.concat([Buffer.alloc(roomBytes), tagged]);

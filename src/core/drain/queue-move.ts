@@ -1,0 +1,293 @@
+/**
+ * Makes one temporary queue again on another broker, with its bindings and messages, under one client's login. Every
+ * client of the vhost is paused meanwhile, and no other consumes the queue.
+ */
+
+import { userIdOf } from "../../amqp/content.ts";
+import { EMPTY, type Method, decodeMethod } from "../../amqp/methods.ts";
+import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
+import { CLASSIC } from "../../amqp/tables.ts";
+import type { Channel } from "../channel/channel.ts";
+import { messageCount } from "../channel/topology-methods.ts";
+import type { Client } from "../client/client.ts";
+import type { Consumer } from "../consume/consumer.ts";
+import { Delivery } from "../consume/deliveries.ts";
+import { CARRIED_BYTES, CARRIED_MESSAGES, CARRY_GETS, PARKED_OVERHEAD_BYTES } from "../limits.ts";
+import { republished } from "../publish/republish.ts";
+import { hashText } from "../stamps/stamp.ts";
+import type { Call, Task } from "../upstream/call.ts";
+import type { Lane, LaneOwner } from "../upstream/lane.ts";
+import type { Link } from "../upstream/link.ts";
+import {
+  answered,
+  arrivals,
+  ask,
+  deliveriesOf,
+  type Held,
+  NOBODY,
+  openLane,
+  settle,
+  Unmoved,
+} from "./steps.ts";
+
+const PUBLISHED = "something other than Warren's clients published to it meanwhile";
+const EXPIRED = "a message that it had delivered has expired";
+
+type Taken = Held & { readonly message: Buffer };
+
+/** How many of the first of these came on that lane, up to a batch. */
+function runOn(lane: Lane, all: readonly Held[]): number {
+  const batch = all.slice(0, CARRY_GETS);
+  const other = batch.findIndex(({ delivery }) => delivery.lane !== lane);
+  return other < 0 ? batch.length : other;
+}
+
+export class QueueMove {
+  readonly queue: string;
+  /** The old queue or its deliveries have been touched, so there is no way back. */
+  isCommitted = false;
+  private readonly client: Client;
+  private readonly from: Link;
+  private readonly to: Link;
+  private readonly declare: Method<"queue.declare">;
+  private bindings: readonly Method<"queue.bind">[];
+  /**
+   * Names a fanout exchange, through which messages keep their routing keys, and a queue with the same bindings, which
+   * keeps auto-delete exchanges alive and shows whether anything was published meanwhile. As it begins like the queue's
+   * own name, the client's permissions are likely to cover it.
+   */
+  private readonly helper: string;
+  private readonly helpers = { exchange: false, queue: false };
+  private readonly ready: Buffer[] = [];
+  /** The old queue's deliveries of what `takeBack` gave back. */
+  private readonly retaken: Delivery[] = [];
+  private readonly diverted: Buffer[] = [];
+  private fetching: Lane | undefined;
+  private storedBytes = 0;
+  private isGone = false;
+
+  constructor(
+    client: Client,
+    [from, to]: readonly [Link, Link],
+    declare: Method<"queue.declare">,
+    bindings: readonly Method<"queue.bind">[],
+  ) {
+    this.client = client;
+    this.from = from;
+    this.to = to;
+    this.declare = declare;
+    this.bindings = bindings;
+    this.queue = declare.queue;
+    this.helper = `${declare.queue.slice(0, 200)}.warren-${client.hub.host.randomName().slice(0, 8)}`;
+  }
+
+  private get consumers(): Consumer[] {
+    const { client } = this;
+    return client.hub.queues
+      .consumersOf(client.vhost, this.queue)
+      .filter(({ channel }) => channel.client === client);
+  }
+
+  /** Fetches what is ready, and tries all that the login must be allowed. `end` then leaves the queue as it was. */
+  *take(): Task {
+    const { client, queue, helper } = this;
+    const counts = yield* settle(client, this.from, queue);
+    this.isGone = !counts;
+    if (!counts) return;
+    if (counts.consumerCount !== this.consumers.flatMap(({ seats }) => seats).length)
+      throw new Unmoved("another connection consumes it");
+    const unacked = deliveriesOf(client, queue).length;
+    if (counts.messageCount + unacked > CARRIED_MESSAGES)
+      throw new Unmoved(`it has over ${CARRIED_MESSAGES} messages`);
+    if (!this.declare.exclusive) yield* ask(this.from, this.declare);
+    if (counts.messageCount + unacked > 0) {
+      this.helpers.exchange = true;
+      yield* ask(this.to, { ...passiveExchange(helper), passive: false, type: "fanout" });
+    }
+    if (this.bindings.length > 0) yield* this.watch();
+    yield* this.fetch(counts.messageCount);
+  }
+
+  private *watch(): Task {
+    const { helper, to } = this;
+    this.helpers.queue = true;
+    yield* ask(to, { ...passiveDeclare(helper), passive: false, exclusive: true, arguments: CLASSIC });
+    for (let left = this.bindings; left.length > 0;) {
+      try {
+        yield* ask(to, ...left.map((binding) => ({ ...binding, queue: helper })));
+        return;
+      } catch (error) {
+        const refused =
+          error instanceof Unmoved && error.call?.refusal?.replyCode === 404 && error.call.method;
+        if (!refused || refused.name !== "queue.bind") throw error;
+        // Its exchange was deleted through another proxy.
+        left = this.bindings = this.bindings.filter(({ exchange }) => exchange !== refused.exchange);
+      }
+    }
+  }
+
+  private *fetch(count: number): Task {
+    let largestBytes = CARRIED_BYTES;
+    for (let left = count; left > 0;) {
+      const lane = (this.fetching ??= openLane(this.from, NOBODY));
+      const room = Math.ceil((CARRIED_BYTES + 1 - this.storedBytes) / largestBytes);
+      const length = Math.min(left, room, CARRY_GETS, 2 * this.ready.length + 1);
+      const calls = yield* answered(Array.from({ length }, () => this.get(lane)));
+      if (this.ready.length === 0) largestBytes = 1;
+      for (const { message } of calls) {
+        if (!message) continue;
+        this.ready.push(this.keep(message));
+        largestBytes = Math.max(largestBytes, message.length);
+      }
+      left -= length;
+    }
+  }
+
+  private get(lane: Lane, onDone?: (call: Call) => void): Call {
+    return lane.call({ name: "basic.get", ticket: 0, queue: this.queue, noAck: false }, onDone);
+  }
+
+  private keep(message: Buffer): Buffer {
+    const { account, login } = this.client;
+    this.storedBytes += message.length + PARKED_OVERHEAD_BYTES;
+    account.stored.add(message.length + PARKED_OVERHEAD_BYTES);
+    if (this.storedBytes > CARRIED_BYTES) throw new Unmoved(`it holds over ${CARRIED_BYTES / 2 ** 20} MiB`);
+    if ((userIdOf(message, 0) ?? login!.username) !== login!.username)
+      throw new Unmoved("it holds a message with another user's user_id");
+    return message;
+  }
+
+  /** Its consumers are left without seats, until `end`. */
+  *put(): Task {
+    const { from, to, queue, helper, consumers } = this;
+    if (this.isGone) return;
+    this.isCommitted = true;
+    for (const consumer of consumers) consumer.isMoving = true;
+    const taken = yield* this.takeBack();
+    const removal = { name: "queue.delete", ticket: 0, ifUnused: false, nowait: false } as const;
+    yield* ask(from, { ...removal, queue, ifEmpty: true });
+    // A channel goes on waiting for these acks, though their queue has gone.
+    for (const { lane, laneTag } of this.retaken.splice(0)) lane.settle(laneTag, "ack");
+    for (const consumer of consumers) consumer.channel.consumers.unseat(consumer);
+    yield* this.declareAgain();
+    const bind = { name: "queue.bind", ticket: 0, queue, routingKey: "", nowait: false } as const;
+    const own = this.helpers.exchange ? [{ ...bind, exchange: helper, arguments: EMPTY }] : [];
+    yield* ask(to, ...this.bindings, ...own);
+    yield* this.handBack(taken);
+    if (this.ready.length > 0) yield* this.refill();
+    const [watched] = this.helpers.queue ? yield* ask(to, { ...removal, queue: helper, ifEmpty: false }) : [];
+    this.helpers.queue = false;
+    while (consumers.some(({ seats }) => seats.length > 0)) yield;
+    if (this.diverted.length + (watched ? messageCount(watched) : 0) > 0) throw new Unmoved(PUBLISHED);
+  }
+
+  /** The new broker may not have heard of the delete yet. */
+  private *declareAgain(): Task {
+    for (; ; yield) {
+      try {
+        yield* ask(this.to, this.declare);
+        return;
+      } catch (error) {
+        if (!(error instanceof Unmoved) || error.call?.refusal?.replyCode !== 405) throw error;
+      }
+    }
+  }
+
+  /**
+   * The proxy has kept no copy of what the client holds unacked. So each goes back to the queue, which is empty by now,
+   * and comes straight out again: to a consumer that has credit, or else to the get behind it.
+   */
+  private *takeBack(): Task<Taken[]> {
+    const { consumers, diverted } = this;
+    const hold = (lane: Lane, message: Buffer): void => {
+      const { deliveryTag } = decodeMethod(message, 0) as Method<"basic.deliver">;
+      this.retaken.push(new Delivery(lane, deliveryTag, undefined, ""));
+    };
+    for (const consumer of consumers) {
+      consumer.divert = (lane, message): void => {
+        if (!consumer.noAck) hold(lane, message);
+        diverted.push(message);
+      };
+    }
+    const taken: Taken[] = [];
+    const left = deliveriesOf(this.client, this.queue);
+    while (left.length > 0) {
+      // Only what comes on one lane, for one consumer, comes in a known order.
+      const { lane } = left[0]!.delivery;
+      const batch = left.splice(0, consumers.length > 1 ? 1 : runOn(lane, left));
+      const gets = batch.map(({ delivery }) => {
+        delivery.giveBack();
+        return this.get(lane, ({ message }) => message && hold(lane, message));
+      });
+      const missing = (yield* answered(gets)).filter(({ message }) => !message).length;
+      if (diverted.length < missing) yield* arrivals(consumers);
+      if (diverted.length !== missing) throw new Unmoved(EXPIRED);
+      batch.forEach((held, index) => {
+        const message = this.keep(gets[index]!.message ?? diverted.shift()!);
+        if (!(decodeMethod(message, 0) as Method<"basic.deliver">).redelivered) throw new Unmoved(PUBLISHED);
+        taken.push({ ...held, message });
+      });
+    }
+    if (taken.length === 0) for (const consumer of consumers) consumer.divert = undefined;
+    return taken;
+  }
+
+  /** Each is fetched from the new queue before the next is in it, and stands for the one that the client holds. */
+  private *handBack(taken: readonly Taken[]): Task {
+    const lanes = new Map<Channel, Lane>();
+    const gets = taken.map(({ channel, delivery, message }) => {
+      const lane = lanes.get(channel) ?? channel.keepLane(openLane(this.to, channel));
+      lanes.set(channel, lane);
+      this.publish(lane, message);
+      return this.get(lane, ({ reply }) => {
+        if (reply?.name === "basic.get-ok") delivery.moveTo(lane, reply.deliveryTag);
+      });
+    });
+    if ((yield* answered(gets)).some(({ message }) => !message)) throw new Unmoved(EXPIRED);
+  }
+
+  private *refill(): Task {
+    let [confirmed, isNacked] = [0, false];
+    const owner: LaneOwner = {
+      ...NOBODY,
+      confirmed(_lane, sequence, _multiple, accepted) {
+        confirmed = Math.max(confirmed, sequence);
+        isNacked ||= !accepted;
+      },
+    };
+    const lane = openLane(this.to, owner);
+    lane.call({ name: "confirm.select", nowait: false });
+    for (const message of this.ready) this.publish(lane, message);
+    while (confirmed < this.ready.length && lane.state === "open") yield;
+    lane.close();
+    if (isNacked || confirmed < this.ready.length) throw new Unmoved("the new queue refused its messages");
+  }
+
+  private publish({ link, number }: Lane, message: Buffer): void {
+    const { hub, vhost } = this.client;
+    const how = { frameMax: link.frameMax, stamper: hub.copies.stamper, vhostHash: hashText(0, vhost) };
+    const bytes = republished(message, { exchange: this.helper, mandatory: false }, how);
+    link.wire.frames(number, bytes, 0, bytes.length);
+  }
+
+  /** Ends what it began, however far it has come. What it has fetched from a queue that is still there goes back. */
+  end(): void {
+    const { helper, helpers, to } = this;
+    this.client.account.stored.add(-this.storedBytes);
+    this.fetching?.close();
+    for (const delivery of this.retaken.splice(0)) delivery.giveBack();
+    for (const consumer of this.isCommitted ? this.consumers : []) {
+      consumer.divert = undefined;
+      consumer.isMoving = false;
+      consumer.channel.consumers.changed();
+    }
+    const common = { ticket: 0, ifUnused: false, nowait: false };
+    if (to.stage !== "open") return;
+    const tidy = (method: Method): void => {
+      const lane = to.openLane(0xffff, NOBODY);
+      lane?.call(method, () => lane.close());
+    };
+    if (helpers.exchange) tidy({ name: "exchange.delete", ...common, exchange: helper });
+    if (helpers.queue) tidy({ name: "queue.delete", ...common, queue: helper, ifEmpty: false });
+  }
+}

@@ -1,0 +1,21 @@
+import type { QueueName } from "../../core/layout.ts";
+import type { BrokerDrained } from "./drain.ts";
+
+const named = ({ vhost, name }: QueueName): string =>
+  `queue ${JSON.stringify(name)} in vhost ${JSON.stringify(vhost)}`;
+
+/** All that a drain could not hide, a line each. */
+export function linesOf({ closed, lost, away, unacked, silent }: BrokerDrained): string[] {
+  return [
+    ...closed.map(
+      ({ address, name, why }) =>
+        `client ${name ? `${JSON.stringify(name)} at ` : ""}${address} was closed: ${why}`,
+    ),
+    ...silent.map((host) => `a proxy at ${host} did not answer, so its clients have not moved`),
+    ...lost.map((queue) => `${named(queue)} will go with the broker: ${queue.why}`),
+    ...away.map((queue) => `${named(queue)} is a durable classic queue, and will be away with the broker`),
+    ...(unacked > 0
+      ? [`clients still hold ${unacked} messages through it, which may be delivered again`]
+      : []),
+  ];
+}

@@ -1,0 +1,201 @@
+import { afterEach, beforeAll, expect, test } from "vitest";
+import { afterTest, endTest, open, startProxy } from "../fleet/harness.ts";
+import {
+  freshVhost,
+  nodeEntry,
+  type Rabbit,
+  runCli,
+  startCluster,
+  until,
+  type Warren,
+} from "../support/index.ts";
+import { RawClient } from "../support/raw-client.ts";
+import { Applications } from "./applications.ts";
+import { namedClient, PATIENT, untilAllUsed } from "./support.ts";
+
+let brokers: Rabbit[];
+beforeAll(async () => void (brokers = await startCluster(3)));
+afterEach(endTest);
+
+const addressOf = ({ port }: Rabbit) => `127.0.0.1:${port}`;
+const command = (verb: string, warren: Warren, broker: Rabbit, ...more: string[]) =>
+  runCli([verb, "main", "--broker", addressOf(broker), "--admin", String(warren.adminPort), ...more]);
+const drainsOn = async (warren: Warren) => (await warren.nodes())[0].brokers.map(({ drain }) => drain);
+
+async function startProxies(count: number, more: object = {}) {
+  const config = { nodes: [{ ...nodeEntry(brokers, "main"), ...more }], health: PATIENT };
+  const proxies = await Promise.all(Array.from({ length: count }, () => startProxy(config)));
+  for (const warren of proxies) {
+    await untilAllUsed(warren);
+    await until(async () => (await (await warren.get("/api/proxies")).json()).length === count);
+  }
+  return proxies;
+}
+
+/** Runs `arrive` while every client goes to this broker. */
+async function on<Result>(warren: Warren, broker: Rabbit, arrive: () => Promise<Result>) {
+  const others = brokers.filter((other) => other !== broker);
+  const post = (verb: string, other: Rabbit) =>
+    fetch(`${warren.adminUrl}/api/nodes/main/${verb}?broker=${addressOf(other)}`, { method: "POST" });
+  for (const other of others) expect((await post("drain", other)).status).toBe(200);
+  const result = await arrive();
+  for (const other of others) await post("undrain", other);
+  return result;
+}
+
+async function rawClient(warren: Warren, vhost: string) {
+  const client = await (await RawClient.dial(warren.port)).handshake({ vhost });
+  afterTest(() => client.socket.destroy());
+  return client.confirmChannel();
+}
+
+async function brokerOfQueue(vhost: string, queue: string) {
+  const rows = await brokers[2].api<any[]>("GET", `/queues/${vhost}?disable_stats=true&columns=name,node`);
+  return rows.find(({ name }) => name === queue)?.node;
+}
+
+test("applications with temporary queues notice nothing of a broker's restart, which ends its drain", async () => {
+  const [proxies, vhost] = [await startProxies(2), await freshVhost(brokers[0])];
+  const applications = await new Applications(proxies.map(({ url }) => `${url}/${vhost}`)).start(3);
+  afterTest(() => applications.finish());
+  await applications.flowing();
+  expect(await command("drain", proxies[0], brokers[0])).toMatchObject({
+    code: 0,
+    stdout: `Broker ${addressOf(brokers[0])} can be stopped, and no client will be closed.\n`,
+  });
+  expect(await proxies[1].status()).toMatchObject({
+    code: 0,
+    stdout: expect.stringMatching(
+      /^In maintenance: .* is drained\. Restart it, or run `warren undrain main --broker/,
+    ),
+  });
+  const late = await startProxy({ nodes: [nodeEntry(brokers, "main")] });
+  await expect.poll(() => drainsOn(late)).toEqual(["drained", undefined, undefined]);
+
+  await brokers[0].stop();
+  await applications.flowing();
+  await brokers[0].start();
+  for (const warren of [...proxies, late])
+    await expect.poll(() => drainsOn(warren)).toEqual([undefined, undefined, undefined]);
+  await applications.flowing();
+  expect(await applications.finish()).toEqual({
+    closes: 0,
+    nacks: 0,
+    failedCalls: 0,
+    missed: 0,
+    duplicates: 0,
+    reordered: 0,
+  });
+  expect(proxies.flatMap(({ logs }) => logs.filter(({ level }) => level === "error"))).toEqual([]);
+});
+
+test("a queue keeps its messages, unacked ones too, and its bindings; what cannot be promised is closed and named", async () => {
+  const [[warren, other], broker] = [await startProxies(2), brokers[1]];
+  const [vhost, bypassed] = [await freshVhost(broker), await freshVhost(broker)];
+  const elsewhere = await on(warren, brokers[2], async () => {
+    const channel = await rawClient(other, vhost);
+    await channel.call("queue.declare", { queue: "far", autoDelete: true });
+    return channel;
+  });
+  const [owner, worker, subscriber, foreign] = await on(
+    warren,
+    broker,
+    async () =>
+      [
+        await rawClient(warren, vhost),
+        await rawClient(other, vhost),
+        await namedClient(`${warren.url}/${bypassed}`, "subscriber"),
+        await rawClient(warren, vhost),
+      ] as const,
+  );
+  await owner.call("exchange.declare", { exchange: "passing", type: "headers", autoDelete: true });
+  await owner.call("queue.declare", { queue: "own", exclusive: true, arguments: { "x-max-length": 1000 } });
+  const binding = { queue: "own", exchange: "passing", arguments: { n: 1 } };
+  await owner.call("queue.bind", binding);
+  await worker.call("queue.declare", { queue: "shared", autoDelete: true });
+  await elsewhere.call("queue.bind", { queue: "shared", exchange: "amq.direct", routingKey: "by another" });
+  await worker.call("queue.declare", {
+    queue: "classic",
+    durable: true,
+    arguments: { "x-queue-type": "classic" },
+  });
+  for (const [channel, queue] of [
+    [owner, "own"],
+    [worker, "shared"],
+    [worker, "far"],
+  ] as const) {
+    await channel.call("basic.qos", { prefetchCount: 3 });
+    await channel.call("basic.consume", { queue, consumerTag: queue });
+  }
+  const texts = Array.from({ length: 600 }, (_, index) => String(index));
+  for (const text of texts) {
+    elsewhere.publish("key", text, { exchange: "passing", headers: { n: 1 } });
+    for (const queue of ["shared", "far"]) elsewhere.publish(queue, text);
+  }
+  await elsewhere.confirmed();
+  await Promise.all([owner.delivered(3), worker.delivered(6)]);
+
+  await subscriber.channel.assertQueue("news", { exclusive: true });
+  const outsider = await namedClient(`${brokers[2].url}/${bypassed}`, "outsider");
+  outsider.channel.sendToQueue("news", Buffer.from("past Warren"));
+  await foreign.call("queue.declare", { queue: "signed", exclusive: true });
+  const { channel: guest } = await open(`amqp://guest:guest@127.0.0.1:${warren.port}/${vhost}`);
+  guest.sendToQueue("signed", Buffer.from("x"), { userId: "guest" });
+  await guest.waitForConfirms();
+
+  const { code, stdout } = await command("drain", warren, broker);
+  expect(stdout.trim().split("\n").sort()).toEqual([
+    expect.stringMatching(
+      /^ {2}client "subscriber" at .* was closed: .*an outsider may publish to its queues: user "warren"/,
+    ),
+    expect.stringMatching(/^ {2}client 127.* was closed: .*another user's user_id/),
+    "  clients still hold 3 messages through it, which may be delivered again",
+    `  queue "classic" in vhost "${vhost}" is a durable classic queue, and will be away with the broker`,
+    `Broker ${addressOf(broker)} can be stopped, but:`,
+  ]);
+  expect([code, subscriber.closed, foreign.client.control.closedBy?.replyCode]).toEqual([
+    0,
+    expect.stringMatching(/320/),
+    320,
+  ]);
+  for (const queue of ["own", "shared"]) expect(await brokerOfQueue(vhost, queue)).toMatch(/broker[13]/);
+
+  owner.send("basic.nack", { deliveryTag: owner.deliveries[1].deliveryTag, requeue: true });
+  for (const channel of [owner, worker]) {
+    for (const message of channel.deliveries) if (message !== owner.deliveries[1]) channel.ack(message);
+    channel.onDelivery = (message) => channel.ack(message);
+  }
+  elsewhere.publish("key", "bound", { exchange: "passing", headers: { n: 1 } });
+  elsewhere.publish("by another", "bound", { exchange: "amq.direct" });
+  await Promise.all([owner.delivered(602), worker.delivered(1201)]);
+  expect(owner.texts).toEqual(["0", "1", "2", "1", ...texts.slice(3), "bound"]);
+  expect(new Set(owner.deliveries.map(({ routingKey }) => routingKey))).toEqual(new Set(["key"]));
+  const from = (tag: string) =>
+    worker.deliveries.flatMap(({ consumerTag, text }) => (consumerTag === tag ? text : []));
+  expect([from("shared"), from("far")]).toEqual([[...texts, "bound"], texts]);
+  await owner.call("queue.unbind", binding);
+  const left = await broker.api<any[]>("GET", `/exchanges/${vhost}?disable_stats=true&columns=name`);
+  expect(left.filter(({ name }) => !/^(amq\.|$)/.test(name))).toEqual([]);
+
+  expect((await command("undrain", other, broker)).code).toBe(0);
+  expect(await drainsOn(warren)).toEqual([undefined, undefined, undefined]);
+});
+
+test("a drain that would leave clients nowhere to go, or that names no broker, is refused", async () => {
+  const [warren] = await startProxies(1);
+  const refusalOf = async (...args: string[]) =>
+    (await runCli([...args, "--admin", String(warren.adminPort)])).stderr;
+  expect(await refusalOf("drain", "main", "--broker", "rabbit")).toContain(
+    `its brokers are ${addressOf(brokers[0])}, `,
+  );
+  expect(await refusalOf("drain", "main", "--broker", addressOf(brokers[0]), "--move")).toContain(
+    "cannot be used with",
+  );
+  await on(warren, brokers[0], async () =>
+    expect((await command("drain", warren, brokers[0])).stderr).toContain(
+      "no other broker that is up and not drained",
+    ),
+  );
+  const lone = await startProxy({ nodes: [nodeEntry(brokers[0], "main")] });
+  expect((await command("drain", lone, brokers[0])).stderr).toContain("has one address");
+});
