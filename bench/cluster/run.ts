@@ -14,6 +14,7 @@ import {
   until,
 } from "../../test/support/index.ts";
 import { declareQuorumQueues, untilWhole } from "../../test/support/quorum.ts";
+import { rollOut } from "./rollout.ts";
 import { MESSAGES_PER_SECOND, Pair, PREFETCH, subscribe } from "./pair.ts";
 
 const FREEZE_MS = 25_000;
@@ -43,15 +44,18 @@ const FAULTS: Record<string, Fault> = {
   },
 };
 
+/** `drain` has applications of its own. */
+const NAMES = ["drain", ...Object.keys(FAULTS)];
+
 const { values } = parseArgs({
   options: {
     rounds: { type: "string", default: "3" },
-    fault: { type: "string", multiple: true, default: Object.keys(FAULTS) },
+    fault: { type: "string", multiple: true, default: NAMES },
   },
 });
 const rounds = Number(values.rounds);
-if (!(rounds >= 1 && rounds <= 100) || !values.fault.every((name) => Object.hasOwn(FAULTS, name))) {
-  console.error("usage: npm run bench:cluster -- [--rounds 3] [--fault restart|kill|freeze]");
+if (!(rounds >= 1 && rounds <= 100) || !values.fault.every((name) => NAMES.includes(name))) {
+  console.error("usage: npm run bench:cluster -- [--rounds 3] [--fault drain|restart|kill|freeze]");
   process.exit(2);
 }
 
@@ -92,7 +96,8 @@ try {
   const warren = await startWarren({ nodes: [nodeEntry(brokers, "cluster")] });
   const urls = { HAProxy: await startBalancer(brokers, AS_FAST_AS_WARREN), Warren: warren.url };
   const table: Record<string, Record<string, number>> = {};
-  for (const fault of values.fault) {
+  const faults = values.fault.filter((name) => name !== "drain");
+  for (const fault of faults) {
     for (let round = 0; round < rounds; round++) {
       await until(async () => (await warren.nodes())[0].brokers.every(({ alive }: any) => alive));
       // The last round's links would tilt the spread of this one's. The API may list a killed broker's for minutes.
@@ -128,10 +133,12 @@ try {
     }
   }
   console.table(table);
-  const worse = values.fault.flatMap((fault) => worseCells(fault, table));
+  const worse = faults.flatMap((fault) => worseCells(fault, table));
   console.log(worse.length > 0 ? `Warren is worse in: ${worse.join("; ")}` : "Warren is worse in no cell.");
   // A gap is mostly an election, which each queue holds for itself and whose length is random. So it only informs.
   if (worse.some((cell) => !cell.includes("GapMs")) || Object.values(table).some(({ lost }) => lost > 0))
+    process.exitCode = 1;
+  if (values.fault.includes("drain") && !(await rollOut(brokers, warren, urls.HAProxy, rounds)))
     process.exitCode = 1;
 } finally {
   await cleanup();

@@ -92,11 +92,6 @@ test("applications with temporary queues notice nothing of a broker's restart, w
 test("a queue keeps its messages, unacked ones too, and its bindings; what cannot be promised is closed and named", async () => {
   const [[warren, other], broker] = [await startProxies(2), brokers[1]];
   const [vhost, bypassed] = [await freshVhost(broker), await freshVhost(broker)];
-  const elsewhere = await on(warren, brokers[2], async () => {
-    const channel = await rawClient(other, vhost);
-    await channel.call("queue.declare", { queue: "far", autoDelete: true });
-    return channel;
-  });
   const [owner, worker, subscriber, foreign] = await on(
     warren,
     broker,
@@ -108,6 +103,10 @@ test("a queue keeps its messages, unacked ones too, and its bindings; what canno
         await rawClient(warren, vhost),
       ] as const,
   );
+  const direct = await open(`${brokers[2].url}/${vhost}`);
+  await direct.channel.assertQueue("far", { durable: false, autoDelete: true });
+  await direct.connection.close();
+  const elsewhere = await rawClient(other, vhost);
   await owner.call("exchange.declare", { exchange: "passing", type: "headers", autoDelete: true });
   await owner.call("queue.declare", { queue: "own", exclusive: true, arguments: { "x-max-length": 1000 } });
   const binding = { queue: "own", exchange: "passing", arguments: { n: 1 } };
@@ -168,7 +167,11 @@ test("a queue keeps its messages, unacked ones too, and its bindings; what canno
   elsewhere.publish("key", "bound", { exchange: "passing", headers: { n: 1 } });
   elsewhere.publish("by another", "bound", { exchange: "amq.direct" });
   await Promise.all([owner.delivered(602), worker.delivered(1201)]);
-  expect(owner.texts).toEqual(["0", "1", "2", "1", ...texts.slice(3), "bound"]);
+  const firsts = owner.deliveries.flatMap(({ redelivered, text }) => (redelivered ? [] : text));
+  expect([firsts, owner.deliveries.find(({ redelivered }) => redelivered)?.text]).toEqual([
+    [...texts, "bound"],
+    "1",
+  ]);
   expect(new Set(owner.deliveries.map(({ routingKey }) => routingKey))).toEqual(new Set(["key"]));
   const from = (tag: string) =>
     worker.deliveries.flatMap(({ consumerTag, text }) => (consumerTag === tag ? text : []));

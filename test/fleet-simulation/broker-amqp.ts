@@ -5,6 +5,7 @@ import { decodeMethod, EMPTY, encodeMethod, idOf, type Method } from "../../src/
 import { CommandReader } from "../../src/amqp/reader.ts";
 import { decodeTable, findField, stringOf } from "../../src/amqp/tables.ts";
 import type { Transport } from "../../src/core/host.ts";
+import { LINK_PROPERTY } from "../../src/core/layout.ts";
 import { contentOf, encodeMessage } from "../support/messages.ts";
 import type { Broker, Message, Queue, Subscription } from "./broker.ts";
 import { nameOf, qualify } from "./names.ts";
@@ -29,6 +30,8 @@ export class BrokerConnection {
   user = "";
   /** It is a proxy's own, and no client's link. */
   isOwn = false;
+  /** The proxy whose link it is. */
+  proxy: string | undefined;
   private readonly reader = new CommandReader(this, FRAME_MAX, Infinity);
   private greeted = false;
   private silentBeats = 0;
@@ -97,6 +100,8 @@ export class BrokerConnection {
         this.user = user;
         const name = findField(method.properties, "connection_name");
         this.isOwn = name !== undefined && !stringOf(name).includes("warren client");
+        const proxy = findField(method.properties, LINK_PROPERTY);
+        this.proxy = proxy && stringOf(proxy);
         if (disk.users.get(user) !== password) return this.refuse(403, "ACCESS_REFUSED - Login was refused");
         return this.send(0, {
           name: "connection.tune",

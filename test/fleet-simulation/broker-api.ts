@@ -1,6 +1,7 @@
 /** A modelled broker's management API, and a proxy's HTTP client for it. */
 
 import type { HttpAgent } from "../../src/fleet/host.ts";
+import { LINK_PROPERTY } from "../../src/core/layout.ts";
 import { ADMIN, ALL, type Broker, typeOf } from "./broker.ts";
 import { nameOf, qualify, vhostOf } from "./names.ts";
 import { Lane, type Path } from "./network.ts";
@@ -14,7 +15,8 @@ const found = (body: unknown): Answer => (body === undefined ? NOT_FOUND : [200,
 const named = (qualified: string) => ({ name: nameOf(qualified), vhost: vhostOf(qualified) });
 
 const LISTS: Record<string, (broker: Broker) => any[]> = {
-  nodes: ({ name }) => [{ name: `rabbit@${name}`, running: true }],
+  nodes: ({ cluster }) =>
+    cluster.map(({ name, process }) => ({ name: `rabbit@${name}`, running: !!process })),
   vhosts: ({ disk }) => [...disk.vhosts].map((name) => ({ name })),
   users: ({ disk }) =>
     [...disk.users].map(([name, hash]) => ({
@@ -30,7 +32,13 @@ const LISTS: Record<string, (broker: Broker) => any[]> = {
     [...disk.policies].map(([key, value]) => ({ ...named(key), component: "operator_policy", value })),
   "operator-policies": ({ disk }) => [...disk.policies].map(([key, value]) => ({ ...named(key), ...value })),
   policies: () => [],
-  connections: () => [],
+  connections: ({ cluster }) =>
+    (cluster.length > 1 ? cluster : []).flatMap(({ connections }) =>
+      Array.from(connections, ({ vhost, proxy }) => ({
+        vhost,
+        client_properties: { [LINK_PROPERTY]: proxy },
+      })),
+    ),
   exchanges: ({ disk }) =>
     [...disk.exchanges].map(([name, { type, durable, autoDelete }]) => ({
       ...named(name),
@@ -45,6 +53,7 @@ const LISTS: Record<string, (broker: Broker) => any[]> = {
       ...named(queue.name),
       effective_policy_definition: broker.policyOf(queue),
       type: typeOf(queue),
+      ...(broker.cluster.length > 1 && { node: `rabbit@${queue.broker.name}` }),
       state: "running",
       durable: queue.durable,
       auto_delete: queue.autoDelete,
@@ -79,6 +88,8 @@ export function answer(broker: Broker, method: string, url: string, body: string
   if (method === "PUT" && kind === "operator-policies")
     return take(broker, { parameters: [{ vhost: names[0], name: names[1], value: JSON.parse(body!) }] });
   if (method === "POST" && kind === "definitions") return take(broker, JSON.parse(body!));
+  if (kind === "queues" && names[2] === "bindings")
+    return found(LISTS.bindings(broker).filter(({ destination }) => destination === names[1]));
   const rows = LISTS[kind]?.(broker);
   if (kind === "queues" && query.includes("totals")) {
     for (const row of rows) {
@@ -178,7 +189,7 @@ function remove(broker: Broker, kind: string, names: string[], query: string): A
 }
 
 /** A request that has been given up may still reach the broker. */
-export function httpAgent(path: Path, from: Process, broker: Broker): HttpAgent {
+export function httpAgent(from: Process, wayTo: (origin: string) => [Path, Broker]): HttpAgent {
   const pending = new Set<{ reset(): void }>();
   const agent = {
     destroyed: false,
@@ -186,8 +197,9 @@ export function httpAgent(path: Path, from: Process, broker: Broker): HttpAgent 
       agent.destroyed = true;
       for (const request of pending) request.reset();
     },
-    request: ({ method, path: url, body, headersTimeout }: any) =>
+    request: ({ origin, method, path: url, body, headersTimeout }: any) =>
       new Promise<any>((resolve, reject) => {
+        const [path, broker] = wayTo(origin);
         const end = (finish: () => void) => {
           cancel();
           pending.delete(request);

@@ -39,6 +39,8 @@ export interface Queue {
   readonly durable: boolean;
   readonly autoDelete: boolean;
   readonly owner?: BrokerConnection;
+  /** The one that it was declared through. */
+  readonly broker: Broker;
   readonly arguments: Record<string, unknown>;
   ready: Message[];
   readonly unacked: Set<Message>;
@@ -127,7 +129,9 @@ export class Broker {
   /** Told of each queue that is deleted, and of when that was asked for. */
   deleted = (_queue: string, _sentAtMs: number | undefined) => {};
   readonly connections = new Set<BrokerConnection>();
-  private ordinal = 0;
+  /** The brokers of its cluster, itself included. */
+  cluster: Broker[] = [this];
+  private ordinals = 0;
   private readonly appliedAtMs = new WeakMap<Queue, number>();
 
   constructor(
@@ -137,6 +141,15 @@ export class Broker {
   ) {
     this.wipe();
     this.start();
+  }
+
+  private nextOrdinal() {
+    return this.cluster[0].ordinals++;
+  }
+
+  /** Whether it has heard of a queue that was declared through another broker of its cluster. */
+  knows(_queue: Queue) {
+    return true;
   }
 
   start() {
@@ -189,6 +202,7 @@ export class Broker {
         durable,
         autoDelete,
         owner,
+        broker: this,
         arguments: {
           ...(this.defaultsToQuorum && {
             "x-queue-type": durable && !autoDelete && !owner ? "quorum" : "classic",
@@ -282,13 +296,14 @@ export class Broker {
     for (const binding of bindings.values())
       if (binding.source === exchange && (toAll || binding.routingKey === routingKey))
         names.add(binding.destination);
+    for (const name of names) if (!this.knows(queues.get(name)!)) names.delete(name);
     let left = names.size;
     for (const name of names) {
       const queue = queues.get(name)!;
       this.apply(queue, () => {
         const message = {
           ...published,
-          ordinal: this.ordinal++,
+          ordinal: this.nextOrdinal(),
           atMs: this.timeline.nowMs,
           redelivered: false,
           returns: 0,
@@ -370,7 +385,7 @@ export class Broker {
     this.apply(queue, () => {
       queue.unacked.delete(message);
       const isLimited = this.deliveryLimit(queue) < Infinity;
-      this.requeue(queue, isLimited ? message : { ...message, ordinal: this.ordinal++ });
+      this.requeue(queue, isLimited ? message : { ...message, ordinal: this.nextOrdinal() });
       this.dispatch(queue);
     });
   }

@@ -1,4 +1,5 @@
 import { expect, test } from "vitest";
+import { simulateBrokerDrain } from "./broker-drain.ts";
 import { simulateHandovers } from "./handovers.ts";
 import { Tally } from "./tally.ts";
 
@@ -14,6 +15,13 @@ test("16 seeds of drains, new nodes and balancing keep order, and lose nothing t
     "faultsInMidMove",
     "deadLettered",
   ])
+    expect(tally.totals[key], key).toBeGreaterThan(0);
+});
+
+test("40 seeds of a broker's drain lose nothing unseen, though a proxy or a broker fails midway", async () => {
+  const tally = new Tally();
+  for (let seed = 0; seed < 40; seed++) tally.add(await simulateBrokerDrain(seed, 60));
+  for (const key of ["drained", "faultsInMidRound", "closes"])
     expect(tally.totals[key], key).toBeGreaterThan(0);
 });
 

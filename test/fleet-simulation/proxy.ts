@@ -30,6 +30,7 @@ export class Proxy {
   readonly diedAtMs: number[] = [];
   /** What it has logged as a warning, in all its lives. */
   readonly warnings: string[] = [];
+  isSidecar = false;
   process!: Process;
   driver!: Driver;
   private readonly fromClients: Path;
@@ -70,8 +71,12 @@ export class Proxy {
     const machine: Machine = {
       clock: process.clock,
       randomId,
-      connect: (node, _address, peer) => dial(node.name, peer, false),
-      http: (node) => httpAgent(this.paths.get(named(node.name))!.api, process, named(node.name)),
+      connect: (_node, address, peer) => dial(address.host, peer, false),
+      http: () =>
+        httpAgent(process, (origin) => {
+          const broker = named(origin.slice("http://".length, origin.lastIndexOf(":")));
+          return [this.paths.get(broker)!.api, broker];
+        }),
       connectLink: (address, peer) => dial(address.host, peer, true),
       soon: queueMicrotask,
     };
@@ -82,7 +87,8 @@ export class Proxy {
         timeline.note(`  ${this.name} ${fields?.node ?? ""}: ${message} ${fields?.reason ?? ""}`);
     };
     const log = Object.fromEntries(["debug", "info", "warn", "error"].map((level) => [level, write(level)]));
-    this.driver = new Driver(configOf(this.brokers, this.settings), log as any, machine);
+    const config = configOf(this.brokers, this.settings);
+    this.driver = new Driver(this.isSidecar ? { ...config, isSidecar: true } : config, log as any, machine);
     void this.driver.start();
   }
 

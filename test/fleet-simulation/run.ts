@@ -1,7 +1,8 @@
-/** npm run simulate:fleet -- [--handovers] [--seeds 20000] [--from 0], or --seed N for one failure's whole transcript. */
+/** npm run simulate:fleet -- [--handovers | --brokers] [--seeds 20000] [--from 0], or --seed N for one failure's whole transcript. */
 
 import { setImmediate } from "node:timers/promises";
 import { parseArgs } from "node:util";
+import { simulateBrokerDrain } from "./broker-drain.ts";
 import { simulateHandovers } from "./handovers.ts";
 import { simulate } from "./simulation.ts";
 import { Tally } from "./tally.ts";
@@ -11,10 +12,11 @@ const { values } = parseArgs({
     seeds: { type: "string", default: "20000" },
     from: { type: "string", default: "0" },
     handovers: { type: "boolean" },
+    brokers: { type: "boolean" },
     seed: { type: "string" },
   },
 });
-const run = values.handovers ? simulateHandovers : simulate;
+const run = values.brokers ? simulateBrokerDrain : values.handovers ? simulateHandovers : simulate;
 const first = Number(values.seed ?? values.from);
 const count = values.seed ? 1 : Number(values.seeds);
 const tally = new Tally();

@@ -30,7 +30,7 @@ export class Proxies {
     this.mark = mark;
     const { config, probe } = member;
     if (!config.sidecars) return;
-    const peers = new Peers(roster.peers.self, roster.clock, () => {}, true);
+    const peers = new Peers(roster.host.randomId(), roster.clock, () => {}, true);
     peers.onHello((peer) => marks.news().forEach((message) => peers.announce(TOPIC, message, [peer])));
     const mailboxes = new Mailboxes(roster.host, peers, (mailbox, signal) => {
       mailbox
@@ -43,7 +43,8 @@ export class Proxies {
 
   get all(): string[] {
     const { peers } = this.#roster;
-    return [peers.self, ...peers.present(), ...this.#sidecarIds];
+    const all = [peers.self, ...peers.present(), ...this.#sidecarIds];
+    return all.filter((proxy) => proxy !== this.#sidecars?.peers.self);
   }
 
   async open(): Promise<void> {
