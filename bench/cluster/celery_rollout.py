@@ -7,10 +7,14 @@ import threading
 import time
 
 from celery import Celery
+from kombu import Queue
+from kombu.transport.pyamqp import Transport
 
 TIMEOUT_S = 5
 app = Celery("celery_rollout", broker=os.environ["AMQP_URL"], backend="rpc://")
-app.conf.update(task_acks_late=True)
+app.conf.update(task_acks_late=True, task_queues=[Queue("celery", queue_arguments={"x-queue-type": "quorum"})])
+# Before 5.5, Celery asks for a global prefetch, which a quorum queue refuses behind HAProxy.
+Transport.qos_semantics_matches_spec = lambda *_: True
 
 
 @app.task(name="echo")

@@ -72,8 +72,6 @@ export async function rollOut(brokers: Rabbit[], first: Warren, balancerUrl: str
     HAProxy: [balancerUrl],
   })) {
     const vhost = await freshVhost(brokers[0]);
-    // Celery's task queue takes the vhost's default type.
-    await brokers[0].api("PUT", `/vhosts/${vhost}`, { default_queue_type: "quorum" });
     const urls = bases.map((base) => `${base}/${vhost}`);
     sides.push({ name, urls, finishCelery: await startCelery(urls[0], urls.at(-1)!) });
   }

@@ -132,9 +132,10 @@ try {
       console.error(`${fault}: round ${round + 1} is done`);
     }
   }
-  console.table(table);
+  if (faults.length > 0) console.table(table);
   const worse = faults.flatMap((fault) => worseCells(fault, table));
-  console.log(worse.length > 0 ? `Warren is worse in: ${worse.join("; ")}` : "Warren is worse in no cell.");
+  if (faults.length > 0)
+    console.log(worse.length > 0 ? `Warren is worse in: ${worse.join("; ")}` : "Warren is worse in no cell.");
   // A gap is mostly an election, which each queue holds for itself and whose length is random. So it only informs.
   if (worse.some((cell) => !cell.includes("GapMs")) || Object.values(table).some(({ lost }) => lost > 0))
     process.exitCode = 1;
