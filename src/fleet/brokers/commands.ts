@@ -2,6 +2,7 @@
 
 import { formatAddress } from "../../support/address.ts";
 import { UserError } from "../../support/errors.ts";
+import { sleep } from "../host.ts";
 import type { BrokerProbe } from "../rabbit/broker-probe.ts";
 import { ManagementError } from "../rabbit/management.ts";
 import type { Contact, Member } from "../record/member.ts";
@@ -13,6 +14,8 @@ import { Proxies } from "./proxies.ts";
 import { linesOf } from "./report.ts";
 
 const UNDRAIN_MS = 2000;
+/** A consumer on a broker that has just returned gets nothing until that broker's copy of its quorum queue has caught up. */
+const CATCH_UP_MS = 10_000;
 
 export class BrokerCommands {
   readonly #roster: Roster;
@@ -49,6 +52,11 @@ export class BrokerCommands {
       if (!(error instanceof ManagementError)) throw error;
       throw new UserError(`give this command to a proxy whose login is an administrator: ${error.message}`);
     });
+    const { clock } = this.#roster;
+    await sleep(
+      clock,
+      Math.max(...probe.all.map(({ returnedAtMs }) => returnedAtMs + CATCH_UP_MS - clock.nowMs())),
+    );
     const drained = await this.#withProxies(contact, broker, "draining", (proxies) =>
       new BrokerDrain(this.#roster, contact, broker, this.#marks, proxies).run(),
     );

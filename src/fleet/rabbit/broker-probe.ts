@@ -51,6 +51,7 @@ export class BrokerProbe {
   balanced = false;
   /** An operator means to stop it. That ends with its incarnation. */
   drain: "draining" | "drained" | undefined;
+  returnedAtMs = -Infinity;
   version = "";
   /** Of the last few pings, oldest first. */
   roundTripsMs: readonly number[] = Array.from({ length: ROUND_TRIPS_KEPT }, () => 0);
@@ -208,7 +209,7 @@ export class BrokerProbe {
     this.silent = false;
     this.refusal = refusal;
     this.reason = "";
-    if (!same && this.incarnation++ > 0) this.drain = undefined;
+    if (!same && this.incarnation++ > 0) [this.drain, this.returnedAtMs] = [undefined, now];
     this.#changed();
   }
 
