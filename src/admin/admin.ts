@@ -1,29 +1,15 @@
-import { readFileSync } from "node:fs";
-import { getRequestListener } from "@hono/node-server";
-import { Hono } from "hono";
-import { secureHeaders } from "hono/secure-headers";
+import type { IncomingMessage, RequestListener } from "node:http";
+import type { Hono } from "hono";
 import type { RunningProxy } from "../proxy/proxy.ts";
 import type { Address } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
-import { denialOf } from "./access.ts";
-import { fleetRoutes } from "./fleet-routes.ts";
-import { guard } from "./guard.ts";
 import { createHttpServer } from "./http-server.ts";
-import { type Family, METRICS_TYPE, renderMetrics } from "./metrics/families.ts";
-import { processMetrics } from "./metrics/process.ts";
-import { queueMetrics, viewMetrics } from "./metrics/view.ts";
-import { overviewOf } from "./overview.ts";
 import { Proxies } from "./proxies/proxies.ts";
-import { CLIENT_SORTS, type Report } from "./proxies/report.ts";
+import type { Report } from "./proxies/report.ts";
 import { Reporter } from "./proxies/reporter.ts";
-import { QUEUE_SORTS, Queues } from "./queues.ts";
 
 const MAX_CONNECTIONS = 1024;
 const REQUEST_TIMEOUT_MS = 10_000;
-
-const BUNDLE = new URL("../../dist/admin/dashboard/", import.meta.url);
-const ASSETS = { "main.js": "text/javascript", "main.css": "text/css", "icon.svg": "image/svg+xml" };
-const CHALLENGE = { "www-authenticate": "Bearer" };
 
 export interface RunningAdmin {
   readonly address: Address;
@@ -35,31 +21,30 @@ export interface RunningAdmin {
 /** `demo` holds the routes under `/api/demo`, which only `warren dev --demo` has. */
 export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Promise<RunningAdmin> {
   const closed = new AbortController();
-  const app = new Hono();
-  app.use(
-    secureHeaders({
-      contentSecurityPolicy: { defaultSrc: ["'self'"], baseUri: ["'none'"], frameAncestors: ["'none'"] },
-      strictTransportSecurity: false,
-      // Browsers ignore these over plain HTTP, and say so on the console.
-      crossOriginOpenerPolicy: false,
-      originAgentCluster: false,
-    }),
-  );
-  const queues = new Queues(proxy.fleet);
   const reporter = new Reporter(proxy, closed.signal);
   const proxies = new Proxies(proxy, reporter);
-  addHealth(app, proxy);
-  addMetrics(app, proxy, log, queues);
-  addDashboard(app, proxy);
-  addApi(app, proxy, log, queues, proxies, demo);
-  app.onError((error, context) => {
-    log.error({ err: error, path: context.req.path }, "an admin request failed");
-    return context.json({ error: "the request failed; the proxy's log says why" }, 500);
-  });
+  let routes: Promise<RequestListener> | undefined;
+  const loadRoutes = (): Promise<RequestListener> =>
+    (routes ??= import("./routes.ts").then(({ adminRoutes }) => adminRoutes(proxy, log, proxies, demo)));
+  // A sidecar may never be asked. Any other proxy must load them before an upgrade replaces the files.
+  if (!proxy.config().isSidecar) await loadRoutes();
 
-  // The host name is for a request with no Host header, as HAProxy's health checks are.
-  const serve = getRequestListener(app.fetch, { hostname: "localhost", overrideGlobalObjects: false });
-  const server = createHttpServer((...exchange) => void serve(...exchange), proxy.httpsFor("admin"), {
+  const serve: RequestListener = (request, response) => {
+    const [status, text] = healthCheck(proxy, request) ?? [];
+    if (status) {
+      response.statusCode = status;
+      response.setHeader("content-type", "text/plain; charset=UTF-8").end(`${text}\n`);
+      return;
+    }
+    loadRoutes().then(
+      (listener) => listener(request, response),
+      (error: unknown) => {
+        log.error({ err: error }, "an admin request failed");
+        response.writeHead(500).end();
+      },
+    );
+  };
+  const server = createHttpServer(serve, proxy.httpsFor("admin"), {
     requestTimeout: REQUEST_TIMEOUT_MS,
     connectionsCheckingInterval: 1000,
   });
@@ -77,82 +62,15 @@ export async function serveAdmin(proxy: RunningProxy, log: Log, demo?: Hono): Pr
   };
 }
 
-function addHealth(app: Hono, proxy: RunningProxy): void {
-  // A failing loop restarts by itself and stops no traffic, so it must not get the process restarted.
-  app.get("/healthz", (context) => {
-    const failing = proxy.fleet.failures().filter((failure) => failure.failing);
-    return context.text(`${failing.map((failure) => `degraded: ${failure.message}`).join("\n") || "ok"}\n`);
-  });
-  // HAProxy checks with OPTIONS unless told otherwise.
-  app.on(["GET", "OPTIONS"], "/readyz", (context) =>
-    proxy.ready() ? context.text("ready\n") : context.text("not ready\n", 503),
-  );
-}
-
-function addMetrics(app: Hono, proxy: RunningProxy, log: Log, queues: Queues): void {
-  app.get("/metrics", async (context) => {
-    // Queues' names are for those who may use the API.
-    const rows = (await denialOf(context, proxy.config())) ? undefined : await queues.all();
-    const processes = ((await proxy.process.allMetrics?.()) as Family[][] | undefined) ?? [
-      processMetrics(proxy, log),
-    ];
-    const lists = [viewMetrics(proxy), rows ? queueMetrics(rows) : [], ...processes];
-    return context.body(await renderMetrics(lists), 200, { "content-type": METRICS_TYPE });
-  });
-}
-
-function addDashboard(app: Hono, proxy: RunningProxy): void {
-  // Read once, so that an upgrade on disk cannot pair a new page with this process's API.
-  const read = (name: string): string => readFileSync(new URL(name, BUNDLE), "utf8");
-  const page = read("index.html");
-  // The page holds no data, and is also what asks for the token.
-  app.get("/", async (context) => {
-    const denial = await denialOf(context, proxy.config());
-    return context.html(page, denial?.status ?? 200, denial && CHALLENGE);
-  });
-  for (const [name, type] of Object.entries(ASSETS)) {
-    const text = read(name);
-    app.get(`/${name}`, (context) => context.body(text, 200, { "content-type": `${type}; charset=utf-8` }));
-  }
-}
-
-function addApi(
-  app: Hono,
+function healthCheck(
   proxy: RunningProxy,
-  log: Log,
-  queues: Queues,
-  proxies: Proxies,
-  demo?: Hono,
-): void {
-  const { fleet } = proxy;
-  app.use("/api/*", guard, async (context, next) => {
-    context.header("cache-control", "no-store");
-    const denial = await denialOf(context, proxy.config());
-    return denial ? context.json({ error: denial.error }, denial.status, CHALLENGE) : next();
-  });
-  app.get("/api/nodes", (context) => context.json(fleet.nodes()));
-  app.get("/api/overview", async (context) =>
-    context.json(await overviewOf(proxy, proxies, demo !== undefined)),
-  );
-  app.get("/api/proxies", async (context) => context.json(await proxies.list()));
-  app.get("/api/clients", async (context) => {
-    const { filter = "", sort = "ageMs" } = context.req.query();
-    const by = CLIENT_SORTS.find((key) => key === sort);
-    if (!by) return context.json({ error: `sort takes one of ${CLIENT_SORTS.join(", ")}` }, 400);
-    return context.json(await proxies.clients({ filter, sort: by }));
-  });
-  app.get("/api/dependents", async (context) => context.json(await proxies.dependents()));
-  app.get("/api/queues", async (context) => {
-    const { filter = "", sort = "messages", page = "1" } = context.req.query();
-    const by = QUEUE_SORTS.find((key) => key === sort);
-    if (!by) return context.json({ error: `sort takes one of ${QUEUE_SORTS.join(", ")}` }, 400);
-    if (!/^[1-9]\d*$/.test(page)) return context.json({ error: "page takes a whole number from 1" }, 400);
-    return context.json(await queues.list({ filter, sort: by, page: Number(page) }));
-  });
-  app.get("/api/certificates", (context) => context.json(proxy.certificates()));
-  app.get("/api/process", (context) =>
-    context.json({ rssBytes: process.memoryUsage.rss(), droppedLogLines: log.droppedLines() }),
-  );
-  app.route("/", fleetRoutes(fleet));
-  if (demo) app.route("/api/demo", demo);
+  { method = "", url = "" }: IncomingMessage,
+): [status: number, text: string] | undefined {
+  // HAProxy checks with OPTIONS unless told otherwise.
+  const path = ["GET", "HEAD", "OPTIONS"].includes(method) && URL.parse(url, "http://localhost")?.pathname;
+  if (path === "/readyz") return proxy.ready() ? [200, "ready"] : [503, "not ready"];
+  if (path !== "/healthz") return undefined;
+  // A failing loop restarts by itself and stops no traffic, so it must not get the process restarted.
+  const failing = proxy.fleet.failures().filter((failure) => failure.failing);
+  return [200, failing.map((failure) => `degraded: ${failure.message}`).join("\n") || "ok"];
 }

@@ -1,9 +1,9 @@
+import type { Server } from "node:http";
 import type { Hono } from "hono";
 import { serveAdmin } from "../admin/admin.ts";
 import type { Family } from "../admin/metrics/families.ts";
 import { processMetrics } from "../admin/metrics/process.ts";
 import type { Config } from "../config/config.ts";
-import { createManagementListener } from "../admin/management/listener.ts";
 import type { ProxyProcess } from "../proxy/processes/process.ts";
 import { type RunningProxy, startProxy } from "../proxy/proxy.ts";
 import { type Address, formatAddress } from "../support/address.ts";
@@ -27,13 +27,17 @@ export async function startService(
   const proxy = await startProxy(config, log, process);
   const admin = await serveAdmin(proxy, log, demo);
   if (config.adminToken === undefined && !isLoopback(config.admin.host)) {
-    const token = "isSidecar" in config ? "WARREN_ADMIN_TOKEN" : "adminToken";
+    const token = config.isSidecar ? "WARREN_ADMIN_TOKEN" : "adminToken";
     log.warn(`the admin address is not loopback, so the dashboard and the API are off until ${token} is set`);
   }
-  const management = createManagementListener(proxy);
-  if (config.managementListen)
+  let management: Server | undefined;
+  if (config.managementListen) {
+    management = (await import("../admin/management/listener.ts")).createManagementListener(proxy);
     await proxy.process.listen("managementListen", management, config.managementListen);
-  management.on("error", (error) => log.error({ err: error }, "managementListen cannot accept a connection"));
+    management.on("error", (error) =>
+      log.error({ err: error }, "managementListen cannot accept a connection"),
+    );
+  }
   log.info({ listen: formatAddress(proxy.address), admin: formatAddress(admin.address) }, "started");
   return {
     proxy,
@@ -43,7 +47,7 @@ export async function startService(
     // The admin server goes last, so that a balancer sees /readyz fail while work finishes.
     shutdown: () =>
       proxy.shutdown().finally(() => {
-        management.close().closeAllConnections();
+        management?.close().closeAllConnections();
         admin.close();
       }),
   };

@@ -52,6 +52,8 @@ export function sidecarSource(urls: readonly string[], flags: SidecarFlags): Con
       { name: "main", url, passwordFile: flags.passwordFile ? resolve(flags.passwordFile) : undefined },
     ],
     nodeTls,
+    // It serves one application, and looks only for the copies that its own replays make.
+    limits: { duplicateBytes: "4M" },
   };
   return { file: "the command line", text: JSON.stringify(config), isSidecar: true };
 }

@@ -7,7 +7,7 @@ import type { Log } from "../support/log.ts";
 import type { Dialect } from "../translation/dialect.ts";
 import { BrokerCommands } from "./brokers/commands.ts";
 import type { BrokerDrained } from "./brokers/drain.ts";
-import type { Clock, FleetHost } from "./host.ts";
+import { BEAT_MS, type Clock, type FleetHost } from "./host.ts";
 import type { RunMailbox } from "./peers/mailboxes.ts";
 import type { Peers } from "./peers/peers.ts";
 import type { Depths } from "./rabbit/depths.ts";
@@ -107,7 +107,7 @@ export class Fleet {
     this.#clock = host.clock;
     this.#syncedAt = this.#tickedAt = host.clock.nowMs();
     this.#journal = new Journal(host.clock, log);
-    this.#loops = new Loops(host.clock, this.#journal);
+    this.#loops = new Loops(host.clock, this.#journal, host.rest);
     this.#roster = new Roster(
       host,
       health,
@@ -501,7 +501,7 @@ export class Fleet {
   #tick(): number {
     const roster = this.#roster;
     const now = this.#clock.nowMs();
-    roster.tick(Math.min(now - this.#tickedAt, 2 * CLOCK_MS));
+    roster.tick(Math.min(now - this.#tickedAt, 2 * CLOCK_MS + (roster.host.rest?.isResting ? BEAT_MS : 0)));
     this.#tickedAt = now;
     if (!roster.lone && now - this.#syncedAt >= gapAfter(roster.source?.reader.costMs ?? 0)) {
       this.#syncedAt = now;

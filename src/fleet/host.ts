@@ -13,6 +13,17 @@ export interface Clock {
   after(delayMs: number, run: () => void): () => void;
 }
 
+/** How often a proxy at rest does its chores. */
+export const BEAT_MS = 1000;
+
+export interface Rest {
+  readonly isResting: boolean;
+  /** As `Clock.after`, but at rest it waits for a beat. `restedMs` then tells that wait from a stall. */
+  after(delayMs: number, run: (restedMs?: number) => void): () => void;
+  /** Something has happened, so every chore goes back to its own pace. */
+  stir(): void;
+}
+
 /** The HTTP connections to one node. */
 export interface HttpAgent {
   readonly destroyed: boolean;
@@ -22,6 +33,8 @@ export interface HttpAgent {
 
 export interface FleetHost {
   readonly clock: Clock;
+  /** The clock for regular chores, if they may slow down while the proxy is idle. */
+  readonly rest?: Rest;
   /** Twelve hex digits. */
   randomId(): string;
   /** The peer may keep the chunks that it is given. */

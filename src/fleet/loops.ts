@@ -1,5 +1,5 @@
 import { messageOf } from "../support/errors.ts";
-import { type Clock, isoTime } from "./host.ts";
+import { type Clock, isoTime, type Rest } from "./host.ts";
 import { Wakeup } from "./wakeup.ts";
 import type { Journal } from "./journal.ts";
 
@@ -32,10 +32,12 @@ interface Loop {
 /** Keeps the fleet's background work running, and knows which of it fails. */
 export class Loops {
   readonly #clock: Clock;
+  readonly #rest: Rest | undefined;
   readonly #journal: Journal;
   readonly #failures = new Map<string, LoopFailure>();
 
-  constructor(clock: Clock, journal: Journal) {
+  constructor(clock: Clock, journal: Journal, rest?: Rest) {
+    this.#rest = rest;
     this.#clock = clock;
     this.#journal = journal;
   }
@@ -64,7 +66,7 @@ export class Loops {
       try {
         const restMs = await turn();
         this.#recovered(name, node);
-        await wakeup.wait(restMs, signal);
+        await wakeup.wait(restMs, signal, this.#rest);
       } catch (error) {
         if (signal.aborted) break;
         this.#failed(name, node, error);

@@ -15,7 +15,11 @@ export class Wakeup {
     this.#resume?.();
   }
 
-  async wait(timeoutMs: number, signal?: AbortSignal): Promise<void> {
+  async wait(
+    timeoutMs: number,
+    signal?: AbortSignal,
+    clock: Pick<Clock, "after"> = this.#clock,
+  ): Promise<void> {
     if (!this.#woken && !signal?.aborted) {
       await new Promise<void>((resolve) => {
         const resume = (): void => {
@@ -24,7 +28,7 @@ export class Wakeup {
           this.#resume = undefined;
           resolve();
         };
-        const cancel = this.#clock.after(timeoutMs, resume);
+        const cancel = clock.after(timeoutMs, resume);
         signal?.addEventListener("abort", resume);
         this.#resume = resume;
       });

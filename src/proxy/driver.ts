@@ -7,7 +7,7 @@ import { Hub } from "../core/hub.ts";
 import type { QueueName, Steering } from "../core/layout.ts";
 import { TICK_MS } from "../core/limits.ts";
 import { Fleet } from "../fleet/fleet.ts";
-import { sleep } from "../fleet/host.ts";
+import { BEAT_MS, sleep } from "../fleet/host.ts";
 import type { Traffic } from "../fleet/traffic.ts";
 import { parseAddress } from "../support/address.ts";
 import type { Log } from "../support/log.ts";
@@ -15,10 +15,13 @@ import { Backlogs } from "./backlogs.ts";
 import { joinElections } from "./electorate.ts";
 import { Duplicates } from "./duplicates.ts";
 import type { Machine } from "./machine.ts";
+import { IdleRest } from "./rest.ts";
 import type { Dialect } from "../translation/dialect.ts";
 import { streamTraffic } from "./stream-traffic.ts";
 
 const POLL_MS = 20;
+/** At rest a heartbeat may go out three beats late. */
+const RESTFUL_HEARTBEAT_MS = 10 * BEAT_MS;
 
 export function settingsOf({ nodes, spread, loopbackUsers, health, limits, duplicates }: Config): Settings {
   const { clientBytes, processBytes, messageBytes } = limits;
@@ -43,20 +46,24 @@ export class Driver implements Host, Traffic {
   readonly fleet: Fleet;
   readonly streams: Traffic["streams"];
   readonly duplicates: Duplicates;
+  readonly rest: IdleRest;
   private readonly backlogs: Backlogs;
   private readonly logger: Log;
   private readonly machine: Machine;
   private wokeAtMs = 0;
+  private isTicking = false;
   private cancelTick: (() => void) | undefined;
 
   constructor(config: Config, log: Log, machine: Machine) {
     this.machine = machine;
     this.logger = log;
+    this.rest = new IdleRest(machine.clock);
     this.hub = new Hub(this, settingsOf(config));
     this.streams = streamTraffic(this.hub);
     this.steering = this.hub.steering;
     const { nodes, health, isSidecar } = config;
-    this.fleet = new Fleet({ host: machine, nodes, health, log, traffic: this, isSidecar });
+    const host = { ...machine, rest: this.rest };
+    this.fleet = new Fleet({ host, nodes, health, log, traffic: this, isSidecar });
     this.id = this.fleet.peers.self;
     joinElections(this.hub.elections, this.fleet.peers, machine.clock);
     this.duplicates = new Duplicates(this.hub.copies, this.fleet, machine.clock, log);
@@ -71,19 +78,34 @@ export class Driver implements Host, Traffic {
   }
 
   private tickAfter(lastMs: number): void {
-    this.cancelTick = this.machine.clock.after(TICK_MS, () => {
+    this.cancelTick = this.rest.after(TICK_MS, (restedMs = 0) => {
       const nowMs = this.clockMs();
       this.tickAfter(nowMs);
       this.machine.tendHeap?.(this.hub.settings.processBytes, this.hub.pacer.readBytes);
       // Time in which this process was stalled must not count against its peers.
-      this.hub.tick(Math.min(nowMs - lastMs, 2 * TICK_MS));
+      const elapsedMs = Math.min(nowMs - lastMs, 2 * TICK_MS + restedMs);
+      this.isTicking = true;
+      this.hub.tick(elapsedMs);
+      this.isTicking = false;
+      if (this.mayRest()) this.rest.idle(elapsedMs);
+      else this.rest.stir();
     });
+  }
+
+  /** Several nodes have leases to renew and peers that wait, so only a proxy with one node rests. */
+  private mayRest(): boolean {
+    const { isLone, isOut, stopping, heldBytes, clients } = this.hub;
+    if (!isLone || isOut || stopping || heldBytes > 0) return false;
+    for (const { handshake, wire } of clients)
+      if (handshake || (wire.heartbeatMs || Infinity) < RESTFUL_HEARTBEAT_MS) return false;
+    return true;
   }
 
   /** Lets clients finish for up to `withinMs`, then closes whatever is left. */
   async stop(withinMs: number): Promise<void> {
     const { hub } = this;
     const deadlineMs = this.clockMs() + withinMs;
+    this.rest.stir();
     hub.shutDown(withinMs);
     while (hub.clients.size + hub.pool.size > 0 && this.clockMs() < deadlineMs)
       await sleep(this.machine.clock, POLL_MS);
@@ -94,6 +116,7 @@ export class Driver implements Host, Traffic {
   }
 
   connect(node: string, peer: Peer, { broker, origin }: Route): Transport {
+    this.rest.stir();
     const client = origin && this.fleet.takesProxyHeader(node) ? parseAddress(origin.address) : undefined;
     return this.machine.connectLink(this.fleet.address(node, broker), peer, client);
   }
@@ -125,6 +148,8 @@ export class Driver implements Host, Traffic {
 
   /** Under load, after every socket that is ready has been read, so that each gets one write for all of it. */
   scheduleFlush(): void {
+    // A tick writes heartbeats, which are no reason to stay up.
+    if (!this.isTicking) this.rest.stir();
     if (this.hub.pacer.napMs > 0) this.machine.clock.after(0, this.flushAndNap);
     else this.machine.soon(this.flush);
   }
@@ -134,10 +159,12 @@ export class Driver implements Host, Traffic {
   }
 
   obeyDrain(order: Order, done: (answer: Answers[Step]) => void): void {
+    this.rest.stir();
     this.hub.drains.obey(order, done);
   }
 
   suspect(node: string): void {
+    this.rest.stir();
     this.fleet.suspect(node);
   }
 
@@ -179,6 +206,7 @@ export class Driver implements Host, Traffic {
   }
 
   setFleet(view: FleetView): void {
+    this.rest.stir();
     this.hub.setFleet(view);
   }
 

@@ -16,6 +16,7 @@ import { type CertificateStatus, ProxyTls } from "./tls.ts";
 /** The end of `shutdownTimeout`, kept for leaving the nodes and writing the last log lines. */
 const EXIT_MS = 1000;
 const PASSWORDS_EVERY_MS = 1000;
+const PASSWORDS_AT_REST_MS = 5000;
 /** A new password may reach its file before it reaches the broker, whose log each refusal adds to. */
 const PASSWORDS_RETRY_MS = 3000;
 
@@ -74,7 +75,7 @@ export async function startProxy(
     lastChange = done.catch(() => {});
     return done;
   };
-  void followPasswords(hub, log, change);
+  void followPasswords(driver, log, change);
 
   return {
     address: plainAddress ?? tls.address!,
@@ -99,9 +100,10 @@ export async function startProxy(
 }
 
 /** By content, since a mounted Secret changes by a swap of links. */
-async function followPasswords(hub: Hub, log: Log, take: () => Promise<void>): Promise<void> {
+async function followPasswords({ hub, rest }: Driver, log: Log, take: () => Promise<void>): Promise<void> {
   for (let problem = ""; ;) {
-    await sleep(problem ? PASSWORDS_RETRY_MS : PASSWORDS_EVERY_MS, undefined, { ref: false });
+    const everyMs = rest.isResting ? PASSWORDS_AT_REST_MS : PASSWORDS_EVERY_MS;
+    await sleep(problem ? PASSWORDS_RETRY_MS : everyMs, undefined, { ref: false });
     if (hub.stopping) return;
     const reason = await take().then(() => "", messageOf);
     if (reason && reason !== problem) log.warn({ reason }, "a password file is not in use; trying again");

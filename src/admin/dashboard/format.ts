@@ -5,11 +5,11 @@ const UNITS = [
   ["min", 60_000],
 ] as const;
 
-const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const COMPACT = { notation: "compact", maximumSignificantDigits: 3 } as const;
 
 export const count = (value: number): string => value.toLocaleString("en");
 
-export const compact = (value: number): string => COMPACT.format(value);
+export const compact = (value: number): string => value.toLocaleString("en", COMPACT);
 
 export const plural = (value: number, noun: string): string =>
   `${count(value)} ${noun}${value === 1 ? "" : "s"}`;

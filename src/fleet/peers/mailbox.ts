@@ -20,7 +20,6 @@ import type { Endpoint } from "../host.ts";
 import { AmqpError, ByteChannel, CHANNEL, type Command } from "../rabbit/byte-channel.ts";
 import { Wakeup } from "../wakeup.ts";
 
-const HEARTBEAT_S = 3;
 const OPEN_TIMEOUT_MS = 10_000;
 const RETRY_MS = 500;
 /** A refusal costs the broker a line in its log. */
@@ -39,6 +38,8 @@ const MAX_BACKLOG_BYTES = 8 * MiB;
 const HEADER_START_BYTES = 12;
 
 export interface Post {
+  /** A proxy that has died keeps its queue for two or three of these. */
+  readonly heartbeatS: number;
   /** The queue is in place, so others may be told. */
   opened(mailbox: Mailbox): void;
   received(text: string): void;
@@ -95,7 +96,12 @@ export class Mailbox {
   async turn(signal: AbortSignal): Promise<number> {
     const endpoint = this.#endpoint;
     const properties = propertiesOf(endpoint.node.username);
-    const options = { purpose: "peers", timeoutMs: OPEN_TIMEOUT_MS, heartbeatS: HEARTBEAT_S, signal };
+    const options = {
+      purpose: "peers",
+      timeoutMs: OPEN_TIMEOUT_MS,
+      heartbeatS: this.#post.heartbeatS,
+      signal,
+    };
     let ended = false;
     const end = (): void => {
       ended = true;

@@ -6,6 +6,8 @@ import { Mailbox } from "./mailbox.ts";
 
 const MESSAGE_VERSION = 1;
 const HELLO_EVERY_MS = 1000;
+const HEARTBEAT_S = 3;
+const QUIET_HEARTBEAT_S = 60;
 /** Not counting time in which this proxy was stalled. */
 const ABSENT_AFTER_MS = 3500;
 /** Each message comes through every node, and this many are remembered to know the copies. */
@@ -111,6 +113,7 @@ export class Peers {
   /** The caller runs its turns until the signal. */
   newMailbox(endpoint: Endpoint, slot: number, signal: AbortSignal): Mailbox {
     const mailbox = new Mailbox(this.self, endpoint, slot, {
+      heartbeatS: this.#isQuiet ? QUIET_HEARTBEAT_S : HEARTBEAT_S,
       opened: (opened) => opened.send(undefined, this.#encode({ kind: "hello" })),
       received: (text) => this.#received(text),
     });

@@ -1,7 +1,7 @@
 import { findField, stringOf } from "../../amqp/tables.ts";
 import type { NodeAddress, NodeConfig } from "../../config/config.ts";
 import { formatAddress } from "../../support/address.ts";
-import type { Clock, FleetHost } from "../host.ts";
+import { BEAT_MS, type Clock, type FleetHost } from "../host.ts";
 import { type AmqpError, ByteChannel, LoginRefused, withChannel } from "./byte-channel.ts";
 
 const TICK_MS = 100;
@@ -127,18 +127,22 @@ export class BrokerProbe {
     await session?.channel.close(GOODBYE_MS);
   }
 
-  readonly #tick = (): void => {
-    this.#cancelTick = this.#clock.after(TICK_MS, this.#tick);
+  readonly #tick = (restedMs = 0): void => {
+    const { rest } = this.#host;
+    this.#cancelTick = (rest ?? this.#clock).after(TICK_MS, this.#tick);
     const now = this.#clock.nowMs();
     const elapsedMs = now - this.#tickedAt;
     this.#tickedAt = now;
     const session = this.#session;
+    // A rest counts as silence only if the broker had a ping to answer in it.
+    const owesAnswer = !session?.open || session.pingedAtMs !== undefined;
+    if ((owesAnswer && restedMs > 0) || !session?.open || this.#downAfterMs() < 2 * BEAT_MS) rest?.stir();
     if (!session) {
       if (now >= this.#dialAt) this.#dial();
       return;
     }
     if (session.open && now >= this.#loginAt) void this.tryLogin();
-    session.silentMs += Math.min(elapsedMs, LONGEST_TICK_MS);
+    session.silentMs += Math.min(elapsedMs, LONGEST_TICK_MS + (owesAnswer ? restedMs : 0));
     if (session.silentMs < this.#downAfterMs()) {
       const spareDueMs = (this.#downAfterMs() * (2 + this.#spares.size)) / 8;
       if (this.balanced && this.alive && session.silentMs >= spareDueMs) this.#spares.add(this.#attempt());

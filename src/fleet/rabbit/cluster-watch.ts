@@ -128,7 +128,7 @@ export class ClusterWatch {
 
   /** Rounds are counted, not timed, so a stalled proxy blames no broker. */
   #round(): void {
-    this.#cancelRound = this.#host.clock.after(ROUND_MS, () => this.#round());
+    this.#cancelRound = (this.#host.rest ?? this.#host.clock).after(ROUND_MS, () => this.#round());
     this.follow();
     if (this.#brokers().length > 1) this.#ask();
     this.#judge();

@@ -172,10 +172,7 @@ export class ProxyWorker implements WorkerCalls, ProxyProcess {
 export function configOf({ file, text, isSidecar }: ConfigSource): Config {
   if (!isSidecar) return parseConfigFile(file, text);
   const config = parseConfig(JSON.parse(text));
-  return Object.assign(config, {
-    isSidecar,
-    nodes: config.nodes.map((node) => ({ ...node, management: [] })),
-  });
+  return { ...config, isSidecar, nodes: config.nodes.map((node) => ({ ...node, management: [] })) };
 }
 
 export function mainSettingsOf(config: Config, counted?: number): MainSettings {
