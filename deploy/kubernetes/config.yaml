@@ -1,4 +1,4 @@
-# For a RabbitmqCluster named "rabbitmq", with three replicas, in the same namespace.
+# For the cluster in rabbitmq.yaml, whose hook names the node and its brokers as they are here.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -22,6 +22,8 @@ data:
           - amqp://${RABBITMQ_USERNAME}@rabbitmq-server-1.rabbitmq-nodes
           - amqp://${RABBITMQ_USERNAME}@rabbitmq-server-2.rabbitmq-nodes
         passwordFile: rabbitmq/password
+        # With sidecars, so that a broker's drain reaches them:
+        # sidecars: amqp://sidecar:${SIDECAR_PASSWORD}@rabbitmq/sidecars
     limits:
       processBytes: 256M
     shutdownTimeout: 20s

@@ -45,6 +45,9 @@ spec:
             - name: WARREN_ADMIN_TOKEN
               valueFrom:
                 secretKeyRef: { name: warren-admin, key: token }
+            - name: SIDECAR_PASSWORD
+              valueFrom:
+                secretKeyRef: { name: warren-sidecar, key: password, optional: true }
             # For `kubectl exec deploy/warren -- warren status`.
             - { name: WARREN_ADMIN, value: "https://localhost:15680" }
             - { name: WARREN_ADMIN_CA, value: /etc/warren/tls/ca.crt }
