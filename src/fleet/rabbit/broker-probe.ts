@@ -208,12 +208,13 @@ export class BrokerProbe {
     const now = this.#clock.nowMs();
     const restartMs = SHORTEST_RESTART_MS + (this.refusal === undefined ? 0 : REDIAL_REFUSED_MS);
     const same = this.alive === true && (this.balanced || now - this.#answeredAt < restartMs);
+    if (!same && this.alive !== undefined) [this.drain, this.returnedAtMs] = [undefined, now];
+    if (!same) this.incarnation++;
     this.#answeredAt = now;
     this.alive = true;
     this.silent = false;
     this.refusal = refusal;
     this.reason = "";
-    if (!same && this.incarnation++ > 0) [this.drain, this.returnedAtMs] = [undefined, now];
     this.#changed();
   }
 
