@@ -15,6 +15,8 @@ import type { Wanted } from "./wanted.ts";
 const SHORT_TTL_MS = 60_000;
 /** Groups are carried together until they have this many queues to carry. */
 const QUEUES_AT_ONCE = 32;
+/** One sorting serves further batches for this many times as long as it took, since it asks about every queue. */
+const SORT_COST_SHARE = 10;
 
 export interface Transfer {
   readonly from: string;
@@ -102,15 +104,18 @@ export class Transfers {
     this.#report = report;
   }
 
-  /** Hands over what can go now, with at most one batch to carry. Resolves to the groups that went, and whether more can. */
+  /** Hands over what can go now, and some batches to carry. Resolves to the groups that went, and whether more can. */
   async run(term: Term, wanted: Wanted, transfer: Transfer): Promise<{ gone: Group[]; more: boolean }> {
     const { from, to, vhosts, carries } = transfer;
     if (!wanted.facts(to)?.ready) throw new UserError(`node ${wanted.name(to)} cannot take publishes now`);
+    const site = this.#site;
+    const ordersOf = (now: Wanted | undefined): string =>
+      JSON.stringify([now?.describe(), term.layout().drains, term.layout().returns]);
+    const [beganMs, orders] = [site.nowMs(), ordersOf(wanted)];
     const { plain, carried, waiting, blocked } = await this.#sort(term, wanted, transfer);
+    const untilMs = site.nowMs() + SORT_COST_SHARE * (site.nowMs() - beganMs);
     const change = (place: Place, vhost: string): Place =>
       wanted.handedOver(place, from, to, wanted.isDrained(vhost, from) || carries(vhost) !== "none");
-    // Carried messages are on the new node whatever their keys, so the keys must follow them.
-    const withKeys = (place: Place): Place => wanted.handedOver(place, from, to, true);
 
     const wholes = new Set(vhosts);
     const staying = [...carried.keys(), ...waiting].filter(({ vhost }) => wholes.has(vhost));
@@ -135,31 +140,38 @@ export class Transfers {
       });
     }
 
+    const [gone, left] = [[...plain], [...carried]];
+    while (left.length > 0) {
+      const batch = await this.#carryBatch(term, wanted, transfer, left);
+      gone.push(...batch);
+      if (batch.length === 0 || ordersOf(site.wanted()) !== orders || site.nowMs() >= untilMs) break;
+    }
+    return { gone, more: carried.size > 0 || (await this.#unblock(term, wanted, blocked)) };
+  }
+
+  /** Takes a batch off the list, and resolves to its groups if they went. */
+  async #carryBatch(
+    term: Term,
+    wanted: Wanted,
+    { from, to }: Transfer,
+    left: [Group, Carried[]][],
+  ): Promise<Group[]> {
     const batch: Group[] = [];
     const names: Carried[] = [];
-    for (const [group, some] of carried) {
-      if (names.length >= QUEUES_AT_ONCE) break;
+    while (left.length > 0 && names.length < QUEUES_AT_ONCE) {
+      const [group, some] = left.shift()!;
       batch.push(group);
       names.push(...some);
     }
     const keys = new Set(names.map(keyOf));
     const queues = batch.flatMap(queuesOf).filter((queue) => !keys.has(keyOf(queue)));
     for (const key of keys) this.#begun.set(`${from} ${key}`, this.#begun.get(`${from} ${key}`) ?? false);
-    const went =
-      batch.length > 0 &&
-      (await this.#handovers.handOver(term, {
-        from,
-        to,
-        change: withKeys,
-        scopes: batch,
-        queues,
-        carried: names,
-      }));
-    for (const key of went ? keys : []) this.#begun.delete(`${from} ${key}`);
-    return {
-      gone: went ? [...plain, ...batch] : plain,
-      more: carried.size > 0 || (await this.#unblock(term, wanted, blocked)),
-    };
+    // Carried messages are on the new node whatever their keys, so the keys must follow them.
+    const change = (place: Place): Place => wanted.handedOver(place, from, to, true);
+    if (!(await this.#handovers.handOver(term, { from, to, change, scopes: batch, queues, carried: names })))
+      return [];
+    for (const key of keys) this.#begun.delete(`${from} ${key}`);
+    return batch;
   }
 
   /**
