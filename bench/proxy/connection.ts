@@ -12,6 +12,7 @@ import { encodeMessage, encodeProperties } from "../../test/support/messages.ts"
 
 export interface Target {
   port: number;
+  vhost?: string;
   /** Present for TLS. */
   ca?: string;
 }
@@ -118,7 +119,8 @@ export class Connection {
     connection.write(
       encodeMethod(0, { name: "connection.tune-ok", channelMax: 2047, frameMax: FRAME_MAX, heartbeat: 60 }),
     );
-    await connection.call(0, { name: "connection.open", vhost: "/", capabilities: "", insist: false });
+    const { vhost = "/" } = target;
+    await connection.call(0, { name: "connection.open", vhost, capabilities: "", insist: false });
     connection.heartbeat = setInterval(() => connection.write(HEARTBEAT), 30_000).unref();
     return connection;
   }

@@ -2,6 +2,7 @@
 
 import { readdirSync, readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
+import { passiveDeclare } from "../../src/amqp/passive.ts";
 import { until } from "../../test/support/until.ts";
 import { Connection, publishFrames, type Target } from "./connection.ts";
 
@@ -185,20 +186,34 @@ export async function oneAtATime(
 export async function shortLived(target: Target, queue: string, clients: number, durationMs: number) {
   const consumer = await startConsumer(target, [queue], USUAL.prefetch);
   const frames = publishFrames(1, queue, USUAL.sizeBytes);
+  const result = await cycleRate(clients, durationMs, async () => {
+    const publisher = await Connection.open(target);
+    await publisher.openChannel(1, true);
+    await publishAndWait(publisher, frames);
+    await publisher.close();
+  });
+  await consumer.close();
+  return result;
+}
+
+export async function cycleRate(clients: number, durationMs: number, cycle: () => Promise<void>) {
   const startMs = performance.now();
   let cycles = 0;
   const client = async () => {
-    for (; performance.now() - startMs < durationMs; cycles++) {
-      const publisher = await Connection.open(target);
-      await publisher.openChannel(1, true);
-      await publishAndWait(publisher, frames);
-      await publisher.close();
-    }
+    for (; performance.now() - startMs < durationMs; cycles++) await cycle();
   };
   await Promise.all(Array.from({ length: clients }, client));
-  const rate = (cycles * 1000) / (performance.now() - startMs);
-  await consumer.close();
-  return { rate };
+  return { rate: (cycles * 1000) / (performance.now() - startMs) };
+}
+
+/** Connect, declare a temporary queue, consume it, close. */
+export async function visitTemporaryQueue(target: Target) {
+  const client = await Connection.open(target);
+  await client.openChannel(1);
+  const declare = { ...passiveDeclare(""), passive: false, exclusive: true, autoDelete: true };
+  const { queue } = (await client.call(1, declare)) as { queue: string };
+  await client.consume(1, [queue], USUAL.prefetch);
+  await client.close();
 }
 
 /** Runs `work` for each index, a few at a time. */

@@ -26,7 +26,7 @@ export function median(values: number[]) {
   return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
 }
 
-function figure(value: number) {
+export function figure(value: number) {
   return Number(value.toPrecision(3)).toLocaleString("en-US");
 }
 

@@ -1,4 +1,4 @@
-/** npm run bench -- [--only ordinary,side-by-side,get,memory,stamps,scale-out,balance,settling,grouping,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
+/** npm run bench -- [--only ordinary,side-by-side,temporary,get,memory,stamps,scale-out,balance,settling,grouping,workers,quorum,clients,tenfold] [--rounds 5] [--seconds 2] [--chart FILE] */
 
 import { writeFileSync } from "node:fs";
 import { arch, availableParallelism, totalmem } from "node:os";
@@ -10,7 +10,7 @@ import { memoryMixes } from "./memory.ts";
 import { ordinaryLoads } from "./ordinary.ts";
 import { polling } from "./polling.ts";
 import { drawChart } from "./report.ts";
-import { sideBySide } from "./side-by-side.ts";
+import { sideBySide, temporaryQueues } from "./side-by-side.ts";
 import { stamps } from "./stamps.ts";
 import { twoWorkers } from "./workers.ts";
 
@@ -26,6 +26,7 @@ const [rounds, durationMs] = [Number(values.rounds), Number(values.seconds) * 10
 const parts = {
   ordinary: () => ordinaryLoads(rounds, durationMs),
   "side-by-side": async () => writeFileSync(values.chart, drawChart(await sideBySide(rounds, durationMs))),
+  temporary: () => temporaryQueues(rounds, durationMs),
   get: () => polling(rounds, durationMs),
   memory: memoryMixes,
   stamps: () => stamps(rounds, durationMs),

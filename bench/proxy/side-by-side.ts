@@ -2,7 +2,15 @@
 
 import { reservePort, startNodes, startWarren } from "../../test/support/index.ts";
 import type { Target } from "./connection.ts";
-import { declareQueues, oneAtATime, shortLived, streamOnce, USUAL } from "./loads.ts";
+import {
+  cycleRate,
+  declareQueues,
+  oneAtATime,
+  shortLived,
+  streamOnce,
+  USUAL,
+  visitTemporaryQueue,
+} from "./loads.ts";
 import { interleave, median, type Panel, printTable, ratio, type Samples, spread } from "./report.ts";
 import { makeCertificate, startHaproxy } from "./rig.ts";
 
@@ -91,4 +99,27 @@ export async function sideBySide(rounds: number, durationMs: number): Promise<Pa
   printTable("One-at-a-time confirm, µs", latencies);
   printTable("Connect, publish with confirm, close: cycles a second", cycles);
   return panels;
+}
+
+/** In front of one broker. */
+export async function temporaryQueues(rounds: number, durationMs: number) {
+  const nodes = await startNodes(1);
+  const haproxy = await startHaproxy(nodes[0].port, (await makeCertificate()).both);
+  const warren = await startWarren({ nodes });
+  const visits =
+    ({ port }: Target, clients: number, forMs = durationMs / 2) =>
+    () =>
+      cycleRate(clients, forMs, () => visitTemporaryQueue({ port }));
+  await visits(warren, 32, COMPILING_MS)();
+  const rows = [["Clients at a time", "Direct", "HAProxy", "Warren", "Warren ÷ HAProxy"]];
+  for (const clients of [1, 32]) {
+    const { direct, theirs, ours } = await interleave(rounds, {
+      direct: visits(nodes[0], clients),
+      theirs: visits(haproxy, clients),
+      ours: visits(warren, clients),
+    });
+    const figures = [direct, theirs, ours].map(({ rate }) => spread(rate));
+    rows.push([String(clients), ...figures, ratio(ours.rate, theirs.rate)]);
+  }
+  printTable("Connect, declare a temporary queue, consume, close: cycles a second", rows);
 }
