@@ -80,13 +80,19 @@ export function answer(broker: Broker, method: string, url: string, body: string
     return found({ rabbitmq_version: "4.2.5", default_queue_type: "quorum" });
   if (kind === "health") return broker.alarm && names[1] === "alarms" ? [503, "{}"] : [200, "{}"];
   if (method === "DELETE") return remove(broker, kind, names, query);
-  if (method === "PUT" && kind === "users")
-    return take(broker, { users: [{ name: names[0], password_hash: JSON.parse(body!).password }] });
+  if (method === "PUT" && kind === "users") {
+    const { password, password_hash = password } = JSON.parse(body!);
+    return take(broker, { users: [{ name: names[0], password_hash }] });
+  }
   if (method === "PUT" && kind === "permissions")
     return take(broker, { permissions: [{ ...JSON.parse(body!), vhost: names[0], user: names[1] }] });
   if (method === "PUT" && kind === "vhosts") return take(broker, { vhosts: [{ name: names[0] }] });
   if (method === "PUT" && kind === "operator-policies")
     return take(broker, { parameters: [{ vhost: names[0], name: names[1], value: JSON.parse(body!) }] });
+  if (method === "POST" && kind === "bindings") {
+    const [source, destination] = [names[2], names[4]].map((name) => qualify(names[0], name));
+    return broker.bind({ source, destination, routingKey: JSON.parse(body!).routing_key }) ? DONE : NOT_FOUND;
+  }
   if (method === "POST" && kind === "definitions") return take(broker, JSON.parse(body!));
   if (kind === "queues" && names[2] === "bindings")
     return found(LISTS.bindings(broker).filter(({ destination }) => destination === names[1]));

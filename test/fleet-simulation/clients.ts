@@ -192,13 +192,16 @@ export class Clients {
 
   private async bind(proxy: Proxy, channel: ByteChannel, queue: QueueFacts, routingKey: string) {
     const { bound } = queue;
-    const beganMs = await this.call(proxy, channel, {
-      name: "queue.bind",
-      ...COMMON,
-      queue: queue.name,
-      exchange: EXCHANGE,
-      routingKey,
-    });
+    const beganMs = this.timeline.nowMs;
+    if (this.random.chance(0.3) && proxy.running && !queue.exclusive) {
+      const path = `/bindings/%2F/e/${EXCHANGE}/q/${queue.name}`;
+      const { outcome, why = "" } = await proxy.write("POST", path, { routing_key: routingKey });
+      this.timeline.note(`${proxy.name}'s operator: POST ${path} ${routingKey}: ${outcome} ${why}`);
+      if (outcome !== "done") return;
+    } else {
+      const names = { queue: queue.name, exchange: EXCHANGE, routingKey };
+      await this.call(proxy, channel, { name: "queue.bind", ...COMMON, ...names });
+    }
     const key = bindingKey({ source: EXCHANGE, destination: queue.name, routingKey });
     bound.set(
       routingKey,

@@ -1,5 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { afterEach, beforeAll, expect, test } from "vitest";
+import type { Topology } from "../../src/core/fleet-view.ts";
+import type { Fleet } from "../../src/fleet/fleet.ts";
 import { type Rabbit, startNode, startNodes, until } from "../support/index.ts";
 import {
   addUser,
@@ -267,4 +269,48 @@ test("does not flap over topology that changes on the home first and on the node
   await churners;
   expect(fleet.views.slice(views)).toEqual([]);
   expect(await names(b, "/queues")).toEqual(["steady"]);
+});
+
+async function write(fleet: Fleet, method: "PUT" | "POST", path: string, body: object) {
+  const edit = await fleet.edit({ method, segments: path.split("/").slice(1).map(decodeURIComponent) });
+  await edit.management.call(method, path, { body });
+  await edit.finish(true);
+}
+
+test("what a write makes is on the other node and known to the core when it ends, and takes no node out", async () => {
+  let topology: Topology | undefined;
+  const fleet = await startFleet([a, b], { setTopology: (read) => void (topology = read) });
+  await fleet.allUp();
+  const settled = fleet.views.length;
+  const writes = [
+    ["PUT", "/users/app", { password: "secret", tags: "" }],
+    ["PUT", "/permissions/%2F/app", { configure: "", write: ".*", read: ".*" }],
+    ["PUT", "/policies/%2F/cap", { pattern: "^jobs$", definition: { "max-length": 9 } }],
+    ["PUT", "/policies/%2F/cap", { pattern: "^jobs$", definition: { "max-length": 5 } }],
+    ["PUT", "/exchanges/%2F/in%2Fbox", { type: "topic", durable: true }],
+    ["PUT", "/queues/%2F/jobs", { durable: true, arguments: { "x-max-priority": 3 } }],
+    ["POST", "/bindings/%2F/e/in%2Fbox/q/jobs", { routing_key: "a.#" }],
+  ] as const;
+  for (const [method, path, body] of writes) {
+    await write(fleet, method, path, body);
+    expect(await definitions(b), path).toEqual(await definitions(a));
+  }
+  expect(await canLogIn(b.port, "app", "secret")).toBe(true);
+  expect(fleet.views.length).toBe(settled);
+  expect(topology).toMatchObject({
+    policies: [{ definition: { "max-length": 5 } }],
+    queues: [{ name: "jobs" }],
+    bindings: [{ source: "in/box", destination: "jobs" }],
+  });
+});
+
+test("a written policy does not reach a node ahead of one that hides it on the home", async () => {
+  await a.api("PUT", "/queues/%2F/kept", { durable: true });
+  const { fleet } = await startPair(a, b);
+  const { channel } = await open(b.url);
+  await fill(channel, "kept", 3);
+  await a.api("PUT", "/policies/%2F/roomy", { pattern: ".", priority: 9, definition: { "max-length": 99 } });
+  await write(fleet, "PUT", "/policies/%2F/tight", { pattern: ".", definition: { "max-length": 1 } });
+  expect(await definitions(b)).toEqual(await definitions(a));
+  expect(await channel.checkQueue("kept")).toMatchObject({ messageCount: 3 });
 });

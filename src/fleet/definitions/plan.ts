@@ -71,7 +71,12 @@ export function plan(home: Snapshot, node: Snapshot, rules: Rules): Step[] {
   });
 }
 
-function actionFor(difference: Difference, home: Snapshot, node: Snapshot, rules: Rules): Action | undefined {
+export function actionFor(
+  difference: Difference,
+  home: Snapshot,
+  node: Snapshot,
+  rules: Rules,
+): Action | undefined {
   const { kind } = difference;
   const { row } = itemOf(difference);
   const missing = !difference.node;

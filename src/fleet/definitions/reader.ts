@@ -24,7 +24,7 @@ export const NOTHING = Object.fromEntries(KINDS.map((kind) => [kind, new Map()])
 
 /** Reads one node's definitions. Callers at the same time share a read, and an unchanged list is not parsed. */
 export class Reader {
-  /** The last whole read. It stays the same object while nothing changes. */
+  /** The last whole read, with what has been learnt since. It stays the same object while nothing changes. */
   last: Snapshot = NOTHING;
   /** How long the last whole read took. */
   costMs = 0;
@@ -33,6 +33,7 @@ export class Reader {
   readonly #management: () => Management;
   readonly #onRead: (snapshot: Snapshot, ageMs: number) => void;
   readonly #lists = new Map<Kind, { digest: string; items: Items }>();
+  #lastBeganAt = 0;
   #latest: { beganAt: number; snapshot: Promise<Snapshot> } | undefined;
   /** It changes only when a broker restarts, and the connection to the API is then a new one. */
   #broker: { from: Management; broker: Broker } | undefined;
@@ -67,6 +68,19 @@ export class Reader {
     return latest.snapshot;
   }
 
+  /** A write has just made these. A read that is under way may lack them, so they are added again after it. */
+  learn(kind: Kind, items: Items): void {
+    const add = (): void => {
+      const known = this.last[kind];
+      const isKnown = [...items].every(([key, { content }]) => known.get(key)?.content === content);
+      if (isKnown || this.last === NOTHING) return;
+      this.last = { ...this.last, [kind]: new Map([...known, ...items]) };
+      this.#onRead(this.last, this.#clock.nowMs() - this.#lastBeganAt);
+    };
+    add();
+    this.#latest?.snapshot.then(add, () => {});
+  }
+
   /** The node has refused a feature that its API did not list as denied. */
   denies(feature: string): void {
     const known = this.#broker;
@@ -87,6 +101,7 @@ export class Reader {
     // Dependants first, so that whatever is listed has what it depends on, unless that was just deleted.
     for (const kind of KINDS.toReversed()) snapshot[kind] = await this.#readList(kind);
     this.costMs = this.#clock.nowMs() - beganAt;
+    this.#lastBeganAt = beganAt;
     if (([...KINDS, "broker"] as const).some((part) => snapshot[part] !== this.last[part]))
       this.last = snapshot as Snapshot;
     this.#onRead(this.last, this.costMs);

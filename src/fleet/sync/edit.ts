@@ -12,6 +12,7 @@ import { type Change, digestOf, methodChange } from "../record/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import { checkAccess } from "./access.ts";
 import type { Changes } from "./changes.ts";
+import { copyToOthers, readScope, scopeOf } from "./copy.ts";
 import { completeRemoval, holdsReady, prepareRemoval, type Removal } from "./edit-removal.ts";
 import { flush } from "./flush.ts";
 import { readHome } from "./newcomer.ts";
@@ -68,7 +69,7 @@ export async function beginEdit(
   const { management } = home;
   const [first = "", ...names] = request.segments;
   const removal = removalIn(request);
-  const kinds = Object.hasOwn(KINDS_AT, first) && !removal?.isPurge ? KINDS_AT[first]! : [];
+  let kinds = Object.hasOwn(KINDS_AT, first) && !removal?.isPurge ? KINDS_AT[first]! : [];
   // An operator policy's twin would keep its old limits in force.
   const renewTwins = async (): Promise<void> => {
     if (!["operator-policies", "parameters", "definitions"].includes(first)) return;
@@ -77,13 +78,22 @@ export async function beginEdit(
     });
   };
   if (roster.lone) return { management, finish: async (accepted) => (accepted ? renewTwins() : undefined) };
-  const read = async ({ reader }: Contact = home): Promise<Snapshot> => {
+  let scope = scopeOf(request.method, request.segments);
+  const read = async (contact: Contact = home): Promise<Snapshot> => {
+    if (scope) return readScope(contact, scope);
+    const { reader } = contact;
     const lists = await Promise.all(
       kinds.map(async (kind): Promise<[Kind, Items]> => [kind, await reader.reread(kind, SHAPES[kind].list)]),
     );
     return { ...reader.last, ...Object.fromEntries(lists) };
   };
-  const was = await read();
+  let was = await read();
+  // To change a user or a permission is to remove access.
+  if (scope && isAccess(scope.kind) && was[scope.kind].size > 0) {
+    scope = undefined;
+    was = await read();
+  }
+  if (scope) kinds = [scope.kind];
   const others = removal ? await prepareRemoval(roster, home, removal) : [];
 
   const tell = async (made: readonly Change[], takers: readonly Contact[]): Promise<void> => {
@@ -97,25 +107,29 @@ export async function beginEdit(
       const { vhost, queue } = removal;
       await tell([{ kind: "deletion", vhost: fromText(vhost), queue: queue && fromText(queue) }], takers);
     }
-    const is = await read().catch((error: unknown) => {
-      throw new UserError(`this write may be on the home alone, so repeat it: ${messageOf(error)}`);
-    });
+    const [is, copied] = await Promise.all([
+      read().catch((error: unknown) => {
+        throw new UserError(`this write may be on the home alone, so repeat it: ${messageOf(error)}`);
+      }),
+      accepted && scope ? copyToOthers(roster, home, scope) : undefined,
+    ]);
     if (accepted) await renewTwins();
     const differences = kinds.flatMap((kind) => compare(kind, is, was));
     const concernsAccess = kinds.some(isAccess);
-    const { unsynced, homeTrouble } = await flush(roster, home, concernsAccess);
+    if (copied) home.reader.learn(scope!.kind, is[scope!.kind]);
+    const { unsynced, homeTrouble } = copied ?? (await flush(roster, home, concernsAccess));
     const compared = roster.contacts().filter(({ member }) => !unsynced.includes(member));
     // With no difference there is nothing that a node could have missed.
     const made = differences.flatMap((difference) => changeOf(difference, is, request));
     if (differences.length > 0 || roster.source !== home) await tell(made, compared);
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
     if (!concernsAccess) return;
-    await roster.fencing.writeVersions();
+    if (!copied) await roster.fencing.writeVersions();
     const isAboutAll = first === "definitions" || names[0] === "bulk-delete";
     const named = isAboutAll ? [] : names.slice(0, first === "user-limits" ? 1 : undefined);
     // Another proxy may have mended a node since this one's comparison read it.
-    const held = new Map<Contact, Snapshot>();
-    const asked = compared.filter((contact) => contact !== home);
+    const held = new Map(copied?.held);
+    const asked = compared.filter((contact) => contact !== home && !held.has(contact));
     await Promise.allSettled(asked.map(async (contact) => held.set(contact, await read(contact))));
     checkAccess(roster, home, { kinds, names: named, was, is, held });
   };

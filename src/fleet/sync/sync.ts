@@ -3,7 +3,7 @@
 import { bindingOf, exchangeDelete, queueDelete } from "../definitions/methods.ts";
 import { type Clock, sleep } from "../host.ts";
 import { ChannelClosed } from "../rabbit/byte-channel.ts";
-import { inVhost, type Lockable, withLock } from "./lock.ts";
+import { inTurn, inVhost, type Lockable, withLock } from "./lock.ts";
 import { recheck, type Source } from "./recheck.ts";
 import { deniedIn, vhostOf } from "../../translation/dialect.ts";
 import { dialectOf, policyIn, translateItem } from "../definitions/dialects.ts";
@@ -113,6 +113,8 @@ export class Sync {
 
   async #pass(job: Job, notBefore: number): Promise<Outcome> {
     const { reader, endpoint } = this.#target;
+    // A copy that is under way may bring what the home has since lost.
+    await inTurn(this.#target, async () => {});
     const [home, node] = await Promise.all([job.home.snapshot(notBefore), reader.snapshot()]);
     // The core has just taken in the home's topology, so traffic gets a turn before more work.
     await sleep(this.#clock, 0);
@@ -120,12 +122,20 @@ export class Sync {
     const wanted = plan(home, node, rules);
     const spared = job.sparing && !job.only && (await this.#spares.apply(wanted, home, node, job.sparing));
     const planned = spared || wanted.filter(job.only ?? (() => true));
+    const mend = (): Promise<Outcome> => this.#mend(job, planned, home, node);
+    // Topology is never overwritten, and its recheck must let a copy that is due go first.
+    return planned.every(({ kind, action }) => isTopology(kind) || action === "keep")
+      ? mend()
+      : inTurn(this.#target, mend);
+  }
+
+  async #mend(job: Job, planned: readonly Step[], home: Snapshot, node: Snapshot): Promise<Outcome> {
     const resting = new Set(planned.filter((step) => step.action === "keep" || this.#isResting(step)));
     const steps = await recheck(
       planned.filter((step) => !resting.has(step)),
       job.home,
-      reader,
-      endpoint.host.clock,
+      this.#target.reader,
+      this.#clock,
     );
     const all = [...resting, ...steps];
     this.#memory = new Map(all.map((step) => [idOf(step), this.#recall(step)]));
