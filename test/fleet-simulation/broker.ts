@@ -131,7 +131,7 @@ export class Broker {
   readonly connections = new Set<BrokerConnection>();
   /** The brokers of its cluster, itself included. */
   cluster: Broker[] = [this];
-  private ordinals = 0;
+  ordinals = 0;
   private readonly appliedAtMs = new WeakMap<Queue, number>();
 
   constructor(
