@@ -7,13 +7,14 @@ import { onCleanup, tempDir } from "../support/index.ts";
 const QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"];
 
 /** The browser in WARREN_TEST_BROWSER, or the machine's Chromium, or else Debian's, unpacked. */
-export async function startBrowser(): Promise<Browser> {
+export async function obtainBrowser() {
   const installed =
     process.env.WARREN_TEST_BROWSER ?? findProgram("chromium") ?? findProgram("google-chrome");
-  const browser = await chromium.launch({
-    args: QUIET,
-    ...(installed ? { executablePath: installed } : await unpackedChromium()),
-  });
+  return installed ? { executablePath: installed } : await unpackedChromium();
+}
+
+export async function startBrowser(): Promise<Browser> {
+  const browser = await chromium.launch({ args: QUIET, ...(await obtainBrowser()) });
   onCleanup(() => browser.close());
   return browser;
 }

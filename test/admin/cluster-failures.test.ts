@@ -3,7 +3,7 @@
 import { connect } from "amqplib";
 import type { Page } from "playwright-core";
 import { beforeAll, expect, onTestFinished, test } from "vitest";
-import { nodeEntry, type Rabbit, startCluster, startWarren, type Warren } from "../support/index.ts";
+import { nodeEntry, type Rabbit, runCli, startCluster, startWarren, type Warren } from "../support/index.ts";
 import { photograph, startBrowser } from "./browser.ts";
 import { card, press, untilShown } from "./demo.ts";
 import { fill } from "./management.ts";
@@ -94,6 +94,19 @@ test("an alarm is not served", async () => {
   expect(await summary()).toMatch(/^Not serving Publishers are not served.*alarm.*Free memory/);
   expect((await warren.status()).code).toBe(1);
   await brokers[0].ctl("set_vm_memory_high_watermark", "0.6");
+  await expect.poll(summary).toMatch(/^Healthy/);
+});
+
+test("a broker's drain shows on its cluster, with the command that ends it", async () => {
+  const broker = new URL(brokers[1].url).host;
+  const order = (verb: string) =>
+    runCli([verb, "main", "--broker", broker, "--admin", String(warren.adminPort)]);
+  expect((await order("drain")).code).toBe(0);
+  await card(page, "main").getByText(`Broker ${broker} is drained, and can be stopped.`).waitFor();
+  expect(await summary()).toMatch(/^In maintenance/);
+  expect(await summary()).toContain(`warren undrain main --broker ${broker}`);
+  await photograph(page, "broker-drain");
+  expect((await order("undrain")).code).toBe(0);
   await expect.poll(summary).toMatch(/^Healthy/);
 });
 
