@@ -10,7 +10,8 @@ import { connectSocket, grantAdvice, shellWord } from "../fleet/rabbit/connect.t
 import { queueKey, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { type QueueDepth, readDepths } from "../fleet/rabbit/depths.ts";
 import { Management, ManagementError } from "../fleet/rabbit/management.ts";
-import { type Outsider, readOutsiders } from "../fleet/rabbit/outsiders.ts";
+import type { Outsider } from "../fleet/outsider-text.ts";
+import { readOutsiders } from "../fleet/rabbit/outsiders.ts";
 import { Reader } from "../fleet/definitions/reader.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";
 import { type Found, parseRecord } from "../fleet/record/record.ts";

@@ -24,7 +24,7 @@ import { Journal, type FleetEvent } from "./journal.ts";
 import { watch } from "./record/keeper.ts";
 import { type LoopFailure, Loops } from "./loops.ts";
 import type { Management } from "./rabbit/management.ts";
-import type { Outsider } from "./rabbit/outsiders.ts";
+import type { Outsider } from "./outsider-text.ts";
 import { Member, Contact } from "./record/member.ts";
 import { adopt, promote, type Adoption } from "./operator.ts";
 import { drain, type DrainOptions, undrain, vhostDrainsOf } from "./drains.ts";

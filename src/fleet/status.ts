@@ -6,7 +6,7 @@ import { abridge } from "../support/text.ts";
 import { totalMessages } from "./rabbit/depths.ts";
 import type { DrainProgress, VhostDrain } from "./drain-progress.ts";
 import { placeOf, type SharedLayout } from "./move/layout.ts";
-import type { Outsider } from "./rabbit/outsiders.ts";
+import type { Outsider } from "./outsider-text.ts";
 import type { BrokerStatus } from "./rabbit/probe.ts";
 import type { Member } from "./record/member.ts";
 import { type NodeState, stateOf } from "./record/node-state.ts";

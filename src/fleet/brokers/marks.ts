@@ -42,7 +42,9 @@ export class Marks {
   news(): Message[] {
     const brokers = this.#roster.members.flatMap(({ probe }) => probe.all);
     return [
-      ...brokers.flatMap((broker) => (broker.drain && broker.alive ? { mark: this.#marks.get(broker)! } : [])),
+      ...brokers.flatMap((broker) =>
+        broker.drain && broker.alive ? { mark: this.#marks.get(broker)! } : [],
+      ),
       ...this.holds,
     ];
   }

@@ -2,7 +2,7 @@
 
 import { LINK_PROPERTY, type QueueName } from "../../core/layout.ts";
 import type { Clock } from "../host.ts";
-import { INTERNAL } from "../outsider-text.ts";
+import { INTERNAL, type Outsider } from "../outsider-text.ts";
 import type { Management } from "./management.ts";
 
 /** How old the list may be that a move acts on. */
@@ -14,20 +14,6 @@ const CHANNELS = "/channels?columns=connection_details.name,message_stats.publis
 const PARAMETERS = "/parameters?columns=component,name,value.src-delete-after";
 const VISITS =
   "/queues?columns=vhost,name,message_stats.publish,message_stats.get_empty,message_stats.deliver_get";
-
-/** The connections of one user at one address. */
-export interface Outsider {
-  readonly vhost: string;
-  readonly protocol: string;
-  readonly user: string;
-  /** A shovel or a federation link that runs in the broker itself has its name here. */
-  readonly address: string;
-  readonly connections: number;
-  /** Those that it consumes. */
-  readonly queues: readonly string[];
-  /** RabbitMQ counts this only for some protocols. */
-  readonly publishes: boolean;
-}
 
 export interface Outsiders {
   readonly rows: readonly Outsider[];
