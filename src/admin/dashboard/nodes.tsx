@@ -93,7 +93,7 @@ function NodeCard({
           (broker) =>
             !broker.alive && (
               <p class="old">
-                Broker {broker.address} is out: <Prose text={broker.reason ?? ""} />
+                Broker <Prose text={broker.reason ?? `${broker.address} has not answered yet`} />
               </p>
             ),
         )}
