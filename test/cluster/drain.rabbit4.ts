@@ -10,6 +10,7 @@ import {
   type Warren,
 } from "../support/index.ts";
 import { RawClient } from "../support/raw-client.ts";
+import { addSidecarLogin, SIDECAR, startSidecar } from "../support/sidecar.ts";
 import { Applications } from "./applications.ts";
 import { namedClient, PATIENT, untilAllUsed } from "./support.ts";
 
@@ -17,6 +18,7 @@ let brokers: Rabbit[];
 beforeAll(async () => void (brokers = await startCluster(3)));
 afterEach(endTest);
 
+const NOTHING = { closes: 0, nacks: 0, failedCalls: 0, missed: 0, duplicates: 0, reordered: 0 };
 const addressOf = ({ port }: Rabbit) => `127.0.0.1:${port}`;
 const command = (verb: string, warren: Warren, broker: Rabbit, ...more: string[]) =>
   runCli([verb, "main", "--broker", addressOf(broker), "--admin", String(warren.adminPort), ...more]);
@@ -78,15 +80,28 @@ test("applications with temporary queues notice nothing of a broker's restart, w
   for (const warren of [...proxies, late])
     await expect.poll(() => drainsOn(warren)).toEqual([undefined, undefined, undefined]);
   await applications.flowing();
-  expect(await applications.finish()).toEqual({
-    closes: 0,
-    nacks: 0,
-    failedCalls: 0,
-    missed: 0,
-    duplicates: 0,
-    reordered: 0,
-  });
+  expect(await applications.finish()).toEqual(NOTHING);
   expect(proxies.flatMap(({ logs }) => logs.filter(({ level }) => level === "error"))).toEqual([]);
+});
+
+test("a drain reaches sidecars, under their login", async () => {
+  await addSidecarLogin(brokers[0]);
+  const { username, password, vhost: own } = SIDECAR;
+  const login = `amqp://${username}:${encodeURIComponent(password)}@${addressOf(brokers[0])}/${own}`;
+  const [[warren], vhost] = [await startProxies(1, { sidecars: login }), await freshVhost(brokers[0])];
+  const sidecars = await Promise.all([startSidecar(brokers), startSidecar(brokers)]);
+  for (const sidecar of sidecars) afterTest(() => sidecar.kill());
+  for (const sidecar of sidecars) await untilAllUsed(sidecar);
+  const applications = await new Applications(sidecars.map(({ url }) => `${url}/${vhost}`)).start(3);
+  afterTest(() => applications.finish());
+  await applications.flowing();
+  expect(await command("drain", warren, brokers[1])).toMatchObject({
+    code: 0,
+    stdout: `Broker ${addressOf(brokers[1])} can be stopped, and no client will be closed.\n`,
+  });
+  await brokers[1].ctl("close_all_connections", "drained");
+  await applications.flowing();
+  expect(await applications.finish()).toEqual(NOTHING);
 });
 
 test("a queue keeps its messages, unacked ones too, and its bindings; what cannot be promised is closed and named", async () => {
