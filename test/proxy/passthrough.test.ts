@@ -130,6 +130,28 @@ test("over TLS a client needs its certificate and a password, and is closed once
   await secure.kill();
 });
 
+test("a client waits out a pause of the only broker, on the same connection", async () => {
+  const queue = await declare(await open({}, warren.port), "shared");
+  const { connection, closed } = await connect(warren.port);
+  const sender = connection.open_sender(`/amq/queue/${queue}`);
+  await once(sender, "sendable");
+  a.freeze();
+  try {
+    sender.send({ body: "during the pause" });
+    await warren.untilState("a", "down");
+  } finally {
+    a.thaw();
+  }
+  const outcome = Promise.race([
+    once(sender, "accepted").then(() => "accepted"),
+    closed.then(() => "closed"),
+  ]);
+  expect(await outcome).toBe("accepted");
+  await warren.untilState("a", "up");
+  sender.send({ body: "after it" });
+  await once(sender, "accepted");
+});
+
 test("a client is closed when the home moves, and its next connection goes to the new one", async () => {
   const relay = await Relay.to(a);
   await warren.kill();
