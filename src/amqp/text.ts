@@ -13,6 +13,11 @@ export function fromText(text: string): string {
   return BEYOND_ASCII.test(text) ? Buffer.from(text, "utf8").toString("latin1") : text;
 }
 
+/** The beginning of a name, with room for a suffix of 55 bytes, and not cut within a character. */
+export function stemOf(wire: string): string {
+  return wire.length > 200 ? wire.slice(0, 200).replace(/[\u00c0-\u00ff][\u0080-\u00bf]*$/, "") : wire;
+}
+
 /** Whether `bytes` holds `wire` at `offset`. Allocates nothing. */
 export function holdsAt(bytes: Buffer, offset: number, wire: string): boolean {
   for (let index = 0; index < wire.length; index++) {

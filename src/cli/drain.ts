@@ -47,6 +47,7 @@ async function drainBroker(options: AdminOptions, name: string, broker: string):
   const lines = linesOf(drained).map((line) => `  ${line}`);
   const verdict = lines.length > 0 ? "can be stopped, but:" : "can be stopped, and no client will be closed.";
   show(options, drained, `Broker ${broker} ${verdict}`, ...lines);
+  if (drained.silent.length > 0) process.exitCode = 1;
 }
 
 export function addDrain(program: Command): void {

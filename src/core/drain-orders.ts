@@ -12,9 +12,12 @@ export interface SharedQueue {
 }
 
 export interface Orders {
-  /** `queues` are the shared ones on the broker, and `declares` describe those that a proxy did not know. */
+  /**
+   * `queues` are the shared ones on the broker. A durable one outlasts that unless it has a consumer. `declares`
+   * describe those that a proxy did not know.
+   */
   survey: {
-    readonly queues: readonly QueueName[];
+    readonly queues: readonly (QueueName & { readonly isDurable: boolean })[];
     readonly declares: readonly { readonly vhost: string; readonly declare: string }[];
   };
   /** Begins a round: the vhost's clients have no command carried out until it ends, or for this long. */
@@ -25,6 +28,8 @@ export interface Orders {
   carry: {
     readonly queues: readonly SharedQueue[];
     readonly quotas: readonly (readonly [proxy: string, clients: number])[];
+    /** The queues that dead-letter by the default exchange. With no `key`, each message goes by its own. */
+    readonly deadLetters: readonly { readonly source: string; readonly key?: string }[];
   };
   /** What the `sound` proxies carried stands. The `broken` queues may have gone, or missed a message. */
   end: { readonly sound: readonly string[]; readonly broken: readonly string[] };
@@ -53,10 +58,14 @@ export interface Answers {
   /** The shared queues that it could not carry. */
   carry: readonly { readonly queue: string; readonly why: string; readonly isBroken: boolean }[];
   end: true;
-  finish: { readonly closed: readonly ClosedClient[]; readonly unacked: number };
+  finish: {
+    readonly closed: readonly NamedClient[];
+    readonly stayed: readonly NamedClient[];
+    readonly unacked: number;
+  };
 }
 
-export interface ClosedClient {
+export interface NamedClient {
   readonly address: string;
   readonly user?: string;
   readonly vhost?: string;

@@ -120,6 +120,8 @@ export const TURN_MS = 200;
 /** A seat that is to be cancelled is idle after this long without a delivery, and has this long to fill up. */
 export const QUIET_MS = 100;
 export const FILL_MS = 5000;
+/** A single active consumer has this much longer, to settle what it holds. */
+export const HANDOVER_MS = 20_000;
 /** How long a new seat waits for its whole share while the client is acking. */
 export const REFILL_MS = 500;
 /** How often proxies compare their single active consumers, and how long a silent one's word holds. */

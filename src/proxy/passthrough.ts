@@ -130,6 +130,7 @@ export class Passthrough implements Peer {
     const transport = hub.host.connect(node.name, this, { broker: broker.address, origin });
     this.#far = { transport, node, broker };
     broker.links++;
+    this.#client.passesTo = broker;
     transport.write(SASL_HEADER);
     if (!(yield* this.#fromBroker.take(SASL_HEADER.length)).equals(SASL_HEADER))
       return refuse(

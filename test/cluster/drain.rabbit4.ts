@@ -1,6 +1,10 @@
+import { once } from "node:events";
+import { setTimeout as sleep } from "node:timers/promises";
+import rhea from "rhea";
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { afterTest, endTest, open, startProxy } from "../fleet/harness.ts";
 import {
+  ADMIN,
   freshVhost,
   nodeEntry,
   type Rabbit,
@@ -197,6 +201,113 @@ test("a queue keeps its messages, unacked ones too, and its bindings; what canno
 
   expect((await command("undrain", other, broker)).code).toBe(0);
   expect(await drainsOn(warren)).toEqual([undefined, undefined, undefined]);
+});
+
+test("no subscriber is cancelled, and a single active consumer hands over only once it has finished", async () => {
+  const [[warren, other], broker, vhost] = [await startProxies(2), brokers[0], await freshVhost(brokers[0])];
+  const { channel: feeder } = await open(`${other.url}/${vhost}`);
+  const single = { "x-single-active-consumer": true };
+  await feeder.assertQueue("ordered", { arguments: { ...single, "x-queue-type": "quorum" } });
+  const handled: number[] = [];
+  const cancelled: string[] = [];
+  const held: unknown[] = [];
+  const clients = await on(warren, broker, async () => {
+    const all: Awaited<ReturnType<typeof namedClient>>[] = [];
+    const subscribe = async (
+      queue: string,
+      options: object | undefined,
+      take = (_message, _channel) => {},
+    ) => {
+      const client = await namedClient(`${(all.length % 2 ? warren : other).url}/${vhost}`, queue);
+      if (options) await client.channel.assertQueue(queue, options);
+      await client.channel.prefetch(5);
+      await client.channel.consume(queue, (message) =>
+        message ? take(message, client.channel) : cancelled.push(queue),
+      );
+      all.push(client);
+    };
+    for (let count = 0; count < 80; count++) await subscribe(`news-${count}`, { exclusive: true });
+    await subscribe(`q${"é".repeat(110)}`, { exclusive: true });
+    await subscribe("expiring", { exclusive: true, messageTtl: 2000 }, (message) => held.push(message));
+    for (let count = 0; count < 2; count++) {
+      let work = Promise.resolve();
+      await subscribe("ordered", undefined, (message, channel) => {
+        work = work.then(async () => {
+          await sleep(20);
+          handled.push(Number(message.content));
+          channel.ack(message);
+        });
+      });
+      await subscribe("one-at-work", { autoDelete: true, durable: false, arguments: single });
+    }
+    return all;
+  });
+  const numbers = Array.from({ length: 600 }, (_, index) => index);
+  for (const number of numbers) feeder.sendToQueue("ordered", Buffer.from(String(number)));
+  for (const queue of ["expiring", "one-at-work", `q${"é".repeat(110)}`])
+    for (let count = 0; count < 20; count++) feeder.sendToQueue(queue, Buffer.of(1));
+  await until(() => held.length === 5);
+
+  expect((await command("drain", warren, broker)).stdout).toMatch(/no client will be closed/);
+  await until(() => handled.length >= numbers.length);
+  expect([handled, cancelled, clients.flatMap(({ closed }) => closed ?? [])]).toEqual([numbers, [], []]);
+});
+
+test("a queue stays, and is named, if a carry could cost it a message or a binding", async () => {
+  const [[warren], broker] = [await startProxies(1), brokers[1]];
+  const [vhost, delayed] = [await freshVhost(broker), await freshVhost(broker)];
+  const temporary = { autoDelete: true, durable: false };
+  const binding = { price: { "!": "decimal", value: { places: 1, digits: 15 } } };
+  const received: string[] = [];
+  await broker.api("PUT", "/users/changed", { password: "old", tags: "" });
+  await broker.api("PUT", `/permissions/${vhost}/changed`, { configure: "", write: "", read: "" });
+  const own = await on(warren, broker, async () => {
+    const consumerOf = async (queue: string, within = vhost) => {
+      const { channel } = await namedClient(`${warren.url}/${within}`, queue);
+      await channel.assertQueue(queue, temporary);
+      await channel.consume(queue, (message) => received.push(`${queue} ${message?.content}`), {
+        noAck: true,
+      });
+      return channel;
+    };
+    await Promise.all([consumerOf("bound-by-another"), consumerOf("awaits-retries", delayed)]);
+    await namedClient(`amqp://changed:old@127.0.0.1:${warren.port}/${vhost}`, "changed");
+    const passing = rhea
+      .create_container()
+      .connect({ host: "127.0.0.1", port: warren.port, reconnect: false, ...ADMIN });
+    afterTest(() => passing.close());
+    await once(
+      passing.on("disconnected", () => {}),
+      "connection_open",
+    );
+    const channel = await consumerOf("bound-by-itself");
+    await channel.assertQueue("unconsumed", { autoDelete: true, arguments: { "x-queue-type": "classic" } });
+    return channel;
+  });
+  await broker.api("PUT", "/users/changed", { password: "new", tags: "" });
+  const { channel: another } = await open(`${warren.url}/${vhost}`);
+  await own.bindQueue("bound-by-itself", "amq.headers", "", binding);
+  await another.bindQueue("bound-by-another", "amq.headers", "", binding);
+  another.sendToQueue("unconsumed", Buffer.of(1), { persistent: true });
+  const { channel: retries } = await open(`${warren.url}/${delayed}`);
+  await retries.assertQueue("wait", { deadLetterExchange: "", arguments: { "x-queue-type": "quorum" } });
+  await retries.bindQueue("wait", "amq.fanout", "");
+  retries.publish("amq.fanout", "awaits-retries", Buffer.of(1), { expiration: 600_000 });
+  await Promise.all([another.waitForConfirms(), retries.waitForConfirms()]);
+
+  const { stdout } = await command("drain", warren, broker);
+  for (const line of [
+    /client "bound-by-another" .* was closed: .*another connection gave it a binding/,
+    /client "awaits-retries" .* was closed: .*queue 'wait' holds messages that it may dead-letter/,
+    /client "changed" .* has not moved.*no other broker took its connection/,
+    /has not moved.*it speaks AMQP 1.0/,
+    /queue "unconsumed" .* will be away with the broker/,
+  ])
+    expect(stdout).toMatch(line);
+  expect(await brokerOfQueue(vhost, "bound-by-itself")).toMatch(/broker[13]/);
+  expect(await brokerOfQueue(vhost, "unconsumed")).toMatch(/broker2/);
+  another.publish("amq.headers", "", Buffer.from("matches"), { headers: binding });
+  await expect.poll(() => received).toEqual(["bound-by-itself matches"]);
 });
 
 test("a drain that would leave clients nowhere to go, or that names no broker, is refused", async () => {

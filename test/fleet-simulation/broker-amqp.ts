@@ -15,7 +15,7 @@ const FRAME_MAX = 131_072;
 /** What came with a method. */
 type Content = Partial<ReturnType<typeof contentOf>> & { readonly sentAtMs: number };
 
-function argumentsOf(method: Method<"queue.declare">) {
+function argumentsOf(method: Method<"queue.declare" | "queue.bind">) {
   return Object.fromEntries(
     [...decodeTable(method.arguments)].map(([key, field]) => [
       key,
@@ -419,7 +419,9 @@ export class BrokerChannel {
           consumerCount: queue.subscriptions.length,
         });
       case "queue.bind":
-        if (!broker.bind(binding()))
+        if (
+          !broker.bind({ ...binding(), ...(argumentsOf(method)["x-match"] === "any" && { wantsAny: true }) })
+        )
           return this.refuse(404, `NOT_FOUND - no exchange '${method.exchange}'`, method);
         return this.send({ name: "queue.bind-ok" });
       case "queue.purge":

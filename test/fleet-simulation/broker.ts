@@ -51,6 +51,8 @@ export interface Binding {
   readonly source: string;
   readonly destination: string;
   readonly routingKey: string;
+  /** It has `x-match: any`. */
+  readonly wantsAny?: true;
 }
 
 export const typeOf = (queue: Queue) => queue.arguments["x-queue-type"] ?? "classic";
@@ -292,10 +294,12 @@ export class Broker {
     const { queues, exchanges, bindings } = this.disk;
     const named = qualify(vhostOf(exchange), routingKey);
     const names = new Set(nameOf(exchange) === "" && queues.has(named) ? [named] : []);
-    const toAll = exchanges.get(exchange)?.type === "fanout";
+    const type = exchanges.get(exchange)?.type;
+    // A headers exchange is modelled only for bindings that name no header.
+    const matches = (binding: Binding) =>
+      type === "headers" ? !binding.wantsAny : type === "fanout" || binding.routingKey === routingKey;
     for (const binding of bindings.values())
-      if (binding.source === exchange && (toAll || binding.routingKey === routingKey))
-        names.add(binding.destination);
+      if (binding.source === exchange && matches(binding)) names.add(binding.destination);
     for (const name of names) if (!this.knows(queues.get(name)!)) names.delete(name);
     let left = names.size;
     for (const name of names) {

@@ -15,6 +15,7 @@ import {
   TIGHT_OUTPUT_BYTES,
   YOUNG_CLIENT_MS,
 } from "../limits.ts";
+import type { Broker } from "../upstream/brokers.ts";
 import type { Link, Session } from "../upstream/link.ts";
 import { Links } from "../upstream/links.ts";
 import type { Login } from "./login.ts";
@@ -38,6 +39,8 @@ export class Client implements Peer, CommandSink {
   handshake: Handshake | undefined;
   /** Takes over the socket of a client that speaks AMQP 1.0, which then never leaves its handshake here. */
   passOn: ((first: Buffer) => void) | undefined;
+  /** Where its bytes then go. */
+  passesTo: Broker | undefined;
   login: Login | undefined;
   session: Session | undefined;
   vhost = "";

@@ -91,6 +91,8 @@ export class Consumer {
   hasDelivered = false;
   /** Its queue is being carried to another broker, so it takes no seat, and a cancel by the node is no news. */
   isMoving = false;
+  /** When that last ended. The queue may have been missing before then. */
+  movedAtMs = -Infinity;
   /** Meanwhile, this may take its deliveries in the client's place. */
   divert: ((lane: Lane, message: Buffer) => void) | undefined;
   /** Set if its queue is a stream. */
@@ -120,6 +122,19 @@ export class Consumer {
 
   private get isOfStream(): boolean {
     return this.channel.hub.catalog.queue(this.channel.client.vhost, this.queue)?.type === "stream";
+  }
+
+  /** Its queue has a single active consumer, and the node chooses which. */
+  get isChosenByNode(): boolean {
+    const { hub, client } = this.channel;
+    return hub.isLone && hub.catalog.queue(client.vhost, this.queue)?.singleActive === true;
+  }
+
+  endMove(): void {
+    this.divert = undefined;
+    this.isMoving = false;
+    this.movedAtMs = this.channel.hub.host.clockMs();
+    this.channel.consumers.changed();
   }
 
   /** Its `basic.consume` for the node. Its queue may have been found to be a stream only since it began. */

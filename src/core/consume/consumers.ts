@@ -386,7 +386,7 @@ export class Consumers {
     const { hub, client, lanes } = this.channel;
     if (consumer.isPinned && consumer.unacked > 0)
       this.incomplete ||= consumer.seats.some((seat) => this.plan.hasOutgrown(seat));
-    if (consumer.isPinned || consumer.state !== "active") return;
+    if (consumer.isPinned || consumer.isMoving || consumer.state !== "active") return;
     if (!consumer.isCounted && !consumer.isRationed && consumer.seatCount === lanes.size) return;
     for (const [node, lane] of lanes) {
       const place = consumer.place(node);
@@ -415,6 +415,8 @@ export class Consumers {
       const withinMs = hub.isLone && consumer.method.exclusive ? EXCLUSIVE_ATTACH_MS : ATTACH_MS;
       for (const { node, failure } of consumer.places.values()) {
         if (!failure || node.isNew || hub.nowMs - failure.sinceMs < withinMs) continue;
+        // No node has refused it, and it waits for credit for its first seat.
+        if (failure.queueSeen && !consumer.isProven) continue;
         return client.dismiss(
           reason("CONNECTION_FORCED", `cannot resume a consumer on node ${node.name}: ${failure.text}`),
         );

@@ -60,7 +60,8 @@ export class QueueIndex {
   deleted(vhost: string, queue: string, home: Node, atMs: number): void {
     for (const consumer of this.consumersOf(vhost, queue)) {
       if (consumer.isPinned || consumer.places.get(home)?.seat || consumer.startedAtMs > atMs) continue;
-      consumer.channel.consumers.cancelForClient(consumer);
+      if (!consumer.isMoving && consumer.movedAtMs < atMs)
+        consumer.channel.consumers.cancelForClient(consumer);
     }
   }
 

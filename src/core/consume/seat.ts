@@ -1,6 +1,6 @@
 import { passiveDeclare } from "../../amqp/passive.ts";
-import { holdsAt, shortStringAt } from "../../amqp/text.ts";
-import { FILL_MS, QUIET_MS } from "../limits.ts";
+import { holdsAt, shortStringAt, stemOf } from "../../amqp/text.ts";
+import { FILL_MS, HANDOVER_MS, QUIET_MS } from "../limits.ts";
 import { Pace } from "../pacer.ts";
 import type { Call } from "../upstream/call.ts";
 import type { Lane, Source } from "../upstream/lane.ts";
@@ -86,6 +86,8 @@ export class Seat implements Source {
       this.fillByMs = nowMs + FILL_MS;
     }
     if (this.state !== "filling") return;
+    // The next in line would work beside its client, which would come back with too little credit and so leave again.
+    if (this.held > 0 && this.place.consumer.isChosenByNode && nowMs < this.fillByMs + HANDOVER_MS) return;
     if (this.share === 0 || this.isFull || nowMs >= this.fillByMs) return this.leave();
     const isQuiet = nowMs - Math.max(this.place.deliveredAtMs, this.answeredAtMs) > QUIET_MS;
     if (isQuiet && !this.isAsking) this.leaveIfEmpty();
@@ -149,7 +151,7 @@ export class LaneSeats extends Map<string, Seat> {
 
   /** A tag that is new to the lane, in which an operator still sees the client's. */
   freshTag(clientTag: string): string {
-    return `${clientTag.slice(0, 200)}.warren-${++this.serial}`;
+    return `${stemOf(clientTag)}.warren-${++this.serial}`;
   }
 
   forget(seat: Seat): void {

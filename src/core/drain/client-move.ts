@@ -6,6 +6,8 @@ import { BACKGROUND_LOGINS, MOVE_RETRY_MS, REST_MS } from "../limits.ts";
 import type { Task } from "../upstream/call.ts";
 import { Link, type LinkLogin, type LinkOwner, type Session } from "../upstream/link.ts";
 
+export const NOT_READING = "it does not read what it is sent";
+
 export function consumersOf(client: Client): Consumer[] {
   return [...client.channels].flatMap(({ consumers }) => consumers.all);
 }
@@ -87,6 +89,7 @@ export class ClientMove implements LinkOwner {
     const { client, from, to } = this;
     const { hub } = client;
     const { node } = from;
+    if (client.linksPaused && this.target) this.problem = NOT_READING;
     if (to && (to.broker.isDrained || this.loginKey !== client.login!.key)) to.drop("it is out of date");
     else if (to) to.tick();
     else if (!node.brokers.hasUndrained) this.problem = "no other broker answers";

@@ -50,7 +50,9 @@ export class Drains implements RoundOwner {
   }
 
   waiting(): ClientMove[] {
-    const ready = this.staying.filter((move) => move.tries < MOVE_TRIES && move.target && move.needsRound);
+    const ready = this.staying.filter(
+      (move) => move.tries < MOVE_TRIES && move.target && move.needsRound && !move.client.linksPaused,
+    );
     return ready.sort((a, b) => a.tries - b.tries);
   }
 
@@ -174,8 +176,11 @@ export class Drains implements RoundOwner {
       staying: staying.map(vhostOf),
       waiting: this.waiting().map(vhostOf),
       busyLinks: [...this.moves.values()].filter(({ isBusy }) => isBusy).length,
-      used: queues.filter(({ vhost, name }) =>
-        running.some((client) => client.vhost === vhost && fitnessOf(client, name) > 0),
+      used: queues.filter(({ vhost, name, isDurable }) =>
+        running.some(
+          (client) =>
+            client.vhost === vhost && (isDurable ? client.consumes(name) : fitnessOf(client, name) > 0),
+        ),
       ),
       unknown: staying.flatMap(({ client }) =>
         pinnedOf(client).flatMap(({ queue: name }) =>
@@ -204,7 +209,12 @@ export class Drains implements RoundOwner {
     for (const client of this.followed)
       if (!client.isRunning || client.closeReason) this.followed.delete(client);
     const lanes = busy.flatMap(({ from }) => from.allLanes);
-    return { closed, unacked: lanes.reduce((sum, { deliveries }) => sum + deliveries.size, 0) };
+    const passed = [...this.hub.clients].filter(({ passesTo }) => passesTo?.isDrained);
+    const stayed = [
+      ...this.staying.map(({ client, problem }) => ({ ...client.describe(), why: toText(problem) })),
+      ...passed.map((client) => ({ ...client.describe(), why: "it speaks AMQP 1.0" })),
+    ];
+    return { closed, stayed, unacked: lanes.reduce((sum, { deliveries }) => sum + deliveries.size, 0) };
   }
 
   destroy(): void {

@@ -6,7 +6,8 @@
 import { userIdOf } from "../../amqp/content.ts";
 import { EMPTY, type Method, decodeMethod } from "../../amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
-import { CLASSIC } from "../../amqp/tables.ts";
+import { CLASSIC, encodeTable, findField, stringField } from "../../amqp/tables.ts";
+import { stemOf } from "../../amqp/text.ts";
 import type { Channel } from "../channel/channel.ts";
 import { messageCount } from "../channel/topology-methods.ts";
 import type { Client } from "../client/client.ts";
@@ -26,12 +27,16 @@ import {
   type Held,
   NOBODY,
   openLane,
+  ownConsumers,
   settle,
   Unmoved,
 } from "./steps.ts";
 
 const PUBLISHED = "something other than Warren's clients published to it meanwhile";
 const EXPIRED = "a message that it had delivered has expired";
+const BIND = { name: "queue.bind", ticket: 0, routingKey: "", nowait: false } as const;
+/** On a headers exchange. With no arguments at all, a binding matches everything. */
+const MATCHES_NOTHING = encodeTable([["x-match", stringField("any")]]);
 
 type Taken = Held & { readonly message: Buffer };
 
@@ -52,8 +57,8 @@ export class QueueMove {
   private readonly declare: Method<"queue.declare">;
   private bindings: readonly Method<"queue.bind">[];
   /**
-   * Names a fanout exchange, through which messages keep their routing keys, and a queue with the same bindings, which
-   * keeps auto-delete exchanges alive and shows whether anything was published meanwhile. As it begins like the queue's
+   * Names an exchange, through which messages keep their routing keys, and a queue with the same bindings, which
+   * keeps that and other auto-delete exchanges alive and shows whether anything was published meanwhile. As it begins like the queue's
    * own name, the client's permissions are likely to cover it.
    */
   private readonly helper: string;
@@ -78,19 +83,21 @@ export class QueueMove {
     this.declare = declare;
     this.bindings = bindings;
     this.queue = declare.queue;
-    this.helper = `${declare.queue.slice(0, 200)}.warren-${client.hub.host.randomName().slice(0, 8)}`;
+    this.helper = `${stemOf(declare.queue)}.warren-${client.hub.host.randomName().slice(0, 8)}`;
   }
 
   private get consumers(): Consumer[] {
-    const { client } = this;
-    return client.hub.queues
-      .consumersOf(client.vhost, this.queue)
-      .filter(({ channel }) => channel.client === client);
+    return ownConsumers(this.client, this.queue);
+  }
+
+  /** What expires while the client holds it is no loss, since a requeue would have been its end too. */
+  private get hasTtl(): boolean {
+    return !!findField(this.declare.arguments, "x-message-ttl");
   }
 
   /** Fetches what is ready, and tries all that the login must be allowed. `end` then leaves the queue as it was. */
   *take(): Task {
-    const { client, queue, helper } = this;
+    const { client, queue } = this;
     const counts = yield* settle(client, this.from, queue);
     this.isGone = !counts;
     if (!counts) return;
@@ -100,11 +107,8 @@ export class QueueMove {
     if (counts.messageCount + unacked > CARRIED_MESSAGES)
       throw new Unmoved(`it has over ${CARRIED_MESSAGES} messages`);
     if (!this.declare.exclusive) yield* ask(this.from, this.declare);
-    if (counts.messageCount + unacked > 0) {
-      this.helpers.exchange = true;
-      yield* ask(this.to, { ...passiveExchange(helper), passive: false, type: "fanout" });
-    }
-    if (this.bindings.length > 0) yield* this.watch();
+    this.helpers.exchange = counts.messageCount + unacked > 0;
+    if (this.helpers.exchange || this.bindings.length > 0) yield* this.watch();
     yield* this.fetch(counts.messageCount);
   }
 
@@ -112,6 +116,12 @@ export class QueueMove {
     const { helper, to } = this;
     this.helpers.queue = true;
     yield* ask(to, { ...passiveDeclare(helper), passive: false, exclusive: true, arguments: CLASSIC });
+    if (this.helpers.exchange)
+      yield* ask(
+        to,
+        { ...passiveExchange(helper), passive: false, type: "headers", autoDelete: true },
+        { ...BIND, queue: helper, exchange: helper, arguments: MATCHES_NOTHING },
+      );
     for (let left = this.bindings; left.length > 0;) {
       try {
         yield* ask(to, ...left.map((binding) => ({ ...binding, queue: helper })));
@@ -170,8 +180,7 @@ export class QueueMove {
     for (const { lane, laneTag } of this.retaken.splice(0)) lane.settle(laneTag, "ack");
     for (const consumer of consumers) consumer.channel.consumers.unseat(consumer);
     yield* this.declareAgain();
-    const bind = { name: "queue.bind", ticket: 0, queue, routingKey: "", nowait: false } as const;
-    const own = this.helpers.exchange ? [{ ...bind, exchange: helper, arguments: EMPTY }] : [];
+    const own = this.helpers.exchange ? [{ ...BIND, queue, exchange: helper, arguments: EMPTY }] : [];
     yield* ask(to, ...this.bindings, ...own);
     yield* this.handBack(taken);
     if (this.ready.length > 0) yield* this.refill();
@@ -212,15 +221,16 @@ export class QueueMove {
     const taken: Taken[] = [];
     const left = deliveriesOf(this.client, this.queue);
     while (left.length > 0) {
-      // Only what comes on one lane, for one consumer, comes in a known order.
+      // Only what comes on one lane, for one consumer, comes in a known order, and only if none is missing.
       const { lane } = left[0]!.delivery;
-      const batch = left.splice(0, consumers.length > 1 ? 1 : runOn(lane, left));
+      const batch = left.splice(0, consumers.length > 1 || this.hasTtl ? 1 : runOn(lane, left));
       const gets = batch.map(({ delivery }) => {
         delivery.giveBack();
         return this.get(lane, ({ message }) => message && hold(lane, message));
       });
       const missing = (yield* answered(gets)).filter(({ message }) => !message).length;
       if (diverted.length < missing) yield* arrivals(consumers);
+      if (diverted.length < missing && this.hasTtl) continue;
       if (diverted.length !== missing) throw new Unmoved(EXPIRED);
       batch.forEach((held, index) => {
         const message = this.keep(gets[index]!.message ?? diverted.shift()!);
@@ -243,7 +253,8 @@ export class QueueMove {
         if (reply?.name === "basic.get-ok") delivery.moveTo(lane, reply.deliveryTag);
       });
     });
-    if ((yield* answered(gets)).some(({ message }) => !message)) throw new Unmoved(EXPIRED);
+    const isOneMissing = (yield* answered(gets)).some(({ message }) => !message);
+    if (isOneMissing && !this.hasTtl) throw new Unmoved(EXPIRED);
   }
 
   private *refill(): Task {
@@ -276,11 +287,7 @@ export class QueueMove {
     this.client.account.stored.add(-this.storedBytes);
     this.fetching?.close();
     for (const delivery of this.retaken.splice(0)) delivery.giveBack();
-    for (const consumer of this.isCommitted ? this.consumers : []) {
-      consumer.divert = undefined;
-      consumer.isMoving = false;
-      consumer.channel.consumers.changed();
-    }
+    for (const consumer of this.isCommitted ? this.consumers : []) consumer.endMove();
     const common = { ticket: 0, ifUnused: false, nowait: false };
     if (to.stage !== "open") return;
     const tidy = (method: Method): void => {

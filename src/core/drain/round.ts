@@ -2,19 +2,24 @@
 
 import { type Method, decodeMethod } from "../../amqp/methods.ts";
 import { reason } from "../../amqp/refusal.ts";
-import { decodeTable, stringOf } from "../../amqp/tables.ts";
 import type { Client } from "../client/client.ts";
 import type { ClientHub } from "../client/needs.ts";
 import type { Consumer } from "../consume/consumer.ts";
 import type { Answers, Orders, SharedQueue } from "../drain-orders.ts";
 import { REST_MS, TICK_MS } from "../limits.ts";
 import type { Task } from "../upstream/call.ts";
-import type { Link } from "../upstream/link.ts";
-import { type ClientMove, consumersOf, isAtRest, pinnedOf } from "./client-move.ts";
+import { withTypes } from "./bindings.ts";
+import { type ClientMove, consumersOf, isAtRest, NOT_READING, pinnedOf } from "./client-move.ts";
 import { QueueMove } from "./queue-move.ts";
-import { answered, deliveriesOf, settle, together, Unmoved } from "./steps.ts";
-
-type Binding = Method<"queue.bind">;
+import {
+  answered,
+  checkDeadLetters,
+  deliveriesOf,
+  ownConsumers,
+  settle,
+  together,
+  Unmoved,
+} from "./steps.ts";
 
 export interface RoundOwner {
   moveOf(client: Client): ClientMove | undefined;
@@ -28,19 +33,20 @@ export function methodIn<Name extends Method["name"]>(base64: string): Method<Na
   return decodeMethod(Buffer.from(base64, "base64"), 0) as Method<Name>;
 }
 
-/** Above 0 if the client uses the queue. A consumer is fittest to carry it, since it keeps it alive while others let go. */
+/**
+ * Above 0 if the client uses the queue. A consumer is fittest to carry it, since it keeps it alive while others let go,
+ * and most of all one that is at work.
+ */
 export function fitnessOf(client: Client, queue: string): number {
   const polls = [...client.channels].some(({ poll }) => poll?.method.queue === queue);
-  return 4 * Number(client.consumes(queue)) + 2 * Number(polls) + Number(!!client.owned.declared(queue));
-}
-
-/** The management API does not give the types of arguments, and an unbind must have them right. */
-function isSameBinding(a: Binding, b: Binding): boolean {
-  const textOf = ({ exchange, routingKey, arguments: table }: Binding): string => {
-    const fields = Array.from(decodeTable(table), ([name, field]) => JSON.stringify([name, stringOf(field)]));
-    return JSON.stringify([exchange, routingKey, fields.sort()]);
-  };
-  return textOf(a) === textOf(b);
+  const consumers = ownConsumers(client, queue);
+  const grounds = [
+    consumers.some(({ unacked }) => unacked > 0),
+    consumers.length > 0,
+    polls,
+    !!client.owned.declared(queue),
+  ];
+  return grounds.reduce((fitness, holds) => 2 * fitness + Number(holds), 0);
 }
 
 export class Round {
@@ -54,6 +60,7 @@ export class Round {
   private readonly keepers = new Map<string, Client>();
   /** From `prepare` on, another proxy may delete these. */
   private queues: readonly string[] = [];
+  private deadLetters: Orders["carry"]["deadLetters"] = [];
   private readonly unseated: Consumer[] = [];
   /** Each client that has had an exclusive queue carried, with one of their names. */
   private readonly carried = new Map<Client, string>();
@@ -123,7 +130,8 @@ export class Round {
     }
   }
 
-  *carry({ queues, quotas }: Orders["carry"]): Task<Answers["carry"]> {
+  *carry({ queues, quotas, deadLetters }: Orders["carry"]): Task<Answers["carry"]> {
+    this.deadLetters = deadLetters;
     const [, quota = 0] = quotas.find(([proxy]) => proxy === this.hub.host.id) ?? [];
     const waiting = this.owner.waiting().filter(({ client }) => client.pausedBy === this);
     const work = new Map<Client, SharedQueue[]>(waiting.slice(0, quota).map(({ client }) => [client, []]));
@@ -143,8 +151,11 @@ export class Round {
     const to = move ? move.target : from;
     const declares = shared.map(({ declare }) => methodIn<"queue.declare">(declare));
     let queues: QueueMove[] = [];
+    const { host } = this.hub;
+    const readsByMs = host.clockMs() + REST_MS;
     const check = (isTaking: boolean) => (): void => {
-      if (this.isOver || (isTaking && this.hub.host.clockMs() > this.commitByMs))
+      if (isTaking && client.linksPaused && host.clockMs() > readsByMs) throw new Unmoved(NOT_READING);
+      if (this.isOver || (isTaking && host.clockMs() > this.commitByMs))
         throw new Unmoved("it took too long");
       if (client.links.usable(from!.node) !== from || to!.stage !== "open")
         throw new Unmoved("its connection broke");
@@ -152,17 +163,24 @@ export class Round {
     this.owner.follow(client);
     try {
       if (!from || !to || to.broker.isDrained) throw new Unmoved(move?.problem ?? "its connection broke");
-      const bindings = shared.map((queue) =>
-        queue.bindings.map((binding) => methodIn<"queue.bind">(binding)),
+      const bindings = shared.map((queue, index) =>
+        withTypes(
+          queue.bindings.map((binding) => methodIn<"queue.bind">(binding)),
+          client.owned.declared(declares[index]!.queue)?.bindings ?? [],
+        ),
       );
       queues = [
-        ...declares.map((declare, index) => this.sharedMove(client, [from, to], declare, bindings[index]!)),
+        ...declares.map((declare, index) => new QueueMove(client, [from, to], declare, bindings[index]!)),
         ...(move ? client.owned.exclusives() : []).map(
           (queue) => new QueueMove(client, [from, to], queue.method, queue.bindings),
         ),
       ];
       const staying = move ? this.stayingFor(client, queues) : [];
+      const sources = this.deadLetters.flatMap(({ source, key }) =>
+        queues.some(({ queue }) => (key ?? queue) === queue) ? source : [],
+      );
       const takes = [
+        checkDeadLetters(from, sources, () => host.clockMs()),
         ...queues.map((queue) => queue.take()),
         ...staying.map((name) => settle(client, from, name)),
       ];
@@ -184,17 +202,6 @@ export class Round {
     }
     for (const queue of queues) queue.end();
     while (!this.isOver && consumersOf(client).some(({ isChangingSeats }) => isChangingSeats)) yield;
-  }
-
-  private sharedMove(
-    client: Client,
-    links: readonly [Link, Link],
-    declare: Method<"queue.declare">,
-    bindings: readonly Binding[],
-  ): QueueMove {
-    const own = client.owned.declared(declare.queue)?.bindings ?? [];
-    const typed = bindings.map((binding) => own.find((each) => isSameBinding(each, binding)) ?? binding);
-    return new QueueMove(client, links, declare, typed);
   }
 
   /** Auto-delete queues on other brokers, where the client takes a new seat before it leaves the old one. */
@@ -221,10 +228,7 @@ export class Round {
       for (const [client, queue] of this.carried) this.close(client, doubt(queue));
     for (const queue of this.queues.filter((each) => verdict?.broken.includes(each) ?? true))
       for (const client of clients) if (fitnessOf(client, queue) > 0) this.close(client, doubt(queue));
-    for (const consumer of this.unseated) {
-      consumer.isMoving = false;
-      consumer.channel.consumers.changed();
-    }
+    for (const consumer of this.unseated) consumer.endMove();
     for (const client of clients) {
       if (client.pausedBy === this) client.pausedBy = undefined;
       client.links.wake();

@@ -1,7 +1,7 @@
 /** What the moves of clients and of queues are made of. */
 
 import type { Method } from "../../amqp/methods.ts";
-import { passiveDeclare } from "../../amqp/passive.ts";
+import { isSureCount, passiveDeclare } from "../../amqp/passive.ts";
 import type { Channel } from "../channel/channel.ts";
 import type { Client } from "../client/client.ts";
 import type { Consumer } from "../consume/consumer.ts";
@@ -9,6 +9,9 @@ import type { Delivery } from "../consume/deliveries.ts";
 import type { Call, Task } from "../upstream/call.ts";
 import type { Lane, LaneOwner } from "../upstream/lane.ts";
 import type { Link } from "../upstream/link.ts";
+
+/** So many round trips through a queue without a delivery show that it sends a consumer none. */
+const SURE_SILENCES = 3;
 
 /** These tasks are polled, so nobody needs waking. */
 export const NOBODY: LaneOwner = { wake() {} };
@@ -26,6 +29,12 @@ export class Unmoved extends Error {
 export interface Held {
   readonly channel: Channel;
   readonly delivery: Delivery;
+}
+
+export function ownConsumers(client: Client, queue: string): Consumer[] {
+  return client.hub.queues
+    .consumersOf(client.vhost, queue)
+    .filter(({ channel }) => channel.client === client);
 }
 
 export function openLane(link: Link, owner: LaneOwner): Lane {
@@ -56,22 +65,24 @@ export function* arrivals(consumers: readonly Consumer[]): Task {
   yield* answered(Array.from(lanes, (lane) => lane.call({ name: "channel.flow", active: true })));
 }
 
-/** Until the queue has nothing more for the client's consumers: it is empty, or they are full. Undefined if it has gone. */
+/**
+ * Until the queue has nothing more for the client's consumers: it is empty, they are full, or it prefers others.
+ * Undefined if it has gone.
+ */
 export function* settle(
   client: Client,
   link: Link,
   queue: string,
 ): Task<Method<"queue.declare-ok"> | undefined> {
-  const consumers = client.hub.queues
-    .consumersOf(client.vhost, queue)
-    .filter(({ channel }) => channel.client === client);
+  const consumers = ownConsumers(client, queue);
   const isFull = ({ channel, seats }: Consumer): boolean =>
     seats.every(
       (seat) =>
         seat.isFull || seat.lane.deliveries.size >= (channel.consumers.plan.globalOnNodes || Infinity),
     );
-  for (; ; yield) {
-    const wereFull = consumers.every(isFull);
+  const received = (): number => consumers.reduce((sum, { parked }) => sum + parked.length, client.delivered);
+  for (let silences = 0; ; yield) {
+    const [wereFull, before] = [consumers.every(isFull), received()];
     let counts: Method<"queue.declare-ok">;
     try {
       counts = (yield* ask(link, passiveDeclare(queue)))[0]!.reply as typeof counts;
@@ -80,7 +91,19 @@ export function* settle(
       throw error;
     }
     yield* arrivals(consumers);
-    if (counts.messageCount === 0 || wereFull) return counts;
+    silences = received() === before ? silences + 1 : 0;
+    if (counts.messageCount === 0 || wereFull || silences === SURE_SILENCES) return counts;
+  }
+}
+
+/** No pause keeps a message from expiring, and no binding shows one that is dead-lettered to a queue's name. */
+export function* checkDeadLetters(link: Link, sources: readonly string[], clockMs: () => number): Task {
+  const askedAtMs = clockMs();
+  const calls = yield* ask(link, ...sources.map(passiveDeclare));
+  for (const { reply } of calls) {
+    const counts = reply as Method<"queue.declare-ok">;
+    if (counts.messageCount > 0 || !isSureCount(counts, clockMs() - askedAtMs))
+      throw new Unmoved(`queue '${counts.queue}' holds messages that it may dead-letter to it by its name`);
   }
 }
 

@@ -1,7 +1,7 @@
 /** `warren drain NODE --broker`, as the proxy that took the command leads it. It keeps no plan, so any can begin again. */
 
 import { toText } from "../../amqp/text.ts";
-import type { Answers, ClosedClient } from "../../core/drain-orders.ts";
+import type { Answers, NamedClient } from "../../core/drain-orders.ts";
 import type { QueueName } from "../../core/layout.ts";
 import { MOVE_TRIES } from "../../core/limits.ts";
 import { UserError } from "../../support/errors.ts";
@@ -13,13 +13,13 @@ import { type Parameter, relayedVhosts } from "../rabbit/relays.ts";
 import type { Contact } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import {
+  deadLettersIn,
   declareOf,
   inWireForm,
   isTemporary,
   type ListedQueue,
   listLinks,
   listQueues,
-  takesDeadLetters,
 } from "./listing.ts";
 import type { Marks } from "./marks.ts";
 import type { Proxies } from "./proxies.ts";
@@ -36,11 +36,17 @@ const PAUSE_MS = 250;
 const FIRST_BATCH = 4;
 const LARGEST_BATCH = 256;
 
+type NamedQueue = QueueName & { readonly why: string };
+
 export interface BrokerDrained {
   readonly broker: string;
-  readonly closed: readonly ClosedClient[];
+  readonly closed: readonly NamedClient[];
+  /** Those that have not moved, and meet the broker's stop as they would a failure. */
+  readonly stayed: readonly NamedClient[];
   /** Temporary queues that go with the broker. */
-  readonly lost: readonly (QueueName & { readonly why: string })[];
+  readonly lost: readonly NamedQueue[];
+  /** Those whose carry broke off, so that they or their messages may have gone. */
+  readonly broken: readonly NamedQueue[];
   /** Durable classic queues, which are away for as long as the broker is. */
   readonly away: readonly QueueName[];
   /** Messages that clients still hold through the broker, which come again if they are not acked before it stops. */
@@ -63,6 +69,7 @@ export class BrokerDrain {
   readonly #obstacles = new Map<string, string>();
   readonly #blocked = new Set<string>();
   readonly #failures = new Map<string, { readonly why: string; readonly tries: number }>();
+  readonly #broken: NamedQueue[] = [];
   #queues: readonly ListedQueue[] = [];
   #own: readonly ListedQueue[] = [];
   #surveys = new Map<string, Answers["survey"]>();
@@ -128,7 +135,7 @@ export class BrokerDrain {
         ? { vhost: inWireForm(queue).vhost, declare: declareOf(queue) }
         : [],
     );
-    const queues = this.#shared.map(inWireForm);
+    const queues = this.#shared.map((queue) => ({ ...inWireForm(queue), isDurable: queue.durable }));
     this.#surveys = await this.#proxies.ask({ step: "survey", round: "", queues, declares }, SURVEY_MS);
     const blocked = this.#all(({ waiting }) => waiting).filter((vhost) => this.#blocked.has(toText(vhost)));
     const clients = this.#all(({ staying }) => staying).length - blocked.length;
@@ -141,13 +148,15 @@ export class BrokerDrain {
     return [...this.#surveys.values()].flatMap(pick);
   }
 
-  #toCarry(): ListedQueue[] {
+  #used(): ListedQueue[] {
     const used = new Set(this.#all((survey) => survey.used).map(keyOf));
-    return this.#shared.filter(
+    return this.#shared.filter((queue) => used.has(keyOf(inWireForm(queue))));
+  }
+
+  #toCarry(): ListedQueue[] {
+    return this.#used().filter(
       (queue) =>
-        used.has(keyOf(inWireForm(queue))) &&
-        !this.#blocked.has(queue.vhost) &&
-        (this.#failures.get(keyOf(queue))?.tries ?? 0) < MOVE_TRIES,
+        !this.#blocked.has(queue.vhost) && (this.#failures.get(keyOf(queue))?.tries ?? 0) < MOVE_TRIES,
     );
   }
 
@@ -163,7 +172,7 @@ export class BrokerDrain {
     const rounds: Work[] = [];
     let room = this.#batch;
     for (const vhost of vhosts.filter((each) => !this.#obstacles.has(each))) {
-      const carried = queues.filter((queue) => queue.vhost === vhost && this.#mayCarry(queue)).slice(0, room);
+      const carried = queues.filter((queue) => queue.vhost === vhost).slice(0, room);
       const clients = waiting.filter((each) => each.vhost === vhost).slice(0, room - carried.length);
       const quotas = new Map<string, number>();
       for (const { proxy } of clients) quotas.set(proxy, (quotas.get(proxy) ?? 0) + 1);
@@ -173,8 +182,9 @@ export class BrokerDrain {
       );
       const messages = counts.reduce((sum, count) => sum + count, 0);
       const proxies = [...this.#surveys.keys()];
-      if (carried.length + clients.length > 0)
-        rounds.push({ vhost, proxies, queues: carried, quotas: [...quotas], messages });
+      if (carried.length + clients.length === 0) continue;
+      const deadLetters = deadLettersIn(vhost, this.#queues);
+      rounds.push({ vhost, proxies, queues: carried, quotas: [...quotas], deadLetters, messages });
     }
     const pausedMs = Math.max(0, ...(await Promise.all(rounds.map((work) => this.#lead(work)))));
     if (pausedMs > 2 * PAUSE_MS) this.#batch = Math.ceil(this.#batch / 2);
@@ -182,18 +192,18 @@ export class BrokerDrain {
     return pausedMs;
   }
 
-  #mayCarry(queue: ListedQueue): boolean {
-    const why = "other queues dead-letter to it by its name";
-    if (takesDeadLetters(queue, this.#queues)) this.#failures.set(keyOf(queue), { why, tries: MOVE_TRIES });
-    return this.#failures.get(keyOf(queue))?.why !== why;
-  }
-
   async #lead(work: Work): Promise<number> {
-    const { pausedMs, problem, failures } = await leadRound(this.#contact, this.#marks, this.#proxies, work);
+    const { pausedMs, problem, failures, broken } = await leadRound(
+      this.#contact,
+      this.#marks,
+      this.#proxies,
+      work,
+    );
     this.#longestPauseMs = Math.max(this.#longestPauseMs, Math.round(pausedMs));
     for (const [name, why] of failures) {
       const key = keyOf({ vhost: work.vhost, name });
       this.#failures.set(key, { why, tries: (this.#failures.get(key)?.tries ?? 0) + 1 });
+      if (broken.includes(name)) this.#broken.push({ vhost: work.vhost, name, why });
     }
     if (problem === undefined) return pausedMs;
     this.#obstacles.set(work.vhost, problem);
@@ -241,7 +251,9 @@ export class BrokerDrain {
 
   async #finish(): Promise<BrokerDrained> {
     const proxies = this.#proxies;
-    const lost = this.#shared.map((queue) => ({
+    const used = new Set(this.#used());
+    const going = this.#shared.filter((queue) => !queue.durable || used.has(queue));
+    const lost = going.map((queue) => ({
       vhost: queue.vhost,
       name: queue.name,
       why:
@@ -259,9 +271,11 @@ export class BrokerDrain {
     return {
       broker: proxies.mark.address,
       closed: answers.flatMap(({ closed }) => closed),
+      stayed: answers.flatMap(({ stayed }) => stayed),
       lost,
+      broken: this.#broken,
       away: this.#own.flatMap((queue) =>
-        queue.type === "classic" && !queue.exclusive && !isTemporary(queue)
+        queue.type === "classic" && queue.durable && !queue.exclusive && !going.includes(queue)
           ? { vhost: queue.vhost, name: queue.name }
           : [],
       ),

@@ -3,7 +3,7 @@
 import { encodeMethod, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { fromText } from "../../amqp/text.ts";
-import type { SharedQueue } from "../../core/drain-orders.ts";
+import type { Orders, SharedQueue } from "../../core/drain-orders.ts";
 import { LINK_PROPERTY, type QueueName } from "../../core/layout.ts";
 import type { Row } from "../definitions/definitions.ts";
 import { bindingOf, tableOf } from "../definitions/methods.ts";
@@ -51,16 +51,13 @@ export function isTemporary({ type, name, durable, auto_delete, exclusive }: Lis
   return type === "classic" && !isOwnQueue(name) && (!durable || auto_delete || exclusive);
 }
 
-/** Whether other queues' messages may expire into it by its name, which no pause holds up and no binding shows. */
-export function takesDeadLetters({ vhost, name }: ListedQueue, all: readonly ListedQueue[]): boolean {
-  return all.some((other) => {
-    const setting = (key: string): unknown =>
-      other.arguments[`x-${key}`] ?? other.effective_policy_definition?.[key];
-    return (
-      other.vhost === vhost &&
-      setting("dead-letter-exchange") === "" &&
-      setting("dead-letter-routing-key") === name
-    );
+export function deadLettersIn(vhost: string, all: readonly ListedQueue[]): Orders["carry"]["deadLetters"] {
+  return all.flatMap((queue) => {
+    const setting = (name: string): unknown =>
+      queue.arguments[`x-${name}`] ?? queue.effective_policy_definition?.[name];
+    if (queue.vhost !== vhost || setting("dead-letter-exchange") !== "") return [];
+    const key = setting("dead-letter-routing-key");
+    return { source: fromText(queue.name), ...(typeof key === "string" && { key: fromText(key) }) };
   });
 }
 

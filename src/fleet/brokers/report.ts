@@ -1,16 +1,21 @@
+import type { NamedClient } from "../../core/drain-orders.ts";
 import type { QueueName } from "../../core/layout.ts";
 import type { BrokerDrained } from "./drain.ts";
 
 const named = ({ vhost, name }: QueueName): string =>
   `queue ${JSON.stringify(name)} in vhost ${JSON.stringify(vhost)}`;
 
+const client = ({ address, name }: NamedClient): string =>
+  `client ${name ? `${JSON.stringify(name)} at ` : ""}${address}`;
+
 /** All that a drain could not hide, a line each. */
-export function linesOf({ closed, lost, away, unacked, silent }: BrokerDrained): string[] {
+export function linesOf({ closed, stayed, lost, broken, away, unacked, silent }: BrokerDrained): string[] {
   return [
-    ...closed.map(
-      ({ address, name, why }) =>
-        `client ${name ? `${JSON.stringify(name)} at ` : ""}${address} was closed: ${why}`,
+    ...closed.map((each) => `${client(each)} was closed: ${each.why}`),
+    ...stayed.map(
+      (each) => `${client(each)} has not moved, and may be closed when the broker stops: ${each.why}`,
     ),
+    ...broken.map((queue) => `${named(queue)} may have lost messages: ${queue.why}`),
     ...silent.map((host) => `a proxy at ${host} did not answer, so its clients have not moved`),
     ...lost.map((queue) => `${named(queue)} will go with the broker: ${queue.why}`),
     ...away.map((queue) => `${named(queue)} is a durable classic queue, and will be away with the broker`),

@@ -1,7 +1,7 @@
 /** Leads one round: pauses a vhost on every proxy, has queues carried, and says what can be trusted. */
 
 import { fromText, toText } from "../../amqp/text.ts";
-import type { Answers, Order } from "../../core/drain-orders.ts";
+import type { Answers, Order, Orders } from "../../core/drain-orders.ts";
 import { CARRIED_MESSAGES, REST_MS } from "../../core/limits.ts";
 import { exchangeDelete } from "../definitions/methods.ts";
 import { PROBE_EXCHANGE } from "../own.ts";
@@ -25,7 +25,8 @@ export interface Work {
   /** All that have answered the survey. */
   readonly proxies: readonly string[];
   readonly queues: readonly ListedQueue[];
-  readonly quotas: readonly (readonly [proxy: string, clients: number])[];
+  readonly quotas: Orders["carry"]["quotas"];
+  readonly deadLetters: Orders["carry"]["deadLetters"];
   /** In the vhost's temporary queues on the broker. */
   readonly messages: number;
 }
@@ -36,6 +37,8 @@ export interface Outcome {
   readonly problem?: string;
   /** Why each shared queue stays, or may have been lost. */
   readonly failures: ReadonlyMap<string, string>;
+  /** Those that may have been lost. */
+  readonly broken: readonly string[];
 }
 
 export async function leadRound(
@@ -92,7 +95,13 @@ export async function leadRound(
     verdict.broken = keepers.map(([name]) => name);
     for (const { name } of kept) failures.set(name, "a proxy or a broker failed while it was being carried");
     const busy = [...new Set([...keepers.map(([, proxy]) => proxy), ...work.quotas.map(([proxy]) => proxy)])];
-    const carry = { step: "carry", round, queues, quotas: work.quotas } as const;
+    const carry = {
+      step: "carry",
+      round,
+      queues,
+      quotas: work.quotas,
+      deadLetters: work.deadLetters,
+    } as const;
     const carried = await proxies.ask(carry, leftMs() - CATCH_UP_MS, busy);
     await catchUp();
     if (leftMs() <= 0) return undefined;
@@ -120,6 +129,7 @@ export async function leadRound(
   return {
     pausedMs: clock.nowMs() - (beganMs ?? clock.nowMs()),
     failures,
+    broken: verdict.broken.map(toText),
     ...(problem !== undefined && { problem }),
   };
 }
