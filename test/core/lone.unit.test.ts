@@ -2,7 +2,7 @@
 
 import { expect, test } from "vitest";
 import { findField } from "../../src/amqp/tables.ts";
-import { HEAD_START_MS, LAST_CONFIRMS_MS, LINK_RETRY_MS } from "../../src/core/limits.ts";
+import { ATTACH_MS, HEAD_START_MS, LAST_CONFIRMS_MS, LINK_RETRY_MS } from "../../src/core/limits.ts";
 import { Stage } from "./stage.ts";
 
 const closing = (replyCode: number, replyText: string) =>
@@ -111,4 +111,55 @@ test("what a dead client had not acked goes back, though its last publish is sti
   stage.pass(LAST_CONFIRMS_MS);
   expect(stage.links).toHaveLength(1);
   expect(stage.link("a").got.at(-1)).toMatchObject({ deliveryTag: 1, requeue: true });
+});
+
+/** A client of quorum queues on a node that says they exist. */
+function consumingQuorum(queueArguments = {}) {
+  const stage = new Stage({ a: "up" });
+  const queues = ["q", "r"].map((name) => ({ vhost: "/", name, type: "quorum", arguments: queueArguments }));
+  stage.hub.setTopology({ queues, exchanges: [], bindings: [], policies: [], operatorPolicies: [] }, 0);
+  const client = stage.connect();
+  const deliver = (count: number) => {
+    const link = stage.link("a");
+    const { consumerTag, channel } = link.got.findLast(({ name }) => name === "basic.consume") as any;
+    for (let deliveryTag = 1; deliveryTag <= count; deliveryTag++)
+      link.send(channel, { name: "basic.deliver", consumerTag, deliveryTag }, 1);
+  };
+  const breakLink = () => {
+    const { peer } = stage.link("a");
+    stage.later(() => peer.closed("reset"));
+    stage.pass(1000);
+  };
+  return { stage, client, deliver, breakLink };
+}
+
+test("a consumer waits for its first seat for as long as another holds all of a global prefetch", () => {
+  const { stage, client, deliver, breakLink } = consumingQuorum();
+  client.send(1, { name: "basic.qos", prefetchCount: 4, global: true });
+  client.send(1, { name: "basic.consume", queue: "q", consumerTag: "full" });
+  deliver(4);
+  client.send(1, { name: "basic.consume", queue: "r", consumerTag: "waiting" });
+  stage.pass(1000);
+  breakLink();
+  stage.pass(2 * ATTACH_MS);
+  expect(client.count("connection.close")).toBe(0);
+  client.send(1, { name: "basic.ack", deliveryTag: 0, multiple: true });
+  stage.pass(1000);
+  expect(stage.link("a").got).toContainEqual(expect.objectContaining({ name: "basic.consume", queue: "r" }));
+});
+
+test("a single active consumer leaves a seat that is too small only once it holds nothing", () => {
+  const { stage, client, deliver, breakLink } = consumingQuorum({ "x-single-active-consumer": true });
+  client.send(1, { name: "basic.qos", prefetchCount: 4 });
+  client.send(1, { name: "basic.consume", queue: "q", consumerTag: "c" });
+  deliver(2);
+  breakLink();
+  deliver(2);
+  client.send(1, { name: "basic.ack", deliveryTag: 2, multiple: true });
+  stage.pass(3000);
+  expect(stage.link("a").count("basic.cancel")).toBe(0);
+  client.send(1, { name: "basic.ack", deliveryTag: 4, multiple: true });
+  stage.pass(1000);
+  const shares = stage.link("a").got.flatMap((method) => method["prefetchCount"] ?? []);
+  expect([stage.link("a").count("basic.cancel"), shares]).toEqual([1, [2, 4]]);
 });
