@@ -409,6 +409,16 @@ test("a removal of access that too few nodes hold is answered 503 however often 
   expect(await b.api("GET", "/permissions/%2F/narrowed")).toMatchObject({ read: "^x" });
 });
 
+test("a new permission is no removal of access, also where its user and its vhost have one name", async () => {
+  await a.api("PUT", "/vhosts/shop", {});
+  await addUser(a, "shop", "secret");
+  const proxy = await startBehindRelays([a, b]);
+  proxy.to.b.refuse();
+  await proxy.untilState("b", "down");
+  const granted = await proxy.api("PUT", "/permissions/shop/shop", { configure: "", write: "", read: ".*" });
+  expect(granted.status).toBe(201);
+});
+
 test("a removal of a permission of Warren's own login says why it stays on the home alone", async () => {
   const proxy = await startBehindRelays([a, b]);
   await proxy.api("PUT", "/vhosts/shop", {});

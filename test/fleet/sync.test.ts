@@ -283,6 +283,7 @@ test("what a write makes is on the other node and known to the core when it ends
   await fleet.allUp();
   const settled = fleet.views.length;
   const writes = [
+    ["PUT", "/users/app", { password: "first", tags: "management" }],
     ["PUT", "/users/app", { password: "secret", tags: "" }],
     ["PUT", "/permissions/%2F/app", { configure: "", write: ".*", read: ".*" }],
     ["PUT", "/policies/%2F/cap", { pattern: "^jobs$", definition: { "max-length": 9 } }],

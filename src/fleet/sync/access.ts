@@ -14,6 +14,8 @@ export interface Write {
   /** The home's definitions, before it and after. */
   readonly was: Snapshot;
   readonly is: Snapshot;
+  /** These have only the one user or permission that it wrote. */
+  readonly isScoped: boolean;
   /** What the nodes hold that have been compared with the home since. */
   readonly held: ReadonlyMap<Contact, Snapshot>;
 }
@@ -40,7 +42,8 @@ export function checkAccess(roster: Roster, home: Contact, write: Write): void {
   );
 }
 
-function mayGrantMore(roster: Roster, member: Member, { kinds, names, was, is, held }: Write): boolean {
+function mayGrantMore(roster: Roster, member: Member, write: Write): boolean {
+  const { kinds, names, was, is, isScoped, held } = write;
   const { contact, base } = member;
   const isCompared = contact !== undefined && held.has(contact);
   const seen = isCompared ? held.get(contact) : base?.definitions;
@@ -50,6 +53,7 @@ function mayGrantMore(roster: Roster, member: Member, { kinds, names, was, is, h
     isProtected(row) ? row.name : [],
   );
   const isNamed = (kind: Kind, key: string): boolean => {
+    if (isScoped) return is[kind].has(key);
     const parts = JSON.parse(key) as string[];
     if (names.length > 0) return names.every((name) => parts.includes(name));
     const user = parts[kind === "users" ? 0 : 1]!;

@@ -1,9 +1,9 @@
-/** Gives the other nodes the one thing that a write has made, with no comparison of all that they hold. */
+/** Gives the other nodes the one thing that a write has made or changed, with no comparison of all that they hold. */
 
 import { translates } from "../../translation/dialect.ts";
 import { importable, type Kind, SHAPES, type Snapshot } from "../definitions/definitions.ts";
 import { dialectOf, translateItem } from "../definitions/dialects.ts";
-import { actionFor, compare, isAccess } from "../definitions/plan.ts";
+import { actionFor, compare } from "../definitions/plan.ts";
 import { NOTHING } from "../definitions/reader.ts";
 import { isAddressable, path } from "../rabbit/management.ts";
 import type { Contact } from "../record/member.ts";
@@ -22,14 +22,15 @@ export interface Scope {
   readonly path: string;
 }
 
-/** Undefined for a write that may remove something, or change several things. */
+/** Undefined for a write that may change several things, and for any delete but that of a queue. */
 export function scopeOf(method: string, [first, ...names]: readonly string[]): Scope | undefined {
   const scope = (kind: Kind, parts: readonly string[], query = ""): Scope | undefined => {
     const at = `/${kind}${parts.map((part) => path`/${part}`).join("")}${query}`;
     return isAddressable(at) && !parts.includes("") ? { kind, path: at } : undefined;
   };
   if (method === "POST" && first === "bindings" && names.length === 5) return scope(first, names);
-  if (method !== "PUT" || names.length !== (first === "users" ? 1 : 2)) return undefined;
+  const isOne = method === "PUT" || (method === "DELETE" && first === "queues");
+  if (!isOne || names.length !== (first === "users" ? 1 : 2)) return undefined;
   if (first === "users" || first === "permissions") return scope(first, names);
   if (first === "queues" || first === "exchanges") return scope(first, names, "?disable_stats=true");
   // One policy may hide another, so a node must have the rest of the vhost's.
@@ -97,7 +98,7 @@ async function copy(
   const item = difference.home!;
   // JSON does not keep the types of a binding's arguments.
   const isTyped = kind === "bindings" && Object.keys(item.row.arguments).length > 0;
-  if (isTyped || (isAccess(kind) && difference.node) || !isInStep()) return undefined;
+  if (isTyped || !isInStep()) return undefined;
   roster.fencing.checkLease();
   const body = importable(translateItem(item, home.reader.last, contact.reader.last));
   // Even an import of one thing costs a broker more the more it holds.

@@ -69,7 +69,9 @@ export async function beginEdit(
   const { management } = home;
   const [first = "", ...names] = request.segments;
   const removal = removalIn(request);
-  let kinds = Object.hasOwn(KINDS_AT, first) && !removal?.isPurge ? KINDS_AT[first]! : [];
+  const scope = scopeOf(request.method, request.segments);
+  const atPath = Object.hasOwn(KINDS_AT, first) && !removal?.isPurge ? KINDS_AT[first]! : [];
+  const kinds = scope ? [scope.kind] : atPath;
   // An operator policy's twin would keep its old limits in force.
   const renewTwins = async (): Promise<void> => {
     if (!["operator-policies", "parameters", "definitions"].includes(first)) return;
@@ -78,7 +80,6 @@ export async function beginEdit(
     });
   };
   if (roster.lone) return { management, finish: async (accepted) => (accepted ? renewTwins() : undefined) };
-  let scope = scopeOf(request.method, request.segments);
   const read = async (contact: Contact = home): Promise<Snapshot> => {
     if (scope) return readScope(contact, scope);
     const { reader } = contact;
@@ -87,13 +88,7 @@ export async function beginEdit(
     );
     return { ...reader.last, ...Object.fromEntries(lists) };
   };
-  let was = await read();
-  // To change a user or a permission is to remove access.
-  if (scope && isAccess(scope.kind) && was[scope.kind].size > 0) {
-    scope = undefined;
-    was = await read();
-  }
-  if (scope) kinds = [scope.kind];
+  const was = await read();
   const others = removal ? await prepareRemoval(roster, home, removal) : [];
 
   const tell = async (made: readonly Change[], takers: readonly Contact[]): Promise<void> => {
@@ -106,6 +101,8 @@ export async function beginEdit(
       if (removal.isPurge) return;
       const { vhost, queue } = removal;
       await tell([{ kind: "deletion", vhost: fromText(vhost), queue: queue && fromText(queue) }], takers);
+      // Every node has now deleted the queue or is fenced, so the answer need not wait for them to be read again.
+      if (queue !== undefined) return roster.contacts().forEach((contact) => contact.wantSync());
     }
     const [is, copied] = await Promise.all([
       read().catch((error: unknown) => {
@@ -124,14 +121,15 @@ export async function beginEdit(
     if (differences.length > 0 || roster.source !== home) await tell(made, compared);
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
     if (!concernsAccess) return;
-    if (!copied) await roster.fencing.writeVersions();
+    // A new user or permission takes no access away.
+    if (!copied || was[scope!.kind].size > 0) await roster.fencing.writeVersions();
     const isAboutAll = first === "definitions" || names[0] === "bulk-delete";
     const named = isAboutAll ? [] : names.slice(0, first === "user-limits" ? 1 : undefined);
     // Another proxy may have mended a node since this one's comparison read it.
     const held = new Map(copied?.held);
     const asked = compared.filter((contact) => contact !== home && !held.has(contact));
     await Promise.allSettled(asked.map(async (contact) => held.set(contact, await read(contact))));
-    checkAccess(roster, home, { kinds, names: named, was, is, held });
+    checkAccess(roster, home, { kinds, names: named, was, is, held, isScoped: scope !== undefined });
   };
   const isFull = removal?.ifEmpty && (await holdsReady(others, removal));
   const refusal = isFull ? `queue '${removal.queue}' in vhost '${removal.vhost}' not empty` : undefined;
