@@ -113,6 +113,7 @@ async function useBroker(
   await api("export the definitions", "GET", "/definitions");
   await meanwhile();
   await api("change a password", "PUT", "/users/*", () => ({ password: "new", tags: "" }), users);
+  await api("delete a user", "DELETE", "/users/*", undefined, users);
   await api("delete a queue", "DELETE", "/queues/v0/*", undefined, queues);
 
   churning.abort();
@@ -136,16 +137,15 @@ async function measure(size: number) {
   const [old] = nodes;
   const vhosts = Array.from({ length: size }, (_, index) => `v${index}`);
   await new Times().take("Filling the nodes", () => Promise.all(nodes.map((node) => fill(node, vhosts))), 1);
-  const direct = new Times();
-  const apiPort = Number(new URL(old.managementUrl).port);
-  await useBroker(direct, { port: old.port, apiPort, prefix: "direct" }, vhosts);
 
   const managementListen = await reservePort();
   const warren = await startWarren({ nodes, managementListen }, { waitFor: "nothing" });
-  const ours = new Times(() => warren.logs.filter(({ msg }) => msg === "node is syncing").length);
+  const isOut = ({ msg }: Record<string, unknown>) => msg === "node is syncing" || msg === "node is down";
+  const ours = new Times(() => warren.logs.filter(isOut).length);
   const allUp = () =>
     until(async () => (await warren.nodes()).filter(({ state }) => state === "up").length === 2, LONG);
   await ours.take("`warren proxy`, until both nodes are up", allUp, 1);
+  ours.fencing.length = 0;
   const command = async (...args: string[]) => {
     const { code, stdout, stderr } = await runCli(args, LONG);
     if (code !== 0) throw new Error(stdout + stderr);
@@ -179,6 +179,11 @@ async function measure(size: number) {
     if (!said.includes(`${size} messages were moved`)) throw new Error(said);
   };
   await ours.take("`warren drain --move`, of one message in each vhost", drain, 1);
+
+  await Promise.all([warren.kill(), nodes[1].kill()]);
+  const direct = new Times();
+  const apiPort = Number(new URL(old.managementUrl).port);
+  await useBroker(direct, { port: old.port, apiPort, prefix: "direct" }, vhosts);
   return { size, direct, ours };
 }
 
@@ -194,4 +199,4 @@ printTable(`Milliseconds, with ${queuesEach} queues and ${clientsEach} clients i
   ]),
 ]);
 for (const { size, ours } of results)
-  console.log(`\nAt ${size} vhosts a node was out during: ${ours.fencing.join("; ")}`);
+  console.log(`\nAt ${size} vhosts a node was taken out in: ${ours.fencing.join("; ") || "no step"}`);
