@@ -12,7 +12,7 @@ import { addSidecarLogin, sidecarPasswordFile, startSidecar } from "../test/supp
 
 const ROWS =
   process.argv.length > 2 ? process.argv.slice(2) : ["sidecar:10", "sidecar:20", "sidecar:100", "file:20"];
-/** The slowest of a proxy's regular chores comes once a minute. */
+/** It holds every regular chore but a sidecar's fresh login, which comes once in ten minutes. */
 const WINDOW_MS = 1000 * Number(process.env.WINDOW_S ?? 60);
 const SETTLE_MS = Math.min(WINDOW_MS, 30_000);
 

@@ -15,6 +15,8 @@ const REDIAL_REFUSED_MS = 2000;
 const SHORTEST_RESTART_MS = 1500;
 /** A connection outlives its password, so the login is tried afresh this often. */
 const LOGIN_EVERY_MS = 60_000;
+/** Sidecars, which have no management URL, come by the hundred, and each login adds lines to the broker's log. */
+const SIDECAR_LOGIN_EVERY_MS = 600_000;
 const MAX_QUICK_LOSSES = 3;
 const GOODBYE_MS = 250;
 const ROUND_TRIPS_KEPT = 4;
@@ -109,7 +111,7 @@ export class BrokerProbe {
     const session = this.#session;
     if (!session?.open) return void (this.#dialAt = 0);
     const node = this.#node();
-    this.#loginAt = this.#clock.nowMs() + LOGIN_EVERY_MS;
+    this.#planLogin();
     const endpoint = { host: this.#host, node, address: this.address };
     const refusal = await withChannel(endpoint, { purpose: "login probe" }, async () => undefined).catch(
       (error: unknown) => (error instanceof LoginRefused ? error.message : this.refusal),
@@ -157,6 +159,11 @@ export class BrokerProbe {
     });
   };
 
+  #planLogin(): void {
+    const everyMs = this.#node().management.length > 0 ? LOGIN_EVERY_MS : SIDECAR_LOGIN_EVERY_MS;
+    this.#loginAt = this.#clock.nowMs() + everyMs;
+  }
+
   #dial(): void {
     this.#dropSpares();
     this.#session = this.#attempt();
@@ -200,7 +207,7 @@ export class BrokerProbe {
     session.open = true;
     const version = findField(session.channel.serverProperties, "version");
     this.version = version ? stringOf(version) : "";
-    this.#loginAt = this.#clock.nowMs() + LOGIN_EVERY_MS;
+    this.#planLogin();
     this.#answered(undefined);
   }
 
