@@ -7,6 +7,8 @@ import { Management, ManagementError } from "./management.ts";
 
 const ROUND_MS = 1000;
 const FEWEST_ROUNDS = 3;
+/** Each question is a write for the whole cluster, and sidecars come by the hundred. */
+const RESTING_SIDECAR_ASKS_EVERY_MS = 30_000;
 const MEMBERS = "/nodes?disable_stats=true&columns=name,running";
 const MEMBERS_TIMEOUT_MS = 15_000;
 const MEMBERS_EVERY_MS = 3000;
@@ -143,7 +145,9 @@ export class ClusterWatch {
       standing.lonelyRounds = standing.answered ? 0 : standing.lonelyRounds + Number(someAnswered);
     }
     const allAnswered = standings.every(({ answered }) => answered);
-    if (allAnswered && ++this.#rounds * ROUND_MS < this.#downAfterMs()) return;
+    const isRestingSidecar = this.#host.rest?.isResting && this.#node().management.length === 0;
+    const everyMs = isRestingSidecar ? RESTING_SIDECAR_ASKS_EVERY_MS : this.#downAfterMs();
+    if (allAnswered && ++this.#rounds * ROUND_MS < everyMs) return;
     this.#rounds = 0;
     for (const standing of standings) {
       standing.answered = false;
