@@ -280,7 +280,7 @@ describe("with the pods' configs, files and variables", () => {
     const broker = brokers.find(({ erlangName }) => erlangName === node)!;
 
     expect(await runHook(admin, secrets, { brokerPort: broker.port })).toEqual([
-      expect.stringMatching(/^Warren drained .*"closed":\[\],"lost":\[\].*"silent":\[\]/),
+      expect.stringMatching(/^Warren drained .*"closed":\[\].*"lost":\[\].*"silent":\[\]/),
       ...OPERATORS_HOOK,
     ]);
     await broker.kill();
