@@ -265,7 +265,7 @@ test("a queue stays, and is named, if a carry could cost it a message or a bindi
     const consumerOf = async (queue: string, within = vhost) => {
       const { channel } = await namedClient(`${warren.url}/${within}`, queue);
       await channel.assertQueue(queue, temporary);
-      await channel.consume(queue, (message) => received.push(`${queue} ${message?.content}`), {
+      await channel.consume(queue, (message) => received.push(`${queue} ${String(message?.content)}`), {
         noAck: true,
       });
       return channel;
@@ -308,6 +308,56 @@ test("a queue stays, and is named, if a carry could cost it a message or a bindi
   expect(await brokerOfQueue(vhost, "unconsumed")).toMatch(/broker2/);
   another.publish("amq.headers", "", Buffer.from("matches"), { headers: binding });
   await expect.poll(() => received).toEqual(["bound-by-itself matches"]);
+});
+
+test("what a poller on another broker holds is carried, from each queue that it polls", async () => {
+  const [[warren], broker, vhost] = [await startProxies(1), brokers[0], await freshVhost(brokers[0])];
+  const queues = ["first", "second"];
+  const direct = await open(`${broker.url}/${vhost}`);
+  for (const queue of queues) await direct.channel.assertQueue(queue, { durable: false });
+  const numbers = Array.from({ length: 50 }, (_, index) => String(index));
+  for (const queue of queues)
+    for (const text of numbers) direct.channel.sendToQueue(queue, Buffer.from(text));
+  await direct.channel.waitForConfirms();
+  await direct.connection.close();
+  const { channel } = await on(warren, brokers[1], () => open(`${warren.url}/${vhost}`));
+  const takeAll = async (queue: string) => {
+    const texts: string[] = [];
+    for (let message; (message = await channel.get(queue));) texts.push(String(message.content));
+    return texts;
+  };
+  for (const queue of queues) expect(await takeAll(queue)).toEqual(numbers);
+
+  expect((await command("drain", warren, broker)).stdout).toMatch(/no client will be closed/);
+  await channel.recover();
+  for (const queue of queues) {
+    expect(await brokerOfQueue(vhost, queue)).toMatch(/broker2/);
+    await expect.poll(async () => (await channel.checkQueue(queue)).messageCount).toBe(numbers.length);
+    expect(await takeAll(queue)).toEqual(numbers);
+  }
+});
+
+test("a client that has left its queue behind is closed if the broker dies before that is carried", async () => {
+  const [[warren], broker, vhost] = [await startProxies(1), brokers[0], await freshVhost(brokers[0])];
+  const client = await on(warren, broker, () => namedClient(`${warren.url}/${vhost}`, "left"));
+  await client.channel.assertQueue("news", { durable: false });
+  await client.channel.consume("news", () => {});
+  // An outsider that publishes keeps the queue where it is, and a message that is unacked keeps the drain going.
+  const outsider = await namedClient(`${brokers[2].url}/${vhost}`, "outsider");
+  outsider.channel.sendToQueue("news", Buffer.of(1));
+  await until(async () => (await client.channel.checkQueue("news")).messageCount === 0);
+  const draining = command("drain", warren, broker);
+  await until(async () => {
+    const links = await brokers[2].api<any[]>(
+      "GET",
+      `/vhosts/${vhost}/connections?columns=node,user_provided_name`,
+    );
+    return links.some(({ node, user_provided_name: name }) => name === "left" && !node.includes("broker1"));
+  });
+  await broker.kill();
+  afterTest(() => broker.start());
+  await expect.poll(() => client.closed).toMatch(/320.*'news'/);
+  await draining;
 });
 
 test("a drain that would leave clients nowhere to go, or that names no broker, is refused", async () => {

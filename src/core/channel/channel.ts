@@ -41,6 +41,8 @@ export class Channel implements LaneOwner {
   readonly order: Order = new Order(this);
   transaction: Transaction | undefined;
   poll: Poll | undefined;
+  /** The queues that it has lately asked for a message. */
+  polled: Set<string> | undefined;
   lastQueue = "";
   /** The client may still be sent frames on it. */
   writable = true;

@@ -1,6 +1,7 @@
 import { keep } from "../../amqp/frames.ts";
 import { type Method, encodeMethod } from "../../amqp/methods.ts";
 import { Delivery } from "../consume/deliveries.ts";
+import { REMEMBERED_DECLARES } from "../limits.ts";
 import { QueueId } from "../stamps/copy.ts";
 import type { Call } from "../upstream/call.ts";
 import type { Lane } from "../upstream/lane.ts";
@@ -24,6 +25,8 @@ export class Poll {
     const { hub, client } = channel;
     const frame = encodeMethod(channel.number, method);
     this.channel = channel;
+    const polled = (channel.polled ??= new Set()).add(method.queue);
+    if (polled.size > REMEMBERED_DECLARES) polled.delete(polled.values().next().value!);
     this.method = method;
     this.frame = keep(frame, 0, frame.length);
     this.queueId = new QueueId(client.vhost, method.queue);

@@ -244,7 +244,7 @@ export class Consumers {
   }
 
   /** Few clients declare again after a cancel, and all that reconnect do. */
-  private queueGone({ consumer, wasCut }: Place, text: string): void {
+  queueGone({ consumer, wasCut }: Place, text: string): void {
     if (!wasCut || consumer.state !== "active") return this.cancelForClient(consumer);
     this.channel.client.dismiss(reason("CONNECTION_FORCED", `declare again what has gone: ${text}`));
   }

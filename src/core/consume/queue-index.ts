@@ -60,8 +60,10 @@ export class QueueIndex {
   deleted(vhost: string, queue: string, home: Node, atMs: number): void {
     for (const consumer of this.consumersOf(vhost, queue)) {
       if (consumer.isPinned || consumer.places.get(home)?.seat || consumer.startedAtMs > atMs) continue;
-      if (!consumer.isMoving && consumer.movedAtMs < atMs)
-        consumer.channel.consumers.cancelForClient(consumer);
+      if (consumer.isMoving || consumer.movedAtMs >= atMs) continue;
+      const { consumers, hub } = consumer.channel;
+      if (hub.isLone) consumers.queueGone(consumer.place(home), `no queue '${queue}'`);
+      else consumers.cancelForClient(consumer);
     }
   }
 

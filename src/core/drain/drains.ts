@@ -23,6 +23,7 @@ export class Drains implements RoundOwner {
   private readonly rounds = new Map<string, Round>();
   private readonly followed = new Set<Client>();
   private readonly jobs = new Set<Job>();
+  /** What would go with the drained broker, if that stopped now. */
   private lost: readonly QueueName[] = [];
   private isPolling = false;
 
@@ -168,7 +169,7 @@ export class Drains implements RoundOwner {
       if (!catalog.queue(vhost, methodIn<"queue.declare">(declare).queue))
         catalog.declared(vhost, methodIn<"queue.declare">(declare), host.clockMs());
     this.findClients();
-    this.lost = [];
+    this.lost = queues;
     const staying = this.staying.filter(({ tries }) => tries < MOVE_TRIES);
     const running = [...clients].filter(({ isRunning }) => isRunning);
     const vhostOf = ({ client }: ClientMove): string => client.vhost;

@@ -4,9 +4,10 @@
  */
 
 import { userIdOf } from "../../amqp/content.ts";
+import { frameEnd } from "../../amqp/frames.ts";
 import { EMPTY, type Method, decodeMethod } from "../../amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
-import { CLASSIC, encodeTable, findField, stringField } from "../../amqp/tables.ts";
+import { CLASSIC, encodeTable, findField, stringField, stringOf } from "../../amqp/tables.ts";
 import { stemOf } from "../../amqp/text.ts";
 import type { Channel } from "../channel/channel.ts";
 import { messageCount } from "../channel/topology-methods.ts";
@@ -40,11 +41,18 @@ const MATCHES_NOTHING = encodeTable([["x-match", stringField("any")]]);
 
 type Taken = Held & { readonly message: Buffer };
 
-/** How many of the first of these came on that lane, up to a batch. */
-function runOn(lane: Lane, all: readonly Held[]): number {
-  const batch = all.slice(0, CARRY_GETS);
-  const other = batch.findIndex(({ delivery }) => delivery.lane !== lane);
-  return other < 0 ? batch.length : other;
+/** A requeue from another broker takes a longer way to the queue than a get, which may overtake it. */
+const isNear = ({ link }: Lane): boolean => link.broker.isDrained;
+const LATE_REQUEUE_MS = 100;
+
+/** How many of these, from the first, come back in a known order: those on one lane, and from afar only for a consumer. */
+function runOf(all: readonly Held[]): number {
+  const batch = all.slice(0, CARRY_GETS).map(({ delivery }) => delivery);
+  const { lane } = batch[0]!;
+  const other = batch.findIndex(
+    (each) => each.lane !== lane || !(isNear(lane) || each.source?.state === "live"),
+  );
+  return other < 0 ? batch.length : Math.max(1, other);
 }
 
 export class QueueMove {
@@ -106,6 +114,9 @@ export class QueueMove {
     const unacked = deliveriesOf(client, queue).length;
     if (counts.messageCount + unacked > CARRIED_MESSAGES)
       throw new Unmoved(`it has over ${CARRIED_MESSAGES} messages`);
+    const limit = findField(this.declare.arguments, "x-max-length");
+    if (limit && counts.messageCount > Number(stringOf(limit)))
+      throw new Unmoved("it is over its length limit");
     if (!this.declare.exclusive) yield* ask(this.from, this.declare);
     this.helpers.exchange = counts.messageCount + unacked > 0;
     if (this.helpers.exchange || this.bindings.length > 0) yield* this.watch();
@@ -164,6 +175,9 @@ export class QueueMove {
     if (this.storedBytes > CARRIED_BYTES) throw new Unmoved(`it holds over ${CARRIED_BYTES / 2 ** 20} MiB`);
     if ((userIdOf(message, 0) ?? login!.username) !== login!.username)
       throw new Unmoved("it holds a message with another user's user_id");
+    const headerAt = frameEnd(message, 0);
+    if (frameEnd(message, headerAt) - headerAt > this.to.frameMax)
+      throw new Unmoved("it holds a message whose headers are over its client's frame_max");
     return message;
   }
 
@@ -208,38 +222,53 @@ export class QueueMove {
    */
   private *takeBack(): Task<Taken[]> {
     const { consumers, diverted } = this;
-    const hold = (lane: Lane, message: Buffer): void => {
-      const { deliveryTag } = decodeMethod(message, 0) as Method<"basic.deliver">;
-      this.retaken.push(new Delivery(lane, deliveryTag, undefined, ""));
-    };
     for (const consumer of consumers) {
       consumer.divert = (lane, message): void => {
-        if (!consumer.noAck) hold(lane, message);
+        if (!consumer.noAck) this.hold(lane, message);
         diverted.push(message);
       };
     }
     const taken: Taken[] = [];
     const left = deliveriesOf(this.client, this.queue);
-    while (left.length > 0) {
-      // Only what comes on one lane, for one consumer, comes in a known order, and only if none is missing.
-      const { lane } = left[0]!.delivery;
-      const batch = left.splice(0, consumers.length > 1 || this.hasTtl ? 1 : runOn(lane, left));
-      const gets = batch.map(({ delivery }) => {
-        delivery.giveBack();
-        return this.get(lane, ({ message }) => message && hold(lane, message));
-      });
-      const missing = (yield* answered(gets)).filter(({ message }) => !message).length;
-      if (diverted.length < missing) yield* arrivals(consumers);
-      if (diverted.length < missing && this.hasTtl) continue;
-      if (diverted.length !== missing) throw new Unmoved(EXPIRED);
-      batch.forEach((held, index) => {
-        const message = this.keep(gets[index]!.message ?? diverted.shift()!);
-        if (!(decodeMethod(message, 0) as Method<"basic.deliver">).redelivered) throw new Unmoved(PUBLISHED);
-        taken.push({ ...held, message });
-      });
-    }
+    while (left.length > 0)
+      taken.push(
+        ...(yield* this.retake(left.splice(0, consumers.length > 1 || this.hasTtl ? 1 : runOf(left)))),
+      );
     if (taken.length === 0) for (const consumer of consumers) consumer.divert = undefined;
     return taken;
+  }
+
+  private *retake(batch: readonly Held[]): Task<Taken[]> {
+    const { diverted } = this;
+    const { host } = this.client.hub;
+    const { lane } = batch[0]!.delivery;
+    const get = (): Call => this.get(lane, ({ message }) => message && this.hold(lane, message));
+    const gets = batch.map(({ delivery }) => {
+      delivery.giveBack();
+      return get();
+    });
+    const missing = (): number => gets.filter(({ message }) => !message).length - diverted.length;
+    yield* answered(gets);
+    const untilMs = host.clockMs() + LATE_REQUEUE_MS;
+    for (; missing() > 0; yield) {
+      yield* arrivals(this.consumers);
+      if (missing() <= 0 || isNear(lane) || host.clockMs() > untilMs) break;
+      if (batch.length === 1) yield* answered([(gets[0] = get())]);
+    }
+    if (missing() > 0 && this.hasTtl) return [];
+    if (missing() !== 0) throw new Unmoved(missing() > 0 ? EXPIRED : PUBLISHED);
+    if (!isNear(lane) && batch.length > 1 && diverted.length < batch.length)
+      throw new Unmoved("its unacked messages came back in an unknown order");
+    return batch.map((held, index) => {
+      const message = this.keep(gets[index]!.message ?? diverted.shift()!);
+      if (!(decodeMethod(message, 0) as Method<"basic.deliver">).redelivered) throw new Unmoved(PUBLISHED);
+      return { ...held, message };
+    });
+  }
+
+  private hold(lane: Lane, message: Buffer): void {
+    const { deliveryTag } = decodeMethod(message, 0) as Method<"basic.deliver">;
+    this.retaken.push(new Delivery(lane, deliveryTag, undefined, ""));
   }
 
   /** Each is fetched from the new queue before the next is in it, and stands for the one that the client holds. */

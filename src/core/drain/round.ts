@@ -38,7 +38,7 @@ export function methodIn<Name extends Method["name"]>(base64: string): Method<Na
  * and most of all one that is at work.
  */
 export function fitnessOf(client: Client, queue: string): number {
-  const polls = [...client.channels].some(({ poll }) => poll?.method.queue === queue);
+  const polls = [...client.channels].some(({ polled }) => polled?.has(queue));
   const consumers = ownConsumers(client, queue);
   const grounds = [
     consumers.some(({ unacked }) => unacked > 0),

@@ -259,7 +259,7 @@ export class BrokerDrain {
       why:
         this.#failures.get(keyOf(queue))?.why ??
         this.#obstacles.get(queue.vhost) ??
-        "no client of Warren uses it",
+        (this.#broker.alive ? "no client of Warren uses it" : "the broker failed first"),
     }));
     const obstacles = Array.from(this.#obstacles, ([vhost, name]) => inWireForm({ vhost, name }));
     proxies.mark = { ...proxies.mark, state: "drained" };
