@@ -77,26 +77,34 @@ export async function rollOut(brokers: Rabbit[], first: Warren, balancerUrl: str
   }
   const running = [];
   for (const { urls } of sides) running.push(await new Applications(urls).start(3));
+  const pauses: Record<string, Record<string, number>> = {};
+  const step = async (name: string, work: () => Promise<unknown>) => {
+    await work();
+    const row = (pauses[name] ??= {});
+    for (const [index, { name: side }] of sides.entries())
+      row[side] = Math.max(row[side] ?? 0, running[index].takeLongestPauseMs());
+  };
   for (let round = 0; round < rounds; round++) {
     for (const [index, broker] of brokers.entries()) {
-      await untilWhole(brokers, ["calls", "celery"]);
-      for (const proxy of proxies) await untilAllUsed(proxy);
-      const admin = String(proxies[(round + index) % 2].adminPort);
-      const { stdout, stderr } = await runCli([
-        "drain",
-        "cluster",
-        "--broker",
-        `127.0.0.1:${broker.port}`,
-        "--admin",
-        admin,
-      ]);
-      process.stderr.write(stdout + stderr);
-      // What `rabbitmq-upgrade drain` does: it hands the broker's leaders to the others.
-      await broker.ctl("eval", "rabbit_maintenance:drain().");
-      await broker.stop();
-      await broker.start();
+      await step("a broker rejoins", async () => {
+        await untilWhole(brokers, ["calls", "celery"]);
+        for (const proxy of proxies) await untilAllUsed(proxy);
+      });
+      await step("warren drain", async () => {
+        const admin = String(proxies[(round + index) % 2].adminPort);
+        const args = ["drain", "cluster", "--broker", `127.0.0.1:${broker.port}`, "--admin", admin];
+        const { stdout, stderr } = await runCli(args);
+        // The queues of HAProxy's clients are none of its business.
+        process.stderr.write(stdout.replaceAll(/.*no client of Warren uses it\n/g, "") + stderr);
+      });
+      // What `rabbitmq-upgrade drain` does.
+      await step("its leaders move", () => broker.ctl("eval", "rabbit_maintenance:drain()."));
+      await step("it stops", () => broker.stop());
+      await step("it starts", () => broker.start());
     }
   }
+  console.log("The longest pause of RPC and fanout in ms, by the step in which it ended:");
+  console.table(pauses);
   const table: Record<string, Record<string, number>> = {};
   for (const [index, { name, finishCelery }] of sides.entries()) {
     table[`${name}, Celery`] = await finishCelery();

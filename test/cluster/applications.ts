@@ -20,6 +20,7 @@ export class Applications {
   #published = 0;
   #isRunning = true;
   #turn = 0;
+  #recentPauseMs = 0;
 
   /** Clients take the URLs in turn. */
   constructor(private readonly urls: string[]) {}
@@ -41,6 +42,13 @@ export class Applications {
   async flowing() {
     const [newest, calls] = [this.#published, this.calls];
     await until(() => this.calls > calls + 20 && this.#received.every((seen) => seen.has(newest)));
+  }
+
+  /** Since the last call. */
+  takeLongestPauseMs() {
+    const longest = this.#recentPauseMs;
+    this.#recentPauseMs = 0;
+    return longest;
   }
 
   async finish() {
@@ -66,7 +74,9 @@ export class Applications {
     let lastAt: number | undefined;
     return () => {
       const now = performance.now();
-      this.pausesMs[kind] = Math.max(this.pausesMs[kind] ?? 0, Math.round(now - (lastAt ?? now)));
+      const pauseMs = Math.round(now - (lastAt ?? now));
+      this.pausesMs[kind] = Math.max(this.pausesMs[kind] ?? 0, pauseMs);
+      this.#recentPauseMs = Math.max(this.#recentPauseMs, pauseMs);
       lastAt = now;
     };
   }
