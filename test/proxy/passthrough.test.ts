@@ -135,21 +135,19 @@ test("a client waits out a pause of the only broker, on the same connection", as
   const { connection, closed } = await connect(warren.port);
   const sender = connection.open_sender(`/amq/queue/${queue}`);
   await once(sender, "sendable");
+  const events: string[] = [];
+  sender.on("accepted", () => events.push("accepted"));
+  void closed.then(() => events.push("closed"));
   a.freeze();
   try {
-    sender.send({ body: "during the pause" });
     await warren.untilState("a", "down");
+    sender.send({ body: "during the pause" });
   } finally {
     a.thaw();
   }
-  const outcome = Promise.race([
-    once(sender, "accepted").then(() => "accepted"),
-    closed.then(() => "closed"),
-  ]);
-  expect(await outcome).toBe("accepted");
   await warren.untilState("a", "up");
   sender.send({ body: "after it" });
-  await once(sender, "accepted");
+  await expect.poll(() => events).toEqual(["accepted", "accepted"]);
 });
 
 test("a client is closed when the home moves, and its next connection goes to the new one", async () => {
