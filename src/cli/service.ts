@@ -25,11 +25,6 @@ export async function startService(
   { demo, process }: { readonly demo?: Hono | undefined; readonly process?: ProxyProcess } = {},
 ): Promise<Service> {
   const proxy = await startProxy(config, log, process);
-  const admin = await serveAdmin(proxy, log, demo);
-  if (config.adminToken === undefined && !isLoopback(config.admin.host)) {
-    const token = config.isSidecar ? "WARREN_ADMIN_TOKEN" : "adminToken";
-    log.warn(`the admin address is not loopback, so the dashboard and the API are off until ${token} is set`);
-  }
   let management: Server | undefined;
   if (config.managementListen) {
     management = (await import("../admin/management/listener.ts")).createManagementListener(proxy);
@@ -37,6 +32,12 @@ export async function startService(
     management.on("error", (error) =>
       log.error({ err: error }, "managementListen cannot accept a connection"),
     );
+  }
+  // Last, so that /readyz answers only once every address does.
+  const admin = await serveAdmin(proxy, log, demo);
+  if (config.adminToken === undefined && !isLoopback(config.admin.host)) {
+    const token = config.isSidecar ? "WARREN_ADMIN_TOKEN" : "adminToken";
+    log.warn(`the admin address is not loopback, so the dashboard and the API are off until ${token} is set`);
   }
   log.info({ listen: formatAddress(proxy.address), admin: formatAddress(admin.address) }, "started");
   return {
