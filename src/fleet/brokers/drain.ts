@@ -6,6 +6,7 @@ import type { QueueName } from "../../core/layout.ts";
 import { MOVE_TRIES } from "../../core/limits.ts";
 import { UserError } from "../../support/errors.ts";
 import { sleep } from "../host.ts";
+import { keyOf } from "../move/site.ts";
 import { describeOutsider } from "../outsider-text.ts";
 import { isOwnQueue } from "../own.ts";
 import type { BrokerProbe } from "../rabbit/broker-probe.ts";
@@ -55,8 +56,6 @@ export interface BrokerDrained {
   readonly silent: readonly string[];
   readonly longestPauseMs: number;
 }
-
-const keyOf = ({ vhost, name }: QueueName): string => JSON.stringify([vhost, name]);
 
 export class BrokerDrain {
   readonly #roster: Roster;

@@ -1,9 +1,6 @@
 import type { NamedClient } from "../../core/drain-orders.ts";
-import type { QueueName } from "../../core/layout.ts";
+import { describeQueue } from "../move/site.ts";
 import type { BrokerDrained } from "./drain.ts";
-
-const named = ({ vhost, name }: QueueName): string =>
-  `queue ${JSON.stringify(name)} in vhost ${JSON.stringify(vhost)}`;
 
 const client = ({ address, name }: NamedClient): string =>
   `client ${name ? `${JSON.stringify(name)} at ` : ""}${address}`;
@@ -15,10 +12,12 @@ export function linesOf({ closed, stayed, lost, broken, away, unacked, silent }:
     ...stayed.map(
       (each) => `${client(each)} has not moved, and may be closed when the broker stops: ${each.why}`,
     ),
-    ...broken.map((queue) => `${named(queue)} may have lost messages: ${queue.why}`),
+    ...broken.map((queue) => `${describeQueue(queue)} may have lost messages: ${queue.why}`),
     ...silent.map((host) => `a proxy at ${host} did not answer, so its clients have not moved`),
-    ...lost.map((queue) => `${named(queue)} will go with the broker: ${queue.why}`),
-    ...away.map((queue) => `${named(queue)} is a durable classic queue, and will be away with the broker`),
+    ...lost.map((queue) => `${describeQueue(queue)} will go with the broker: ${queue.why}`),
+    ...away.map(
+      (queue) => `${describeQueue(queue)} is a durable classic queue, and will be away with the broker`,
+    ),
     ...(unacked > 0
       ? [`clients still hold ${unacked} messages through it, which may be delivered again`]
       : []),
