@@ -370,3 +370,23 @@ test("the home is drained to a chosen node and undrained in order, under a slow 
   await until(async () => (await published()) > before + 10);
   for (const sequence of sequences) expect(await sequence.finish()).toEqual(IN_ORDER);
 });
+
+test("declares that cross a planned move of the home do not fence the old one, which still takes publishes", async () => {
+  const { into, from } = await newVhost([a, b, c]);
+  let isOver = false;
+  const declarers = [into, from, into, from].map(async (url, index) => {
+    const { channel } = await open(url);
+    while (!isOver) await channel.assertQueue(`again${index}`);
+  });
+  for (let moves = 0; moves < 2; moves++) {
+    await until(async () => (await first.nodes()).every(({ state }) => state === "up"));
+    const home = (await first.nodes()).find((node) => node.home)!.name;
+    const seen = [first, second].map(({ logs }) => logs.length);
+    expect(await cli(first, "drain", home)).toMatchObject(done);
+    const logs = [first, second].flatMap(({ logs }, index) => logs.slice(seen[index]));
+    expect(logs.filter(({ node, reason }) => node === home && /missed a change/.test(reason))).toEqual([]);
+    expect(await cli(first, "undrain", home)).toMatchObject(done);
+  }
+  isOver = true;
+  await Promise.all(declarers);
+});

@@ -93,6 +93,8 @@ export class Bypassers {
       await this.connectDirect(warren.url);
     });
 
+    // The end of the partner's link changes the old node's routing, which fences it. A long fence loses order.
+    await until(() => warren.logs.some(({ msg }) => msg === 'vhost "billing"'));
     this.isExporting = false;
     await this.expectAllArrives("before the partner's upstream changes");
     await this.exportFrom(warren.url, "never");

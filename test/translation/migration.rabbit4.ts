@@ -145,7 +145,7 @@ test(
     const [cluster, fresh] = [oldSites.map(({ broker }) => broker), newSite.broker];
     const [oldEntry, newEntry] = [nodeEntry(cluster, "old"), nodeEntry(fresh)];
     const proxies = [await startWarren({ nodes: [oldEntry] }), await startWarren({ nodes: [oldEntry] })];
-    onTestFailed(() => console.error(proxies[0].child.output));
+    onTestFailed(() => console.error(proxies.map(({ child }) => child.output).join("\n")));
     const urls = (vhost: string) => proxies.map(({ url }) => `${url}/${vhost}`);
 
     const flows = new Flows();

@@ -98,6 +98,8 @@ export class Contact {
   /** What it had missed before this contact has been replayed, so that its messages may flow. */
   replayed = false;
   replayTrouble: string | undefined;
+  /** It is or was the home, and has not been fenced since. So sync has changed none of its routes. */
+  isUnfencedSinceHome = false;
   /** It answers far later than the home. */
   isSlow = false;
   /** A client's unbind or delete was sent to it, and may yet land. */
@@ -161,6 +163,7 @@ export class Contact {
     if (stage !== this.#stage) this.reason = reason;
     this.#stage = stage;
     if (stage === "admitted") this.member.isNew = false;
+    else this.isUnfencedSinceHome = false;
   }
 
   get progress(): DrainProgress | undefined {

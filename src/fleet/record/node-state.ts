@@ -11,6 +11,8 @@ export function stateOf(roster: Roster, member: Member): { state: NodeState; rea
   const mode = roster.mode(member);
   if (mode === "draining" || (mode !== "down" && contact !== roster.home && roster.has(member, "draining"))) {
     if (contact.progress?.drained) return { state: "drained", reason: "it is empty and can be switched off" };
+    if (mode === "joining")
+      return { state: "draining", reason: `it is fenced while it catches up: ${contact.reason}` };
     return {
       state: "draining",
       reason: contact.progress?.problem ?? "it hands its publishes over, and is being emptied",

@@ -341,6 +341,7 @@ export class Roster {
   #serve(): void {
     const { source, home } = this;
     source?.advance(this.lone && this.#open ? "serve" : "admit");
+    if (source?.stage === "admitted") source.isUnfencedSinceHome = true;
     if (source && !this.#open) {
       this.#openedAt ??= this.clock.nowMs();
       const late = this.clock.nowMs() - this.#openedAt > OPENING_MS;

@@ -36,6 +36,7 @@ export class Changes {
       life === "lasting" ? [change()] : [],
       this.#roster.members.find(({ name }) => name === home),
       this.#roster.contacts().filter(({ name }) => takers.includes(name)),
+      true,
     );
   }
 
@@ -47,6 +48,7 @@ export class Changes {
     changes: readonly Change[],
     home: Member | undefined,
     takers: readonly Contact[],
+    isRouting = false,
   ): Promise<boolean> | undefined {
     const roster = this.#roster;
     const { record, fencing, shared } = roster;
@@ -63,7 +65,14 @@ export class Changes {
         ]);
     }
     // A home that has been replaced took it first, and may since have been compared with one that did not have it yet.
-    const sure = takers.filter(({ member, id }) => member !== home || id === record.home.node);
+    // But sync changes routing only behind a fence, of which a proxy with a lease has heard.
+    const isUntouched = (contact: Contact): boolean =>
+      isRouting &&
+      contact.isUnfencedSinceHome &&
+      roster.clock.nowMs() < roster.lease.untilMs(roster.contacts());
+    const sure = takers.filter(
+      (contact) => contact.member !== home || contact.id === record.home.node || isUntouched(contact),
+    );
     for (const id of fencing.targets()) {
       const fences = roster.fencesOf(id);
       const took = sure.some((contact) => contact.id === id) && !keys.some((key) => fences.wouldUndo(key));
