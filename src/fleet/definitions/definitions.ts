@@ -197,7 +197,8 @@ export const SHAPES: Readonly<Record<Kind, Shape>> = {
           `with key ${quote(row.routing_key)}`,
         row,
       ),
-    skip: ({ source }) => source === "" || isOwnExchange(source),
+    skip: ({ source, destination, destination_type: type }) =>
+      source === "" || isOwnExchange(source) || (type === "queue" && isOwnQueue(destination)),
   },
 };
 
