@@ -48,6 +48,17 @@ describe("starting", () => {
     expect(await names(a, "/queues")).toEqual(["one"]);
   });
 
+  test("a node whose API answers late at the first start is not passed over", async () => {
+    await (await open(a.url)).channel.assertQueue("one");
+    await (await open(b.url)).channel.assertQueue("two");
+    const toA = await Relay.to(a);
+    toA.api.refuse();
+    const fleet = await startFleet([toA.entry, b]);
+    await fleet.when(() => /node a cannot be read yet/.test(fleet.reason()));
+    toA.api.heal();
+    await fleet.when(() => /different contents.*warren promote/.test(fleet.reason()));
+  });
+
   test("two proxies that found the fleet at once, in different orders, end with one fleet and one home", async () => {
     const fleets = await Promise.all([startFleet([a, b, c]), startFleet([c, b, a])]);
     await fleets[1].when(async () => {

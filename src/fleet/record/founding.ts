@@ -12,8 +12,8 @@ import { areTwins, foundRecord, has, setMark, type FleetRecord } from "./record.
 import type { Roster } from "./roster.ts";
 
 const RETRY_MS = 1000;
-/** Empty nodes that are no majority wait this long for the rest, which may have contents and be booting. */
-const EMPTY_GRACE_MS = 10_000;
+/** Founding waits this long for nodes that may have contents and be booting. */
+const GRACE_MS = 10_000;
 
 /** What the node holds that the home does not know of. */
 export function strangeTo(roster: Roster, home: Snapshot, node: Snapshot): Item[] {
@@ -95,7 +95,7 @@ function joinReplacement(roster: Roster, own: FleetRecord): void {
 /** The loop that gets a record. */
 export class Starter {
   readonly #roster: Roster;
-  #emptySince: number | undefined;
+  #waitingSince: number | undefined;
   #foundingAt = 0;
 
   constructor(roster: Roster) {
@@ -163,7 +163,7 @@ export class Starter {
     const contacts = roster.contacts().filter((contact) => contact.found);
     const contents = await Promise.all(contacts.map(({ reader }) => reader.snapshot()));
     const filled = contacts.filter((_, index) => strangeTo(roster, NOTHING, contents[index]!).length > 0);
-    if (filled.length === 0) this.#mayFoundOnEmpty(contacts.length);
+    this.#mayFound(filled.length === 0, contacts.length);
 
     const covers = (ours: Snapshot): boolean =>
       contents.every((theirs) => strangeTo(roster, ours, theirs).length === 0);
@@ -185,17 +185,18 @@ export class Starter {
     );
   }
 
-  /** Serving from an empty node is wrong if one that could not be read has the contents. */
-  #mayFoundOnEmpty(answering: number): void {
-    const { members } = this.#roster;
+  /** The home is chosen by contents, so a node that could not be read may be the better one. */
+  #mayFound(areEmpty: boolean, answering: number): void {
+    const { members, clock } = this.#roster;
     const unread = members.find(({ contact, probe }) => probe.refused || (contact && !contact.found));
-    if (unread) throw new UserError(`the other nodes are empty, and node ${unread.name} cannot be read`);
-    this.#emptySince ??= this.#roster.clock.nowMs();
-    if (answering * 2 <= members.length && this.#roster.clock.nowMs() - this.#emptySince < EMPTY_GRACE_MS) {
-      throw new UserError(
-        `the nodes that answer are empty, so the others get ${EMPTY_GRACE_MS / 1000} s to start`,
-      );
-    }
+    if (unread && areEmpty)
+      throw new UserError(`the other nodes are empty, and node ${unread.name} cannot be read`);
+    this.#waitingSince ??= clock.nowMs();
+    if (clock.nowMs() - this.#waitingSince >= GRACE_MS) return;
+    if (unread?.contact)
+      throw new UserError(`node ${unread.name} cannot be read yet, and gets ${GRACE_MS / 1000} s`);
+    if (areEmpty && answering * 2 <= members.length)
+      throw new UserError(`the nodes that answer are empty, so the others get ${GRACE_MS / 1000} s to start`);
   }
 
   #explain(reason: string): void {
