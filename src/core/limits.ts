@@ -60,6 +60,8 @@ export const FOLLOWER_REPLY_MS = 15_000;
 
 /** How long after a broker's failure its cluster may be electing. RabbitMQ looks for silent ones every 5 s. */
 export const ELECTIONS_MS = 20_000;
+/** A leader that is still silent begins that time again, until the brokers' own `net_ticktime` has usually run out. */
+export const LONGEST_ELECTIONS_MS = 75_000;
 /** A link that a broker closes for want of a leader is rebuilt after this long, and longer each time. */
 export const ELECTION_RETRY_MS = 500;
 /** Meanwhile a new lane tries this many routes with one publish each, and is replaced if one takes this long. */

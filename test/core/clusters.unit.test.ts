@@ -119,6 +119,20 @@ test("a publish that waits for a silent leader is tried again on a new lane, alo
   expect(client.count("basic.nack")).toBe(0);
 });
 
+test("such tries go on while the election is late, and end once the brokers themselves give a leader up", () => {
+  const { stage, client } = moved();
+  client.send(1, publish("jobs"), 1);
+  const triesIn = (ms: number) => {
+    const before = lanesOf(stage, "basic.publish").length;
+    stage.pass(ms);
+    return lanesOf(stage, "basic.publish").length - before;
+  };
+  triesIn(40_000);
+  expect(triesIn(5000)).toBeGreaterThan(2);
+  triesIn(80_000);
+  expect(triesIn(20_000)).toBe(0);
+});
+
 test("after a broker has died, a publish waits out the election and is not sent twice", () => {
   const stage = new Stage({ a: "up" });
   useBrokers(stage, ["one"]);

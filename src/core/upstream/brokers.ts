@@ -1,6 +1,6 @@
 import type { CloseReason } from "../../amqp/refusal.ts";
 import type { BrokerView, NodeView } from "../fleet-view.ts";
-import { ELECTIONS_MS, STALL_MS } from "../limits.ts";
+import { ELECTIONS_MS, LONGEST_ELECTIONS_MS, STALL_MS } from "../limits.ts";
 
 /** One address of a node, with the fleet's word on the broker there. */
 export class Broker {
@@ -43,6 +43,8 @@ export class Brokers {
   /** When one last failed. */
   lostAtMs = -Infinity;
   private leftSilentAtMs = -Infinity;
+  /** When a queue's leader was last found silent since then. */
+  private leaderlessAtMs = -Infinity;
   private readonly single = new Broker();
   private listed: Broker[] = [];
   private turn = 0;
@@ -71,7 +73,16 @@ export class Brokers {
 
   /** The queues that a failed broker led may still be without a leader. */
   areElecting(nowMs: number): boolean {
-    return nowMs - this.lostAtMs < ELECTIONS_MS;
+    return this.isSoonAfter(this.lostAtMs, nowMs);
+  }
+
+  /** A broker that has stalled before takes its peers longer to miss, so such a sign prolongs the wait for elections. */
+  foundLeaderless(nowMs: number): void {
+    if (nowMs - this.lostAtMs < LONGEST_ELECTIONS_MS) this.leaderlessAtMs = nowMs;
+  }
+
+  isSoonAfter(failedAtMs: number, nowMs: number): boolean {
+    return nowMs - Math.max(failedAtMs, this.leaderlessAtMs) < ELECTIONS_MS;
   }
 
   /** If so, its classic queues are away too. */
@@ -80,7 +91,7 @@ export class Brokers {
   }
 
   mayHaveStuckLanes(nowMs: number): boolean {
-    return nowMs - this.lostAtMs <= ELECTIONS_MS + STALL_MS;
+    return this.areElecting(nowMs - STALL_MS);
   }
 
   /** A broker closes a whole connection with 541 when one of its channels cannot reach a queue's leader. */
@@ -96,7 +107,7 @@ export class Brokers {
 
   /** Brokers may still be sending to a leader that will never answer. Behind a balancer, nobody can tell. */
   mayAwaitSilent(nowMs: number): boolean {
-    return this.silenceMs !== undefined || nowMs - this.leftSilentAtMs < ELECTIONS_MS;
+    return this.silenceMs !== undefined || this.isSoonAfter(this.leftSilentAtMs, nowMs);
   }
 
   update({ mode, generation, cluster }: NodeView, nowMs: number): void {

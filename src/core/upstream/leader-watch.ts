@@ -82,7 +82,10 @@ export class LeaderWatch {
       const tookMs = hub.host.clockMs() - askedAtMs;
       if (refusal || (reply?.name === "queue.declare-ok" && isSureCount(reply, tookMs)))
         leaders.set(queue, nowMs);
-      else leaders.delete(queue);
+      else {
+        leaders.delete(queue);
+        node.brokers.foundLeaderless(hub.nowMs);
+      }
       lane.close(waker);
     });
     return false;

@@ -14,7 +14,6 @@ import { LeaderWatch } from "./leader-watch.ts";
 import {
   BACKGROUND_LOGINS,
   DOUBT_PING_MS,
-  ELECTIONS_MS,
   FAREWELL_MS,
   HANDSHAKE_MS,
   LINK_FRAME_MAX,
@@ -173,6 +172,7 @@ export class Link implements Peer, CommandSink {
       this.stage !== "open" || this.blocked !== undefined || this.isInDoubt || this.wire.paused;
     const lanes = this.allLanes;
     const stuck = lanes.filter((lane) => this.watchOf(lane).isStuck(isExcused));
+    if (stuck.length > 0) this.node.brokers.foundLeaderless(this.hub.nowMs);
     // A broker stops reading a whole connection once one channel has fallen a few hundred publishes behind.
     if (stuck.every(({ publishes }) => publishes.size <= STALL_PUBLISHES))
       for (const lane of stuck) lane.replace();
@@ -182,7 +182,8 @@ export class Link implements Peer, CommandSink {
 
   /** False while a consumer of that queue might be sent to a leader that has fallen silent. */
   mayConsume(lane: Lane, queue: string): boolean {
-    const isSettled = this.hub.nowMs - this.node.brokers.silentAtMs >= ELECTIONS_MS;
+    const { brokers } = this.node;
+    const isSettled = !brokers.isSoonAfter(brokers.silentAtMs, this.hub.nowMs);
     return isSettled || this.stage !== "open" || this.watchOf(lane).mayConsume(queue);
   }
 
