@@ -3,9 +3,9 @@
 import { labelOf, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { dialectOf } from "../fleet/definitions/dialects.ts";
 import { itemOf, plan, type Step, unrelated } from "../fleet/definitions/plan.ts";
-import { fleetsOf } from "../fleet/record/quorum.ts";
+import { fleetsOf } from "../fleet/state/quorum.ts";
 import { NOTHING } from "../fleet/definitions/reader.ts";
-import { type FleetRecord, has, hasJoined } from "../fleet/record/record.ts";
+import { type FleetRecord, has, hasJoined } from "../fleet/state/record.ts";
 import { translates } from "../translation/dialect.ts";
 import { moveNotes } from "./move.ts";
 import type { CheckedNode, Contents } from "./node.ts";

@@ -14,7 +14,7 @@ import type { Outsider } from "../fleet/outsider-text.ts";
 import { readOutsiders } from "../fleet/rabbit/outsiders.ts";
 import { Reader } from "../fleet/definitions/reader.ts";
 import { SYSTEM } from "../fleet/rabbit/system.ts";
-import { type Found, parseRecord } from "../fleet/record/record.ts";
+import { type Found, parseRecord } from "../fleet/state/record.ts";
 import { formatAddress } from "../support/address.ts";
 import { codeOf, messageOf } from "../support/errors.ts";
 import { isLoopback } from "../support/loopback.ts";

@@ -8,7 +8,6 @@ import { keyOf, until } from "./move/site.ts";
 import { recordedId, successor, untilMended } from "./operator.ts";
 import { save } from "./record/keeper.ts";
 import type { Member } from "./record/member.ts";
-import { moveHome, setMark } from "./record/record.ts";
 import type { Roster } from "./record/roster.ts";
 
 /** A drain answers once publishes have switched, unless that takes longer than this. */
@@ -63,12 +62,7 @@ export async function drain(
     (layout) => withDrain(next ? withHomeNamed(layout, node) : layout, order),
     async () => {
       if (isNew) moves.report.clearMoved(node, vhost);
-      // One that is given again as a last check counts again.
-      if (isNew || member.contact?.drains.get(vhost)?.drained) member.contact?.drains.delete(vhost);
-      if (isNew && vhost !== undefined) member.vhostDrains.delete(vhost);
-      if (vhost === undefined && !member.contact) roster.holdings.giveUp(id);
-      if (vhost === undefined)
-        roster.change((record) => setMark(next ? moveHome(record, next.id!) : record, id, "draining", true));
+      roster.report({ kind: "drained", member, id, vhost, isNew, successor: next });
       const what = `${vhost === undefined ? "" : `vhost ${JSON.stringify(vhost)} of `}node ${member.name}`;
       if (isNew) site.note("info", node, `an operator drains ${what}`);
       if (move) roster.journal.note("info", member.name, `an operator moves the messages of ${what}`);
@@ -104,7 +98,7 @@ export async function undrain(
     async () => {
       for (const { to, vhost: name } of ending)
         if (to && name !== undefined) moves.report.clearMoved(to, name);
-      if (vhost === undefined) roster.change((record) => setMark(record, id, "draining", false));
+      if (vhost === undefined) roster.report({ kind: "undrained", id });
       const what = `${vhost === undefined ? "" : `vhost ${JSON.stringify(vhost)} of `}node ${member.name}`;
       moves.site.note("info", node, `an operator undrained ${what}`);
       await save(roster);

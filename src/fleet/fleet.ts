@@ -7,67 +7,42 @@ import type { Log } from "../support/log.ts";
 import type { Dialect } from "../translation/dialect.ts";
 import { BrokerCommands } from "./brokers/commands.ts";
 import type { BrokerDrained } from "./brokers/drain.ts";
-import { BEAT_MS, type Clock, type FleetHost } from "./host.ts";
-import type { RunMailbox } from "./peers/mailboxes.ts";
-import type { Peers } from "./peers/peers.ts";
-import type { Depths } from "./rabbit/depths.ts";
-import { countQueues, Drainer } from "./move/drain.ts";
-import { Changes } from "./sync/changes.ts";
-import { beginEdit, type Edit, type Request } from "./sync/edit.ts";
-import { whyRefused } from "./sync/removal.ts";
-import { Replayer } from "./sync/replay.ts";
-import { Starter } from "./record/founding.ts";
-import { answerRefusals } from "./sync/newcomer.ts";
-import { Joiner } from "./sync/join.ts";
-import { BrokerNews } from "./rabbit/broker-news.ts";
-import { Journal, type FleetEvent } from "./journal.ts";
-import { watch } from "./record/keeper.ts";
-import { type LoopFailure, Loops } from "./loops.ts";
-import type { Management } from "./rabbit/management.ts";
-import type { Outsider } from "./outsider-text.ts";
-import { Member, Contact } from "./record/member.ts";
-import { adopt, promote, type Adoption } from "./operator.ts";
+import { dialectOf } from "./definitions/dialects.ts";
 import { drain, type DrainOptions, undrain, vhostDrainsOf } from "./drains.ts";
-import { Moves } from "./move/moves.ts";
+import type { Clock } from "./host.ts";
+import { type FleetEvent, Journal } from "./journal.ts";
+import { type LoopFailure, Loops } from "./loops.ts";
+import { Machine, type MachineOptions, READ_COST_SHARE } from "./machine.ts";
+import { countQueues } from "./move/drain.ts";
+import type { Moves } from "./move/moves.ts";
 import type { Purge } from "./move/purges.ts";
 import type { Recounted } from "./move/recount.ts";
 import type { BusyGroup } from "./move/report.ts";
-import { dialectOf } from "./definitions/dialects.ts";
-import { topologyOf } from "./definitions/reader.ts";
+import { adopt, type Adoption, promote } from "./operator.ts";
+import type { Outsider } from "./outsider-text.ts";
+import type { Peers } from "./peers/peers.ts";
+import type { Depths } from "./rabbit/depths.ts";
+import type { Management } from "./rabbit/management.ts";
+import type { Contact, Member } from "./record/member.ts";
+import type { Roster } from "./record/roster.ts";
 import { checkEntry, checkGrowth, release } from "./reload.ts";
-import { stateOf } from "./record/node-state.ts";
-import { Roster } from "./record/roster.ts";
-import { driftOf, outsidersOf, statusOf, type NodeDrift, type NodeStatus } from "./status.ts";
-import { type Discard, Streams } from "./streams.ts";
-import type { Traffic } from "./traffic.ts";
+import { driftOf, type NodeDrift, type NodeStatus, outsidersOf, statusOf } from "./status.ts";
+import type { Discard, Streams } from "./streams.ts";
+import { accepted } from "./sync/changes.ts";
+import { beginEdit, type Edit, type Request } from "./sync/edit.ts";
+import { whyRefused } from "./sync/removal.ts";
+import { Turns } from "./turns.ts";
 import { within } from "./wakeup.ts";
 
 export type { Adoption, BusyGroup, FleetEvent, LoopFailure, NodeDrift, NodeStatus };
 
-const CLOCK_MS = 200;
-const SYNC_EVERY_MS = 5000;
-/** Reading definitions may take up only one part in this many of a broker's time. */
-const SYNC_COST_SHARE = 25;
-const LONGEST_SYNC_GAP_MS = 60_000;
-/** The proxy that compares for all may be cut off from a node's API, so the others look now and then. */
-const ROUNDS_PER_OWN_SYNC = 6;
 const DEPTHS_FRESH_MS = 2000;
 const DEPTHS_OLDEST_MS = 10_000;
 /** After this, a node that is slow to count its queues keeps its last count. */
 const COUNT_WAIT_MS = 1000;
 
-/** The time between two reads of a node that each take this long. */
-function gapAfter(costMs: number): number {
-  return Math.min(Math.max(SYNC_EVERY_MS, SYNC_COST_SHARE * costMs), LONGEST_SYNC_GAP_MS);
-}
-
-export interface FleetOptions {
-  readonly host: FleetHost;
-  readonly nodes: readonly NodeConfig[];
-  readonly health: Config["health"];
+export interface FleetOptions extends MachineOptions {
   readonly log: Log;
-  readonly traffic: Traffic;
-  readonly isSidecar?: boolean | undefined;
 }
 
 export interface NodeApi {
@@ -80,48 +55,31 @@ export interface NodeApi {
   readonly depths: Depths | undefined;
 }
 
-/** Decides which nodes serve and which is the home, keeps them alike, and tells the core. */
+/** What the rest of the proxy may ask of the fleet, and tell it. */
 export class Fleet {
   readonly streams: Streams;
   readonly #nodes: readonly NodeConfig[];
   readonly #clock: Clock;
   readonly #journal: Journal;
   readonly #loops: Loops;
+  readonly #machine: Machine;
   readonly #roster: Roster;
   readonly #moves: Moves;
-  readonly #changes: Changes;
   readonly #brokers: BrokerCommands;
-  readonly #abort = new AbortController();
-  readonly #brokerNews = new BrokerNews();
-  readonly #reported = new WeakMap<Member, string>();
-  /** Reloads and operators' commands, which take turns. */
-  #commands: Promise<unknown> = Promise.resolve();
+  /** For reloads and operators' commands. */
+  readonly #commands = new Turns();
   #counting: { at: number; done: Promise<unknown> } | undefined;
-  #syncedAt: number;
-  #tickedAt: number;
-  #rounds = 1;
   #viewOwed = false;
 
-  constructor({ host, nodes, health, log, traffic, isSidecar = false }: FleetOptions) {
+  constructor(options: FleetOptions) {
+    const { host, nodes, log } = options;
     this.#nodes = nodes;
     this.#clock = host.clock;
-    this.#syncedAt = this.#tickedAt = host.clock.nowMs();
     this.#journal = new Journal(host.clock, log);
     this.#loops = new Loops(host.clock, this.#journal, host.rest);
-    this.#roster = new Roster(
-      host,
-      health,
-      nodes.length === 1,
-      this.#journal,
-      this.#loops,
-      traffic,
-      () => this.#report(),
-      isSidecar,
-    );
+    this.#machine = new Machine(options, this.#journal, this.#loops);
+    ({ roster: this.#roster, moves: this.#moves, streams: this.streams } = this.#machine);
     this.#brokers = new BrokerCommands(this.#roster);
-    this.#changes = new Changes(this.#roster);
-    this.streams = new Streams(this.#roster);
-    this.#moves = new Moves(this.#roster);
   }
 
   get peers(): Peers {
@@ -129,30 +87,17 @@ export class Fleet {
   }
 
   /** Returns without waiting for any node. */
-  async start(): Promise<void> {
-    const roster = this.#roster;
-    const { signal } = this.#abort;
-    const starter = new Starter(roster);
-    answerRefusals(roster);
-    roster.members = this.#nodes.map((config) => this.#newMember(config));
-    roster.decide();
-    this.#loops.run({ name: "start", signal, wakeup: roster.startWakeup, turn: () => starter.turn() });
-    this.#moves.start(this.#loops, signal);
-    this.#loops.run({ name: "clock", signal, turn: async () => this.#tick() });
+  start(): Promise<void> {
+    return this.#machine.configure(this.#nodes, this.#roster.health);
   }
 
-  async stop(): Promise<void> {
-    this.#abort.abort();
-    await this.#moves.stopped();
-    this.#roster.stopped = true;
-    await this.#roster.fencing.leave();
-    await this.peers.leave();
-    await Promise.all(this.#roster.members.map((member) => this.#retire(member)));
+  stop(): Promise<void> {
+    return this.#machine.stop();
   }
 
   /** Throws a UserError, having changed nothing, if the list is refused. */
   reconfigure(nodes: readonly NodeConfig[], health: Config["health"]): Promise<void> {
-    return this.#inTurn(async () => {
+    return this.#commands.take(async () => {
       const roster = this.#roster;
       const growing = roster.lone && nodes.length > 1;
       const entries = nodes.map((config) => {
@@ -169,22 +114,10 @@ export class Fleet {
       }
       if (growing) checkGrowth(roster.members[0]!);
       await release(roster, leaving);
-
-      roster.health = health;
-      roster.members = entries.map(
-        ({ member, config }) => member ?? Object.assign(this.#newMember(config), { isNew: true }),
+      await this.#machine.configure(
+        entries.map(({ config }) => config),
+        health,
       );
-      const ending = leaving.map((member) => this.#retire(member));
-      for (const { member, config } of entries) {
-        if (!member || member.config === config) continue;
-        member.config = config;
-        ending.push(member.probe.reconfigure(config));
-      }
-      for (const { probe } of roster.members) probe.tryLogin();
-      for (const { name } of leaving) this.#journal.note("info", name, `node ${name} was removed`);
-      if (growing) roster.grow();
-      roster.decide();
-      await Promise.all(ending);
     });
   }
 
@@ -204,17 +137,12 @@ export class Fleet {
 
   /** The node refused what the home accepted. It takes no publishes until it has been compared again. */
   repair(name: string, reason: string): void {
-    const contact = this.#find(name)?.contact;
-    if (contact && contact !== this.#roster.home) {
-      contact.advance("demote", reason);
-      contact.repairs++;
-      contact.wantSync();
-    }
+    this.#roster.report({ kind: "disagreed", contact: this.#find(name)?.contact, reason });
     if (this.#viewOwed) return;
     this.#viewOwed = true;
     queueMicrotask(() => {
       this.#viewOwed = false;
-      this.#roster.decide(true);
+      this.#roster.report({ kind: "look" });
     });
   }
 
@@ -274,12 +202,14 @@ export class Fleet {
       const began = this.#clock.nowMs();
       const counting = {
         at: Infinity,
-        done: Promise.allSettled(this.#roster.contacts().map((contact) => countQueues(contact))),
+        done: Promise.allSettled(
+          this.#roster.contacts().map((contact) => countQueues(this.#roster, contact)),
+        ),
       };
       this.#counting = counting;
       await counting.done;
       // A count that hung on a frozen broker cost that nothing.
-      const restMs = Math.min(SYNC_COST_SHARE * (this.#clock.nowMs() - began), DEPTHS_OLDEST_MS);
+      const restMs = Math.min(READ_COST_SHARE * (this.#clock.nowMs() - began), DEPTHS_OLDEST_MS);
       counting.at = this.#clock.nowMs() + Math.max(DEPTHS_FRESH_MS, restMs);
     }
     await this.#counting.done;
@@ -287,11 +217,11 @@ export class Fleet {
 
   /** Returns once publishes have switched, unless messages are carried first. `nodes` shows the progress. */
   drain(name: string, options: DrainOptions = {}): Promise<void> {
-    return this.#inTurn(() => drain(this.#roster, this.#moves, this.#roster.member(name), options));
+    return this.#commands.take(() => drain(this.#roster, this.#moves, this.#roster.member(name), options));
   }
 
   undrain(name: string, vhost?: string): Promise<void> {
-    return this.#inTurn(() => undrain(this.#roster, this.#moves, this.#roster.member(name), vhost));
+    return this.#commands.take(() => undrain(this.#roster, this.#moves, this.#roster.member(name), vhost));
   }
 
   /** Returns once the broker can be stopped. It waits for no other command, as an undrain must be able to end it. */
@@ -304,7 +234,7 @@ export class Fleet {
   }
 
   setBalance(balance: Config["balance"]): void {
-    this.#moves.balance = balance === "auto";
+    this.#moves.setBalancing(balance === "auto");
   }
 
   /** Under balancing, the busiest groups. */
@@ -313,15 +243,15 @@ export class Fleet {
   }
 
   promote(name: string): Promise<void> {
-    return this.#inTurn(() => promote(this.#roster, this.#roster.member(name)));
+    return this.#commands.take(() => promote(this.#roster, this.#roster.member(name)));
   }
 
   discardStreams(name: string, confirmed: boolean): Promise<Discard> {
-    return this.#inTurn(() => this.streams.discard(this.#roster.member(name), confirmed));
+    return this.#commands.take(() => this.streams.discard(this.#roster.member(name), confirmed));
   }
 
   adopt(name: string, confirmed: boolean): Promise<Adoption> {
-    return this.#inTurn(() => adopt(this.#roster, this.#roster.member(name), confirmed));
+    return this.#commands.take(() => adopt(this.#roster, this.#roster.member(name), confirmed));
   }
 
   /** The management API of each node that has joined the fleet. */
@@ -366,7 +296,7 @@ export class Fleet {
     try {
       const refusal = await purge?.refusal;
       if (refusal) throw new UserError(refusal);
-      const edit = await beginEdit(this.#roster, this.#changes, () => this.#source(), request);
+      const edit = await beginEdit(this.#roster, () => this.#source(), request);
       return { ...edit, finish: (accepted) => edit.finish(accepted).finally(purge?.end) };
     } catch (error) {
       purge?.end();
@@ -382,7 +312,7 @@ export class Fleet {
   /** As `Host.mayPublish`. */
   mayPublish(node: string, vhost: string, route: string | undefined): boolean {
     const id = this.#find(node)?.lastId;
-    return id === undefined || this.#roster.holdings.note(id, vhost, route);
+    return id === undefined || this.#roster.mayHold(id, vhost, route);
   }
 
   /** Why a purge or a delete must be refused, if it must. */
@@ -392,7 +322,7 @@ export class Fleet {
 
   /** As `Host.changed`. */
   changed(change: AcceptedChange): Promise<boolean> | undefined {
-    return this.#roster.lone ? undefined : this.#changes.accepted(change);
+    return this.#roster.lone ? undefined : accepted(this.#roster, change);
   }
 
   #source(): Contact {
@@ -403,132 +333,5 @@ export class Fleet {
 
   #find(name: string): Member | undefined {
     return this.#roster.members.find((member) => member.name === name);
-  }
-
-  #inTurn<T>(command: () => Promise<T>): Promise<T> {
-    const result = this.#commands.then(command);
-    this.#commands = result.catch(() => {});
-    return result;
-  }
-
-  #newMember(config: NodeConfig): Member {
-    const member: Member = new Member(
-      this.#roster.host,
-      config,
-      () => this.#roster.health.downAfterMs,
-      () => this.#probed(member),
-    );
-    if (this.#abort.signal.aborted) void member.probe.stop();
-    return member;
-  }
-
-  #retire(member: Member): Promise<void> {
-    member.contact?.end();
-    member.contact = undefined;
-    return member.probe.stop();
-  }
-
-  #probed(member: Member): void {
-    const { alive, life } = member.probe;
-    if (member.contact && (!alive || member.contact.life !== life)) {
-      member.contact.end();
-      member.contact = undefined;
-      // A node that restarted unseen has been away like any other.
-      if (alive) this.#roster.decide();
-    }
-    if (alive) (member.contact ??= this.#newContact(member)).follow();
-    this.#roster.decide();
-  }
-
-  #newContact(member: Member): Contact {
-    const roster = this.#roster;
-    const runMailbox: RunMailbox = (mailbox, signal) =>
-      this.#loops.run({ name: "peers", node: member.name, signal, turn: () => mailbox.turn(signal) });
-    const contact: Contact = new Contact(member, roster.peers, runMailbox, (snapshot, ageMs) => {
-      roster.read(contact, snapshot, ageMs);
-      roster.traffic.setDialect(member.name, dialectOf(snapshot));
-      if (roster.source !== contact) return;
-      const topology = topologyOf(snapshot);
-      roster.traffic.setTopology(topology, ageMs);
-      this.streams.homeRead(topology, ageMs);
-    });
-    contact.outsiders.onRead = () =>
-      roster.traffic.setConsumedOutside(
-        this.outsiders().flatMap(({ vhost, queues }) => queues.map((name) => ({ vhost, name }))),
-      );
-    const joiner = new Joiner(roster, contact);
-    const drainer = new Drainer(roster, this.#moves, contact);
-    const replayer = new Replayer(roster, contact);
-    const { name: node, signal } = contact;
-    // The loops start once the contact is in its place.
-    queueMicrotask(() => {
-      this.#loops.run({
-        name: "record",
-        node,
-        signal,
-        wakeup: contact.watchWakeup,
-        turn: () => watch(roster, contact),
-      });
-      this.#loops.run({
-        name: "replay",
-        node,
-        signal,
-        wakeup: contact.replayWakeup,
-        turn: () => replayer.turn(),
-      });
-      this.#loops.run({ name: "sync", node, signal, wakeup: contact.syncWakeup, turn: () => joiner.turn() });
-      this.#loops.run({
-        name: "drain",
-        node,
-        signal,
-        wakeup: contact.drainWakeup,
-        turn: () => drainer.turn(),
-      });
-      this.#loops.run({ name: "outsiders", node, signal, turn: () => this.#listOutsiders(contact) });
-    });
-    return contact;
-  }
-
-  async #listOutsiders({ outsiders }: Contact): Promise<number> {
-    const beganMs = this.#clock.nowMs();
-    // An API that fails is reported by those who cannot do without it.
-    await outsiders.read(0).catch((error: unknown) => {
-      if (!(error instanceof UserError)) throw error;
-    });
-    return gapAfter(this.#clock.nowMs() - beganMs);
-  }
-
-  #tick(): number {
-    const roster = this.#roster;
-    const now = this.#clock.nowMs();
-    roster.tick(Math.min(now - this.#tickedAt, 2 * CLOCK_MS + (roster.host.rest?.isResting ? BEAT_MS : 0)));
-    this.#tickedAt = now;
-    if (!roster.lone && now - this.#syncedAt >= gapAfter(roster.source?.reader.costMs ?? 0)) {
-      this.#syncedAt = now;
-      // They all ask at one time, and so share one read of the home.
-      // One proxy compares for all, and a difference that it finds fences the node for all. Each reads the home.
-      const isFirst = this.peers.present().every((peer) => peer > this.peers.self);
-      for (const contact of roster.contacts())
-        if (
-          isFirst ||
-          this.#rounds % ROUNDS_PER_OWN_SYNC === 0 ||
-          contact === roster.source ||
-          contact.stage !== "admitted"
-        )
-          contact.wantSync(now);
-      this.#rounds++;
-    }
-    return CLOCK_MS;
-  }
-
-  #report(): void {
-    this.streams.follow();
-    for (const member of this.#roster.members) {
-      const { state, reason } = stateOf(this.#roster, member);
-      this.#brokerNews.report(this.#journal, member.name, member.probe);
-      if (member.probe.alive === undefined || this.#reported.get(member) === state + reason) continue;
-      this.#reported.set(member, state + reason);
-      this.#journal.state(member.name, state, reason);
-    }
   }
 }

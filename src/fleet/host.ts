@@ -53,6 +53,6 @@ export function sleep(clock: Clock, delayMs: number): Promise<void> {
   return new Promise((resolve) => clock.after(delayMs, resolve));
 }
 
-export function isoTime(clock: Clock): string {
+export function isoTime(clock: Pick<Clock, "wallMs">): string {
   return new Date(clock.wallMs()).toISOString();
 }

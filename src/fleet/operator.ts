@@ -3,17 +3,17 @@
 import { UserError } from "../support/errors.ts";
 import { describe } from "./definitions/definitions.ts";
 import { sleep } from "./host.ts";
-import { found, resume, witnesses } from "./record/founding.ts";
-import { acceptDisk } from "./record/versions.ts";
-import { flush } from "./sync/flush.ts";
-import { claim, enlist, exchange, exchangeAll, identify, save } from "./record/keeper.ts";
-import type { Contact, Member } from "./record/member.ts";
 import { plan } from "./definitions/plan.ts";
-import { fleetsOf } from "./record/quorum.ts";
-import { enrol, has, moveHome, reconcile, setMark, type FleetRecord } from "./record/record.ts";
+import { found } from "./record/founding.ts";
+import { claim, enlist, exchangeAll, save } from "./record/keeper.ts";
+import type { Contact, Member } from "./record/member.ts";
 import type { Roster } from "./record/roster.ts";
-import type { Stage } from "./stages.ts";
-import { isUndecided } from "./sync/join.ts";
+import { acceptDisk } from "./record/versions.ts";
+import { successors } from "./state/homes.ts";
+import type { Stage } from "./state/node.ts";
+import { makeStrangerHome } from "./state/record.ts";
+import { mergedWithOthers } from "./state/starting.ts";
+import { flush } from "./sync/flush.ts";
 
 const CATCH_UP_MS = 10_000;
 const CATCH_UP_POLL_MS = 50;
@@ -30,13 +30,12 @@ export async function promote(roster: Roster, member: Member): Promise<void> {
   const contact = await reach(roster, member);
   if (roster.lone) return;
   if (!roster.record) {
-    const { found: own } = contact;
-    const fleet = fleetsOf(witnesses(roster)).find(
-      ({ record }) => own?.kind === "record" && record.fleet === own.record.fleet,
-    );
-    if (fleet) {
-      identify(roster, contact, fleet.record);
-      resume(roster, fleet.record);
+    if (contact.found?.kind === "record") {
+      roster.report({
+        kind: "resumed",
+        record: mergedWithOthers(roster, contact.found.record),
+        first: contact,
+      });
       await install(roster, contact);
     } else await found(roster, contact, []);
   } else if (contact.id) {
@@ -49,20 +48,8 @@ export async function promote(roster: Roster, member: Member): Promise<void> {
     }
     await install(roster, contact);
   } else {
-    // Its contents have nothing to do with the others', so each keeps its own until it is adopted.
-    const id = roster.host.randomId();
-    const tag = roster.tagOf(member);
-    const taken = (record: FleetRecord): FleetRecord =>
-      record.nodes.reduce(
-        (sum, other) => setMark(sum, other.id, "diverged", true),
-        makeHome(enrol(record, id, tag), id),
-      );
-    await claim(
-      contact,
-      id,
-      () => taken(roster.record!),
-      (written) => roster.change((record) => reconcile(record, written)),
-    );
+    const [id, tag] = [roster.host.randomId(), roster.tagOf(member)];
+    await claim(roster, contact, id, () => makeStrangerHome(roster.record!, id, tag));
   }
   roster.journal.note("warn", member.name, `an operator made node ${member.name} the home`);
   await save(roster);
@@ -73,7 +60,7 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
   const contact = await reach(roster, member);
   const { source } = roster;
   if (!source) throw new UserError(`there is no home to copy from: ${roster.reason}`);
-  if (roster.lone || (contact.id && !isUndecided(roster, contact))) {
+  if (roster.lone || (contact.id && !roster.isForked(contact))) {
     throw new UserError(`node ${member.name} already belongs to the fleet`);
   }
   const [home, node] = await Promise.all([source.reader.snapshot(), contact.reader.snapshot()]);
@@ -81,11 +68,8 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
     .filter(({ action }) => action === "remove" || action === "replace" || action === "copy")
     .flatMap((step) => (step.node ? [describe(step.node)] : []));
   if (confirmed) {
-    if (contact.id) {
-      roster.deposed.remove(contact.id);
-      roster.change((record) => setMark(record, contact.id!, "diverged", false));
-      contact.wantSync();
-    } else await enlist(roster, contact, roster.host.randomId());
+    if (contact.id) roster.report({ kind: "adopted", contact });
+    else await enlist(roster, contact, roster.host.randomId());
     roster.journal.note("warn", member.name, `an operator adopted node ${member.name}`);
     await save(roster);
   }
@@ -104,9 +88,9 @@ export async function untilMended(roster: Roster, leaving: Member, chosen?: Memb
 /** Syncs, and resolves to the node that can then take over from the home. */
 export async function successor(roster: Roster, member: Member, chosen?: Member): Promise<Contact> {
   const fit = (): Contact[] =>
-    roster
-      .successors()
-      .filter((other) => (chosen ?? other.member) === other.member && other.stage === "admitted");
+    successors(roster).filter(
+      (other) => (chosen ?? other.member) === other.member && other.stage === "admitted",
+    );
   const deadlineMs = roster.clock.nowMs() + CATCH_UP_MS;
   while (fit().length > 0 && roster.clock.nowMs() < deadlineMs) {
     const { unsynced, homeTrouble } = await flush(roster, member.contact!);
@@ -129,38 +113,21 @@ export async function successor(roster: Roster, member: Member, chosen?: Member)
 
 /** It first catches up on what it is known to have missed, as far as it can. */
 async function install(roster: Roster, contact: Contact): Promise<void> {
-  const id = contact.id!;
-  const fences = roster.fencesOf(id);
-  await exchangeAll(roster, readable(roster));
+  const fences = roster.fencesOf(contact.id!);
+  await exchangeAll(readable(roster));
   const deadlineMs = roster.clock.nowMs() + CATCH_UP_MS;
   while (fences.owedCount > 0 && !contact.signal.aborted && roster.clock.nowMs() < deadlineMs)
     await sleep(roster.clock, CATCH_UP_POLL_MS);
   await acceptDisk(roster, contact);
-  if (fences.isFenced) roster.keep(setMark(roster.record!, id, "stale", true));
-  for (const { key } of fences.owed()) fences.missed.remove(key);
-  for (const node of roster.deposed.live.keys()) roster.deposed.remove(node);
-  fences.lift();
-  roster.keep(makeHome(roster.record!, id));
-  roster.election.accept();
-  roster.decide();
-}
-
-/** A stale home has another history than the rest, so they must be synced from it before they serve. */
-function makeHome(before: FleetRecord, id: string): FleetRecord {
-  let record = before.home.node === id && !has(before, id, "stale") ? before : moveHome(before, id);
-  for (const other of before.nodes) {
-    record = setMark(record, other.id, "diverged", false);
-    if (has(before, id, "stale")) record = setMark(record, other.id, "stale", other.id !== id);
-  }
-  return setMark(record, id, "draining", false);
+  roster.report({ kind: "promoted", contact });
 }
 
 async function reach(roster: Roster, member: Member): Promise<Contact> {
   const { contact, name, probe } = member;
   if (!contact) throw new UserError(`node ${name} is down: ${probe.reason}`);
   if (roster.lone) return contact;
-  await exchangeAll(roster, readable(roster));
-  if (!(await exchange(roster, contact)) && contact.found?.kind !== "unreadable") {
+  await exchangeAll(readable(roster));
+  if (!(await contact.exchange()) && contact.found?.kind !== "unreadable") {
     throw new UserError(`node ${name}: ${contact.trouble}`);
   }
   return contact;
@@ -168,7 +135,7 @@ async function reach(roster: Roster, member: Member): Promise<Contact> {
 
 export async function recordedId(roster: Roster, member: Member): Promise<string> {
   if (roster.lone) throw new UserError(`node ${member.name} is the only node: add another first`);
-  await exchangeAll(roster, readable(roster));
+  await exchangeAll(readable(roster));
   if (!roster.record) throw new UserError(`the fleet has not started: ${roster.reason}`);
   const id = roster.idOf(member);
   if (id === undefined) {

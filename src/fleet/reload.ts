@@ -12,7 +12,7 @@ import { countQueues } from "./move/drain.ts";
 import { Management, ManagementError } from "./rabbit/management.ts";
 import type { Member, Contact } from "./record/member.ts";
 import { successor } from "./operator.ts";
-import { moveHome, parseRecord } from "./record/record.ts";
+import { parseRecord } from "./state/record.ts";
 import type { Roster } from "./record/roster.ts";
 
 const CHECK_TIMEOUT_MS = 5000;
@@ -111,10 +111,9 @@ export async function release(roster: Roster, leaving: readonly Member[]): Promi
   }
   for (const member of leaving) await checkEmpty(roster, member);
   try {
-    for (const member of leaving) member.leaving = true;
+    roster.report({ kind: "leaving", members: leaving });
     const home = leaving.find(({ contact }) => contact && contact === roster.source);
-    const next = home && (await successor(roster, home));
-    roster.change((record) => (next ? moveHome(record, next.id!) : record));
+    if (home) roster.report({ kind: "leaving", members: leaving, successor: await successor(roster, home) });
     // A publish may have gone to one of them since it was counted.
     const deadline = roster.clock.nowMs() + CONFIRMS_TIMEOUT_MS;
     for (const member of leaving) {
@@ -124,8 +123,7 @@ export async function release(roster: Roster, leaving: readonly Member[]): Promi
     if (leaving.some(countsLate)) await sleep(roster.clock, TOTALS_LAG_MS);
     for (const member of leaving) await checkEmpty(roster, member);
   } catch (error) {
-    for (const member of leaving) member.leaving = false;
-    roster.decide();
+    roster.report({ kind: "leaving", members: [] });
     throw error;
   }
 }
@@ -142,7 +140,7 @@ async function checkEmpty(roster: Roster, member: Member): Promise<void> {
   if (contact?.found && !contact.id) return;
   const counted =
     contact &&
-    (await countQueues(contact, true).catch((error: unknown) => {
+    (await countQueues(roster, contact, true).catch((error: unknown) => {
       if (error instanceof ManagementError) return undefined;
       throw error;
     }));

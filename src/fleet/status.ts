@@ -9,7 +9,7 @@ import { placeOf, type SharedLayout } from "./move/layout.ts";
 import type { Outsider } from "./outsider-text.ts";
 import type { BrokerStatus } from "./rabbit/probe.ts";
 import type { Member } from "./record/member.ts";
-import { type NodeState, stateOf } from "./record/node-state.ts";
+import { type NodeState, stateOf } from "./state/shown.ts";
 import type { Roster } from "./record/roster.ts";
 
 const MAX_DRIFT_SHOWN = 100;
@@ -78,10 +78,10 @@ export function statusOf(roster: Roster, member: Member): Omit<NodeStatus, "vhos
     refusal: probe.refusal,
     peerProblem: contact?.mailboxes.problem,
     version: probe.version,
-    stale: roster.has(member, "stale") || roster.fencesOf(id ?? "").isFenced,
+    stale: id !== undefined && roster.record !== undefined && roster.isBehind(id),
     draining,
     messages: depths && totalMessages(depths.queues),
-    mayHoldMessages: id === undefined || !roster.record || roster.holdings.of(id).length > 0,
+    mayHoldMessages: id === undefined || !roster.record || roster.holdingsOf(id).length > 0,
     drain: draining ? contact?.progress : undefined,
   };
 }

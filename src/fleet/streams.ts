@@ -7,7 +7,7 @@ import { mayHoldMessages, readContents } from "./rabbit/depths.ts";
 import { path } from "./rabbit/management.ts";
 import { save } from "./record/keeper.ts";
 import type { Member } from "./record/member.ts";
-import { has } from "./record/record.ts";
+import { has } from "./state/record.ts";
 import type { Roster } from "./record/roster.ts";
 
 const TOPIC = "stream";
@@ -115,7 +115,7 @@ export class Streams {
     const streams = await count();
     for (const stream of streams)
       await contact?.management.call("DELETE", path`/queues/${stream.vhost}/${stream.name}`);
-    contact?.wantSync();
+    contact?.comparisons.want();
     roster.journal.note("warn", name, `the streams of node ${name} were discarded`);
     return { discarded: true, streams };
   }

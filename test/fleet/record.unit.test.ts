@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
-import { chooseStart, type Witness } from "../../src/fleet/record/quorum.ts";
+import { chooseStart, type Witness } from "../../src/fleet/state/quorum.ts";
 import {
   enrol,
   type FleetRecord,
@@ -13,7 +13,7 @@ import {
   setMark,
   stampMark,
   storedValue,
-} from "../../src/fleet/record/record.ts";
+} from "../../src/fleet/state/record.ts";
 
 fc.configureGlobal({ seed: 4, numRuns: 500 });
 

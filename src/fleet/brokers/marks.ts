@@ -64,8 +64,7 @@ export class Marks {
       if (state !== broker.drain)
         roster.journal.note("info", member.name, `broker ${formatAddress(broker.address)} is ${mark.state}`);
       this.#marks.set(broker, mark);
-      broker.drain = state;
-      roster.decide();
+      broker.markDrain(state);
     }
     if (!order) return {};
     return { answer: await new Promise((resolve) => roster.traffic.obeyDrain(order, resolve)) };

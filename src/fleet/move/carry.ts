@@ -8,7 +8,7 @@ import { messageOf, UserError } from "../../support/errors.ts";
 import { exchangeDelete } from "../definitions/methods.ts";
 import { MOVE_EXCHANGE_PREFIX } from "../own.ts";
 import type { ByteChannel, Command } from "../rabbit/byte-channel.ts";
-import { hashId } from "../record/member.ts";
+import { hashId } from "../state/node.ts";
 import { type CarriedQueue, CarryFrom, type Counts, type Fetched, PREFETCH } from "./carry-from.ts";
 import { CarrySignal } from "./carry-signal.ts";
 import { type CarryOwner, CarryTo } from "./carry-to.ts";

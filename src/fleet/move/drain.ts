@@ -12,9 +12,9 @@ import {
   TOTALS_LAG_MS,
   type QueueDepth,
 } from "../rabbit/depths.ts";
-import { POLL_MS } from "../record/keeper.ts";
+import { POLL_MS } from "../record/watch.ts";
 import type { Contact } from "../record/member.ts";
-import { stateOf } from "../record/node-state.ts";
+import { stateOf } from "../state/shown.ts";
 import type { Roster } from "../record/roster.ts";
 import { BriefVisits, whyOutsidersHold } from "./bypass.ts";
 import { moveFeeds } from "./feeds.ts";
@@ -33,10 +33,14 @@ const IDLE_COST_SHARE = 50;
 const MAX_QUEUES_SHOWN = 20;
 
 /** Counts the node's queues now, and keeps the result for when it is down. */
-export async function countQueues(contact: Contact, exact = false): Promise<readonly QueueDepth[]> {
+export async function countQueues(
+  roster: Roster,
+  contact: Contact,
+  exact = false,
+): Promise<readonly QueueDepth[]> {
   const { management, endpoint } = contact;
   const queues = await readContents(management, endpoint, exact);
-  contact.member.depths = { time: isoTime(contact.host.clock), queues };
+  roster.report({ kind: "counted", contact, depths: { time: isoTime(roster.clock), queues } });
   return queues;
 }
 
@@ -77,34 +81,31 @@ export class Drainer {
   }
 
   async turn(): Promise<number> {
-    const { clock } = this.#roster;
-    const { drains: progress, id, member } = this.#contact;
+    const [roster, contact] = [this.#roster, this.#contact];
+    const { clock } = roster;
+    const { drains: progress, id } = contact;
     const drained = this.#drained();
-    for (const vhost of progress.keys()) if (!drained.includes(vhost)) progress.delete(vhost);
-    for (const vhost of member.vhostDrains.keys())
-      if (!drained.includes(vhost)) member.vhostDrains.delete(vhost);
+    roster.report({ kind: "drains counted", contact, drained });
     for (const vhost of drained)
       if (!progress.has(vhost)) this.#watches.set(vhost, { emptySinceMs: undefined });
-    if (this.#roster.lone || !id) return POLL_MS;
+    if (!id) return POLL_MS;
     const began = clock.nowMs();
     const busy = drained.some((vhost) => !progress.get(vhost)?.drained);
     if (!busy && began < this.#countAt) return POLL_MS;
     try {
-      await this.#advance(drained);
+      const counted = await this.#advance(drained);
+      roster.report({ kind: "drains counted", contact, drained: this.#drained(), progress: counted });
     } catch (error) {
       if (!(error instanceof UserError)) throw error;
-      for (const vhost of drained) {
-        const last = progress.get(vhost) ?? { handedOver: false, messages: 0, moved: 0, queues: [] };
-        progress.set(vhost, { ...last, drained: false, problem: error.message });
-      }
+      roster.report({ kind: "drains counted", contact, drained, problem: error.message });
     }
     const costMs = clock.nowMs() - began;
     this.#countAt = clock.nowMs() + Math.max(IDLE_EVERY_MS, IDLE_COST_SHARE * (busy ? 0 : costMs));
-    this.#roster.decide();
+    roster.report({ kind: "look" });
     return Math.max(DRAINING_EVERY_MS, Math.min(costMs, IDLE_EVERY_MS));
   }
 
-  async #advance(drained: readonly (string | undefined)[]): Promise<void> {
+  async #advance(drained: readonly (string | undefined)[]): Promise<Map<string | undefined, DrainProgress>> {
     const contact = this.#contact;
     const { site, report } = this.#moves;
     const node = this.#node;
@@ -131,10 +132,12 @@ export class Drainer {
       );
     });
     const counted = await countQueues(
+      this.#roster,
       contact,
       due.some((vhost) => !contact.drains.get(vhost)?.drained),
     );
 
+    const all = new Map<string | undefined, DrainProgress>();
     for (const vhost of drained) {
       const isIn = (name: string): boolean => (vhost ?? name) === name;
       const watch = this.#watches.get(vhost)!;
@@ -179,7 +182,7 @@ export class Drainer {
         holding.length + ownFeeds.length === 0 && !loss && isSwitched && isHandedOver(vhost) && !isGated;
       watch.emptySinceMs = isEmpty ? (watch.emptySinceMs ?? beganMs) : undefined;
       const untaken = isEmpty ? undefined : this.#whyUntaken(vhost);
-      const progress: DrainProgress = {
+      all.set(vhost, {
         drained: isEmpty && due.includes(vhost) && !bypass && late?.isQuiet !== false,
         handedOver: handedOver.includes(vhost),
         messages: totalMessages(holding),
@@ -192,17 +195,9 @@ export class Drainer {
           missing: loss.missing,
           problem: `${describeQueue(loss)} was ${loss.note}: ${loss.remedy}`,
         }),
-      };
-      if (vhost !== undefined && progress.drained && !contact.drains.get(vhost)?.drained)
-        this.#roster.journal.note(
-          "info",
-          contact.name,
-          `node ${contact.name} holds nothing more of vhost ${JSON.stringify(vhost)}`,
-        );
-      if (!this.#drained().includes(vhost)) continue;
-      contact.drains.set(vhost, progress);
-      if (vhost !== undefined) contact.member.vhostDrains.set(vhost, progress);
+      });
     }
+    return all;
   }
 
   /** If no node can take over now. */

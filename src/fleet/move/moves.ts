@@ -54,7 +54,7 @@ export class Moves {
   readonly sharing: Sharing;
   readonly purges: Purges;
   readonly recount: Recount;
-  balance = false;
+  #isBalancing = false;
   readonly #roster: Roster;
   readonly #peers: Peers;
   readonly #stored: Table<SharedLayout>;
@@ -80,7 +80,7 @@ export class Moves {
     const { report } = this;
     const site = (this.site = new RosterSite(roster, {
       layout: () => this.layout,
-      isBalancing: () => this.balance,
+      isBalancing: () => this.#isBalancing,
     }));
     this.purges = new Purges(peers, site, () => (roster.lone ? NO_LAYOUT : this.layout));
     this.recount = new Recount(site);
@@ -93,7 +93,7 @@ export class Moves {
     const carries = new Carries(site, this.purges, report);
     const handovers = new Handovers(site, carries);
     const transfers = new Transfers(site, handovers, report);
-    const loads: Loads = { isOn: () => this.balance, gather: () => this.#gather() };
+    const loads: Loads = { isOn: () => this.#isBalancing, gather: () => this.#gather() };
     this.#mover = new Mover(
       site,
       handovers,
@@ -102,8 +102,6 @@ export class Moves {
       new Balancer(site, loads, handovers, transfers, report),
     );
     this.#gates = new Gates(site, this.sharing, handovers.busy);
-    roster.isHandingOver = (node) => isHandingOver(this.layout, node);
-    roster.isMoving = (vhost) => this.layout.drains.some((drain) => (drain.vhost ?? vhost) === vhost);
     shared.onChange(() => this.#read());
     peers.answer("moves.report", (told, from) => from === this.layout.mover && report.replace(told));
     peers.answer("moves.load", async () => this.#load());
@@ -111,6 +109,10 @@ export class Moves {
 
   get layout(): SharedLayout {
     return this.sharing.layout;
+  }
+
+  setBalancing(isOn: boolean): void {
+    this.#isBalancing = isOn;
   }
 
   start(loops: Loops, signal: AbortSignal): void {
@@ -196,7 +198,7 @@ export class Moves {
     const { sharing, site } = this;
     const roster = this.#roster;
     for (const member of roster.members) site.observe(member);
-    if (roster.lone || !roster.record || !roster.source) return WATCH_MS;
+    if (!roster.record || !roster.source) return WATCH_MS;
     if (!sharing.isHeir || this.#commanding) this.#moverSeenAtMs = site.nowMs();
     else if (this.layout.term === 0 || site.nowMs() - this.#moverSeenAtMs > MOVER_GONE_MS) {
       await this.#takeOver((layout) => layout).catch((error: unknown) => {
@@ -238,7 +240,7 @@ export class Moves {
   }
 
   async #asMover(work: (term: Term) => Promise<number>): Promise<number> {
-    const term = this.#roster.lone ? undefined : this.sharing.term();
+    const term = this.sharing.term();
     try {
       return Math.min(term ? await work(term) : RETRY_MS, 60_000);
     } catch (error) {
@@ -251,9 +253,13 @@ export class Moves {
   #changed(): void {
     if (this.#signal?.aborted) return;
     this.recount.follow(this.layout.carrying);
-    this.#roster.decide();
+    const { layout } = this;
+    const moving = {
+      isHandingOver: (tag: string) => isHandingOver(layout, tag),
+      isDraining: (vhost: string) => layout.drains.some((drain) => (drain.vhost ?? vhost) === vhost),
+    };
+    this.#roster.report({ kind: "layout changed", moving });
     this.#gatesWakeup.wake();
-    for (const contact of this.#roster.contacts()) contact.drainWakeup.wake();
   }
 
   /** A node that needs translation would make balancing a migration. */

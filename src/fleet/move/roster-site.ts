@@ -259,9 +259,8 @@ export class RosterSite implements Site {
 
   mayHold(node: string, queues: readonly QueueName[]): boolean {
     const id = this.#contact(node).id!;
-    const { holdings } = this.#roster;
     const noted = queues.map(({ vhost, name }) =>
-      holdings.note(id, fromText(vhost), queueRoute(fromText(name))),
+      this.#roster.mayHold(id, fromText(vhost), queueRoute(fromText(name))),
     );
     return !noted.includes(false);
   }

@@ -12,20 +12,22 @@ const SUSPECT_AFTER_MS = 2000;
 /** The suspicion must have reached the nodes before the lease that it outwaits began. */
 const FORGET_AFTER_MS = LEASE_MS + 1000;
 
+export type Presence = Pick<Peers, "self" | "present" | "hasPresent">;
+
 interface Registration {
   /** The ids of the nodes in its config. */
   readonly nodes: readonly string[];
 }
 
 export class Registry {
-  readonly #peers: Peers;
+  readonly #peers: Presence;
   readonly #proxies: Table<Registration>;
   /** The stamp of each registration that is about to be forgotten. */
   readonly #suspects: Table<number>;
   /** For how long each registration has been unheard, and then suspect. */
   readonly #waits = new Map<string, { stamp: number; suspect: boolean; waitedMs: number }>();
 
-  constructor(shared: Shared, peers: Peers) {
+  constructor(shared: Shared, peers: Presence) {
     this.#peers = peers;
     this.#proxies = shared.table("proxies");
     this.#suspects = shared.table("suspects");

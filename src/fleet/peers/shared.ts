@@ -66,7 +66,7 @@ export class Table<Value> {
 const HORIZON = "horizon";
 
 export class Shared {
-  readonly clock: Clock;
+  readonly clock: Pick<Clock, "wallMs">;
   /** Rises with every change. */
   version = 0;
   readonly #tables = new Map<string, Table<unknown>>();
@@ -76,7 +76,7 @@ export class Shared {
   #notifying = false;
 
   /** `expires` names the tables whose values, too, are void from before the horizon. */
-  constructor(clock: Clock, expires: (table: string) => boolean) {
+  constructor(clock: Pick<Clock, "wallMs">, expires: (table: string) => boolean) {
     this.clock = clock;
     this.#expires = expires;
   }

@@ -102,6 +102,11 @@ export class BrokerProbe {
     return hasAnswered && (this.#session?.silentMs ?? 0) < this.#downAfterMs() / 2;
   }
 
+  markDrain(drain: BrokerProbe["drain"]): void {
+    this.drain = drain;
+    this.#changed();
+  }
+
   probeNow(): void {
     if (this.#session) this.#ping(this.#session);
   }

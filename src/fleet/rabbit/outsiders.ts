@@ -137,12 +137,13 @@ export async function readVisits(management: Management): Promise<(QueueName & {
 /** One node's list, which callers share. */
 export class OutsiderList {
   last = NONE;
-  onRead = (): void => {};
+  readonly #onRead: () => void;
   readonly #clock: Clock;
   readonly #management: () => Management;
   #latest: { beganAtMs: number; list: Promise<Outsiders> } | undefined;
 
-  constructor(clock: Clock, management: () => Management) {
+  constructor(clock: Clock, management: () => Management, onRead: () => void) {
+    this.#onRead = onRead;
     this.#clock = clock;
     this.#management = management;
   }
@@ -153,7 +154,7 @@ export class OutsiderList {
     if (!this.#latest || nowMs - this.#latest.beganAtMs > ageMs) {
       const list = readOutsiders(this.#management()).then((found) => {
         this.last = found;
-        this.onRead();
+        this.#onRead();
         return found;
       });
       this.#latest = { beganAtMs: nowMs, list };

@@ -51,6 +51,10 @@ export class Probe {
     this.#brokers = node.addresses.map((address) => this.#watch(address));
   }
 
+  get config(): NodeConfig {
+    return this.#node;
+  }
+
   get address(): NodeAddress {
     return (this.#current?.broker ?? this.#brokers[0]!).address;
   }
@@ -78,7 +82,7 @@ export class Probe {
   }
 
   /** The only node serves clients whether or not it lets the proxy in. */
-  set isLone(isLone: boolean) {
+  setLone(isLone: boolean): void {
     this.#isLone = isLone;
     for (const broker of this.#brokers) broker.needsNoLogin = isLone;
   }
@@ -167,7 +171,7 @@ export class Probe {
     this.#brokers = node.addresses.map(
       (address) => old.find((broker) => keyOf(broker.address) === keyOf(address)) ?? this.#watch(address),
     );
-    this.isLone = this.#isLone;
+    this.setLone(this.#isLone);
     this.#choose();
     await Promise.all(old.filter((broker) => !this.#brokers.includes(broker)).map((broker) => broker.stop()));
   }

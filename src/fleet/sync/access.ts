@@ -4,7 +4,7 @@ import { UserError } from "../../support/errors.ts";
 import { isProtected, type Item, type Kind, type Snapshot } from "../definitions/definitions.ts";
 import { isAccess } from "../definitions/plan.ts";
 import type { Contact, Member } from "../record/member.ts";
-import { ABSENT, digestOf, keyOf } from "../record/missed.ts";
+import { ABSENT, digestOf, keyOf } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 
 export interface Write {

@@ -6,9 +6,7 @@ const ATTACH_MS = 60_000;
 
 /** Gives every client its link, exclusive queues and consumers on the node. */
 export async function attach(roster: Roster, contact: Contact): Promise<void> {
-  contact.advance("attach", "attaching clients");
-  roster.decide();
+  roster.report({ kind: "attaching", contact });
   await within(roster.clock, roster.traffic.attached(contact.name), ATTACH_MS, contact.signal);
-  contact.advance("attached", "checking that it routes as the home does");
-  roster.decide();
+  roster.report({ kind: "attached", contact });
 }

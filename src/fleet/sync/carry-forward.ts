@@ -3,9 +3,9 @@
 import { fromText } from "../../amqp/text.ts";
 import { type Item, KINDS, labelOf } from "../definitions/definitions.ts";
 import { compare, type Difference, isLasting, isTopology, itemOf } from "../definitions/plan.ts";
-import type { Fences } from "../record/fences.ts";
+import type { Fences } from "../state/fences.ts";
 import type { Contact } from "../record/member.ts";
-import { digestOf, keyOf, objectsIn, writtenKey } from "../record/missed.ts";
+import { digestOf, keyOf, objectsIn, writtenKey } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import { Sync } from "./sync.ts";
 
@@ -24,7 +24,7 @@ export async function carryForward(
   const { epoch, by = roster.peers.self } = deposed.value!;
   // What an old disk differs in is no edit. Nor is what sync has done since, if a stalled proxy deposes it again.
   if (contact.restored || epoch <= (roster.carried.get(contact.id!) ?? -1)) {
-    roster.deposed.remove(contact.id!);
+    roster.report({ kind: "carried forward", contact, stamp: deposed.stamp });
     return true;
   }
   const { base } = contact.member;
@@ -59,10 +59,9 @@ export async function carryForward(
     const lines = edits.map((edit) => `${edit.home ? "copied" : "removed"} ${labelOf(itemOf(edit))}`);
     const message = `carried edits that were made directly on node ${contact.name} forward to the home, ${home.name}`;
     roster.journal.note("warn", contact.name, message, lines);
-    for (const other of roster.contacts()) other.wantSync();
+    for (const other of roster.contacts()) other.comparisons.want();
   }
-  roster.carried.set(contact.id!, epoch);
-  roster.shared.merge([roster.deposed.removal(contact.id!, deposed.stamp)]);
+  roster.report({ kind: "carried forward", contact, stamp: deposed.stamp, epoch });
   return true;
 }
 

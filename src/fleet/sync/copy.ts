@@ -10,8 +10,6 @@ import type { Contact } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import { within } from "../wakeup.ts";
 import type { Flushed } from "./flush.ts";
-import { isUndecided } from "./join.ts";
-import { inTurn } from "./lock.ts";
 
 /** A node that takes longer is compared instead. */
 const COPY_MS = 2000;
@@ -55,7 +53,7 @@ export async function copyToOthers(roster: Roster, home: Contact, scope: Scope):
     .filter((contact) => contact !== home && (contact.stage === "admitted" || contact.stage === "attached"));
   const held = new Map<Contact, Snapshot>();
   const copies = others.map(async (contact) => {
-    const theirs = await inTurn(contact, () => copy(roster, home, contact, scope));
+    const theirs = await contact.copyTurns.take(() => copy(roster, home, contact, scope));
     if (!theirs) return;
     held.set(contact, theirs);
     contact.reader.learn(scope.kind, theirs[scope.kind]);
@@ -82,7 +80,7 @@ async function copy(
     contact.stage === "admitted" &&
     contact.id !== undefined &&
     !roster.fencesOf(contact.id).isFenced &&
-    !isUndecided(roster, contact) &&
+    !roster.isForked(contact) &&
     !(contact.trouble ?? home.trouble);
   // The form that these take on another kind of node depends on more than the scope.
   const hasForms = kind === "queues" || kind === "policies";
@@ -99,7 +97,7 @@ async function copy(
   // JSON does not keep the types of a binding's arguments.
   const isTyped = kind === "bindings" && Object.keys(item.row.arguments).length > 0;
   if (isTyped || !isInStep()) return undefined;
-  roster.fencing.checkLease();
+  roster.checkLease();
   const body = importable(translateItem(item, home.reader.last, contact.reader.last));
   // Even an import of one thing costs a broker more the more it holds.
   if (kind === "bindings") await contact.management.call("POST", scope.path, { body });

@@ -7,6 +7,7 @@ import { queueDelete } from "../definitions/methods.ts";
 import { ChannelClosed } from "../rabbit/byte-channel.ts";
 import { countOverAmqp } from "../rabbit/depths.ts";
 import { path } from "../rabbit/management.ts";
+import { whileFenced } from "../record/fencing.ts";
 import type { Contact } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import { within } from "../wakeup.ts";
@@ -68,7 +69,7 @@ export async function completeRemoval(
   const ids = failed.flatMap(({ id }) => id || []);
   if (ids.length === 0) return takers;
   // It may yet land there, ahead of any publish that follows the answer.
-  await roster.fencing.whileFenced(ids, "it did not answer a purge or a delete", (obeyed) => obeyed);
+  await whileFenced(roster, ids, "it did not answer a purge or a delete", (obeyed) => obeyed);
   await check(roster, removal, [home, ...takers], failed);
   return takers;
 }

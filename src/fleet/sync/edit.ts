@@ -6,12 +6,12 @@ import { isFeed, type Items, type Kind, KINDS, SHAPES, type Snapshot } from "../
 import { bindingOf, declareOf, exchangeDelete } from "../definitions/methods.ts";
 import { compare, type Difference, isAccess, isLasting, isTopology, itemOf } from "../definitions/plan.ts";
 import type { Management } from "../rabbit/management.ts";
-import { exchange } from "../record/keeper.ts";
+import { writeVersions } from "../record/fencing.ts";
 import type { Contact } from "../record/member.ts";
-import { type Change, digestOf, methodChange } from "../record/missed.ts";
+import { type Change, digestOf, methodChange } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import { checkAccess } from "./access.ts";
-import type { Changes } from "./changes.ts";
+import * as changes from "./changes.ts";
 import { copyToOthers, readScope, scopeOf } from "./copy.ts";
 import { completeRemoval, holdsReady, prepareRemoval, type Removal } from "./edit-removal.ts";
 import { flush } from "./flush.ts";
@@ -57,14 +57,9 @@ export interface Edit {
 }
 
 /** Throws a UserError if the write must not be made now. */
-export async function beginEdit(
-  roster: Roster,
-  changes: Changes,
-  source: () => Contact,
-  request: Request,
-): Promise<Edit> {
+export async function beginEdit(roster: Roster, source: () => Contact, request: Request): Promise<Edit> {
   // A write to a node that another proxy has just moved the home from would be undone.
-  if (!roster.lone) await exchange(roster, source());
+  if (!roster.lone) await source().exchange();
   const home = source();
   const { management } = home;
   const [first = "", ...names] = request.segments;
@@ -92,7 +87,8 @@ export async function beginEdit(
   const others = removal ? await prepareRemoval(roster, home, removal) : [];
 
   const tell = async (made: readonly Change[], takers: readonly Contact[]): Promise<void> => {
-    const stands = (await changes.made(made, home.member, [home, ...takers])) ?? roster.source === home;
+    const how = { first: home.member, takers: [home, ...takers], isRouting: false };
+    const stands = (await changes.made(roster, made, how)) ?? roster.source === home;
     if (!stands) throw new UserError("the home moved during this write, which may be lost: repeat it");
   };
   const finish = async (accepted: boolean): Promise<void> => {
@@ -102,7 +98,7 @@ export async function beginEdit(
       const { vhost, queue } = removal;
       await tell([{ kind: "deletion", vhost: fromText(vhost), queue: queue && fromText(queue) }], takers);
       // Every node has now deleted the queue or is fenced, so the answer need not wait for them to be read again.
-      if (queue !== undefined) return roster.contacts().forEach((contact) => contact.wantSync());
+      if (queue !== undefined) return roster.contacts().forEach((contact) => contact.comparisons.want());
     }
     const [is, copied] = await Promise.all([
       read().catch((error: unknown) => {
@@ -122,7 +118,7 @@ export async function beginEdit(
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
     if (!concernsAccess) return;
     // A new user or permission takes no access away.
-    if (!copied || was[scope!.kind].size > 0) await roster.fencing.writeVersions();
+    if (!copied || was[scope!.kind].size > 0) await writeVersions(roster);
     const isAboutAll = first === "definitions" || names[0] === "bulk-delete";
     const named = isAboutAll ? [] : names.slice(0, first === "user-limits" ? 1 : undefined);
     // Another proxy may have mended a node since this one's comparison read it.

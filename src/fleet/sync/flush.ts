@@ -36,11 +36,10 @@ async function sync(
 ): Promise<boolean> {
   if (contact?.stage !== "admitted" && contact?.stage !== "attached") return false;
   let synced: boolean | undefined;
-  const done = new Promise<boolean>((resolve) => contact.waiters.push(resolve)).then(
+  const done = new Promise<boolean>((resolve) => contact.comparisons.want(now, resolve)).then(
     // A comparison with a later home says nothing of what this one had.
     (result) => (synced = result && roster.source === home),
   );
-  contact.wantSync(now);
   const isAwaited = (): boolean =>
     roster.clock.nowMs() < now + FLUSH_TIMEOUT_MS && !contact.trouble && (patient || !contact.isSlow);
   while (synced === undefined && isAwaited()) await within(roster.clock, done, LOOK_EVERY_MS);

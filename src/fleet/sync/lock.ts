@@ -21,18 +21,6 @@ export class LockTaken extends AmqpError {}
 
 export class NoSuchVhost extends AmqpError {}
 
-const turns = new WeakMap<Lockable, Promise<unknown>>();
-
-/** Within one proxy, so that what was read of the home earlier is never written to the node later. */
-export function inTurn<T>(node: Lockable, work: () => Promise<T>): Promise<T> {
-  const turn = (turns.get(node) ?? Promise.resolve()).then(work);
-  turns.set(
-    node,
-    turn.catch(() => {}),
-  );
-  return turn;
-}
-
 /** The lock is an exclusive queue, so it ends with the connection that the work is done on. */
 export function withLock<T>(
   node: Lockable,

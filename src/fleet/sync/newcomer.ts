@@ -32,9 +32,9 @@ export async function readDialect(home: Contact): Promise<void> {
 }
 
 /** A lone node serves as soon as it answers, but for the wait at the proxy's start. No client waits for another. */
-export async function serveAlone(contact: Contact): Promise<true> {
+export async function serveAlone(roster: Roster, contact: Contact): Promise<true> {
   await readDialect(contact);
-  contact.advance("serve");
+  roster.report({ kind: "serves alone", contact });
   return true;
 }
 

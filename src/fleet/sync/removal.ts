@@ -5,6 +5,7 @@ import type { Removal } from "../../core/host.ts";
 import { queueRoute } from "../../core/layout.ts";
 import { queueKey, type Snapshot } from "../definitions/definitions.ts";
 import { isLasting } from "../definitions/plan.ts";
+import { settle } from "../record/fencing.ts";
 import type { Member } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import { within } from "../wakeup.ts";
@@ -14,16 +15,15 @@ const READ_MS = 2000;
 
 /** Resolves to the reason and the way out, if it must be refused. */
 export async function whyRefused(roster: Roster, removal: Removal): Promise<string | undefined> {
-  const { fencing, holdings } = roster;
   if (roster.lone || !roster.record) return undefined;
   const memberOf = (id: string): Member | undefined =>
     roster.members.find((each) => roster.idOf(each) === id);
-  const absent = fencing.targets().filter((id) => !removal.nodes.includes(memberOf(id)?.name ?? ""));
+  const absent = roster.targets().filter((id) => !removal.nodes.includes(memberOf(id)?.name ?? ""));
   if (absent.length === 0) return undefined;
   // Another proxy may have begun to publish there.
-  if (!absent.every((id) => fencing.isObeyed(id))) await fencing.settle();
+  if (!absent.every((id) => roster.isObeyed(id))) await settle(roster);
   const holders = absent.filter((id) =>
-    holdings.of(id).some(([vhost = removal.vhost]) => vhost === removal.vhost),
+    roster.holdingsOf(id).some(([vhost = removal.vhost]) => vhost === removal.vhost),
   );
   if (holders.length === 0) return undefined;
 
@@ -38,7 +38,7 @@ export async function whyRefused(roster: Roster, removal: Removal): Promise<stri
   const missed = holders.filter(
     (id) => !removal.isPurge && removal.failed.includes(memberOf(id)?.name ?? ""),
   );
-  for (const id of missed) holdings.note(id, removal.vhost, removal.queue && queueRoute(removal.queue));
+  for (const id of missed) roster.mayHold(id, removal.vhost, removal.queue && queueRoute(removal.queue));
   const holder = holders.find(
     (id) => missed.includes(id) || mayHold(roster, id, memberOf(id), removal, home !== undefined),
   );
@@ -56,9 +56,9 @@ function mayHold(
     queue === undefined
       ? [...queues.values()].some(({ row }) => row.vhost === toText(vhost))
       : queues.has(queueKey(toText(vhost), toText(queue)));
-  const atFence = roster.fencing.definitionsAtFence(id);
+  const atFence = roster.held.get(id)?.definitions;
   const isNewer = atFence && !isNamed(atFence) && !(member?.base && isNamed(member.base.definitions));
-  return roster.holdings.of(id).some(([held = vhost, route]) => {
+  return roster.holdingsOf(id).some(([held = vhost, route]) => {
     if (held !== vhost) return false;
     if (route === undefined) return !isNewer;
     if (queue === undefined || route === queueRoute(queue)) return true;

@@ -5,9 +5,9 @@ import { translateItem } from "../definitions/dialects.ts";
 import { inSafeOrder, type PolicyChange } from "../definitions/policy-order.ts";
 import { NOTHING } from "../definitions/reader.ts";
 import { ManagementError } from "../rabbit/management.ts";
-import type { Owed } from "../record/fences.ts";
+import type { Owed } from "../state/fences.ts";
 import type { Contact } from "../record/member.ts";
-import { type DefinitionChange, digestOf } from "../record/missed.ts";
+import { type DefinitionChange, digestOf } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 
 /** Resolves to false while no node that answers has its content, and one that does not answer may. */
@@ -53,7 +53,7 @@ async function writeFor(roster: Roster, contact: Contact, { entry }: Owed): Prom
 }
 
 async function apply(roster: Roster, { management }: Contact, { home, node }: PolicyChange): Promise<void> {
-  roster.fencing.checkLease();
+  roster.checkLease();
   const writing = home
     ? management.call("POST", "/definitions", { body: { [home.kind]: [importable(home)] } })
     : management.call("DELETE", SHAPES[node!.kind].path(node!.row));

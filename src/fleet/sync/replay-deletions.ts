@@ -3,9 +3,9 @@
 import { toText } from "../../amqp/text.ts";
 import { type Item, type Items, queueKey, SHAPES, type Snapshot } from "../definitions/definitions.ts";
 import { path } from "../rabbit/management.ts";
-import type { Owed } from "../record/fences.ts";
+import type { Owed } from "../state/fences.ts";
 import type { Contact } from "../record/member.ts";
-import { keyOf } from "../record/missed.ts";
+import { keyOf } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import type { Sync } from "./sync.ts";
 
@@ -44,7 +44,7 @@ export async function replayDeletions(
     diverged: false,
     notBefore: roster.clock.nowMs(),
     only: ({ action, node }) => action === "remove" && isDeleted(node!),
-    check: () => roster.fencing.checkLease(),
+    check: () => roster.checkLease(),
     beforeWriting: async () => {},
     beforeDeletingQueue: () => {},
     report: () => {},

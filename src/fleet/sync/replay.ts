@@ -7,11 +7,10 @@ import { KINDS } from "../definitions/definitions.ts";
 import { dialectOf } from "../definitions/dialects.ts";
 import { NOTHING } from "../definitions/reader.ts";
 import { type AmqpError, type ByteChannel } from "../rabbit/byte-channel.ts";
-import type { Fences, Owed } from "../record/fences.ts";
-import { readShared } from "../record/keeper.ts";
+import type { Fences, Owed } from "../state/fences.ts";
 import type { Contact } from "../record/member.ts";
-import { inReplayOrder, isPolicy, methodOf, startsShovel, type TopologyMethod } from "../record/missed.ts";
-import { hasJoined } from "../record/record.ts";
+import { inReplayOrder, isPolicy, methodOf, startsShovel, type TopologyMethod } from "../state/missed.ts";
+import { hasJoined } from "../state/record.ts";
 import type { Roster } from "../record/roster.ts";
 import { attach } from "./attach.ts";
 import { LockTaken, NoSuchVhost, withLock } from "./lock.ts";
@@ -45,14 +44,12 @@ export class Replayer {
     const fences = roster.fencesOf(contact.id);
     try {
       if (fences.owedCount > 0) await this.#replay(fences);
-      contact.replayTrouble = undefined;
     } catch (error) {
       if (!(error instanceof UserError)) throw error;
-      contact.replayTrouble = `it cannot catch up: ${error.message}`;
+      roster.report({ kind: "replayed", contact, trouble: error.message });
       return error instanceof LockTaken ? 2 * SOON_MS : RETRY_MS;
     }
-    if (!contact.replayed || contact.stage !== "admitted") contact.syncWakeup.wake();
-    contact.replayed = true;
+    roster.report({ kind: "replayed", contact });
     // Its messages need not wait for a comparison with a home that cannot be read.
     const { home, record } = roster;
     const isSafe = hasJoined(record!, contact.id) && !contact.restored;
@@ -114,7 +111,8 @@ export class Replayer {
     try {
       await withLock(this.#contact, vhost, async (channel) => {
         // Whoever had the lock before has recorded there what it applied.
-        await readShared(this.#roster, this.#contact);
+        const rows = await this.#contact.store.read(this.#roster.record!.fleet);
+        this.#roster.report({ kind: "rows stored", rows });
         await work(
           list.filter((each) => this.#isOwed(each)),
           channel,
@@ -158,7 +156,7 @@ export class Replayer {
     const later = key.replace(/^\["exchange\.delete"/, '["exchange.declare"');
     const stampIn = (table: Fences["missed"]): number => table.all.get(later)?.stamp ?? 0;
     const own = Math.max(entry.stamp, stampIn(this.#missed));
-    return roster.fencing.targets().some((id) => stampIn(roster.fencesOf(id).missed) > own);
+    return roster.targets().some((id) => stampIn(roster.fencesOf(id).missed) > own);
   }
 
   async #method({ entry }: Owed, channel: ByteChannel): Promise<boolean> {
@@ -179,6 +177,6 @@ export class Replayer {
     const [roster, contact] = [this.#roster, this.#contact];
     const rows = done.map(({ key, entry }) => this.#missed.removal(key, entry.stamp));
     await contact.store.write(roster.record!.fleet, rows);
-    roster.shared.merge(rows);
+    roster.report({ kind: "rows stored", rows });
   }
 }

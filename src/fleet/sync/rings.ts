@@ -8,6 +8,7 @@ import { fromText } from "../../amqp/text.ts";
 import { UserError } from "../../support/errors.ts";
 import { type Drift, type Item, labelOf, queueKey, type Snapshot } from "../definitions/definitions.ts";
 import { bindingOf } from "../definitions/methods.ts";
+import { whileFenced } from "../record/fencing.ts";
 import type { Contact } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import { withLock } from "./lock.ts";
@@ -91,7 +92,8 @@ export class Rings {
       new Set(bindings.map(({ row }) => row.destination)).size < bindings.length
     )
       return remedy;
-    return this.#roster.fencing.whileFenced(
+    return whileFenced(
+      this.#roster,
       [contact.id!],
       `${labelOf(exchange)} is being bound anew`,
       async (obeyed) => {

@@ -7,7 +7,7 @@ import type { Table } from "../peers/shared.ts";
 import { countOverAmqp } from "../rabbit/depths.ts";
 import { ManagementError } from "../rabbit/management.ts";
 import type { OutsiderList } from "../rabbit/outsiders.ts";
-import { digestOf } from "../record/missed.ts";
+import { digestOf } from "../state/missed.ts";
 
 const MAX_RECORDED = 1000;
 /** Another proxy's read of the node may be this much older than the record of what has appeared there. */

@@ -3,7 +3,8 @@
 import { bindingOf, exchangeDelete, queueDelete } from "../definitions/methods.ts";
 import { type Clock, sleep } from "../host.ts";
 import { ChannelClosed } from "../rabbit/byte-channel.ts";
-import { inTurn, inVhost, type Lockable, withLock } from "./lock.ts";
+import { inVhost, type Lockable, withLock } from "./lock.ts";
+import type { Turns } from "../turns.ts";
 import { recheck, type Source } from "./recheck.ts";
 import { deniedIn, vhostOf } from "../../translation/dialect.ts";
 import { dialectOf, policyIn, translateItem } from "../definitions/dialects.ts";
@@ -52,6 +53,7 @@ export interface Outcome {
 
 export interface Target extends Lockable, SparedNode {
   readonly reader: Reader;
+  readonly copyTurns: Turns;
 }
 
 export interface Job {
@@ -114,7 +116,7 @@ export class Sync {
   async #pass(job: Job, notBefore: number): Promise<Outcome> {
     const { reader, endpoint } = this.#target;
     // A copy that is under way may bring what the home has since lost.
-    await inTurn(this.#target, async () => {});
+    await this.#target.copyTurns.take(async () => {});
     const [home, node] = await Promise.all([job.home.snapshot(notBefore), reader.snapshot()]);
     // The core has just taken in the home's topology, so traffic gets a turn before more work.
     await sleep(this.#clock, 0);
@@ -126,7 +128,7 @@ export class Sync {
     // Topology is never overwritten, and its recheck must let a copy that is due go first.
     return planned.every(({ kind, action }) => isTopology(kind) || action === "keep")
       ? mend()
-      : inTurn(this.#target, mend);
+      : this.#target.copyTurns.take(mend);
   }
 
   async #mend(job: Job, planned: readonly Step[], home: Snapshot, node: Snapshot): Promise<Outcome> {

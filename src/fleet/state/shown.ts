@@ -1,15 +1,15 @@
 /** The state that a node is shown in, and why. */
 
-import type { Contact, Member } from "./member.ts";
-import type { Roster } from "./roster.ts";
+import type { ContactState, MemberState } from "./node.ts";
+import type { FleetState } from "./state.ts";
 
 export type NodeState = "down" | "syncing" | "up" | "blocked" | "draining" | "drained";
 
-export function stateOf(roster: Roster, member: Member): { state: NodeState; reason: string } {
+export function stateOf(fleet: FleetState, member: MemberState): { state: NodeState; reason: string } {
   const { contact, probe } = member;
   if (!contact) return { state: "down", reason: probe.reason };
-  const mode = roster.mode(member);
-  if (mode === "draining" || (mode !== "down" && contact !== roster.home && roster.has(member, "draining"))) {
+  const mode = fleet.mode(member);
+  if (mode === "draining" || (mode !== "down" && contact !== fleet.home && fleet.has(member, "draining"))) {
     if (contact.progress?.drained) return { state: "drained", reason: "it is empty and can be switched off" };
     if (mode === "joining")
       return { state: "draining", reason: `it is fenced while it catches up: ${contact.reason}` };
@@ -21,9 +21,9 @@ export function stateOf(roster: Roster, member: Member): { state: NodeState; rea
   if (mode === "down" || mode === "joining")
     return {
       state: "syncing",
-      reason: contact.trouble ?? whySlow(contact) ?? (roster.source ? contact.reason : roster.reason),
+      reason: contact.trouble ?? whySlow(contact) ?? (fleet.source ? contact.reason : fleet.reason),
     };
-  if (!roster.home) return { state: "syncing", reason: roster.reason };
+  if (!fleet.home) return { state: "syncing", reason: fleet.reason };
   const minority = probe.census().hasMajority === false ? "it has lost most of its brokers" : undefined;
   return {
     state: mode,
@@ -31,7 +31,7 @@ export function stateOf(roster: Roster, member: Member): { state: NodeState; rea
   };
 }
 
-function whySlow({ isSlow, member }: Contact): string | undefined {
+function whySlow({ isSlow, member }: ContactState): string | undefined {
   // Rounded, so that each probe is not a new event.
   const lateMs = Math.max(100, Math.round(Math.min(...member.probe.roundTripsMs) / 100) * 100);
   return isSlow

@@ -119,6 +119,22 @@ export function moveHome(record: FleetRecord, node: string, epoch = record.home.
   return { ...record, home: { node, epoch, trail: [...trail, last].slice(-MAX_TRAIL) } };
 }
 
+/** A stale home has another history than the rest, so they must be synced from it before they serve. */
+export function makeHome(before: FleetRecord, id: string): FleetRecord {
+  let record = before.home.node === id && !has(before, id, "stale") ? before : moveHome(before, id);
+  for (const other of before.nodes) {
+    record = setMark(record, other.id, "diverged", false);
+    if (has(before, id, "stale")) record = setMark(record, other.id, "stale", other.id !== id);
+  }
+  return setMark(record, id, "draining", false);
+}
+
+/** Makes a node from outside the home. Its contents have nothing to do with the others', so each keeps its own until it is adopted. */
+export function makeStrangerHome(record: FleetRecord, id: string, tag: string): FleetRecord {
+  const made = makeHome(enrol(record, id, tag), id);
+  return record.nodes.reduce((sum, other) => setMark(sum, other.id, "diverged", true), made);
+}
+
 /** Commutative, associative and idempotent, so proxies agree in whatever order they read the nodes. */
 export function merge(a: FleetRecord, b: FleetRecord): FleetRecord {
   const entries = new Map(a.nodes.map((node) => [node.id, node]));

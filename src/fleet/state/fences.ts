@@ -16,6 +16,10 @@ export interface Fence {
 /** Everything, all of a vhost, or what one route reaches. Names are in wire form. */
 export type Holding = readonly [vhost?: string, route?: string];
 
+export function keyOfHolding([vhost, route = ""]: Holding): string {
+  return vhost === undefined ? "" : `${vhost.length} ${vhost}${route}`;
+}
+
 export interface Owed {
   readonly key: string;
   readonly entry: Entry<Missed>;

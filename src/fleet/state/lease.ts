@@ -5,7 +5,7 @@
 
 import type { Clock } from "../host.ts";
 import { LEASE_MS } from "../peers/registry.ts";
-import type { Contact } from "./member.ts";
+import type { ContactState } from "./node.ts";
 
 /** A node that has not answered a question this recent, stalls left out, is not heard, and holds up no lease. */
 const PATIENCE_MS = 1700;
@@ -17,14 +17,14 @@ export interface Moment {
 }
 
 export class Lease {
-  readonly #clock: Clock;
-  readonly #asked = new WeakMap<Contact, Moment>();
+  readonly #clock: Pick<Clock, "nowMs">;
+  readonly #asked = new WeakMap<ContactState, Moment>();
   #ranMs = 0;
   /** When a node's shared values were last read for the first time. */
   #metAt: Moment | undefined;
   #isReady = false;
 
-  constructor(clock: Clock) {
+  constructor(clock: Pick<Clock, "nowMs">) {
     this.#clock = clock;
   }
 
@@ -46,17 +46,17 @@ export class Lease {
   }
 
   /** The node has answered a question of that moment, and had this proxy's registration by then. */
-  asked(contact: Contact, moment: Moment): void {
+  asked(contact: ContactState, moment: Moment): void {
     this.#asked.set(contact, moment);
   }
 
-  answers(contact: Contact): boolean {
+  answers(contact: ContactState): boolean {
     const asked = this.#asked.get(contact);
     return asked !== undefined && this.#ranMs - asked.ranMs <= PATIENCE_MS;
   }
 
   /** With no node to ask, this proxy is apart from all others. */
-  untilMs(contacts: readonly Contact[]): number {
+  untilMs(contacts: readonly ContactState[]): number {
     const times = contacts
       .filter((contact) => this.answers(contact))
       .map((each) => this.#asked.get(each)!.atMs);
@@ -64,10 +64,11 @@ export class Lease {
   }
 
   /** A starting proxy asks every node once more after it has read them all, which shows one with an old disk. */
-  isReady(contacts: readonly Contact[]): boolean {
+  isReady(contacts: readonly ContactState[]): boolean {
     const met = this.#metAt;
     if (this.#isReady || !met) return this.#isReady;
-    const isAsked = (contact: Contact): boolean => (this.#asked.get(contact)?.atMs ?? -Infinity) >= met.atMs;
+    const isAsked = (contact: ContactState): boolean =>
+      (this.#asked.get(contact)?.atMs ?? -Infinity) >= met.atMs;
     const known = contacts.filter(({ id, trouble }) => id !== undefined && !trouble);
     return (this.#isReady = known.every(isAsked) || this.#ranMs - met.ranMs > 3 * PATIENCE_MS);
   }
