@@ -4,11 +4,12 @@ import { UserError } from "../support/errors.ts";
 import type { VhostDrain } from "./drain-progress.ts";
 import type { Moves } from "./move/moves.ts";
 import { checkDrain, withDrain, withHomeNamed, withoutDrain } from "./move/orders.ts";
-import { keyOf, until } from "./move/site.ts";
+import { keyOf } from "./move/site.ts";
 import { recordedId, successor, untilMended } from "./operator.ts";
 import { save } from "./record/keeper.ts";
 import type { Member } from "./record/member.ts";
 import type { Roster } from "./record/roster.ts";
+import { until } from "./wakeup.ts";
 
 /** A drain answers once publishes have switched, unless that takes longer than this. */
 const SWITCH_MS = 10_000;
@@ -70,7 +71,11 @@ export async function drain(
     },
   );
   if (move) return;
-  await until(site, () => !member.contact || site.wanted()?.sendsTo(vhost, node) === false, SWITCH_MS);
+  await until(
+    roster.clock,
+    () => !member.contact || site.wanted()?.sendsTo(vhost, node) === false,
+    SWITCH_MS,
+  );
   // The other proxies follow the switch a moment after this one.
   await moves.sharing
     .term()

@@ -4,6 +4,7 @@ import type { AcceptedChange, Removal } from "../core/host.ts";
 import type { QueueName } from "../core/layout.ts";
 import { UserError } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
+import { Turns } from "../support/turns.ts";
 import type { Dialect } from "../translation/dialect.ts";
 import { BrokerCommands } from "./brokers/commands.ts";
 import type { BrokerDrained } from "./brokers/drain.ts";
@@ -31,7 +32,6 @@ import type { Discard, Streams } from "./streams.ts";
 import { accepted } from "./sync/changes.ts";
 import { beginEdit, type Edit, type Request } from "./sync/edit.ts";
 import { whyRefused } from "./sync/removal.ts";
-import { Turns } from "./turns.ts";
 import { within } from "./wakeup.ts";
 
 export type { Adoption, BusyGroup, FleetEvent, LoopFailure, NodeDrift, NodeStatus };

@@ -14,6 +14,7 @@ import type { Stage } from "./state/node.ts";
 import { makeStrangerHome } from "./state/record.ts";
 import { mergedWithOthers } from "./state/starting.ts";
 import { flush } from "./sync/flush.ts";
+import { until } from "./wakeup.ts";
 
 const CATCH_UP_MS = 10_000;
 const CATCH_UP_POLL_MS = 50;
@@ -79,10 +80,8 @@ export async function adopt(roster: Roster, member: Member, confirmed: boolean):
 /** Sync takes a node out for a moment whenever it mends something there, which is no ground to refuse a command. */
 export async function untilMended(roster: Roster, leaving: Member, chosen?: Member): Promise<void> {
   const takers = chosen ? [chosen] : roster.members.filter((other) => other !== leaving);
-  const deadlineMs = roster.clock.nowMs() + CATCH_UP_MS;
   const isAny = (stage: Stage): boolean => takers.some(({ contact }) => contact?.stage === stage);
-  while (isAny("attached") && !isAny("admitted") && roster.clock.nowMs() < deadlineMs)
-    await sleep(roster.clock, CATCH_UP_POLL_MS);
+  await until(roster.clock, () => !isAny("attached") || isAny("admitted"), CATCH_UP_MS);
 }
 
 /** Syncs, and resolves to the node that can then take over from the home. */
@@ -115,9 +114,7 @@ export async function successor(roster: Roster, member: Member, chosen?: Member)
 async function install(roster: Roster, contact: Contact): Promise<void> {
   const fences = roster.fencesOf(contact.id!);
   await exchangeAll(readable(roster));
-  const deadlineMs = roster.clock.nowMs() + CATCH_UP_MS;
-  while (fences.owedCount > 0 && !contact.signal.aborted && roster.clock.nowMs() < deadlineMs)
-    await sleep(roster.clock, CATCH_UP_POLL_MS);
+  await until(roster.clock, () => fences.owedCount === 0 || contact.signal.aborted, CATCH_UP_MS);
   await acceptDisk(roster, contact);
   roster.report({ kind: "promoted", contact });
 }

@@ -14,11 +14,11 @@ import type { Member, Contact } from "./record/member.ts";
 import { successor } from "./operator.ts";
 import { parseRecord } from "./state/record.ts";
 import type { Roster } from "./record/roster.ts";
+import { until } from "./wakeup.ts";
 
 const CHECK_TIMEOUT_MS = 5000;
 const CHECK = { purpose: "check", timeoutMs: CHECK_TIMEOUT_MS };
 const CONFIRMS_TIMEOUT_MS = 5000;
-const CONFIRMS_POLL_MS = 20;
 
 /** The fleet would be founded on the new, empty nodes. */
 export function checkGrowth({ name, contact, probe }: Member): void {
@@ -115,11 +115,8 @@ export async function release(roster: Roster, leaving: readonly Member[]): Promi
     const home = leaving.find(({ contact }) => contact && contact === roster.source);
     if (home) roster.report({ kind: "leaving", members: leaving, successor: await successor(roster, home) });
     // A publish may have gone to one of them since it was counted.
-    const deadline = roster.clock.nowMs() + CONFIRMS_TIMEOUT_MS;
-    for (const member of leaving) {
-      while (roster.traffic.unconfirmed(member.name) > 0 && roster.clock.nowMs() < deadline)
-        await sleep(roster.clock, CONFIRMS_POLL_MS);
-    }
+    const isConfirmed = ({ name }: Member): boolean => roster.traffic.unconfirmed(name) === 0;
+    await until(roster.clock, () => leaving.every(isConfirmed), CONFIRMS_TIMEOUT_MS);
     if (leaving.some(countsLate)) await sleep(roster.clock, TOTALS_LAG_MS);
     for (const member of leaving) await checkEmpty(roster, member);
   } catch (error) {

@@ -1,4 +1,6 @@
-import type { Clock } from "./host.ts";
+import { type Clock, sleep } from "./host.ts";
+
+const POLL_MS = { first: 5, longest: 50 };
 
 /** Wakes one waiter. A call while nobody waits ends the next wait at once, so none is lost. */
 export class Wakeup {
@@ -48,4 +50,18 @@ export async function within(
   const wake = (): void => wakeup.wake();
   work.then(wake, wake);
   await wakeup.wait(timeoutMs, signal);
+}
+
+/** False if the time is up first. */
+export async function until(
+  clock: Clock,
+  test: () => boolean | Promise<boolean>,
+  withinMs: number,
+): Promise<boolean> {
+  const deadlineMs = clock.nowMs() + withinMs;
+  for (let gapMs = POLL_MS.first; !(await test()); gapMs = Math.min(gapMs + POLL_MS.first, POLL_MS.longest)) {
+    if (clock.nowMs() >= deadlineMs) return false;
+    await sleep(clock, gapMs);
+  }
+  return true;
 }

@@ -6,6 +6,7 @@ import type { Fleet } from "../fleet/fleet.ts";
 import type { Address } from "../support/address.ts";
 import { messageOf } from "../support/errors.ts";
 import type { Log } from "../support/log.ts";
+import { Turns } from "../support/turns.ts";
 import type { Duplicates } from "./duplicates.ts";
 import { Driver, settingsOf } from "./driver.ts";
 import { Gate, admit } from "./listener.ts";
@@ -59,10 +60,10 @@ export async function startProxy(
   await tls.listen(hub, gate, process);
   await driver.start();
 
-  let lastChange: Promise<unknown> = Promise.resolve();
+  const changes = new Turns();
   /** Changes take turns. Without `given`, it keeps the config in force and takes only new passwords. */
-  const change = (given?: Config): Promise<void> => {
-    const done = lastChange.then(async () => {
+  const change = (given?: Config): Promise<void> =>
+    changes.take(async () => {
       const next = await withPasswords(given ?? config);
       if (next === config && !given) return;
       await tls.reload(next, () => fleet.reconfigure(tls.nodesOf(next), next.health));
@@ -72,9 +73,6 @@ export async function startProxy(
       config = next;
       if (!given) log.info("a new password is in use");
     });
-    lastChange = done.catch(() => {});
-    return done;
-  };
   void followPasswords(driver, log, change);
 
   return {

@@ -2,18 +2,17 @@
 
 import type { Answers, Order, Orders, Step } from "../../core/drain-orders.ts";
 import { UserError } from "../../support/errors.ts";
-import { sleep } from "../host.ts";
 import { PEER_QUEUE_PREFIX } from "../own.ts";
 import { Mailboxes } from "../peers/mailboxes.ts";
 import { Peers } from "../peers/peers.ts";
 import type { Member } from "../record/member.ts";
 import type { Roster } from "../record/roster.ts";
 import { within } from "../wakeup.ts";
+import { until } from "../wakeup.ts";
 import type { ListedQueue } from "./listing.ts";
 import { type Mark, type Marks, type Message, type Reply, TOPIC } from "./marks.ts";
 
 const OPEN_MS = 5000;
-const OPEN_POLL_MS = 20;
 
 export class Proxies {
   mark: Mark;
@@ -49,14 +48,9 @@ export class Proxies {
 
   async open(): Promise<void> {
     const { clock } = this.#roster;
-    const untilMs = clock.nowMs() + OPEN_MS;
     for (const { mailboxes } of this.#sidecars ? [this.#sidecars] : []) {
-      while (
-        mailboxes.open.length < this.#member.probe.inUse().length &&
-        clock.nowMs() < untilMs &&
-        !mailboxes.problem
-      )
-        await sleep(clock, OPEN_POLL_MS);
+      const areOpen = (): boolean => mailboxes.open.length >= this.#member.probe.inUse().length;
+      await until(clock, () => areOpen() || !!mailboxes.problem, OPEN_MS);
       if (mailboxes.open.length === 0)
         throw new UserError(
           `the login in \`sidecars\` does not work: ${mailboxes.problem ?? "no broker answers"}`,

@@ -5,13 +5,14 @@
 
 import type { QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
+import { until } from "../wakeup.ts";
 import type { CarriedQueue } from "./carry-from.ts";
 import { Carrier } from "./carry.ts";
 import { type FailedCarry, withFailures } from "./layout.ts";
 import type { Purges } from "./purges.ts";
 import type { Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
-import { byVhost, describeQueue, keyOf, type Site, until } from "./site.ts";
+import { byVhost, describeQueue, keyOf, type Site } from "./site.ts";
 
 /** For a node to requeue what a connection held. */
 const REQUEUE_MS = 5000;
@@ -62,7 +63,7 @@ export class Carries {
     check();
     try {
       await term.commit((layout) => ({ ...layout, carrying: queues }));
-      if (!(await until(site, () => site.mayHold(to, queues), NOTE_MS))) return false;
+      if (!(await until(site.clock, () => site.mayHold(to, queues), NOTE_MS))) return false;
       if (!(await this.#purges.admit(queues, end))) return false;
       check();
       const route = `from node ${site.nameOf(from)} to node ${site.nameOf(to)}`;
@@ -140,7 +141,7 @@ export class Carries {
       }
       return isAllBack;
     };
-    await until(this.#site, isWhole, REQUEUE_MS).catch((error: unknown) => {
+    await until(this.#site.clock, isWhole, REQUEUE_MS).catch((error: unknown) => {
       if (!(error instanceof UserError)) throw error;
       missing.clear();
     });

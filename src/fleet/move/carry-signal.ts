@@ -1,22 +1,22 @@
 import { UserError } from "../../support/errors.ts";
-import type { Clock } from "./site.ts";
+import type { Site } from "./site.ts";
 
 const LOOK_MS = 50;
 
 /** What the parts of one carry wait on. */
 export class CarrySignal {
   changedAtMs: number;
-  readonly #clock: Clock;
+  readonly #site: Site;
   readonly #waiters = new Set<() => void>();
   #failure: UserError | undefined;
 
-  constructor(clock: Clock) {
-    this.#clock = clock;
-    this.changedAtMs = clock.nowMs();
+  constructor(site: Site) {
+    this.#site = site;
+    this.changedAtMs = site.nowMs();
   }
 
   changed(): void {
-    this.changedAtMs = this.#clock.nowMs();
+    this.changedAtMs = this.#site.nowMs();
     for (const waiter of this.#waiters) waiter();
   }
 
@@ -34,7 +34,7 @@ export class CarrySignal {
       if (isLate?.()) return false;
       let wake!: () => void;
       const changed = new Promise<void>((resolve) => this.#waiters.add((wake = resolve)));
-      await (isLate ? Promise.race([changed, this.#clock.sleep(LOOK_MS)]) : changed);
+      await (isLate ? Promise.race([changed, this.#site.sleep(LOOK_MS)]) : changed);
       this.#waiters.delete(wake);
     }
   }

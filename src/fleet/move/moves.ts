@@ -82,9 +82,9 @@ export class Moves {
       layout: () => this.layout,
       isBalancing: () => this.#isBalancing,
     }));
-    this.purges = new Purges(peers, site, () => (roster.lone ? NO_LAYOUT : this.layout));
+    this.purges = new Purges(peers, roster.clock, () => (roster.lone ? NO_LAYOUT : this.layout));
     this.recount = new Recount(site);
-    this.sharing = new Sharing(peers, roster.traffic.steering, site, {
+    this.sharing = new Sharing(peers, roster.traffic.steering, roster.clock, {
       home: () => roster.home && roster.tagOf(roster.home.member),
       changed: () => this.#changed(),
       store: (layout) => this.#store(layout),

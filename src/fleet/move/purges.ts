@@ -6,8 +6,10 @@
 import { z } from "zod";
 import type { QueueName } from "../../core/layout.ts";
 import type { Peers } from "../peers/peers.ts";
+import type { Clock } from "../host.ts";
+import { until } from "../wakeup.ts";
 import { queueName, type SharedLayout } from "./layout.ts";
-import { type Clock, keyOf, until } from "./site.ts";
+import { keyOf } from "./site.ts";
 
 const STOP = "moves.stop";
 const PURGING = "moves.purging";

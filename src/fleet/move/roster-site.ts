@@ -11,7 +11,7 @@ import { dialectOf, policyOf } from "../definitions/dialects.ts";
 import { changeIn } from "../definitions/queue-change.ts";
 import { topologyOf } from "../definitions/reader.ts";
 import { drainCommand } from "../drain-progress.ts";
-import { sleep } from "../host.ts";
+import { type Clock, sleep } from "../host.ts";
 import type { FleetEvent } from "../journal.ts";
 import { ByteChannel } from "../rabbit/byte-channel.ts";
 import { countOverAmqp, firstExpires, type QueueDepth, readDepths } from "../rabbit/depths.ts";
@@ -48,6 +48,7 @@ export interface SiteOwner {
 
 /** The real fleet, as moving sees it. */
 export class RosterSite implements Site {
+  readonly clock: Clock;
   readonly stamper: Stamper;
   readonly #roster: Roster;
   readonly #owner: SiteOwner;
@@ -58,6 +59,7 @@ export class RosterSite implements Site {
   constructor(roster: Roster, owner: SiteOwner) {
     this.#roster = roster;
     this.#owner = owner;
+    this.clock = roster.clock;
     this.stamper = new Stamper(`carried by ${roster.peers.self}`);
     // Only the mover sees a move happen, and people may be watching any proxy.
     roster.peers.answer(EVENTS, (body) => {

@@ -3,8 +3,10 @@
 import { z } from "zod";
 import type { Layout, QueueName, Steering } from "../../core/layout.ts";
 import type { Peers } from "../peers/peers.ts";
+import type { Clock } from "../host.ts";
+import { until } from "../wakeup.ts";
 import { isNewer, NO_LAYOUT, parseLayout, queueName, type SharedLayout } from "./layout.ts";
-import { type Clock, keyOf, until } from "./site.ts";
+import { keyOf } from "./site.ts";
 
 const TOPIC = "moves";
 /** For a question and its answer, on top of what the peer is told to wait. */

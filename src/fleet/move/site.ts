@@ -2,6 +2,7 @@
 
 import type { QueueName } from "../../core/layout.ts";
 import type { Stamper } from "../../core/stamps/stamp.ts";
+import type { Clock } from "../host.ts";
 import type { FleetEvent } from "../journal.ts";
 import type { ByteChannel } from "../rabbit/byte-channel.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
@@ -9,14 +10,10 @@ import type { GroupQueue, Groups } from "./groups.ts";
 import type { Note } from "./report.ts";
 import type { Wanted } from "./wanted.ts";
 
-const POLL_MS = { first: 5, longest: 50 };
-
-export interface Clock {
+export interface Site {
+  readonly clock: Clock;
   nowMs(): number;
   sleep(ms: number): Promise<void>;
-}
-
-export interface Site extends Clock {
   /** For the messages that this process carries. */
   readonly stamper: Stamper;
   /** Undefined while there is no home. */
@@ -58,20 +55,6 @@ export function byVhost(queues: readonly QueueName[]): Map<string, string[]> {
   const names = new Map<string, string[]>();
   for (const { vhost, name } of queues) (names.get(vhost) ?? names.set(vhost, []).get(vhost)!).push(name);
   return names;
-}
-
-/** False if the time is up first. */
-export async function until(
-  clock: Clock,
-  test: () => boolean | Promise<boolean>,
-  withinMs: number,
-): Promise<boolean> {
-  const deadlineMs = clock.nowMs() + withinMs;
-  for (let gapMs = POLL_MS.first; !(await test()); gapMs = Math.min(gapMs + POLL_MS.first, POLL_MS.longest)) {
-    if (clock.nowMs() >= deadlineMs) return false;
-    await clock.sleep(gapMs);
-  }
-  return true;
 }
 
 /** Whether a queue has, or may have, messages that it has not handed out. */

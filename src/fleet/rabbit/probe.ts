@@ -12,7 +12,7 @@ export interface BrokerStatus {
   readonly drain?: BrokerProbe["drain"];
 }
 
-const keyOf = (address: NodeAddress): string => `${address.tls} ${formatAddress(address)}`;
+const keyOfAddress = (address: NodeAddress): string => `${address.tls} ${formatAddress(address)}`;
 
 /**
  * Says whether a node is alive and which of its addresses links should use. All addresses of a cluster
@@ -169,7 +169,8 @@ export class Probe {
     this.#cluster.reset();
     const old = this.#brokers;
     this.#brokers = node.addresses.map(
-      (address) => old.find((broker) => keyOf(broker.address) === keyOf(address)) ?? this.#watch(address),
+      (address) =>
+        old.find((broker) => keyOfAddress(broker.address) === keyOfAddress(address)) ?? this.#watch(address),
     );
     this.setLone(this.#isLone);
     this.#choose();

@@ -1,6 +1,7 @@
 /** A node with the means to reach it. What is known of it is the machine's, and can only be read here. */
 
 import { setMaxListeners } from "node:events";
+import { Turns } from "../../support/turns.ts";
 import type { Snapshot } from "../definitions/definitions.ts";
 import { Reader } from "../definitions/reader.ts";
 import type { Clock, Endpoint, FleetHost } from "../host.ts";
@@ -12,7 +13,6 @@ import type { Management } from "../rabbit/management.ts";
 import { OutsiderList } from "../rabbit/outsiders.ts";
 import type { Probe } from "../rabbit/probe.ts";
 import { ContactState, MemberState } from "../state/node.ts";
-import { Turns } from "../turns.ts";
 import { Wakeup } from "../wakeup.ts";
 
 const KnownMember: new (probe: Probe) => Readonly<MemberState> = MemberState;

@@ -66,7 +66,7 @@ export function isOutdated(state: FleetState, contact: ContactState, began: Bega
 
 /** A change that a client or `managementListen` has made. */
 export interface Made {
-  /** By `keyOf`. */
+  /** By `keyOfChange`. */
   readonly keys: readonly string[];
   /** The node that took it first. */
   readonly first: ContactState["member"] | undefined;

@@ -1,7 +1,7 @@
 /** What the shared values say of one node: who has fenced it, what it owes, and which version it should have. No I/O. */
 
 import type { Entry, Row, Shared, Table } from "../peers/shared.ts";
-import { type Change, deletesOf, keyOf, type Missed } from "./missed.ts";
+import { type Change, deletesOf, keyOfChange, type Missed } from "./missed.ts";
 
 const MAX_MISSED = 5000;
 const MAX_FRAME_LENGTH = 4096;
@@ -83,7 +83,7 @@ export class Fences {
 
   /** Writes down a change that it missed. Returns the row, unless that merged with one it has or found no room. */
   add(change: Change, stamp: number): Row | undefined {
-    const key = keyOf(change);
+    const key = keyOfChange(change);
     const table = this.missed;
     const earlier = table.live.get(key);
     const isRepeat =
@@ -113,7 +113,7 @@ export class Fences {
   /** Whether the queue, or its vhost, was lately deleted without the node. Names are in wire form. */
   missedDeleteOf(vhost: string, queue: string): boolean {
     return [queue, undefined].some((name) =>
-      this.missed.all.has(keyOf({ kind: "deletion", vhost, queue: name })),
+      this.missed.all.has(keyOfChange({ kind: "deletion", vhost, queue: name })),
     );
   }
 

@@ -24,8 +24,8 @@ export type Change =
   | DefinitionChange;
 
 /**
- * Any other definition. It may hold a secret, so only a digest of its content is written down, and a replay copies it
- * from a node that has it. With no digest, it was removed.
+ * Any other definition. It may hold a secret, and any `policymaker` can read the shared values. So only a digest of its
+ * content is written down, and a replay copies it from a node that has it. With no digest, it was removed.
  */
 export interface DefinitionChange {
   readonly kind: "definition";
@@ -76,7 +76,7 @@ export function methodOf({ frame }: { readonly frame: string }): TopologyMethod 
 }
 
 /** A change takes the place of an earlier one with its key. A declare and a delete each have their own. */
-export function keyOf(change: Change): string {
+export function keyOfChange(change: Change): string {
   if (change.kind === "definition") return JSON.stringify(["definition", change.of, change.key]);
   if (change.kind === "deletion") {
     const { vhost, queue } = change;

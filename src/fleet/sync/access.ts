@@ -4,7 +4,7 @@ import { UserError } from "../../support/errors.ts";
 import { isProtected, type Item, type Kind, type Snapshot } from "../definitions/definitions.ts";
 import { isAccess } from "../definitions/plan.ts";
 import type { Contact, Member } from "../record/member.ts";
-import { ABSENT, digestOf, keyOf } from "../state/missed.ts";
+import { ABSENT, digestOf, keyOfChange } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 
 export interface Write {
@@ -64,7 +64,7 @@ function mayGrantMore(roster: Roster, member: Member, write: Write): boolean {
   /** The digests of the forms that it may hold, or undefined if there is no telling. */
   const formsOf = (kind: Kind, key: string): readonly string[] | undefined => {
     const owed = missed.get(
-      keyOf({ kind: "definition", of: kind, key, digest: undefined, over: [] }),
+      keyOfChange({ kind: "definition", of: kind, key, digest: undefined, over: [] }),
     )?.change;
     if (!isCompared && overflow.live.size > 0) return undefined;
     // Any proxy may be filling one that has come back, with any form that the home has had.

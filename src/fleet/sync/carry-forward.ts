@@ -5,7 +5,7 @@ import { type Item, KINDS, labelOf } from "../definitions/definitions.ts";
 import { compare, type Difference, isLasting, isTopology, itemOf } from "../definitions/plan.ts";
 import type { Fences } from "../state/fences.ts";
 import type { Contact } from "../record/member.ts";
-import { digestOf, keyOf, objectsIn, writtenKey } from "../state/missed.ts";
+import { digestOf, keyOfChange, objectsIn, writtenKey } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import { Sync } from "./sync.ts";
 
@@ -70,10 +70,10 @@ function touches({ missed }: Fences, sinceStamp: number, { kind, key, row }: Ite
   const keys = [...missed.all]
     .filter(([, { stamp, removedAt }]) => stamp >= sinceStamp || removedAt === undefined)
     .map(([each]) => each);
-  if (row.vhost !== undefined && keys.includes(keyOf({ kind: "deletion", vhost: fromText(row.vhost) })))
+  if (row.vhost !== undefined && keys.includes(keyOfChange({ kind: "deletion", vhost: fromText(row.vhost) })))
     return true;
   if (!isTopology(kind))
-    return keys.includes(keyOf({ kind: "definition", of: kind, key, digest: undefined, over: [] }));
+    return keys.includes(keyOfChange({ kind: "definition", of: kind, key, digest: undefined, over: [] }));
   const names = (kind === "bindings" ? [row.source, row.destination] : [row.name]).map(fromText);
   return keys.some((each) => {
     const named = objectsIn(each).filter(([, vhost]) => vhost === fromText(row.vhost));

@@ -4,7 +4,7 @@ import type { AcceptedChange } from "../../core/host.ts";
 import { whileFenced, writeShared } from "../record/fencing.ts";
 import type { Roster } from "../record/roster.ts";
 import { type Made, missing } from "../state/admission.ts";
-import { type Change, keyOf, methodChange, type TopologyMethod } from "../state/missed.ts";
+import { type Change, keyOfChange, methodChange, type TopologyMethod } from "../state/missed.ts";
 
 /** A client's change. What is temporary needs a fence and no replay, and a purge needs neither. */
 export function accepted(
@@ -34,7 +34,7 @@ export function made(
 ): Promise<boolean> | undefined {
   const { record, lease, shared } = roster;
   if (roster.lone || !record) return undefined;
-  const facts = { ...how, keys: changes.map(keyOf) };
+  const facts = { ...how, keys: changes.map(keyOfChange) };
   const lacking = missing(roster, facts);
   roster.report({ kind: "changed", changes, keys: facts.keys, lacking });
   if (lacking.length === 0) return undefined;

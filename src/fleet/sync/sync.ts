@@ -4,7 +4,7 @@ import { bindingOf, exchangeDelete, queueDelete } from "../definitions/methods.t
 import { type Clock, sleep } from "../host.ts";
 import { ChannelClosed } from "../rabbit/byte-channel.ts";
 import { inVhost, type Lockable, withLock } from "./lock.ts";
-import type { Turns } from "../turns.ts";
+import type { Turns } from "../../support/turns.ts";
 import { recheck, type Source } from "./recheck.ts";
 import { deniedIn, vhostOf } from "../../translation/dialect.ts";
 import { dialectOf, policyIn, translateItem } from "../definitions/dialects.ts";

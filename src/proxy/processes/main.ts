@@ -7,6 +7,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { readConfigFile } from "../../config/config.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
 import type { Log } from "../../support/log.ts";
+import { Turns } from "../../support/turns.ts";
 import type { Launched } from "./launch.ts";
 import { Member, type MemberHost } from "./member.ts";
 import { Ports } from "./ports.ts";
@@ -38,7 +39,7 @@ export class MainProcess {
   #workers = 1;
   /** Of the workers that have ended. */
   #totals: Promise<unknown[]> = Promise.resolve([]);
-  #work: Promise<unknown> = Promise.resolve();
+  readonly #changes = new Turns();
   #stopping = false;
 
   constructor(options: MainOptions) {
@@ -143,9 +144,7 @@ export class MainProcess {
 
   /** Changes go one at a time, so that each worker starts with the config that the others have. */
   #inTurn<Result>(change: () => Promise<Result>): Promise<Result | undefined> {
-    const result = this.#work.then(() => (this.#stopping ? undefined : change()));
-    this.#work = result.catch(() => {});
-    return result;
+    return this.#changes.take(async () => (this.#stopping ? undefined : change()));
   }
 
   #adopt(source: ConfigSource, { workers, logLevel }: MainSettings): void {
