@@ -378,14 +378,14 @@ test("declares that cross a planned move of the home do not fence the old one, w
     const { channel } = await open(url);
     while (!isOver) await channel.assertQueue(`again${index}`);
   });
-  for (let moves = 0; moves < 2; moves++) {
+  for (let moves = 0; moves < 4; moves++) {
     await until(async () => (await first.nodes()).every(({ state }) => state === "up"));
     const home = (await first.nodes()).find((node) => node.home)!.name;
     const seen = [first, second].map(({ logs }) => logs.length);
-    expect(await cli(first, "drain", home)).toMatchObject(done);
+    expect((await command(first, `${home}/drain`)).status).toBe(200);
     const logs = [first, second].flatMap(({ logs }, index) => logs.slice(seen[index]));
     expect(logs.filter(({ node, reason }) => node === home && /missed a change/.test(reason))).toEqual([]);
-    expect(await cli(first, "undrain", home)).toMatchObject(done);
+    expect((await command(first, `${home}/undrain`)).status).toBe(200);
   }
   isOver = true;
   await Promise.all(declarers);
