@@ -1,4 +1,4 @@
-# For the RabbitMQ Cluster Operator. If you have a cluster already, add `override` to it and leave this file out.
+# For the RabbitMQ Cluster Operator. If you have a cluster already, add `additionalConfig` and `override` to it and leave this file out.
 apiVersion: rabbitmq.com/v1beta1
 kind: RabbitmqCluster
 metadata:
@@ -7,6 +7,10 @@ spec:
   replicas: 3
   # The operator's default. The hook below repeats it.
   terminationGracePeriodSeconds: 604800
+  rabbitmq:
+    # Any other locator may make a temporary queue again on the very broker that it is being carried off.
+    additionalConfig: |
+      queue_leader_locator = client-local
   override:
     statefulSet:
       spec:

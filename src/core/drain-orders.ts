@@ -14,11 +14,12 @@ export interface SharedQueue {
 export interface Orders {
   /**
    * `queues` are the shared ones on the broker. A durable one outlasts that unless it has a consumer. `declares`
-   * describe those that a proxy did not know.
+   * describe those that a proxy did not know. `autoDelete` are those on any broker that no survey has yet named so.
    */
   survey: {
     readonly queues: readonly (QueueName & { readonly isDurable: boolean })[];
     readonly declares: readonly { readonly vhost: string; readonly declare: string }[];
+    readonly autoDelete: readonly QueueName[];
   };
   /** Begins a round: the vhost's clients have no command carried out until it ends, or for this long. */
   hold: { readonly vhost: string; readonly forMs: number; readonly queues: readonly string[] };
@@ -33,8 +34,12 @@ export interface Orders {
   };
   /** What the `sound` proxies carried stands. The `broken` queues may have gone, or missed a message. */
   end: { readonly sound: readonly string[]; readonly broken: readonly string[] };
-  /** `obstacles` say why nothing was carried in a vhost. The `lost` queues will go with the broker. */
+  /**
+   * `obstacles` say why nothing was carried in a vhost. The `lost` queues will go with the broker. A proxy that is not
+   * among the `surveyed` hears this late, and its clients have had no chance to move.
+   */
   finish: {
+    readonly surveyed: readonly string[];
     readonly obstacles: readonly (readonly [vhost: string, why: string])[];
     readonly lost: readonly QueueName[];
   };

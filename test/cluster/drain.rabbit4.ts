@@ -378,3 +378,93 @@ test("a drain that would leave clients nowhere to go, or that names no broker, i
   const lone = await startProxy({ nodes: [nodeEntry(brokers[0], "main")] });
   expect((await command("drain", lone, brokers[0])).stderr).toContain("has one address");
 });
+
+test("under a leader locator, acks keep their messages on a third broker, and a queue that is put back is named", async () => {
+  const [[warren], broker] = [await startProxies(1), brokers[0]];
+  const [vhost, ballast] = [await freshVhost(broker), await freshVhost(broker)];
+  /** The locator chooses the broker with the fewest durable queues. */
+  const favour = async (emptiest: Rabbit, count: number) => {
+    for (const other of brokers.filter((each) => each !== emptiest)) {
+      const { connection, channel } = await open(`${other.url}/${ballast}`);
+      for (let index = 0; index < count; index++)
+        await channel.assertQueue(`${other.name}.${count}.${index}`);
+      await connection.close();
+    }
+  };
+  const subscribe = (names: string[]) =>
+    on(warren, broker, () =>
+      Promise.all(
+        names.map(async (queue, index) => {
+          const client = await namedClient(`${warren.url}/${vhost}`, queue);
+          const options = { autoDelete: true, durable: false, messageTtl: 3_600_000 };
+          await client.channel.assertQueue(queue, { ...options, maxPriority: index < 2 ? undefined : 5 });
+          await client.channel.prefetch(10);
+          const held: any[] = [];
+          await client.channel.consume(queue, (message) => held.push(message));
+          for (let number = 0; number < 11; number++)
+            client.channel.sendToQueue(queue, Buffer.from(String(number)));
+          await until(() => held.length === 10);
+          return { client, held };
+        }),
+      ),
+    );
+  const policy = `/policies/${vhost}/balanced`;
+  const balance = () =>
+    broker.api("PUT", policy, { pattern: "", definition: { "queue-leader-locator": "balanced" } });
+  afterTest(() => broker.api("DELETE", `/vhosts/${ballast}`));
+
+  const subscribers = await subscribe(["one", "two", "three", "four"]);
+  await Promise.all([balance(), favour(brokers[2], 20)]);
+  expect(await command("drain", warren, broker)).toMatchObject({
+    code: 0,
+    stdout: expect.not.stringContaining(vhost),
+  });
+  expect(await brokerOfQueue(vhost, "one")).toMatch(/broker3/);
+  for (const { client, held } of subscribers) {
+    client.channel.nack(held[5]);
+    for (const message of held.splice(0).toSpliced(5, 1)) client.channel.ack(message);
+    await expect.poll(() => held.map(({ content }) => String(content)).sort()).toEqual(["10", "5"]);
+  }
+  await command("undrain", warren, broker);
+
+  await broker.api("DELETE", policy);
+  await subscribe(["boomerang"]);
+  await Promise.all([balance(), favour(broker, 60)]);
+  const { stdout } = await command("drain", warren, broker);
+  expect(stdout).toMatch(
+    /client "boomerang" .* may be closed when the broker stops: queue 'boomerang' is still there/,
+  );
+  expect(stdout).toMatch(/queue "boomerang" .*leader locator/);
+  await command("undrain", warren, broker);
+});
+
+test("a sidecar that slept through a drain closes nobody, and one that knows a queue wrongly does not delete it", async () => {
+  await addSidecarLogin(brokers[0]);
+  const { username, password, vhost: own } = SIDECAR;
+  const login = `amqp://${username}:${encodeURIComponent(password)}@${addressOf(brokers[0])}/${own}`;
+  const [[warren], vhost] = [await startProxies(1, { sidecars: login }), await freshVhost(brokers[0])];
+  const sidecar = await startSidecar(brokers);
+  afterTest(() => sidecar.kill());
+  await untilAllUsed(sidecar);
+  const client = await on(warren, brokers[0], () => namedClient(`${sidecar.url}/${vhost}`, "sleeper"));
+  await client.channel.assertQueue("remade");
+  const direct = await open(`${brokers[0].url}/${vhost}`);
+  await direct.channel.deleteQueue("remade");
+  await direct.channel.assertQueue("remade", { autoDelete: true, durable: false });
+  await direct.connection.close();
+  await client.channel.consume("remade", () => {});
+
+  sidecar.child.signal("SIGSTOP");
+  expect((await command("drain", warren, brokers[0])).code).toBe(1);
+  sidecar.child.signal("SIGCONT");
+  await untilAllUsed(sidecar);
+  expect(await command("drain", warren, brokers[0])).toMatchObject({
+    code: 0,
+    stdout: expect.not.stringContaining(vhost),
+  });
+  expect([client.closed, await brokerOfQueue(vhost, "remade")]).toEqual([
+    undefined,
+    expect.stringMatching(/broker[23]/),
+  ]);
+  await command("undrain", warren, brokers[0]);
+});

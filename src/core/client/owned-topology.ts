@@ -1,7 +1,7 @@
 import type { Method } from "../../amqp/methods.ts";
 import { passiveDeclare, passiveExchange } from "../../amqp/passive.ts";
 import { type CloseReason, reason } from "../../amqp/refusal.ts";
-import { findField } from "../../amqp/tables.ts";
+import { decodeTable, findField } from "../../amqp/tables.ts";
 import { askAside } from "../channel/ask.ts";
 import type { AcceptedChange } from "../host.ts";
 import type { Call, Task } from "../upstream/call.ts";
@@ -106,7 +106,11 @@ export class OwnedTopology {
       case "exchange.bind":
       case "exchange.unbind": {
         const source = sourceOf(method);
-        const key = JSON.stringify([source, method.routingKey, method.arguments.toString("latin1")]);
+        // The order of the arguments makes no other binding.
+        const fields = Array.from(decodeTable(method.arguments), ([name, { type, value }]) =>
+          JSON.stringify([name, type, value.toString("latin1")]),
+        );
+        const key = JSON.stringify([source, method.routingKey, fields.sort()]);
         const target = "queue" in method ? this.queue(method.queue) : this.exchanges.get(method.destination);
         if (method.name !== "queue.bind" && method.name !== "exchange.bind")
           return void target?.bindings.delete(key);

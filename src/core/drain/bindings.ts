@@ -1,7 +1,7 @@
 /** A shared queue's bindings come from the management API, whose JSON has lost the types of their arguments. */
 
 import type { Method } from "../../amqp/methods.ts";
-import { decodeTable, stringOf } from "../../amqp/tables.ts";
+import { decodeTable, type Field, stringOf } from "../../amqp/tables.ts";
 import { Unmoved } from "./steps.ts";
 
 type Binding = Method<"queue.bind">;
@@ -22,13 +22,28 @@ function isPlain(binding: Binding): boolean {
   );
 }
 
+/** Whether it can be the one that is listed, as far as the API shows its text and whole numbers. */
+function mayBe(own: Binding, listed: Binding): boolean {
+  const fields = decodeTable(listed.arguments);
+  const isShown = (field: Field): boolean => /[bBsuIilS]/.test(field.type) && !NOT_TEXT.test(stringOf(field));
+  return (
+    keyOf(own, false) === keyOf(listed, false) &&
+    [...decodeTable(own.arguments)].every(([name, field]) => {
+      const other = fields.get(name)!;
+      return !isShown(field) || !isShown(other) || stringOf(field) === stringOf(other);
+    })
+  );
+}
+
 /** The types decide what a binding matches, so it must have none to lose, or be among those that the client `made`. */
 export function withTypes(listed: readonly Binding[], made: readonly Binding[]): Binding[] {
   const typed = new Set(listed.flatMap((binding) => (isPlain(binding) ? [] : keyOf(binding, false))));
   const isLikeTyped = (binding: Binding): boolean => typed.has(keyOf(binding, false));
   const shapesOf = (all: readonly Binding[]): string =>
     String(all.flatMap((binding) => (isLikeTyped(binding) ? keyOf(binding, false) : [])).sort());
-  if (shapesOf(listed) !== shapesOf(made))
+  const isOwn = (binding: Binding): boolean =>
+    !isLikeTyped(binding) || made.some((own) => mayBe(own, binding));
+  if (shapesOf(listed) !== shapesOf(made) || !listed.every(isOwn))
     throw new Unmoved("another connection gave it a binding with arguments that are not text");
   const exact = new Map(made.map((binding) => [keyOf(binding, true), binding]));
   const plain = listed.filter((binding) => !isLikeTyped(binding));

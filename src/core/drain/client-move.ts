@@ -14,7 +14,12 @@ export function consumersOf(client: Client): Consumer[] {
 
 /** Those whose queue may be deleted as soon as they leave it. */
 export function pinnedOf(client: Client): Consumer[] {
-  return consumersOf(client).filter(({ isPinned, takesReplies }) => isPinned && !takesReplies);
+  // A consumer learns of a change in the catalog a moment late.
+  const isAutoDelete = (queue: string): boolean =>
+    client.hub.catalog.queue(client.vhost, queue)?.autoDelete === true;
+  return consumersOf(client).filter(
+    ({ isPinned, takesReplies, queue }) => !takesReplies && (isPinned || isAutoDelete(queue)),
+  );
 }
 
 export function isAtRest({ channels }: Client): boolean {

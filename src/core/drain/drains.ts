@@ -1,3 +1,4 @@
+import { passiveDeclare } from "../../amqp/passive.ts";
 import { reason } from "../../amqp/refusal.ts";
 import { toText } from "../../amqp/text.ts";
 import type { Client } from "../client/client.ts";
@@ -103,10 +104,14 @@ export class Drains implements RoundOwner {
   private checkQueues(move: ClientMove): void {
     const { client, from } = move;
     const link = client.links.usable(from.node);
-    const lost = this.lost.find(({ vhost, name }) => vhost === client.vhost && fitnessOf(client, name) > 0);
+    const lost = this.lostTo(client);
     move.mayBeMissing = false;
     if (lost) client.dismiss(reason("CONNECTION_FORCED", `queue '${lost.name}' went with its broker`));
     else if (link) client.owned.checkAway(link);
+  }
+
+  private lostTo(client: Client): QueueName | undefined {
+    return this.lost.find(({ vhost, name }) => vhost === client.vhost && fitnessOf(client, name) > 0);
   }
 
   /** Tasks wait for answers on many lanes, and for a moment only, so they are polled. */
@@ -163,11 +168,19 @@ export class Drains implements RoundOwner {
     round.end(verdict);
   }
 
-  private survey({ queues, declares }: Orders["survey"]): Answers["survey"] {
+  private survey({ queues, declares, autoDelete }: Orders["survey"]): Answers["survey"] {
     const { catalog, host, clients } = this.hub;
     for (const { vhost, declare } of declares)
       if (!catalog.queue(vhost, methodIn<"queue.declare">(declare).queue))
         catalog.declared(vhost, methodIn<"queue.declare">(declare), host.clockMs());
+    // It may have been deleted and made again through another proxy, which a sidecar never reads.
+    for (const { vhost, name } of autoDelete)
+      if (catalog.queue(vhost, name)?.autoDelete === false)
+        catalog.declared(
+          vhost,
+          { ...passiveDeclare(name), passive: false, autoDelete: true },
+          host.clockMs(),
+        );
     this.findClients();
     this.lost = queues;
     const staying = this.staying.filter(({ tries }) => tries < MOVE_TRIES);
@@ -192,8 +205,9 @@ export class Drains implements RoundOwner {
   }
 
   /** Closes those that the broker's stop would close. The others' links are replaced then, as after any failure. */
-  private finish({ obstacles, lost }: Orders["finish"]): Answers["finish"] {
+  private finish({ obstacles, lost, surveyed }: Orders["finish"]): Answers["finish"] {
     this.lost = lost;
+    if (!surveyed.includes(this.hub.host.id ?? "")) return { closed: [], stayed: [], unacked: 0 };
     const close = (client: Client, why: string): void =>
       client.guard(() => client.dismiss(reason("CONNECTION_FORCED", `its broker is drained, and ${why}`)));
     for (const { client, from, problem } of this.staying) {
@@ -213,6 +227,10 @@ export class Drains implements RoundOwner {
     const passed = [...this.hub.clients].filter(({ passesTo }) => passesTo?.isDrained);
     const stayed = [
       ...this.staying.map(({ client, problem }) => ({ ...client.describe(), why: toText(problem) })),
+      ...[...this.moves.values()].flatMap(({ client, hasSwitched }) => {
+        const queue = hasSwitched && client.isRunning && !client.closeReason && this.lostTo(client);
+        return queue ? { ...client.describe(), why: toText(`queue '${queue.name}' is still there`) } : [];
+      }),
       ...passed.map((client) => ({ ...client.describe(), why: "it speaks AMQP 1.0" })),
     ];
     return { closed, stayed, unacked: lanes.reduce((sum, { deliveries }) => sum + deliveries.size, 0) };

@@ -44,6 +44,8 @@ type Taken = Held & { readonly message: Buffer };
 /** A requeue from another broker takes a longer way to the queue than a get, which may overtake it. */
 const isNear = ({ link }: Lane): boolean => link.broker.isDrained;
 const LATE_REQUEUE_MS = 100;
+const LATE_PUBLISH_MS = 1000;
+const NOT_FIFO = ["x-max-priority", "x-max-length", "x-max-length-bytes"];
 
 /** How many of these, from the first, come back in a known order: those on one lane, and from afar only for a consumer. */
 function runOf(all: readonly Held[]): number {
@@ -115,7 +117,8 @@ export class QueueMove {
     if (counts.messageCount + unacked > CARRIED_MESSAGES)
       throw new Unmoved(`it has over ${CARRIED_MESSAGES} messages`);
     const limit = findField(this.declare.arguments, "x-max-length");
-    if (limit && counts.messageCount > Number(stringOf(limit)))
+    // What the client holds must pass through the queue, one at a time.
+    if (limit && Math.max(counts.messageCount, Math.min(unacked, 1)) > Number(stringOf(limit)))
       throw new Unmoved("it is over its length limit");
     if (!this.declare.exclusive) yield* ask(this.from, this.declare);
     this.helpers.exchange = counts.messageCount + unacked > 0;
@@ -271,19 +274,38 @@ export class QueueMove {
     this.retaken.push(new Delivery(lane, deliveryTag, undefined, ""));
   }
 
-  /** Each is fetched from the new queue before the next is in it, and stands for the one that the client holds. */
+  /**
+   * Each is fetched from the new queue as soon as it is in it, and stands for the one that the client holds. A queue
+   * that could drop or reorder what waits in it gets one at a time.
+   */
   private *handBack(taken: readonly Taken[]): Task {
+    const isFifo = !NOT_FIFO.some((name) => findField(this.declare.arguments, name));
     const lanes = new Map<Channel, Lane>();
-    const gets = taken.map(({ channel, delivery, message }) => {
+    for (const left = [...taken]; left.length > 0;) {
+      const { channel } = left[0]!;
       const lane = lanes.get(channel) ?? channel.keepLane(openLane(this.to, channel));
       lanes.set(channel, lane);
-      this.publish(lane, message);
-      return this.get(lane, ({ reply }) => {
-        if (reply?.name === "basic.get-ok") delivery.moveTo(lane, reply.deliveryTag);
+      const other = left.findIndex((each, index) => each.channel !== channel || (index > 0 && !isFifo));
+      yield* this.handBackOn(lane, left.splice(0, other < 0 ? left.length : other));
+    }
+  }
+
+  /** A leader locator may have put the queue on a third broker, where a get can overtake the publish before it. */
+  private *handBackOn(lane: Lane, taken: readonly Taken[]): Task {
+    const { host } = this.client.hub;
+    let [count, heardAtMs] = [0, host.clockMs()];
+    const get = (): Call =>
+      this.get(lane, ({ reply }) => {
+        if (reply?.name !== "basic.get-ok") return;
+        taken[count++]!.delivery.moveTo(lane, reply.deliveryTag);
+        heardAtMs = host.clockMs();
       });
-    });
-    const isOneMissing = (yield* answered(gets)).some(({ message }) => !message);
-    if (isOneMissing && !this.hasTtl) throw new Unmoved(EXPIRED);
+    yield* answered(taken.map(({ message }) => (this.publish(lane, message), get())));
+    while (count < taken.length) {
+      if (host.clockMs() - heardAtMs > LATE_PUBLISH_MS)
+        throw new Unmoved("the new queue dropped a message that its client holds");
+      yield* answered(taken.slice(count).map(get));
+    }
   }
 
   private *refill(): Task {

@@ -37,6 +37,8 @@ const PAUSE_MS = 250;
 const FIRST_BATCH = 4;
 const LARGEST_BATCH = 256;
 
+const PUT_BACK = "RabbitMQ makes it on this broker again: set its queue leader locator to client-local";
+
 type NamedQueue = QueueName & { readonly why: string };
 
 export interface BrokerDrained {
@@ -69,6 +71,8 @@ export class BrokerDrain {
   readonly #blocked = new Set<string>();
   readonly #failures = new Map<string, { readonly why: string; readonly tries: number }>();
   readonly #broken: NamedQueue[] = [];
+  /** The auto-delete queues that the proxies have been told of. */
+  readonly #named = new Set<string>();
   #queues: readonly ListedQueue[] = [];
   #own: readonly ListedQueue[] = [];
   #surveys = new Map<string, Answers["survey"]>();
@@ -135,7 +139,12 @@ export class BrokerDrain {
         : [],
     );
     const queues = this.#shared.map((queue) => ({ ...inWireForm(queue), isDurable: queue.durable }));
-    this.#surveys = await this.#proxies.ask({ step: "survey", round: "", queues, declares }, SURVEY_MS);
+    const fresh = this.#queues.filter(
+      (queue) => queue.auto_delete && !queue.exclusive && !this.#named.has(keyOf(queue)),
+    );
+    for (const queue of fresh) this.#named.add(keyOf(queue));
+    const survey = { queues, declares, autoDelete: fresh.map(inWireForm) };
+    this.#surveys = await this.#proxies.ask({ step: "survey", round: "", ...survey }, SURVEY_MS);
     const blocked = this.#all(({ waiting }) => waiting).filter((vhost) => this.#blocked.has(toText(vhost)));
     const clients = this.#all(({ staying }) => staying).length - blocked.length;
     const links = this.#all(({ busyLinks }) => [busyLinks]).reduce((sum, count) => sum + count, 0);
@@ -192,14 +201,15 @@ export class BrokerDrain {
   }
 
   async #lead(work: Work): Promise<number> {
-    const { pausedMs, problem, failures, broken } = await leadRound(
+    const { pausedMs, problem, carried, failures, broken } = await leadRound(
       this.#contact,
       this.#marks,
       this.#proxies,
       work,
     );
     this.#longestPauseMs = Math.max(this.#longestPauseMs, Math.round(pausedMs));
-    for (const [name, why] of failures) {
+    // It counts only if the queue is still on the broker at the next look.
+    for (const [name, why] of [...carried.map((each) => [each, PUT_BACK] as const), ...failures]) {
       const key = keyOf({ vhost: work.vhost, name });
       this.#failures.set(key, { why, tries: (this.#failures.get(key)?.tries ?? 0) + 1 });
       if (broken.includes(name)) this.#broken.push({ vhost: work.vhost, name, why });
@@ -263,6 +273,7 @@ export class BrokerDrain {
     const obstacles = Array.from(this.#obstacles, ([vhost, name]) => inWireForm({ vhost, name }));
     proxies.mark = { ...proxies.mark, state: "drained" };
     const finish = {
+      surveyed: [...this.#surveys.keys()],
       obstacles: obstacles.map(({ vhost, name }) => [vhost, name] as const),
       lost: lost.map(inWireForm),
     };

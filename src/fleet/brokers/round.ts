@@ -35,6 +35,8 @@ export interface Outcome {
   readonly pausedMs: number;
   /** Why nothing was carried, if it did not come to that. */
   readonly problem?: string;
+  /** The shared queues that were made again. */
+  readonly carried: readonly string[];
   /** Why each shared queue stays, or may have been lost. */
   readonly failures: ReadonlyMap<string, string>;
   /** Those that may have been lost. */
@@ -64,6 +66,7 @@ export async function leadRound(
   const hold = { step: "hold", round, vhost: fromText(work.vhost), forMs, queues: names } as const;
   const news = { mark: proxies.mark, order: hold as Order };
   const failures = new Map<string, string>();
+  const remade: string[] = [];
   const verdict = { sound: [] as string[], broken: [] as string[] };
   let beganMs: number | undefined;
   const leftMs = (): number => beganMs! + forMs - clock.nowMs();
@@ -109,7 +112,7 @@ export async function leadRound(
     verdict.broken = keepers.flatMap(([name, proxy]) => {
       const failure = carried.get(proxy)?.find(({ queue }) => queue === name);
       if (failure) failures.set(toText(name), toText(failure.why));
-      else if (carried.has(proxy)) failures.delete(toText(name));
+      else if (carried.has(proxy) && failures.delete(toText(name))) remade.push(toText(name));
       return !carried.has(proxy) || failure?.isBroken ? name : [];
     });
     return undefined;
@@ -128,6 +131,7 @@ export async function leadRound(
   }
   return {
     pausedMs: clock.nowMs() - (beganMs ?? clock.nowMs()),
+    carried: remade,
     failures,
     broken: verdict.broken.map(toText),
     ...(problem !== undefined && { problem }),
