@@ -22,6 +22,7 @@ test.each([
   [10979, "a node is restored from a backup while its proxy is stalled"],
   [12989, "access is narrowed through a proxy that has yet to learn that a node was wiped"],
   [13474, "every node is wiped, and one proxy restarts and founds a new fleet"],
+  [5013, "the home moves in mid-delete, and the next home dies before the delete is made again"],
   [16484, "the home moves twice while a user is being deleted"],
   [17194, "a queue is declared again and purged, while a node that missed its delete is away"],
   [20145, "a proxy stalls in mid-bind while the home moves and the old one is compared"],

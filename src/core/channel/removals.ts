@@ -60,14 +60,16 @@ function* remove(channel: Channel, method: Removal, onOthers: Removal): Task<num
   const { hub, client } = channel;
   const queue = hub.catalog.queue(client.vhost, method.queue);
   const mayExpire = queue !== undefined && (queue.autoDelete || queue.expiresMs < Infinity);
-  let removed = 0;
+  let [removed, isBegun] = [0, false];
   yield* change(channel, method, onOthers, function* (life) {
     // Clients delete temporary queues as they close, and must not fail over that.
     const isNeverRefused =
       life === "exclusive" || (method.name === "queue.delete" && (life === "temporary" || mayExpire));
     const calls = yield* isNeverRefused
       ? applyEverywhere(channel, method, onOthers, life)
-      : removeTogether(channel, method, onOthers);
+      : removeTogether(channel, method, onOthers, isBegun);
+    // It is made again if the home has moved meanwhile.
+    isBegun ||= calls.length > 0;
     if (calls.length > 0)
       removed += totalMessages(calls) + hub.queues.purgeParked(client.vhost, method.queue);
     return calls;
@@ -76,7 +78,12 @@ function* remove(channel: Channel, method: Removal, onOthers: Removal): Task<num
 }
 
 /** Decides before it touches any node, waits for each node that it has touched, and sends none of them a second. */
-function* removeTogether(channel: Channel, method: Removal, onOthers: Removal): Task<Call[]> {
+function* removeTogether(
+  channel: Channel,
+  method: Removal,
+  onOthers: Removal,
+  isBegun: boolean,
+): Task<Call[]> {
   const { hub, client } = channel;
   const roundTrip = { name: "channel.flow", active: true } as const;
   const { lane: home } = yield* askHome(channel, roundTrip);
@@ -93,12 +100,12 @@ function* removeTogether(channel: Channel, method: Removal, onOthers: Removal): 
     method,
     [home, ...others].map(({ node }) => node),
   );
-  if (refusal) fail(`was not ${verb}`, refusal);
+  if (refusal) fail(`${isBegun ? "may be only partly" : "was not"} ${verb}`, refusal);
   // Nobody waits for it any more, so others may have published what it must not take.
   if (!client.writable) return [];
   // A node that has failed since is no longer among those that were decided on.
   if (hub.home !== home.node || [home, ...others].some(({ state }) => state !== "open"))
-    return yield* removeTogether(channel, method, onOthers);
+    return yield* removeTogether(channel, method, onOthers, isBegun);
 
   const first = home.call(method);
   first.decisive = true;
