@@ -112,7 +112,7 @@ export class Fleet {
         if (member && (growing || config !== member.config))
           await checkEntry(member, config, roster.lone, growing);
       }
-      if (growing) checkGrowth(roster.members[0]!);
+      if (roster.members.length === 1 && nodes.length > 1) checkGrowth(roster.members[0]!);
       await release(roster, leaving);
       await this.#machine.configure(
         entries.map(({ config }) => config),

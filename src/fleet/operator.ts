@@ -114,8 +114,15 @@ export async function successor(roster: Roster, member: Member, chosen?: Member)
 async function install(roster: Roster, contact: Contact): Promise<void> {
   const fences = roster.fencesOf(contact.id!);
   await exchangeAll(readable(roster));
-  await until(roster.clock, () => fences.owedCount === 0 || contact.signal.aborted, CATCH_UP_MS);
+  // What it still owes is then forgotten, so it is waited for while it gets any further.
+  for (let owed = Infinity; fences.owedCount < owed && fences.owedCount > 0;) {
+    owed = fences.owedCount;
+    await until(roster.clock, () => fences.owedCount === 0 || contact.signal.aborted, CATCH_UP_MS);
+  }
   await acceptDisk(roster, contact);
+  const isRead = !contact.signal.aborted && (await contact.exchange());
+  if (!isRead || contact.signal.aborted || !contact.member.probe.responsive)
+    throw new UserError(`node ${contact.name} stopped answering, so it was not made the home`);
   roster.report({ kind: "promoted", contact });
 }
 

@@ -128,6 +128,39 @@ describe("starting", () => {
     await expect.poll(async () => withoutCounts(await recordOn(a))).toEqual(withoutCounts(values[0]));
   });
 
+  test("a node that fails while promote waits for it to catch up is not made the home", async () => {
+    const { fleet, toB } = await startPair(a, b);
+    toB.refuse();
+    await fleet.state("b", "down");
+    const edit = await fleet.edit({ method: "PUT", segments: ["exchanges", "/", "missed"] });
+    await edit.management.call("PUT", "/exchanges/%2F/missed", { body: { type: "direct", durable: true } });
+    await edit.finish(true);
+    // It cannot replay while another holds the lock.
+    const lock = await open(b.url);
+    await lock.channel.assertQueue("warren.lock", { exclusive: true });
+    toB.heal();
+    await fleet.says("b", /another proxy is working on it/);
+    let reads = 0;
+    toB.api.onSent = (chunk) => (reads += Number(chunk.includes("GET /api/global-parameters/warren ")));
+    const promoted = fleet.promote("b").catch((error) => error.message);
+    await until(() => reads > 5);
+    toB.refuse();
+    expect(await promoted).toMatch(/stopped answering/);
+    expect(fleet.home()).toBe("a");
+    await lock.connection.close();
+    toB.heal();
+    await fleet.allUp();
+    for (const node of [a, b]) expect(await names(node, "/exchanges")).toContain("missed");
+  });
+
+  test("a fleet that has shrunk to one node does not grow while that is down", async () => {
+    const { fleet, toA, toB } = await startPair(a, b);
+    await fleet.reload([toA.entry]);
+    toA.refuse();
+    await fleet.state("a", "down");
+    await expect(fleet.reload([toA.entry, toB.entry])).rejects.toThrow(/add them once it is up/);
+  });
+
   test("a stale node alone does not serve until it is promoted", async () => {
     const { fleet, toA, toB } = await startPair(a, b);
     toB.refuse();
