@@ -313,7 +313,9 @@ export class Custody implements Witness {
       if (!first) continue;
       const { reader, answer } = first;
       const isFree = answer ? answer.how === "requeue" : !reader.noAck && reader.endedMs <= second.atMs;
-      if (isFree) continue;
+      // It was on its way to a consumer that had gone by the first, so it is really the earlier of the two.
+      const isLate = !second.answer && !second.reader.noAck && second.reader.endedMs <= first.atMs;
+      if (isFree || isLate) continue;
       this.counts.duplicated++;
       const cause = this.whyTwice(entry, first, second);
       if (!cause) return "came twice";
