@@ -93,5 +93,9 @@ export async function subscribeAmqp10({ host, port }: Rabbit, vhost: string, que
   const receiver = connection.open_receiver(`/amq/queue/${queue}`);
   receiver.on("message", ({ message }) => bodies.push(String(message.body.content ?? message.body)));
   await once(receiver, "receiver_open");
-  return { bodies, close: () => connection.close() } satisfies Subscriber;
+  // RabbitMQ 3's plugin can send a message just after it has detached the link, which rhea throws over.
+  const ignoreLateTransfer = (error: Error) => {
+    if (error.message !== "transfer after detach") throw error;
+  };
+  return { bodies, close: () => connection.on("error", ignoreLateTransfer).close() } satisfies Subscriber;
 }
