@@ -26,9 +26,9 @@ export async function drain(
   roster: Roster,
   moves: Moves,
   member: Member,
-  options: DrainOptions,
+  options: DrainOptions & { readonly wasDown: boolean },
 ): Promise<void> {
-  const { vhost, carriesDelays, leavesOutsiders } = options;
+  const { vhost, carriesDelays, leavesOutsiders, wasDown } = options;
   const move = options.move === true || carriesDelays === true;
   const id = await recordedId(roster, member);
   const { site } = moves;
@@ -63,7 +63,7 @@ export async function drain(
     (layout) => withDrain(next ? withHomeNamed(layout, node) : layout, order),
     async () => {
       if (isNew) moves.report.clearMoved(node, vhost);
-      roster.report({ kind: "drained", member, id, vhost, isNew, successor: next });
+      roster.report({ kind: "drained", member, id, vhost, isNew, wasDown, successor: next });
       const what = `${vhost === undefined ? "" : `vhost ${JSON.stringify(vhost)} of `}node ${member.name}`;
       if (isNew) site.note("info", node, `an operator drains ${what}`);
       if (move) roster.journal.note("info", member.name, `an operator moves the messages of ${what}`);

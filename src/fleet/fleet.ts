@@ -216,8 +216,10 @@ export class Fleet {
   }
 
   /** Returns once publishes have switched, unless messages are carried first. `nodes` shows the progress. */
-  drain(name: string, options: DrainOptions = {}): Promise<void> {
-    return this.#commands.take(() => drain(this.#roster, this.#moves, this.#roster.member(name), options));
+  async drain(name: string, options: DrainOptions = {}): Promise<void> {
+    // A node that dies while the command waits or runs is not one that its operator has given up.
+    const order = { ...options, wasDown: !this.#roster.member(name).contact };
+    await this.#commands.take(() => drain(this.#roster, this.#moves, this.#roster.member(name), order));
   }
 
   undrain(name: string, vhost?: string): Promise<void> {

@@ -341,6 +341,9 @@ export class Custody implements Witness {
       return "the proxy that knew of the ack was stalled when it was first asked";
     if (reach.lackedApi(second.reader.proxy, second.atMs)) return "its proxy could not list a node's shovels";
     if (this.wasCarriedAtFault(entry)) return "it was being carried at a fault";
+    const [carried] = entry.all("fetched by a carry").filter(({ atMs }) => atMs > first.atMs);
+    if (answer && carried && reach.wasNodeTroubled(answer.atMs, answer.atMs + IN_FLIGHT_MS))
+      return "its ack was lost at a fault, and the copy that came back was carried";
     if (!replayed) return undefined;
     if (entry.all("carried").length > 0) return "it was replayed, and then carried";
     const { proxy, beganMs } = entry.publish;

@@ -18,8 +18,8 @@ const LONGEST_PAUSE_MS = 1000;
 const KEYS = 5;
 const DELAY_MS = 1500;
 const DELIVERY_LIMIT = 10;
-/** What a picky node takes. */
-export const SMALL_BYTES = 100;
+/** What a picky node takes. The proxies' own messages to each other must fit. */
+export const SMALL_BYTES = 16_384;
 
 const numberIn = (body: string) => Number(body.split(" ")[1]);
 

@@ -155,7 +155,15 @@ class Proxy {
     const next = successor === undefined ? undefined : this.contact(successor);
     this.say(`an operator drains ${node}`, () => {
       this.report({ kind: "layout changed", moving: { isHandingOver: () => true, isDraining: () => true } });
-      this.report({ kind: "drained", member, id: node, vhost: undefined, isNew: true, successor: next });
+      this.report({
+        kind: "drained",
+        member,
+        id: node,
+        vhost: undefined,
+        isNew: true,
+        wasDown: !member.contact,
+        successor: next,
+      });
     });
   }
 

@@ -1,6 +1,6 @@
 import { fromText, toText } from "../../amqp/text.ts";
 import type { Channel } from "../channel/channel.ts";
-import type { Consumer, Place } from "../consume/consumer.ts";
+import type { Place } from "../consume/consumer.ts";
 import type { Layout, QueueName, RouteLoad, Steering } from "../layout.ts";
 import type { Call } from "../upstream/call.ts";
 import type { Lane } from "../upstream/lane.ts";
@@ -33,26 +33,26 @@ export class ClientSteering implements Steering {
 
   /** A node answers a lane behind the deliveries that it has sent on it, however many lie unread. */
   watchDeliveries(vhosts: readonly string[], nodes: readonly string[]): () => QueueName[] {
-    const awaited = this.lanes(vhosts, nodes).flatMap<{ channel: Channel; call?: Call }>(
-      ({ channel, lane }) => {
-        // A link under an alarm answers nothing, though it still delivers.
-        if (channel.consumers.all.length === 0 || lane.link.blocked !== undefined) return [];
-        // An earlier round trip proves nothing about later deliveries, and another would only queue up behind it.
-        if (this.roundTrips.get(lane)?.done === false) return [{ channel }];
-        const call = lane.call({ name: "channel.flow", active: true });
-        this.roundTrips.set(lane, call);
-        return [{ channel, call }];
-      },
-    );
-    // What is parked goes back to its node if the consumer leaves, so it has not arrived yet.
-    const isParked = ({ parked }: Consumer): boolean =>
-      parked.toArray().some(({ lane }) => nodes.includes(lane.node.id));
+    const sinceMs = this.hub.nowMs;
+    const awaited = this.lanes(vhosts, nodes).flatMap(({ channel: { client, consumers }, lane }) => {
+      // A link under an alarm answers nothing, though it still delivers.
+      if (consumers.all.length === 0 || lane.link.blocked !== undefined) return [];
+      // An earlier round trip proves nothing about later deliveries, and another would only queue up behind it.
+      const isBehind = this.roundTrips.get(lane)?.done === false;
+      const call = isBehind ? undefined : lane.call({ name: "channel.flow", active: true });
+      if (call) this.roundTrips.set(lane, call);
+      return consumers.all.map((consumer) => ({ vhost: client.vhost, consumer, node: lane.node, call }));
+    });
+    // What is parked may go back to its node, as when its consumer leaves. Only a later count would see it there.
+    const hasArrived = ({ consumer, node, call }: (typeof awaited)[number]): boolean =>
+      call?.done === true &&
+      consumer.isWanted &&
+      (consumer.places.get(node)?.gaveBackAtMs ?? -Infinity) < sinceMs &&
+      !consumer.parked.toArray().some(({ lane }) => lane.node === node);
     return () =>
-      awaited.flatMap(({ channel: { client, consumers }, call }) =>
-        consumers.all
-          .filter((consumer) => !call?.done || isParked(consumer))
-          .map(({ queue }) => ({ vhost: toText(client.vhost), name: toText(queue) })),
-      );
+      awaited
+        .filter((each) => !hasArrived(each))
+        .map(({ vhost, consumer }) => ({ vhost: toText(vhost), name: toText(consumer.queue) }));
   }
 
   isShutTight(): boolean {

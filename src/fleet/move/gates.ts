@@ -94,28 +94,34 @@ export class Gates {
     const isUnder = ({ vhost, name }: QueueName): boolean =>
       wholes.has(vhost) && isUnderVhostGate(term.layout(), vhost, name);
     const beganMs = site.nowMs();
-    const depths = await site
-      .count(first, (queue) => keys.has(keyOf(queue)) || isUnder(queue))
-      .catch((error: unknown) => {
-        if (error instanceof UserError) return undefined;
-        throw error;
-      });
+    const count = (): Promise<Map<string, QueueDepth> | undefined> =>
+      site
+        .count(first, (queue) => keys.has(keyOf(queue)) || isUnder(queue))
+        .catch((error: unknown) => {
+          if (error instanceof UserError) return undefined;
+          throw error;
+        });
+    let depths = await count();
     const costMs = site.nowMs() - beganMs;
     const depthOf = ({ vhost, gate }: Shut): QueueDepth | undefined =>
       gate.queue === undefined ? undefined : depths?.get(keyOf({ vhost, name: gate.queue }));
 
     const opened = new Set<Gate>();
-    const emptied = depths ? confirmed.filter((shut) => !hasBacklog(depthOf(shut))) : [];
-    if (depths && emptied.length > 0) {
+    const isEmpty = (shut: Shut): boolean => depths !== undefined && !hasBacklog(depthOf(shut));
+    let emptied = confirmed.filter(isEmpty);
+    if (emptied.length > 0) {
       const { heard, queues: behind } = await term.settle({
         for: "deliveries",
         ...where(emptied),
         withinMs: DELIVERIES_MS,
       });
-      for (const { vhost, gate } of heard ? emptied : [])
+      // A consumer that left before its proxy was asked has given back what the count took for handed out.
+      depths = await count();
+      emptied = heard ? emptied.filter(isEmpty) : [];
+      for (const { vhost, gate } of emptied)
         if (gate.queue === undefined || !behind.has(keyOf({ vhost, name: gate.queue }))) opened.add(gate);
       // A vhost's gate gives way to one for each of its queues that still has something to hand out.
-      const left = [...depths].filter(
+      const left = [...(depths ?? [])].filter(
         ([key, depth]) => isUnder(depth) && (hasBacklog(depth) || behind.has(key)),
       );
       if (opened.size > 0) {

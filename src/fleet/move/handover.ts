@@ -94,18 +94,19 @@ export class Handovers {
     const deadlineMs = site.nowMs() + SHUT_MS;
     const edit: Edit = (layout) =>
       [...byVhost].reduce((sum, [vhost, some]) => withGates(sum, vhost, some), layout);
-    let { settled, loose } = await term.commit(edit, wait);
-    while (!settled && site.nowMs() < deadlineMs) {
+    const start = await term.commit(edit, wait);
+    let end = start;
+    while (!end.settled && site.nowMs() < deadlineMs) {
       await site.sleep(LOOK_AGAIN_MS);
-      ({ settled, loose } = await term.settle(wait));
+      end = await term.settle(wait);
     }
-    if (!settled)
+    if (!end.settled || start.asked.some((proxy) => !end.asked.includes(proxy)))
       site.note(
         "warn",
         shut,
         `order may be lost: a proxy did not stop its consumers on node ${site.nameOf(shut)}`,
       );
-    return { gates, loose };
+    return { gates, loose: end.loose };
   }
 
   /** A consumer that takes whatever comes has no backlog, so it is enough that the last messages arrive first. */

@@ -54,6 +54,8 @@ export interface Settling {
   readonly loose: boolean;
   /** Every proxy has answered. */
   readonly heard: boolean;
+  /** The other proxies that were asked. One that stays silent is soon no longer among them. */
+  readonly asked: readonly string[];
   readonly queues: ReadonlySet<string>;
   readonly homes: readonly (string | undefined)[];
 }
@@ -183,9 +185,11 @@ export class Sharing {
   }
 
   async #settling(asked: Question, withinMs: number): Promise<Settling> {
+    const present = this.#peers.present();
     const { answers, heard } = await this.#askAll(asked, withinMs);
     return {
       heard,
+      asked: present,
       loose: answers.some(({ loose }) => loose),
       settled: heard && answers.every(({ settled }) => settled),
       queues: new Set(answers.flatMap(({ queues }) => queues.map(keyOf))),

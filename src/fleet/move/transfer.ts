@@ -106,6 +106,15 @@ export class Transfers {
 
   /** Hands over what can go now, and some batches to carry. Resolves to the groups that went, and whether more can. */
   async run(term: Term, wanted: Wanted, transfer: Transfer): Promise<{ gone: Group[]; more: boolean }> {
+    const { gone, more, blocked } = await this.#handOver(term, wanted, transfer);
+    return { gone, more: more || (await this.#unblock(term, wanted, blocked)) };
+  }
+
+  async #handOver(
+    term: Term,
+    wanted: Wanted,
+    transfer: Transfer,
+  ): Promise<{ gone: Group[]; more: boolean; blocked: Blocked[] }> {
     const { from, to, vhosts, carries } = transfer;
     if (!wanted.facts(to)?.ready) throw new UserError(`node ${wanted.name(to)} cannot take publishes now`);
     const site = this.#site;
@@ -146,7 +155,7 @@ export class Transfers {
       gone.push(...batch);
       if (batch.length === 0 || ordersOf(site.wanted()) !== orders || site.nowMs() >= untilMs) break;
     }
-    return { gone, more: carried.size > 0 || (await this.#unblock(term, wanted, blocked)) };
+    return { gone, more: carried.size > 0, blocked };
   }
 
   /** Takes a batch off the list, and resolves to its groups if they went. */
@@ -176,7 +185,7 @@ export class Transfers {
 
   /**
    * A queue that lies on two nodes blocks its group for as long as no one consumes it. Carrying its newer messages
-   * behind the older ones, and the group with them, frees it.
+   * behind the older ones frees it. The rest of the group is carried too, or the next queue would block it from there.
    */
   async #unblock(term: Term, wanted: Wanted, blocked: readonly Blocked[]): Promise<boolean> {
     for (const { group, queue, gate } of blocked) {
@@ -187,9 +196,9 @@ export class Transfers {
         to: gate.first,
         groups: [group],
         vhosts: [],
-        carries: () => "gated" as const,
+        carries: () => "all" as const,
       };
-      if ((await this.run(term, wanted, back)).gone.length > 0) return true;
+      if ((await this.#handOver(term, wanted, back)).gone.length > 0) return true;
     }
     return false;
   }

@@ -32,16 +32,17 @@ export function drained(
     id: string;
     vhost: string | undefined;
     isNew: boolean;
+    wasDown: boolean;
     successor: ContactState | undefined;
   },
 ): void {
-  const { member, id, vhost, isNew, successor } = event;
+  const { member, id, vhost, isNew, wasDown, successor } = event;
   const { contact } = member;
   // One that is given again as a last check counts again.
   if (isNew || contact?.drains.get(vhost)?.drained) contact?.drains.delete(vhost);
   if (isNew && vhost !== undefined) member.vhostDrains.delete(vhost);
   if (vhost !== undefined) return;
-  if (!contact) giveUpHoldings(state, id);
+  if (wasDown && !contact) giveUpHoldings(state, id);
   const record = successor ? moveHome(state.record!, successor.id!) : state.record!;
   keep(state, setMark(record, id, "draining", true));
 }
