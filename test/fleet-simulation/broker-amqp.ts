@@ -425,8 +425,10 @@ export class BrokerChannel {
           return this.refuse(404, `NOT_FOUND - no exchange '${method.exchange}'`, method);
         return this.send({ name: "queue.bind-ok" });
       case "queue.purge":
-        broker.purge(queue, sentAtMs);
-        return this.send({ name: "queue.purge-ok", messageCount });
+        this.waiting = [];
+        return broker.apply(queue, () =>
+          this.resume({ name: "queue.purge-ok", messageCount: broker.purge(queue, sentAtMs) }),
+        );
       case "queue.delete":
         if ((method.ifEmpty && messageCount > 0) || (method.ifUnused && queue.subscriptions.length > 0))
           return this.refuse(406, `PRECONDITION_FAILED - queue '${queue.name}' not empty, or in use`, method);

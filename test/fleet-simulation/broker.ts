@@ -224,8 +224,10 @@ export class Broker {
   }
 
   purge(queue: Queue, sentAtMs: number) {
-    this.change(`purges ${queue.ready.length} from ${queue.name}`);
-    this.end(queue, queue.ready.splice(0), "purged", sentAtMs);
+    const messages = queue.ready.splice(0);
+    this.change(`purges ${messages.length} from ${queue.name}`);
+    this.end(queue, messages, "purged", sentAtMs);
+    return messages.length;
   }
 
   deleteVhost(vhost: string, sentAtMs: number) {
