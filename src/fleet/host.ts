@@ -28,7 +28,7 @@ export interface Rest {
 export interface HttpAgent {
   readonly destroyed: boolean;
   request(options: Dispatcher.RequestOptions): Promise<Dispatcher.ResponseData>;
-  destroy(): Promise<void>;
+  destroy(cause: Error): Promise<void>;
 }
 
 export interface FleetHost {

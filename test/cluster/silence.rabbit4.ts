@@ -1,11 +1,14 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { type ConfirmChannel, connect } from "amqplib";
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { endTest, newLedger, startFleet, startProxy } from "../fleet/harness.ts";
 import { nodeEntry, type Rabbit, runCli, startCluster, until } from "../support/index.ts";
-import { declareQuorumQueues, untilWhole } from "../support/quorum.ts";
+import { declareQuorumQueues } from "../support/quorum.ts";
 import { linksOf, namedClient, startBalancer, untilAllUsed, untilBalanced } from "./support.ts";
 
+const FIRST = Buffer.from("first");
+
 let brokers: Rabbit[];
-let queues: string[];
 beforeAll(async () => {
   // So long that a channel which waits for a frozen leader outlasts the test.
   const patient = "net_ticktime = 300";
@@ -19,6 +22,18 @@ afterEach(async () => {
   for (const broker of brokers) broker.thaw();
   await endTest();
 });
+
+/** It ends with its server, since a close would wait for a confirm that may never come. */
+async function confirmChannel(url: string) {
+  const connection = (await connect(url)).on("error", () => {});
+  return (await connection.createConfirmChannel()).on("error", () => {});
+}
+
+async function takesPublish(queue: string) {
+  const channel = await confirmChannel(brokers[1].url);
+  channel.sendToQueue(queue, FIRST);
+  return Promise.race([channel.waitForConfirms().then(() => true), sleep(5000, false)]);
+}
 
 test("proxies hear each other while any one broker is frozen, before either has noticed", async () => {
   const entry = nodeEntry(brokers, "cluster");
@@ -40,7 +55,7 @@ test("proxies hear each other while any one broker is frozen, before either has 
 test.each(["own", "balanced"])(
   "with %s addresses, the clients of a frozen broker go on once its queues have new leaders",
   async (kind) => {
-    queues = await declareQuorumQueues(brokers, kind);
+    const queues = await declareQuorumQueues(brokers, kind);
     const entry = nodeEntry(brokers, "cluster");
     // A balancer that is slow to notice, so that it goes on sending connections to the frozen broker.
     const url = kind === "own" ? entry.url : await startBalancer(brokers, "inter 5s fall 3");
@@ -56,25 +71,32 @@ test.each(["own", "balanced"])(
     for (const _ of brokers) await ledger.consume(warren.url, queues[0]);
     for (const _ of brokers) await ledger.publish(warren.url, { routingKey: queues[0] });
     // Their lanes are open before the freeze, and have never used their queue.
-    const [unused] = await declareQuorumQueues(brokers, `${kind}.unused`);
-    const idle = [await ledger.channel(warren.url), await ledger.channel(warren.url)];
-    for (const channel of idle) await channel.checkQueue(unused);
+    const idle: { queue: string; channel: ConfirmChannel; answer?: string }[] = [];
+    for (const prefix of ["unused", "spare"]) {
+      const [queue] = await declareQuorumQueues(brokers, `${kind}.${prefix}`);
+      for (const _ of brokers) idle.push({ queue, channel: await confirmChannel(warren.url) });
+    }
+    for (const { channel, queue } of idle) await channel.checkQueue(queue);
     await ledger.flowing();
 
     brokers[0].freeze();
-    let confirms = 0;
-    for (const channel of idle)
-      channel.sendToQueue(unused, Buffer.from("first"), {}, (error) => (confirms += Number(!error)));
+    for (const each of idle)
+      each.channel.sendToQueue(each.queue, FIRST, {}, (error) => (each.answer = error?.message ?? "ack"));
     const { client } = links.find(({ node }) => node === brokers[0].erlangName)!;
     expect(await until(() => subscribers.find(({ name }) => name === client)!.closed)).toMatch(
       /320.*exclusive/,
     );
     await ledger.flowing();
-    await until(() => confirms === idle.length);
+    // Now and then RabbitMQ leaves a queue with no leader for minutes, which a plain client shows.
+    await until(async () => {
+      const waiting = new Set(idle.flatMap(({ queue, answer }) => (answer ? [] : queue)));
+      const haveLeaders = await Promise.all([...waiting].map(takesPublish));
+      return waiting.size < 2 && !haveLeaders.includes(true);
+    });
+    expect(new Set(idle.flatMap(({ answer }) => answer ?? []))).toEqual(new Set(["ack"]));
     expect((await warren.nodes())[0].state).toBe("up");
 
     brokers[0].thaw();
-    await untilWhole(brokers, queues);
     expect(await ledger.finish()).toMatchObject({ lost: 0, errors: [] });
     expect(warren.logs.filter(({ level }) => level === "error")).toEqual([]);
   },

@@ -318,6 +318,17 @@ test("a drain that cannot be is refused with the reason", async () => {
   expect(await refusal("b/undrain")).toBeUndefined();
 });
 
+test("the drain of a vhost ends when that is deleted", async () => {
+  const { vhost, setup, drainOf } = await newVhost();
+  await setup.assertQueue("left");
+  await fill(setup, "left", 3);
+  await command(first, `a/drain?vhost=${vhost}`);
+  await until(async () => (await drainOf(first, "a"))?.messages === 3);
+  expect((await callApi(managementPort, "DELETE", `/vhosts/${vhost}`)).status).toBe(204);
+  await until(async () => (await drainOf(first, "a"))?.drained);
+  await command(first, "a/undrain");
+});
+
 test("a new node gets a group's keys once its backlog is gone, and each key stays in order", async () => {
   const { into, from, setup, ready } = await newVhost();
   for (const queue of ["busy", "quiet"]) await setup.assertQueue(queue);

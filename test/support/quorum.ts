@@ -22,8 +22,12 @@ export async function declareQuorumQueues(brokers: Rabbit[], prefix = "jobs", vh
 export async function untilWhole(brokers: Rabbit[], queues: string[]) {
   const isWhole = async (broker: Rabbit) => {
     const rows = await broker.api<any[]>("GET", "/queues?disable_stats=true&columns=name,online");
-    // It answers 503 while the loss of this broker would cost some queue its majority.
-    await broker.api("GET", "/health/checks/node-is-quorum-critical");
+    // It answers 503 while the loss of this broker would cost some queue, or its own metadata, the majority.
+    const critical = await broker.api("GET", "/health/checks/node-is-quorum-critical").then(
+      () => [],
+      ({ message }) => JSON.parse(message.slice(message.indexOf("{"))).queues as any[],
+    );
+    if (critical.some(({ type, name }) => type === "process" || queues.includes(name))) return false;
     return queues.every((queue) => rows.find(({ name }) => name === queue)?.online.length === brokers.length);
   };
   for (const broker of brokers) {

@@ -110,7 +110,7 @@ export class Drainer {
     const { site, report } = this.#moves;
     const node = this.#node;
     const isHandedOver = (vhost: string | undefined): boolean =>
-      site.wanted()?.sendsTo(vhost, node) === false;
+      site.wanted()?.sendsTo(vhost, node) === false || (vhost !== undefined && this.#isDeleted(vhost));
     const handedOver = drained.filter(isHandedOver);
     const isSettled = (vhost: string | undefined): boolean =>
       vhost === undefined
@@ -198,6 +198,12 @@ export class Drainer {
       });
     }
     return all;
+  }
+
+  /** The layout keeps no place for such a vhost, and nothing is published to it. */
+  #isDeleted(vhost: string): boolean {
+    const isListed = this.#roster.homeDefinitions?.vhosts.has(JSON.stringify([vhost])) !== false;
+    return !isListed && this.#contact.member.depths?.queues.every((queue) => queue.vhost !== vhost) === true;
   }
 
   /** If no node can take over now. */

@@ -47,6 +47,7 @@ export class Management {
 
   get agent(): HttpAgent {
     if (!this.#agent) throw new ManagementError("a sidecar does not use the management API", 401);
+    if (this.#agent.destroyed) throw this.#lost();
     return this.#agent;
   }
 
@@ -61,7 +62,7 @@ export class Management {
 
   /** Fails the calls in flight. */
   close(): void {
-    this.#agent?.destroy().catch(() => {});
+    this.#agent?.destroy(this.#lost()).catch(() => {});
   }
 
   /** Resolves to undefined if there is no such thing. */
@@ -149,13 +150,20 @@ export class Management {
         if (url === this.url) this.#index++;
         // Every call is idempotent. A kept-alive socket may have been closed just as it was reused.
         const broken = ["UND_ERR_SOCKET", "ECONNRESET", "EPIPE"].includes(codeOf(error) ?? "");
-        if (!agent.destroyed && attempt < management.length + Number(broken)) continue;
+        if (agent.destroyed) throw this.#lost();
+        if (attempt < management.length + Number(broken)) continue;
         throw new ManagementError(
           `the management API at ${url} does not answer (${messageOf(error)}): run ` +
             `rabbitmq-plugins enable rabbitmq_management, or correct the node's management URL`,
         );
       }
     }
+  }
+
+  #lost(): ManagementError {
+    return new ManagementError(
+      `the management API at ${this.url} does not answer, since its broker was just lost`,
+    );
   }
 
   #notRabbit(): ManagementError {
