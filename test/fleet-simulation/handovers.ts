@@ -225,8 +225,11 @@ class Story {
       const isLarge = ({ body }: { body: Buffer }) => body.length > SMALL_BYTES;
       // The queue's newer part may have to come back first.
       const parts = this.brokers.flatMap((broker) => readyOn(broker.name, qualify(vhost, name)));
-      if (/not moved.*larger than/i.test(note) && parts.some(isLarge))
-        return "the new node refuses a message";
+      const isRefused = /not moved.*larger than/i.test(note);
+      if (isRefused && parts.some(isLarge)) return "the new node refuses a message";
+      const large = this.custody.entry(qualify(vhost, name), `${name} ${this.lines[0].large}`);
+      if (isRefused && large?.all("fetched by a carry").length && large.all("purged").length > 0)
+        return "the new node refused a message that has since been purged, and the command must be given again";
       const [, queue, holder] = /queue "(.*?)".* has older messages on node (\w+)/.exec(note) ?? [];
       const line = this.lines.find((each) => each.vhost === vhost && each.name === queue);
       if (line?.consumer === "none" && readyOn(holder, line.queue).length > 0)
