@@ -3,7 +3,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Fleet } from "../fleet/fleet.ts";
 import type { Depths } from "../fleet/rabbit/depths.ts";
-import { queueKey } from "../fleet/definitions/definitions.ts";
+import { itemKey } from "../fleet/definitions/definitions.ts";
 import { type Listing, matcher, MAX_ROWS } from "./listing.ts";
 
 const CONSUMERS = "/consumers?columns=queue.vhost,queue.name";
@@ -132,7 +132,7 @@ async function readConsumers(fleet: QueueSource): Promise<Consumers> {
   for (const list of lists) {
     const counts = new Map<string, number>();
     for (const { queue } of list ?? []) {
-      const key = queueKey(queue?.vhost ?? "", queue?.name ?? "");
+      const key = itemKey(queue?.vhost ?? "", queue?.name ?? "");
       counts.set(key, (counts.get(key) ?? 0) + 1);
       most.set(key, Math.max(most.get(key) ?? 0, counts.get(key)!));
     }
@@ -145,7 +145,7 @@ function merge(counts: Counts, consumers: Consumers): QueueRow[] {
   const isKnown = !counts.some(({ isUnknown }) => isUnknown);
   counts.forEach(({ depths, isDown }, index) => {
     for (const { vhost, name, type, exclusive, ready, unacked, counted } of depths?.queues ?? []) {
-      const key = queueKey(vhost, name);
+      const key = itemKey(vhost, name);
       const row = rows.get(key) ?? {
         vhost,
         name,

@@ -9,7 +9,7 @@ import {
   KINDS,
   labelOf,
   multiplies,
-  queueKey,
+  itemKey,
   type Snapshot,
 } from "../fleet/definitions/definitions.ts";
 import { dialectOf, liftsLimit, policyIn, translateItem } from "../fleet/definitions/dialects.ts";
@@ -96,7 +96,7 @@ function feedNote(feed: Row): Note {
 
 function* userIdNotes({ home, node }: Move): Iterable<Note> {
   const users = [...home.snapshot.users.values()].map(({ row }) => row.name);
-  const tags = node.snapshot.users.get(JSON.stringify([node.login]))?.row["tags"];
+  const tags = node.snapshot.users.get(itemKey(node.login))?.row["tags"];
   if (String(tags).includes("impersonator") || users.every((name) => name === node.login || name === "guest"))
     return;
   const command = `rabbitmqctl set_user_tags ${shellWord(node.login)} administrator impersonator`;
@@ -203,7 +203,7 @@ function* bindingNotes(item: Item, move: Move): Iterable<Note> {
       message: "it cannot join with these bindings unless it has log.exchange = true",
       detail,
     };
-  const type = home.snapshot.exchanges.get(queueKey(row.vhost, row.source))?.row.type;
+  const type = home.snapshot.exchanges.get(itemKey(row.vhost, row.source))?.row.type;
   if (type !== "topic" && row.source !== "amq.topic") return;
   const hashes = row.routing_key.split(".").filter((word) => word === "#").length;
   if (hashes <= MAX_HASHES || !isAtLeast(dialectOf(prepared).broker, 4, 3)) return;

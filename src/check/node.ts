@@ -7,7 +7,7 @@ import type { NodeAddress, NodeConfig } from "../config/config.ts";
 import { PEER_QUEUE_PREFIX, RECORD_NAME } from "../fleet/own.ts";
 import { type ByteChannel, ChannelClosed, LoginRefused, withChannel } from "../fleet/rabbit/byte-channel.ts";
 import { connectSocket, grantAdvice, shellWord } from "../fleet/rabbit/connect.ts";
-import { queueKey, type Snapshot } from "../fleet/definitions/definitions.ts";
+import { itemKey, type Snapshot } from "../fleet/definitions/definitions.ts";
 import { type QueueDepth, readDepths } from "../fleet/rabbit/depths.ts";
 import { Management, ManagementError } from "../fleet/rabbit/management.ts";
 import type { Outsider } from "../fleet/outsider-text.ts";
@@ -269,7 +269,7 @@ async function exclusivelyConsumed(management: Management): Promise<Set<string>>
       return [];
     });
   return new Set(
-    consumers.flatMap(({ exclusive, queue }) => (exclusive ? [queueKey(queue.vhost, queue.name)] : [])),
+    consumers.flatMap(({ exclusive, queue }) => (exclusive ? [itemKey(queue.vhost, queue.name)] : [])),
   );
 }
 

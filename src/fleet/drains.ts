@@ -1,10 +1,10 @@
 /** `warren drain` and `warren undrain`. Each refusal is a UserError that says what to do instead. */
 
 import { UserError } from "../support/errors.ts";
+import { queueKey } from "../support/queue-key.ts";
 import type { VhostDrain } from "./drain-progress.ts";
 import type { Moves } from "./move/moves.ts";
 import { checkDrain, withDrain, withHomeNamed, withoutDrain } from "./move/orders.ts";
-import { keyOf } from "./move/site.ts";
 import { recordedId, successor, untilMended } from "./operator.ts";
 import { save } from "./record/keeper.ts";
 import type { Member } from "./record/member.ts";
@@ -135,7 +135,7 @@ export function vhostDrainsOf(roster: Roster, { layout, report, site }: Moves, m
       const stuck =
         layout.failed.find((each) => each.vhost === vhost && each.remedy) ??
         [...report.notes].find(
-          ([key, { remedy }]) => remedy && key.startsWith(keyOf({ vhost, name: "" })),
+          ([key, { remedy }]) => remedy && key.startsWith(queueKey({ vhost, name: "" })),
         )?.[1];
       const problem = report.problem ?? (stuck && `${stuck.note}: ${stuck.remedy}`);
       const moved = to ? report.moved(to, vhost) : 0;

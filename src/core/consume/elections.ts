@@ -8,9 +8,9 @@
  */
 
 import { findField, stringOf } from "../../amqp/tables.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import { CLAIM_MS, ELECTION_MS } from "../limits.ts";
 import type { Consumer } from "./consumer.ts";
-import { keyOf } from "./queue-index.ts";
 
 /** A proxy's best consumer of one queue. */
 export interface Claim {
@@ -65,7 +65,7 @@ function compare(a: Claim, b: Claim): number {
 }
 
 function keyFor({ channel, queue }: Consumer): string {
-  return keyOf(channel.client.vhost, queue);
+  return queueKey({ vhost: channel.client.vhost, name: queue });
 }
 
 export class Elections {
@@ -90,12 +90,12 @@ export class Elections {
 
   /** A peer may know that a queue has a single active consumer before this proxy's catalog does. */
   isContested(vhost: string, queue: string): boolean {
-    return this.rivals.size > 0 && this.rivalClaims(keyOf(vhost, queue)).length > 0;
+    return this.rivals.size > 0 && this.rivalClaims(queueKey({ vhost, name: queue })).length > 0;
   }
 
   /** The consumers that clients have, most of which no node knows of. */
   consumerCount(vhost: string, queue: string): number {
-    const key = keyOf(vhost, queue);
+    const key = queueKey({ vhost, name: queue });
     const own = this.contests.get(key)?.candidates.size ?? 0;
     return this.rivalClaims(key).reduce((sum, [, claim]) => sum + claim.consumers, own);
   }

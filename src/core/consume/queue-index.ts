@@ -1,11 +1,8 @@
+import { queueKey } from "../../support/queue-key.ts";
 import type { Node } from "../upstream/node.ts";
 import type { Consumer } from "./consumer.ts";
 import { Lookout } from "./lookout.ts";
 import type { ConsumeHub, ConsumingClient } from "./needs.ts";
-
-export function keyOf(vhost: string, queue: string): string {
-  return `${vhost.length} ${vhost}${queue}`;
-}
 
 /** What this proxy's clients have in common about a queue. */
 export class QueueIndex {
@@ -16,25 +13,25 @@ export class QueueIndex {
   }
 
   add(vhost: string, consumer: Consumer, hub: ConsumeHub): void {
-    const key = keyOf(vhost, consumer.queue);
+    const key = queueKey({ vhost, name: consumer.queue });
     if (!this.queues.has(key))
       this.queues.set(key, { consumers: new Set(), lookout: new Lookout(hub, consumer.queue) });
     this.queues.get(key)!.consumers.add(consumer);
   }
 
   remove(vhost: string, consumer: Consumer): void {
-    const key = keyOf(vhost, consumer.queue);
+    const key = queueKey({ vhost, name: consumer.queue });
     const consumers = this.queues.get(key)?.consumers;
     if (consumers?.delete(consumer) && consumers.size === 0) this.queues.delete(key);
   }
 
   /** Oldest first. */
   consumersOf(vhost: string, queue: string): Consumer[] {
-    return [...(this.queues.get(keyOf(vhost, queue))?.consumers ?? [])];
+    return [...(this.queues.get(queueKey({ vhost, name: queue }))?.consumers ?? [])];
   }
 
   lookout(vhost: string, queue: string): Lookout | undefined {
-    return this.queues.get(keyOf(vhost, queue))?.lookout;
+    return this.queues.get(queueKey({ vhost, name: queue }))?.lookout;
   }
 
   isConsumedBy(client: ConsumingClient, queue: string): boolean {
@@ -80,7 +77,7 @@ export class QueueIndex {
   /** To a client, parked messages are still in the queue. */
   parked(vhost: string, queue: string): number {
     let count = 0;
-    for (const { parked, heldBack } of this.queues.get(keyOf(vhost, queue))?.consumers ?? [])
+    for (const { parked, heldBack } of this.queues.get(queueKey({ vhost, name: queue }))?.consumers ?? [])
       count += parked.length + heldBack.length;
     return count;
   }

@@ -1,6 +1,7 @@
 import type { Method } from "../../amqp/methods.ts";
 import { findField, isTrue, stringOf } from "../../amqp/tables.ts";
 import { toText } from "../../amqp/text.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import { isAtLeast, vhostOf } from "../../translation/dialect.ts";
 import { meansClassic } from "../../translation/queues.ts";
 import type { Topology } from "../fleet-view.ts";
@@ -86,7 +87,7 @@ export class Catalog {
   /** The queues that outsiders consume, each on its own node only. */
   setConsumedOutside(queues: readonly QueueName[]): void {
     if (queues.length + this.consumedOutside.size === 0) return;
-    this.consumedOutside = new Set(queues.map(({ vhost, name }) => JSON.stringify([vhost, name])));
+    this.consumedOutside = new Set(queues.map(queueKey));
     this.changed();
   }
 
@@ -242,7 +243,7 @@ export class Catalog {
         (name) =>
           vhost.queues.get(name)?.needsOneNode === false &&
           !ranks(name) &&
-          !this.consumedOutside.has(JSON.stringify([vhostName, name].map(toText))),
+          !this.consumedOutside.has(queueKey({ vhost: toText(vhostName), name: toText(name) })),
       );
     });
   }

@@ -5,8 +5,8 @@ import type { Answers, NamedClient } from "../../core/drain-orders.ts";
 import type { QueueName } from "../../core/layout.ts";
 import { MOVE_TRIES } from "../../core/limits.ts";
 import { UserError } from "../../support/errors.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import { sleep } from "../host.ts";
-import { keyOf } from "../move/site.ts";
 import { describeOutsider } from "../outsider-text.ts";
 import { isOwnQueue } from "../own.ts";
 import type { BrokerProbe } from "../rabbit/broker-probe.ts";
@@ -132,17 +132,17 @@ export class BrokerDrain {
 
   /** Resolves to how much is left to move or to wait for. */
   async #survey(): Promise<number> {
-    const unknown = new Set(this.#all(({ unknown: names }) => names).map(keyOf));
+    const unknown = new Set(this.#all(({ unknown: names }) => names).map(queueKey));
     const declares = this.#queues.flatMap((queue) =>
-      unknown.has(keyOf(inWireForm(queue)))
+      unknown.has(queueKey(inWireForm(queue)))
         ? { vhost: inWireForm(queue).vhost, declare: declareOf(queue) }
         : [],
     );
     const queues = this.#shared.map((queue) => ({ ...inWireForm(queue), isDurable: queue.durable }));
     const fresh = this.#queues.filter(
-      (queue) => queue.auto_delete && !queue.exclusive && !this.#named.has(keyOf(queue)),
+      (queue) => queue.auto_delete && !queue.exclusive && !this.#named.has(queueKey(queue)),
     );
-    for (const queue of fresh) this.#named.add(keyOf(queue));
+    for (const queue of fresh) this.#named.add(queueKey(queue));
     const survey = { queues, declares, autoDelete: fresh.map(inWireForm) };
     this.#surveys = await this.#proxies.ask({ step: "survey", round: "", ...survey }, SURVEY_MS);
     const blocked = this.#all(({ waiting }) => waiting).filter((vhost) => this.#blocked.has(toText(vhost)));
@@ -157,14 +157,14 @@ export class BrokerDrain {
   }
 
   #used(): ListedQueue[] {
-    const used = new Set(this.#all((survey) => survey.used).map(keyOf));
-    return this.#shared.filter((queue) => used.has(keyOf(inWireForm(queue))));
+    const used = new Set(this.#all((survey) => survey.used).map(queueKey));
+    return this.#shared.filter((queue) => used.has(queueKey(inWireForm(queue))));
   }
 
   #toCarry(): ListedQueue[] {
     return this.#used().filter(
       (queue) =>
-        !this.#blocked.has(queue.vhost) && (this.#failures.get(keyOf(queue))?.tries ?? 0) < MOVE_TRIES,
+        !this.#blocked.has(queue.vhost) && (this.#failures.get(queueKey(queue))?.tries ?? 0) < MOVE_TRIES,
     );
   }
 
@@ -210,7 +210,7 @@ export class BrokerDrain {
     this.#longestPauseMs = Math.max(this.#longestPauseMs, Math.round(pausedMs));
     // It counts only if the queue is still on the broker at the next look.
     for (const [name, why] of [...carried.map((each) => [each, PUT_BACK] as const), ...failures]) {
-      const key = keyOf({ vhost: work.vhost, name });
+      const key = queueKey({ vhost: work.vhost, name });
       this.#failures.set(key, { why, tries: (this.#failures.get(key)?.tries ?? 0) + 1 });
       if (broken.includes(name)) this.#broken.push({ vhost: work.vhost, name, why });
     }
@@ -266,7 +266,7 @@ export class BrokerDrain {
       vhost: queue.vhost,
       name: queue.name,
       why:
-        this.#failures.get(keyOf(queue))?.why ??
+        this.#failures.get(queueKey(queue))?.why ??
         this.#obstacles.get(queue.vhost) ??
         (this.#broker.alive ? "no client of Warren uses it" : "the broker failed first"),
     }));

@@ -212,8 +212,9 @@ export function itemsIn(items: Items, vhost: string): Item[] {
   return [...items.values()].filter(({ row }) => row.vhost === vhost);
 }
 
-export function queueKey(vhost: string, name: string): string {
-  return JSON.stringify([vhost, name]);
+/** The key of a vhost or a user, from its name, or of a queue or an exchange, from its vhost and name. */
+export function itemKey(...names: string[]): string {
+  return JSON.stringify(names);
 }
 
 export function queueIn(row: Row): Queue {

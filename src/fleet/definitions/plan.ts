@@ -8,7 +8,7 @@ import {
   isLimit,
   isProtected,
   KINDS,
-  queueKey,
+  itemKey,
   type Item,
   type Kind,
   type Row,
@@ -136,9 +136,9 @@ export function isTopology(kind: Kind): boolean {
 export function isLasting({ kind, row }: Item, snapshot: Snapshot): boolean {
   if (kind === "bindings") {
     const ends = [
-      snapshot.exchanges.get(queueKey(row.vhost, row.source)),
+      snapshot.exchanges.get(itemKey(row.vhost, row.source)),
       snapshot[row.destination_type === "queue" ? "queues" : "exchanges"].get(
-        queueKey(row.vhost, row.destination),
+        itemKey(row.vhost, row.destination),
       ),
     ];
     return ends.every((end) => !end || isLasting(end, snapshot));
@@ -172,7 +172,7 @@ export function whyKept({ kind, home }: Step): string {
 }
 
 function isProtectedOn(node: Snapshot, user: string | undefined): boolean {
-  const row = user === undefined ? undefined : node.users.get(JSON.stringify([user]))?.row;
+  const row = user === undefined ? undefined : node.users.get(itemKey(user))?.row;
   return row !== undefined && isProtected(row);
 }
 
@@ -182,8 +182,8 @@ function userOf(kind: Kind, row: Row): string | undefined {
 }
 
 function queueOf(kind: Kind, row: Row): string | undefined {
-  if (kind === "queues") return queueKey(row.vhost, row.name);
-  if (kind === "bindings" && row.destination_type === "queue") return queueKey(row.vhost, row.destination);
+  if (kind === "queues") return itemKey(row.vhost, row.name);
+  if (kind === "bindings" && row.destination_type === "queue") return itemKey(row.vhost, row.destination);
   return undefined;
 }
 

@@ -1,13 +1,14 @@
 /** `balance: auto`: gathers the load from every proxy, and hands groups over until the nodes carry even shares. */
 
 import type { Place, RouteLoad } from "../../core/layout.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import { chooseMoves, isOverloaded, type Load, QUIET_PER_SECOND, totalsOf } from "./balance.ts";
 import { type Group, type Groups, nameOf } from "./groups.ts";
 import type { Handovers } from "./handover.ts";
 import { gateOf, isPartlyListed, placeOf } from "./layout.ts";
 import type { BusyGroup, Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
-import { keyOf, type Site } from "./site.ts";
+import { type Site } from "./site.ts";
 import type { Transfers } from "./transfer.ts";
 import type { Wanted } from "./wanted.ts";
 
@@ -38,7 +39,7 @@ export class Balancer {
   #rounds: { tookMs: number; routes: RouteLoad[] }[] = [];
   #gatheredAtMs = -Infinity;
   #unevenRounds = 0;
-  /** Why each group that the last moves were for has stayed, by `keyOf` its name. */
+  /** Why each group that the last moves were for has stayed, by `queueKey` its name. */
   #stayed = new Map<string, string>();
 
   constructor(site: Site, loads: Loads, handovers: Handovers, transfers: Transfers, report: Report) {
@@ -138,7 +139,7 @@ export class Balancer {
   #obstacle({ vhost, queues }: Group): string {
     if (queues.some(({ limited }) => limited))
       return "it has a length limit or priorities, so it moves only at a moment when it is empty";
-    const [known] = queues.flatMap(({ name }) => this.#report.notes.get(keyOf({ vhost, name })) ?? []);
+    const [known] = queues.flatMap(({ name }) => this.#report.notes.get(queueKey({ vhost, name })) ?? []);
     return known?.note ?? "its last move did not go through, and will be tried again";
   }
 
@@ -223,10 +224,11 @@ export class Balancer {
   ): Promise<void> {
     for (const node of nodes) {
       const here = loads.filter((load) => load.node === node && load.movable);
-      const keys = ({ vhost, queues }: Group): string[] => queues.map(({ name }) => keyOf({ vhost, name }));
+      const keys = ({ vhost, queues }: Group): string[] =>
+        queues.map(({ name }) => queueKey({ vhost, name }));
       const asked = new Set(here.flatMap(({ group }) => keys(group)));
       const depths =
-        asked.size > 0 ? await this.#site.count(node, (queue) => asked.has(keyOf(queue))) : undefined;
+        asked.size > 0 ? await this.#site.count(node, (queue) => asked.has(queueKey(queue))) : undefined;
       for (const { group, perSecond } of here) {
         const deepest = keys(group).reduce((most, key) => Math.max(most, depths?.get(key)?.ready ?? 0), 0);
         if (deepest > Math.max(DEEP_BACKLOG, 2 * perSecond)) notes.set(group, "it has a deep backlog");
@@ -236,7 +238,7 @@ export class Balancer {
 }
 
 function keyOfGroup(group: Group): string {
-  return keyOf({ vhost: group.vhost, name: nameOf(group) });
+  return queueKey({ vhost: group.vhost, name: nameOf(group) });
 }
 
 function describe(

@@ -1,11 +1,12 @@
 /** Whether anything still reaches a drained node past Warren, which switching the node off would cut off. */
 
+import { queueKey } from "../../support/queue-key.ts";
 import { abridge } from "../../support/text.ts";
 import { describeOutsider } from "../outsider-text.ts";
 import { isOwnQueue } from "../own.ts";
 import { LIST_FRESH_MS, readVisits } from "../rabbit/outsiders.ts";
 import type { Contact } from "../record/member.ts";
-import { describeQueue, keyOf } from "./site.ts";
+import { describeQueue } from "./site.ts";
 
 /** RabbitMQ renews its statistics every 5 s. */
 const QUIET_MS = 6000;
@@ -43,8 +44,8 @@ export class BriefVisits {
     const askedAtMs = host.clock.nowMs();
     const all = await readVisits(management);
     const queues = all.filter(({ vhost, name }) => isAsked(vhost) && !isOwnQueue(name));
-    const risen = queues.filter((queue) => queue.count > (this.#counts?.get(keyOf(queue)) ?? 0));
-    this.#counts = new Map(queues.map((queue) => [keyOf(queue), queue.count]));
+    const risen = queues.filter((queue) => queue.count > (this.#counts?.get(queueKey(queue)) ?? 0));
+    this.#counts = new Map(queues.map((queue) => [queueKey(queue), queue.count]));
     if (risen.length > 0) this.#roseAtMs = host.clock.nowMs();
     if (risen.length > 0 && askedAtMs - this.#beganAtMs > OWN_PUBLISHES_MS) {
       const names = abridge(risen.map(describeQueue), NAMED).join(", ");

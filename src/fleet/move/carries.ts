@@ -5,6 +5,7 @@
 
 import type { QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import { until } from "../wakeup.ts";
 import type { CarriedQueue } from "./carry-from.ts";
 import { Carrier } from "./carry.ts";
@@ -12,7 +13,7 @@ import { type FailedCarry, withFailures } from "./layout.ts";
 import type { Purges } from "./purges.ts";
 import type { Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
-import { byVhost, describeQueue, keyOf, type Site } from "./site.ts";
+import { byVhost, describeQueue, type Site } from "./site.ts";
 
 /** For a node to requeue what a connection held. */
 const REQUEUE_MS = 5000;
@@ -93,13 +94,13 @@ export class Carries {
       return false;
     } finally {
       await end();
-      const keys = new Set(failures.map(keyOf));
-      const mended = new Set(isDone ? queues.map(keyOf).filter((key) => !keys.has(key)) : []);
+      const keys = new Set(failures.map(queueKey));
+      const mended = new Set(isDone ? queues.map(queueKey).filter((key) => !keys.has(key)) : []);
       await term.conclude((layout) => {
         const { failed } = withFailures(layout, failures);
-        return { ...layout, failed: failed.filter((each) => !mended.has(keyOf(each))), carrying: [] };
+        return { ...layout, failed: failed.filter((each) => !mended.has(queueKey(each))), carrying: [] };
       });
-      for (const failure of term.layout().failed.filter((each) => keys.has(keyOf(each))))
+      for (const failure of term.layout().failed.filter((each) => keys.has(queueKey(each))))
         site.note(failure.missing ? "error" : "warn", from, `${describeQueue(failure)} was ${failure.note}`);
     }
   }

@@ -2,7 +2,8 @@
 
 import { isOutsidersQueue } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
-import { isFeed } from "../definitions/definitions.ts";
+import { queueKey } from "../../support/queue-key.ts";
+import { isFeed, itemKey } from "../definitions/definitions.ts";
 import { drainCommand, type DrainProgress, type WaitingQueue } from "../drain-progress.ts";
 import { isoTime } from "../host.ts";
 import {
@@ -22,7 +23,7 @@ import type { Groups } from "./groups.ts";
 import { failureOf, gateOf, lossIn } from "./layout.ts";
 import type { Moves } from "./moves.ts";
 import type { Note } from "./report.ts";
-import { describeQueue, keyOf } from "./site.ts";
+import { describeQueue } from "./site.ts";
 import { isLeftToExpire, lacksDeliveries } from "./transfer.ts";
 import type { Wanted } from "./wanted.ts";
 
@@ -168,7 +169,7 @@ export class Drainer {
       const isInTheWay = (queue: QueueDepth): boolean =>
         isIn(queue.vhost) &&
         !handedOver.includes(vhost) &&
-        report.notes.get(keyOf(queue))?.remedy !== undefined;
+        report.notes.get(queueKey(queue))?.remedy !== undefined;
       const waiting = [...new Set([...holding, ...counted.filter(isInTheWay)])];
       const queues = await this.#explain(
         waiting.sort((a, b) => b.ready + b.unacked - a.ready - a.unacked),
@@ -202,7 +203,7 @@ export class Drainer {
 
   /** The layout keeps no place for such a vhost, and nothing is published to it. */
   #isDeleted(vhost: string): boolean {
-    const isListed = this.#roster.homeDefinitions?.vhosts.has(JSON.stringify([vhost])) !== false;
+    const isListed = this.#roster.homeDefinitions?.vhosts.has(itemKey(vhost)) !== false;
     return !isListed && this.#contact.member.depths?.queues.every((queue) => queue.vhost !== vhost) === true;
   }
 
@@ -230,11 +231,11 @@ export class Drainer {
   /** The fullest, and first those that an operator must act on. */
   async #explain(holding: readonly QueueDepth[], watch: Watch): Promise<WaitingQueue[]> {
     const { site, report, sharing, layout } = this.#moves;
-    const carried = new Set(layout.carrying.map(keyOf));
+    const carried = new Set(layout.carrying.map(queueKey));
     const noteOn = (queue: QueueDepth): Note | undefined => {
-      if (carried.has(keyOf(queue))) return { note: "it is being carried" };
+      if (carried.has(queueKey(queue))) return { note: "it is being carried" };
       const { note, remedy } = failureOf(layout, queue) ?? {};
-      return note && remedy ? { note, remedy } : report.notes.get(keyOf(queue));
+      return note && remedy ? { note, remedy } : report.notes.get(queueKey(queue));
     };
     const isStuck = (queue: QueueDepth): boolean => noteOn(queue)?.remedy !== undefined;
     const shown = [...holding.filter(isStuck), ...holding.filter((queue) => !isStuck(queue))].slice(
@@ -249,7 +250,7 @@ export class Drainer {
     ]);
     return shown.map((queue) => ({
       ...queue,
-      ...(noteOn(queue) ?? this.#why(queue, consumed.has(keyOf(queue)), wanted, groups, watch)),
+      ...(noteOn(queue) ?? this.#why(queue, consumed.has(queueKey(queue)), wanted, groups, watch)),
     }));
   }
 

@@ -2,10 +2,11 @@
 
 import type { Gate, QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
 import { isUnderVhostGate, withGates, withoutGates } from "./layout.ts";
 import type { Sharing, Term } from "./sharing.ts";
-import { describeQueue, hasBacklog, keyOf, type Site } from "./site.ts";
+import { describeQueue, hasBacklog, type Site } from "./site.ts";
 
 const BUSY_EVERY_MS = 50;
 /** While no consumer waits behind a gate. */
@@ -90,13 +91,13 @@ export class Gates {
       queue === undefined ? [] : [{ vhost, name: queue }],
     );
     const wholes = new Set(confirmed.flatMap(({ vhost, gate }) => (gate.queue === undefined ? [vhost] : [])));
-    const keys = new Set(named.map(keyOf));
+    const keys = new Set(named.map(queueKey));
     const isUnder = ({ vhost, name }: QueueName): boolean =>
       wholes.has(vhost) && isUnderVhostGate(term.layout(), vhost, name);
     const beganMs = site.nowMs();
     const count = (): Promise<Map<string, QueueDepth> | undefined> =>
       site
-        .count(first, (queue) => keys.has(keyOf(queue)) || isUnder(queue))
+        .count(first, (queue) => keys.has(queueKey(queue)) || isUnder(queue))
         .catch((error: unknown) => {
           if (error instanceof UserError) return undefined;
           throw error;
@@ -104,7 +105,7 @@ export class Gates {
     let depths = await count();
     const costMs = site.nowMs() - beganMs;
     const depthOf = ({ vhost, gate }: Shut): QueueDepth | undefined =>
-      gate.queue === undefined ? undefined : depths?.get(keyOf({ vhost, name: gate.queue }));
+      gate.queue === undefined ? undefined : depths?.get(queueKey({ vhost, name: gate.queue }));
 
     const opened = new Set<Gate>();
     const isEmpty = (shut: Shut): boolean => depths !== undefined && !hasBacklog(depthOf(shut));
@@ -119,7 +120,7 @@ export class Gates {
       depths = await count();
       emptied = heard ? emptied.filter(isEmpty) : [];
       for (const { vhost, gate } of emptied)
-        if (gate.queue === undefined || !behind.has(keyOf({ vhost, name: gate.queue }))) opened.add(gate);
+        if (gate.queue === undefined || !behind.has(queueKey({ vhost, name: gate.queue }))) opened.add(gate);
       // A vhost's gate gives way to one for each of its queues that still has something to hand out.
       const left = [...(depths ?? [])].filter(
         ([key, depth]) => isUnder(depth) && (hasBacklog(depth) || behind.has(key)),
@@ -145,7 +146,7 @@ export class Gates {
     const consumed = await this.#sharing.which("consumed", named);
     const stuck = all.filter((shut) => {
       const [watch, depth] = [this.#watch(shut.gate), depthOf(shut)];
-      const isWaitedFor = !depth || consumed.has(keyOf(depth));
+      const isWaitedFor = !depth || consumed.has(queueKey(depth));
       if (!isWaitedFor || (depth?.counted && depth.ready < watch.fewest)) {
         watch.fewest = isWaitedFor ? depth.ready : Infinity;
         watch.progressAtMs = site.nowMs();

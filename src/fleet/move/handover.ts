@@ -2,12 +2,13 @@
 
 import type { Gate, Place, QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
 import type { Carries, CatchUp } from "./carries.ts";
 import type { Group } from "./groups.ts";
 import { editPlaces, isPartlyListed, type Scope, withGates, withoutGates } from "./layout.ts";
 import type { Edit, Term } from "./sharing.ts";
-import { hasBacklog, keyOf, type Site } from "./site.ts";
+import { hasBacklog, type Site } from "./site.ts";
 
 const SHUT_MS = 10_000;
 /** Publishes pause for this long at most. Only a tail that keeps missing it gets longer. */
@@ -169,12 +170,12 @@ export class Handovers {
   ): Promise<Group[]> {
     const site = this.#site;
     const { vhost } = rest ?? groups[0]!;
-    const keys = (group: Group): string[] => group.queues.map(({ name }) => keyOf({ vhost, name }));
+    const keys = (group: Group): string[] => group.queues.map(({ name }) => queueKey({ vhost, name }));
     const asked = new Set(groups.flatMap(keys));
     const known = new Set((await site.groups(Infinity)).get(vhost)?.groups.flatMap(keys));
     const limited = new Set(
       groups.flatMap(({ queues }) =>
-        queues.flatMap(({ name, limited }) => (limited ? [keyOf({ vhost, name })] : [])),
+        queues.flatMap(({ name, limited }) => (limited ? [queueKey({ vhost, name })] : [])),
       ),
     );
     /** What a consumer gives back would put a queue on two nodes, each with its own length limit and priorities. */
@@ -182,7 +183,7 @@ export class Handovers {
     /** A queue that is newer than the groups may be in any of them. */
     const backlogs = async (): Promise<Set<string>> => {
       const wanted = (queue: QueueName): boolean =>
-        queue.vhost === vhost && (asked.has(keyOf(queue)) || !known.has(keyOf(queue)));
+        queue.vhost === vhost && (asked.has(queueKey(queue)) || !known.has(queueKey(queue)));
       const counts = await Promise.all(from.map((node) => site.count(node, wanted)));
       return new Set(
         counts.flatMap((count) =>

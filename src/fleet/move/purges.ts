@@ -5,11 +5,11 @@
 
 import { z } from "zod";
 import type { QueueName } from "../../core/layout.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import type { Peers } from "../peers/peers.ts";
 import type { Clock } from "../host.ts";
 import { until } from "../wakeup.ts";
 import { queueName, type SharedLayout } from "./layout.ts";
-import { keyOf } from "./site.ts";
 
 const STOP = "moves.stop";
 const PURGING = "moves.purging";
@@ -35,13 +35,13 @@ export class Purges {
     this.#peers = peers;
     this.#clock = clock;
     this.#layout = layout;
-    peers.answer(STOP, (queue) => this.#stopHere(keyOf(queueName.parse(queue))));
+    peers.answer(STOP, (queue) => this.#stopHere(queueKey(queueName.parse(queue))));
     peers.answer(PURGING, (queues) => this.#isPurgingHere(z.array(queueName).parse(queues)));
   }
 
   begin(queue: QueueName): Purge {
     this.#forgetOld();
-    const purge = { key: keyOf(queue), untilMs: this.#clock.nowMs() + FORGET_MS };
+    const purge = { key: queueKey(queue), untilMs: this.#clock.nowMs() + FORGET_MS };
     this.#open.add(purge);
     return {
       refusal: this.#isCarried(purge.key) ? this.#stop(queue) : Promise.resolve(undefined),
@@ -57,9 +57,9 @@ export class Purges {
   }
 
   async #stop(queue: QueueName): Promise<string | undefined> {
-    this.#stopHere(keyOf(queue));
+    this.#stopHere(queueKey(queue));
     this.#peers.announce(STOP, queue);
-    if (await until(this.#clock, () => !this.#isCarried(keyOf(queue)), STOP_MS)) return undefined;
+    if (await until(this.#clock, () => !this.#isCarried(queueKey(queue)), STOP_MS)) return undefined;
     return `queue '${queue.name}' in vhost '${queue.vhost}' was left as it is: a drain has some of its messages between two nodes, so try again`;
   }
 
@@ -68,12 +68,12 @@ export class Purges {
   }
 
   #isCarried(key: string): boolean {
-    return this.#layout().carrying.some((queue) => keyOf(queue) === key);
+    return this.#layout().carrying.some((queue) => queueKey(queue) === key);
   }
 
   #isPurgingHere(queues: readonly QueueName[]): boolean {
     this.#forgetOld();
-    const keys = new Set(queues.map(keyOf));
+    const keys = new Set(queues.map(queueKey));
     return [...this.#open].some(({ key }) => keys.has(key));
   }
 

@@ -26,7 +26,7 @@ export type Note = Readonly<z.infer<typeof note>>;
 export type BusyGroup = Readonly<z.infer<typeof busyGroup>>;
 
 export class Report {
-  /** By `keyOf` the queue. */
+  /** By `queueKey` the queue. */
   notes = new Map<string, Note>();
   /** Why nothing can be handed over now. */
   problem: string | undefined;

@@ -4,9 +4,10 @@ import type { Topology } from "../../core/fleet-view.ts";
 import { isOutsidersQueue, type QueueName, queueRoute } from "../../core/layout.ts";
 import { Stamper } from "../../core/stamps/stamp.ts";
 import { UserError } from "../../support/errors.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import { abridge } from "../../support/text.ts";
 import { type Arguments, translates } from "../../translation/dialect.ts";
-import { queueKey, type Snapshot } from "../definitions/definitions.ts";
+import { itemKey, type Snapshot } from "../definitions/definitions.ts";
 import { dialectOf, policyOf } from "../definitions/dialects.ts";
 import { changeIn } from "../definitions/queue-change.ts";
 import { topologyOf } from "../definitions/reader.ts";
@@ -20,7 +21,7 @@ import type { Roster } from "../record/roster.ts";
 import { findGroups, type GroupQueue, type Groups } from "./groups.ts";
 import type { SharedLayout } from "./layout.ts";
 import type { Note } from "./report.ts";
-import { describeQueue, keyOf, type Site } from "./site.ts";
+import { describeQueue, type Site } from "./site.ts";
 import { Wanted } from "./wanted.ts";
 
 /** Longer than a repair holds publishes back, and than the nodes of a starting proxy take to come up. */
@@ -131,8 +132,8 @@ export class RosterSite implements Site {
       let untilMs = Infinity;
       const joins = (row: Topology["queues"][number], { autoDelete, expires }: GroupQueue): boolean => {
         if (!this.#owner.isBalancing() || !(autoDelete || expires || row.exclusive)) return true;
-        const sinceMs = this.#temporarySince.get(keyOf(row)) ?? nowMs;
-        since.set(keyOf(row), sinceMs);
+        const sinceMs = this.#temporarySince.get(queueKey(row)) ?? nowMs;
+        since.set(queueKey(row), sinceMs);
         if (nowMs - sinceMs < PASSING_MS) untilMs = nowMs + PASSING_MS;
         return nowMs - sinceMs >= PASSING_MS;
       };
@@ -142,7 +143,7 @@ export class RosterSite implements Site {
         bindings: [...topology.bindings, ...bindings],
       };
       const governing = ({ vhost, name }: QueueName): Arguments | undefined => {
-        const row = snapshot.queues.get(queueKey(vhost, name))?.row;
+        const row = snapshot.queues.get(itemKey(vhost, name))?.row;
         return row && policyOf(snapshot, row);
       };
       const found = await findGroups(all, joins, () => this.sleep(0), governing);
@@ -158,7 +159,7 @@ export class RosterSite implements Site {
   #outsidersElsewhere(home: Snapshot): Pick<Topology, "queues" | "bindings"> {
     const others = this.#roster.contacts().map(({ reader }) => topologyOf(reader.last));
     const isOne = (vhost: string, name: string): boolean =>
-      isOutsidersQueue(name) && !home.queues.has(queueKey(vhost, name));
+      isOutsidersQueue(name) && !home.queues.has(itemKey(vhost, name));
     return {
       queues: others.flatMap(({ queues }) => queues.filter(({ vhost, name }) => isOne(vhost, name))),
       bindings: others.flatMap(({ bindings }) =>
@@ -172,15 +173,15 @@ export class RosterSite implements Site {
     if (!contact) return () => undefined;
     const { rows, shovelled } = await contact.outsiders.read(FRESH_MS);
     const consumed = new Set(
-      rows.flatMap(({ vhost, queues }) => queues.map((name) => keyOf({ vhost, name }))),
+      rows.flatMap(({ vhost, queues }) => queues.map((name) => queueKey({ vhost, name }))),
     );
     // Such a shovel runs on every node, or moves as a feed.
-    const passed = new Set(shovelled.map(keyOf));
+    const passed = new Set(shovelled.map(queueKey));
     const wanted = this.wanted();
     return (queue) => {
-      const row = contact.reader.last.queues.get(queueKey(queue.vhost, queue.name))?.row;
+      const row = contact.reader.last.queues.get(itemKey(queue.vhost, queue.name))?.row;
       const isOwn = isOutsidersQueue(queue.name) && (row?.["exclusive"] || row?.["auto_delete"]);
-      const isHeld = consumed.has(keyOf(queue)) || (isOwn && !passed.has(keyOf(queue)));
+      const isHeld = consumed.has(queueKey(queue)) || (isOwn && !passed.has(queueKey(queue)));
       if (!isHeld || wanted?.isTold("leavesOutsiders", queue.vhost, node)) return undefined;
       return {
         note: `its group stays, since a client that bypasses Warren consumes ${describeQueue(queue)} on node ${contact.name}`,
@@ -192,7 +193,7 @@ export class RosterSite implements Site {
   async count(node: string, asked: (queue: QueueName) => boolean): Promise<Map<string, QueueDepth>> {
     const { management, endpoint } = this.#contact(node);
     const depths = new Map(
-      (await readDepths(management)).filter(asked).map((depth) => [keyOf(depth), depth]),
+      (await readDepths(management)).filter(asked).map((depth) => [queueKey(depth), depth]),
     );
     // A quorum queue's totals are seconds old. Asking renews `x-expires`, so a backlog that could expire is not asked about.
     const lagging = [...depths.values()].filter(
@@ -209,7 +210,7 @@ export class RosterSite implements Site {
         some.map(({ name }) => name),
       );
       for (const depth of some)
-        depths.set(keyOf(depth), { ...depth, counted: true, ready: counts.get(depth.name)?.ready ?? 0 });
+        depths.set(queueKey(depth), { ...depth, counted: true, ready: counts.get(depth.name)?.ready ?? 0 });
     }
     return depths;
   }
@@ -230,7 +231,7 @@ export class RosterSite implements Site {
     };
     for (const name of queues) {
       // A look at a quorum queue's first message would spend one of its deliveries.
-      const isClassic = reader.last.queues.get(queueKey(vhost, name))?.row.type === "classic";
+      const isClassic = reader.last.queues.get(itemKey(vhost, name))?.row.type === "classic";
       if (
         isClassic &&
         this.queue({ vhost, name })?.deadLetters &&
@@ -253,7 +254,7 @@ export class RosterSite implements Site {
       return () => undefined;
     const [before, after] = await Promise.all(readers.map((each) => each.snapshot(this.nowMs() - FRESH_MS)));
     return (queue) => {
-      const change = changeIn(queueKey(queue.vhost, queue.name), before!, after!);
+      const change = changeIn(itemKey(queue.vhost, queue.name), before!, after!);
       const note = `its group stays, since for ${describeQueue(queue)} node ${this.nameOf(to)} ${change?.what}`;
       return change && { note, remedy: change.remedy };
     };

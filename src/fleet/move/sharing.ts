@@ -2,11 +2,11 @@
 
 import { z } from "zod";
 import type { Layout, QueueName, Steering } from "../../core/layout.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import type { Peers } from "../peers/peers.ts";
 import type { Clock } from "../host.ts";
 import { until } from "../wakeup.ts";
 import { isNewer, NO_LAYOUT, parseLayout, queueName, type SharedLayout } from "./layout.ts";
-import { keyOf } from "./site.ts";
 
 const TOPIC = "moves";
 /** For a question and its answer, on top of what the peer is told to wait. */
@@ -179,7 +179,7 @@ export class Sharing {
     };
   }
 
-  /** Which of these queues a client of any proxy consumes, or a proxy holds back messages of, by `keyOf`. */
+  /** Which of these queues a client of any proxy consumes, or a proxy holds back messages of, by `queueKey`. */
   async which(are: "consumed" | "heldBack", queues: readonly QueueName[]): Promise<ReadonlySet<string>> {
     return (await this.#settling({ [are]: queues.map(({ vhost, name }) => ({ vhost, name })) }, 0)).queues;
   }
@@ -192,7 +192,7 @@ export class Sharing {
       asked: present,
       loose: answers.some(({ loose }) => loose),
       settled: heard && answers.every(({ settled }) => settled),
-      queues: new Set(answers.flatMap(({ queues }) => queues.map(keyOf))),
+      queues: new Set(answers.flatMap(({ queues }) => queues.map(queueKey))),
       homes: answers.map(({ home }) => home),
     };
   }
@@ -273,7 +273,7 @@ export interface Term {
   /** Says how work has ended. It holds also while the term is ending, and is dropped once another has begun. */
   conclude(edit: Edit): Promise<void>;
   settle(wait?: Wait): Promise<Settling>;
-  /** Those of the queues, by `keyOf`, whose next messages on a shut node lie in a proxy, where no carry finds them. */
+  /** Those of the queues, by `queueKey`, whose next messages on a shut node lie in a proxy, where no carry finds them. */
   heldBack(queues: readonly QueueName[]): Promise<ReadonlySet<string>>;
   /** During `work`, which has `forMs`, the publishes that the edit would send elsewhere wait. Peers learn so from its first question. */
   holding<T>(edit: Edit, forMs: number, work: () => Promise<T>): Promise<T>;

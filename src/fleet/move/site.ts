@@ -23,7 +23,7 @@ export interface Site {
   nameOf(node: string): string;
   /** Every vhost has an entry. They come from a read of the home that is at most this old. */
   groups(ageMs: number): Promise<Groups>;
-  /** The queues that are asked for, by `keyOf`, with what is ready at this moment. */
+  /** The queues that are asked for, by `queueKey`, with what is ready at this moment. */
   count(node: string, asked: (queue: QueueName) => boolean): Promise<Map<string, QueueDepth>>;
   /** Those of the queues that have no consumer on the node. */
   unconsumed(node: string, vhost: string, queues: readonly string[]): Promise<string[]>;
@@ -45,10 +45,6 @@ export interface Site {
   mayHold(node: string, queues: readonly QueueName[]): boolean;
   connect(node: string): ByteChannel;
   note(level: FleetEvent["level"], node: string | undefined, message: string, details?: string[]): void;
-}
-
-export function keyOf({ vhost, name }: QueueName): string {
-  return `${vhost.length} ${vhost}${name}`;
 }
 
 export function byVhost(queues: readonly QueueName[]): Map<string, string[]> {

@@ -1,12 +1,13 @@
 /** Under `--move`, carries what is left on a node after its publishes have gone elsewhere. */
 
 import { type QueueName, queueRoute } from "../../core/layout.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import type { Carries } from "./carries.ts";
 import type { Group, Groups } from "./groups.ts";
 import { failureOf, gateOf, placeOf } from "./layout.ts";
 import type { Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
-import { keyOf, type Site } from "./site.ts";
+import { type Site } from "./site.ts";
 import { isCarriable, type Transfers, wouldPushOut } from "./transfer.ts";
 import type { Wanted } from "./wanted.ts";
 
@@ -60,10 +61,10 @@ export class Sweeper {
       const names = left.flatMap((depth) => (depth.vhost === vhost && depth.ready > 0 ? [depth.name] : []));
       const idle = await site.unconsumed(node, vhost, names);
       const delayed = await site.delayed(node, vhost, idle);
-      for (const [name, note] of delayed) this.#report.notes.set(keyOf({ vhost, name }), note);
+      for (const [name, note] of delayed) this.#report.notes.set(queueKey({ vhost, name }), note);
       const unconsumed = idle.flatMap((name) => (delayed.has(name) ? [] : [{ vhost, name }]));
-      for (const key of unconsumed.map(keyOf)) since.set(key, before?.get(key) ?? site.nowMs());
-      const due = unconsumed.filter((queue) => site.nowMs() - since.get(keyOf(queue))! >= UNCONSUMED_MS);
+      for (const key of unconsumed.map(queueKey)) since.set(key, before?.get(key) ?? site.nowMs());
+      const due = unconsumed.filter((queue) => site.nowMs() - since.get(queueKey(queue))! >= UNCONSUMED_MS);
       const isGated = ({ name }: { name: string }): boolean =>
         gateOf(term.layout(), vhost, name)?.first === node;
       await this.#carry(
@@ -111,9 +112,9 @@ export class Sweeper {
       vhost,
       bound.map(({ name }) => name),
     );
-    for (const key of bound.map(keyOf)) this.#report.notes.delete(key);
+    for (const key of bound.map(queueKey)) this.#report.notes.delete(key);
     for (const [key, note] of crowded) this.#report.notes.set(key, note);
-    const queues = bound.filter((queue) => !crowded.has(keyOf(queue))).slice(0, QUEUES_AT_ONCE);
+    const queues = bound.filter((queue) => !crowded.has(queueKey(queue))).slice(0, QUEUES_AT_ONCE);
     if (queues.length > 0) await this.#carries.run(term, { from, to }, queues, (catchUp) => catchUp(0));
   }
 }

@@ -2,13 +2,14 @@
 
 import type { Gate, Place, QueueName } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
+import { queueKey } from "../../support/queue-key.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
 import type { Group, GroupQueue } from "./groups.ts";
 import type { Carried, Handovers } from "./handover.ts";
 import { editPlaces, failureOf, gateOf, isPartlyListed, type SharedLayout } from "./layout.ts";
 import type { Note, Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
-import { byVhost, describeQueue, hasBacklog, keyOf, type Site } from "./site.ts";
+import { byVhost, describeQueue, hasBacklog, type Site } from "./site.ts";
 import type { Wanted } from "./wanted.ts";
 
 /** Carrying would start a message's time again, so a queue that empties itself within this is left to. */
@@ -86,7 +87,7 @@ export async function wouldPushOut(
   });
   return new Map(
     [...there].flatMap(([name, { ready }]) =>
-      ready > mayHold(name) ? [[keyOf({ vhost, name }), noteOn(name)]] : [],
+      ready > mayHold(name) ? [[queueKey({ vhost, name }), noteOn(name)]] : [],
     ),
   );
 }
@@ -172,8 +173,8 @@ export class Transfers {
       batch.push(group);
       names.push(...some);
     }
-    const keys = new Set(names.map(keyOf));
-    const queues = batch.flatMap(queuesOf).filter((queue) => !keys.has(keyOf(queue)));
+    const keys = new Set(names.map(queueKey));
+    const queues = batch.flatMap(queuesOf).filter((queue) => !keys.has(queueKey(queue)));
     for (const key of keys) this.#begun.set(`${from} ${key}`, this.#begun.get(`${from} ${key}`) ?? false);
     // Carried messages are on the new node whatever their keys, so the keys must follow them.
     const change = (place: Place): Place => wanted.handedOver(place, from, to, true);
@@ -222,7 +223,7 @@ export class Transfers {
     }
     const crowded = new Map<string, Note>();
     for (const [vhost, names] of byVhost([...mayHold.keys()].map((key) => depths.get(key)!))) {
-      const most = (name: string): number => mayHold.get(keyOf({ vhost, name }))!;
+      const most = (name: string): number => mayHold.get(queueKey({ vhost, name }))!;
       for (const [key, note] of await wouldPushOut(this.#site, to, vhost, names, most))
         crowded.set(key, note);
     }
@@ -235,17 +236,17 @@ export class Transfers {
       groups
         .flatMap(queuesOf)
         .flatMap((queue) =>
-          carries(queue.vhost) === "all" || gateOf(layout, queue.vhost, queue.name) ? [keyOf(queue)] : [],
+          carries(queue.vhost) === "all" || gateOf(layout, queue.vhost, queue.name) ? [queueKey(queue)] : [],
         ),
     );
     const depths =
       asked.size > 0
-        ? await this.#site.count(from, (queue) => asked.has(keyOf(queue)))
+        ? await this.#site.count(from, (queue) => asked.has(queueKey(queue)))
         : new Map<string, QueueDepth>();
     const backlogs = new Map<string, string[]>();
     for (const { vhost, queues } of groups) {
       for (const queue of carries(vhost) === "all" ? queues : []) {
-        const depth = depths.get(keyOf({ vhost, name: queue.name }));
+        const depth = depths.get(queueKey({ vhost, name: queue.name }));
         const canGo = depth && isCarriable(layout, depth, queue, wanted.isTold("carriesDelays", vhost, from));
         // Behind a gate the new node may have newer messages, which these must not be put after.
         if (canGo && depth.ready > 0 && !gateOf(layout, vhost, queue.name))
@@ -256,7 +257,7 @@ export class Transfers {
     for (const [vhost, names] of backlogs) {
       const idle = await this.#site.unconsumed(from, vhost, names);
       const delayed = await this.#site.delayed(from, vhost, idle);
-      for (const name of idle) if (!delayed.has(name)) unconsumed.add(keyOf({ vhost, name }));
+      for (const name of idle) if (!delayed.has(name)) unconsumed.add(queueKey({ vhost, name }));
     }
     const crowded = await this.#crowded(layout, { from, to }, depths, unconsumed);
 
@@ -271,7 +272,7 @@ export class Transfers {
       const carried: Carried[] = [];
       let obstacle: Note | undefined;
       for (const { name, stream, autoDelete } of group.queues) {
-        const [key, gate] = [keyOf({ vhost, name }), gateOf(layout, vhost, name)];
+        const [key, gate] = [queueKey({ vhost, name }), gateOf(layout, vhost, name)];
         const depth = depths.get(key);
         if (stream || (gate?.first === from && gate.shut === to)) continue;
         obstacle ??= outsiderOf({ vhost, name }) ?? crowded.get(key) ?? changeOf({ vhost, name });
@@ -300,7 +301,7 @@ export class Transfers {
             sorted.blocked.push({ group, queue: name, gate });
         }
       }
-      for (const key of queuesOf(group).map(keyOf)) {
+      for (const key of queuesOf(group).map(queueKey)) {
         if (obstacle) this.#report.notes.set(key, obstacle);
         else this.#report.notes.delete(key);
       }

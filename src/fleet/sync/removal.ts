@@ -3,7 +3,7 @@
 import { toText } from "../../amqp/text.ts";
 import type { Removal } from "../../core/host.ts";
 import { queueRoute } from "../../core/layout.ts";
-import { queueKey, type Snapshot } from "../definitions/definitions.ts";
+import { itemKey, type Snapshot } from "../definitions/definitions.ts";
 import { isLasting } from "../definitions/plan.ts";
 import { settle } from "../record/fencing.ts";
 import type { Member } from "../record/member.ts";
@@ -31,7 +31,7 @@ export async function whyRefused(roster: Roster, removal: Removal): Promise<stri
   const read = roster.source?.reader.snapshot().then((snapshot) => (home = snapshot));
   if (read) await within(roster.clock, read, READ_MS);
   const known = home ?? roster.homeDefinitions;
-  const queue = known?.queues.get(queueKey(toText(removal.vhost), toText(removal.queue ?? "")));
+  const queue = known?.queues.get(itemKey(toText(removal.vhost), toText(removal.queue ?? "")));
   // Clients delete temporary queues as they close, and must not fail over that.
   if (queue && !removal.isPurge && !isLasting(queue, known!)) return undefined;
   // The home has deleted it by now, and with it the routes that led to it. So the queue is written down in their place.
@@ -55,7 +55,7 @@ function mayHold(
   const isNamed = ({ queues }: Snapshot): boolean =>
     queue === undefined
       ? [...queues.values()].some(({ row }) => row.vhost === toText(vhost))
-      : queues.has(queueKey(toText(vhost), toText(queue)));
+      : queues.has(itemKey(toText(vhost), toText(queue)));
   const atFence = roster.held.get(id)?.definitions;
   const isNewer = atFence && !isNamed(atFence) && !(member?.base && isNamed(member.base.definitions));
   return roster.holdingsOf(id).some(([held = vhost, route]) => {

@@ -1,7 +1,7 @@
 /** Replays the deletes of queues and vhosts that a node missed. As in any sync, what holds messages is only unbound. */
 
 import { toText } from "../../amqp/text.ts";
-import { type Item, type Items, queueKey, SHAPES, type Snapshot } from "../definitions/definitions.ts";
+import { type Item, type Items, itemKey, SHAPES, type Snapshot } from "../definitions/definitions.ts";
 import { path } from "../rabbit/management.ts";
 import type { Owed } from "../state/fences.ts";
 import type { Contact } from "../record/member.ts";
@@ -21,11 +21,11 @@ export async function replayDeletions(
     value!.change.kind === "deletion" ? value!.change : [],
   );
   const vhosts = deletions.flatMap(({ vhost, queue }) => (queue === undefined ? toText(vhost) : []));
-  const queues = new Set(deletions.map(({ vhost, queue = "" }) => queueKey(toText(vhost), toText(queue))));
+  const queues = new Set(deletions.map(({ vhost, queue = "" }) => itemKey(toText(vhost), toText(queue))));
   const isDeleted = ({ kind, row }: Item): boolean =>
     vhosts.includes(row.vhost) ||
-    (kind === "queues" && queues.has(queueKey(row.vhost, row.name))) ||
-    (row.destination_type === "queue" && queues.has(queueKey(row.vhost, row.destination)));
+    (kind === "queues" && queues.has(itemKey(row.vhost, row.name))) ||
+    (row.destination_type === "queue" && queues.has(itemKey(row.vhost, row.destination)));
   const without = (items: Items): Items => new Map([...items].filter(([, item]) => !isDeleted(item)));
   const { settled, drift } = await sync.converge({
     // The node is made like itself, less what was deleted.
@@ -56,7 +56,7 @@ export async function replayDeletions(
 
 /** A request to the API could land late, so a vhost that has been made again is left for comparing to mend. */
 async function deleteIfEmpty(roster: Roster, contact: Contact, vhost: string): Promise<void> {
-  const key = JSON.stringify([vhost]);
+  const key = itemKey(vhost);
   const made = keyOfChange({ kind: "definition", of: "vhosts", key, digest: undefined, over: [] });
   const onHome = await roster.source?.reader.reread("vhosts", SHAPES.vhosts.list).catch(() => undefined);
   if (onHome?.has(key) !== false || roster.fencesOf(contact.id!).missed.live.has(made)) return;

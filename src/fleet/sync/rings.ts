@@ -6,7 +6,7 @@
 
 import { fromText } from "../../amqp/text.ts";
 import { UserError } from "../../support/errors.ts";
-import { type Drift, type Item, labelOf, queueKey, type Snapshot } from "../definitions/definitions.ts";
+import { type Drift, type Item, labelOf, itemKey, type Snapshot } from "../definitions/definitions.ts";
 import { bindingOf } from "../definitions/methods.ts";
 import { whileFenced } from "../record/fencing.ts";
 import type { Contact } from "../record/member.ts";
@@ -85,7 +85,7 @@ export class Rings {
     const isPlain = ({ row }: Item): boolean =>
       row.destination_type === "queue" &&
       Object.keys(row.arguments).length === 0 &&
-      definitions.queues.get(queueKey(row.vhost, row.destination))?.row["exclusive"] !== true;
+      definitions.queues.get(itemKey(row.vhost, row.destination))?.row["exclusive"] !== true;
     const remedy = "unbind its destinations, and bind them again one at a time";
     if (
       !bindings.every(isPlain) ||

@@ -1,6 +1,6 @@
 /** Keeps sync from removing what outsiders have made on a node other than the home. */
 
-import { type Item, queueKey, type Snapshot } from "../definitions/definitions.ts";
+import { type Item, itemKey, type Snapshot } from "../definitions/definitions.ts";
 import { isLasting, isTopology, type Step } from "../definitions/plan.ts";
 import type { Endpoint } from "../host.ts";
 import type { Table } from "../peers/shared.ts";
@@ -74,18 +74,18 @@ export class Spares {
     if (spare.length === 0) return [];
     const { endpoint, outsiders } = this.#node;
     const consumed = outsiders.last.rows.flatMap(({ vhost, queues }) =>
-      queues.map((name) => queueKey(vhost, name)),
+      queues.map((name) => itemKey(vhost, name)),
     );
     const spareQueues = new Set(spare.flatMap(({ kind, key }) => (kind === "queues" ? [key] : [])));
     const bound = [...node.bindings.values()].flatMap(({ row }) =>
-      row.destination_type === "queue" && spareQueues.has(queueKey(row.vhost, row.destination)) ? [row] : [],
+      row.destination_type === "queue" && spareQueues.has(itemKey(row.vhost, row.destination)) ? [row] : [],
     );
     for (const vhost of new Set(bound.map((row) => row.vhost))) {
       const names = [...new Set(bound.flatMap((row) => (row.vhost === vhost ? [row.destination] : [])))];
       const counts = await countOverAmqp(endpoint, vhost, names).catch((error: unknown) => {
         if (!(error instanceof ManagementError)) throw error;
       });
-      for (const name of names) if (counts?.get(name)?.consumers) consumed.push(queueKey(vhost, name));
+      for (const name of names) if (counts?.get(name)?.consumers) consumed.push(itemKey(vhost, name));
     }
     return consumed;
   }
@@ -100,8 +100,8 @@ function leadingTo(queues: readonly string[], { bindings }: Snapshot): Set<strin
     for (const binding of bindings.values()) {
       const { vhost, source, destination, destination_type: type } = binding.row;
       const kind = type === "queue" ? "queues" : "exchanges";
-      if (!ends.has(idOf({ kind, key: queueKey(vhost, destination) }))) continue;
-      const exchange = idOf({ kind: "exchanges", key: queueKey(vhost, source) });
+      if (!ends.has(idOf({ kind, key: itemKey(vhost, destination) }))) continue;
+      const exchange = idOf({ kind: "exchanges", key: itemKey(vhost, source) });
       leading.add(idOf(binding)).add(exchange);
       ends.add(exchange);
     }

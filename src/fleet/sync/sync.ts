@@ -16,7 +16,7 @@ import {
   KINDS,
   labelOf,
   limitsOf,
-  queueKey,
+  itemKey,
   SHAPES,
   type Drift,
   type Item,
@@ -168,7 +168,7 @@ export class Sync {
       job.check();
       if (step.kind === "queues") {
         depths ??= new Map(
-          (await readDepths(this.#target.management)).map((q) => [queueKey(q.vhost, q.name), q]),
+          (await readDepths(this.#target.management)).map((q) => [itemKey(q.vhost, q.name), q]),
         );
       }
       const removed = await this.#remove(step, job, depths?.get(step.key));
