@@ -37,8 +37,8 @@ export interface Traffic {
   owesRemoval(node: string): boolean;
   /** Every node has been purged of the queue, so what is parked from it goes too. Names are in wire form. */
   purged(vhost: string, queue: string): void;
-  /** A step in the drain of a broker. One that has come too late is not answered. */
-  obeyDrain(order: Order, done: (answer: Answers[Step]) => void): void;
+  /** A step in the drain of the broker at this address. One that has come too late is not answered. */
+  obeyDrain(broker: string, order: Order, done: (answer: Answers[Step]) => void): void;
   /** Publishes sent to the node that it has not confirmed yet. */
   unconfirmed(node: string): number;
 }

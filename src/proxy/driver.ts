@@ -158,9 +158,9 @@ export class Driver implements Host, Traffic {
     this.machine.clock.after(1, run);
   }
 
-  obeyDrain(order: Order, done: (answer: Answers[Step]) => void): void {
+  obeyDrain(broker: string, order: Order, done: (answer: Answers[Step]) => void): void {
     this.rest.stir();
-    this.hub.drains.obey(order, done);
+    this.hub.drains.obey(broker, order, done);
   }
 
   suspect(node: string): void {

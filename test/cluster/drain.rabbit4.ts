@@ -428,14 +428,19 @@ test("under a leader locator, acks keep their messages on a third broker, and a 
   await command("undrain", warren, broker);
 
   await broker.api("DELETE", policy);
-  await subscribe(["boomerang"]);
+  const [{ client }] = await subscribe(["boomerang"]);
   await Promise.all([balance(), favour(broker, 60)]);
   const { stdout } = await command("drain", warren, broker);
   expect(stdout).toMatch(
     /client "boomerang" .* may be closed when the broker stops: queue 'boomerang' is still there/,
   );
   expect(stdout).toMatch(/queue "boomerang" .*leader locator/);
-  await command("undrain", warren, broker);
+  // Another broker's drain does not make the proxy forget that.
+  await command("drain", warren, brokers[1]);
+  await command("undrain", warren, brokers[1]);
+  await broker.kill();
+  afterTest(() => broker.start());
+  await expect.poll(() => client.closed).toMatch(/320.*'boomerang' went with its broker/);
 });
 
 test("a sidecar that slept through a drain closes nobody, and one that knows a queue wrongly does not delete it", async () => {

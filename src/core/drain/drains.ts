@@ -24,8 +24,8 @@ export class Drains implements RoundOwner {
   private readonly rounds = new Map<string, Round>();
   private readonly followed = new Set<Client>();
   private readonly jobs = new Set<Job>();
-  /** What would go with the drained broker, if that stopped now. */
-  private lost: readonly QueueName[] = [];
+  /** What would go with each drained broker, by its address, if that stopped now. */
+  private readonly lost = new Map<string | undefined, readonly QueueName[]>();
   private isPolling = false;
 
   constructor(hub: ClientHub) {
@@ -104,14 +104,16 @@ export class Drains implements RoundOwner {
   private checkQueues(move: ClientMove): void {
     const { client, from } = move;
     const link = client.links.usable(from.node);
-    const lost = this.lostTo(client);
+    const lost = this.lostTo(move);
     move.mayBeMissing = false;
     if (lost) client.dismiss(reason("CONNECTION_FORCED", `queue '${lost.name}' went with its broker`));
     else if (link) client.owned.checkAway(link);
   }
 
-  private lostTo(client: Client): QueueName | undefined {
-    return this.lost.find(({ vhost, name }) => vhost === client.vhost && fitnessOf(client, name) > 0);
+  private lostTo({ client, from }: ClientMove): QueueName | undefined {
+    return this.lost
+      .get(from.broker.address)
+      ?.find(({ vhost, name }) => vhost === client.vhost && fitnessOf(client, name) > 0);
   }
 
   /** Tasks wait for answers on many lanes, and for a moment only, so they are polled. */
@@ -134,7 +136,7 @@ export class Drains implements RoundOwner {
   };
 
   /** A step of a round that is over here gets no answer. */
-  obey(order: Order, done: (answer: Answers[Step]) => void): void {
+  obey(broker: string, order: Order, done: (answer: Answers[Step]) => void): void {
     const round = this.rounds.get(order.round);
     const run = (task: Task<unknown> | undefined): void => {
       if (task) this.jobs.add({ task, done });
@@ -142,6 +144,7 @@ export class Drains implements RoundOwner {
     };
     switch (order.step) {
       case "survey":
+        this.lost.set(broker, order.queues);
         return done(this.survey(order));
       case "hold":
         if (this.roundIn(order.vhost) || !this.hub.isLone) return done(null);
@@ -155,6 +158,7 @@ export class Drains implements RoundOwner {
         this.endRound(order.round, order);
         return done(true);
       case "finish":
+        this.lost.set(broker, order.lost);
         return done(this.finish(order));
     }
   }
@@ -182,7 +186,6 @@ export class Drains implements RoundOwner {
           host.clockMs(),
         );
     this.findClients();
-    this.lost = queues;
     const staying = this.staying.filter(({ tries }) => tries < MOVE_TRIES);
     const running = [...clients].filter(({ isRunning }) => isRunning);
     const vhostOf = ({ client }: ClientMove): string => client.vhost;
@@ -205,8 +208,7 @@ export class Drains implements RoundOwner {
   }
 
   /** Closes those that the broker's stop would close. The others' links are replaced then, as after any failure. */
-  private finish({ obstacles, lost, surveyed }: Orders["finish"]): Answers["finish"] {
-    this.lost = lost;
+  private finish({ obstacles, surveyed }: Orders["finish"]): Answers["finish"] {
     if (!surveyed.includes(this.hub.host.id ?? "")) return { closed: [], stayed: [], unacked: 0 };
     const close = (client: Client, why: string): void =>
       client.guard(() => client.dismiss(reason("CONNECTION_FORCED", `its broker is drained, and ${why}`)));
@@ -227,8 +229,9 @@ export class Drains implements RoundOwner {
     const passed = [...this.hub.clients].filter(({ passesTo }) => passesTo?.isDrained);
     const stayed = [
       ...this.staying.map(({ client, problem }) => ({ ...client.describe(), why: toText(problem) })),
-      ...[...this.moves.values()].flatMap(({ client, hasSwitched }) => {
-        const queue = hasSwitched && client.isRunning && !client.closeReason && this.lostTo(client);
+      ...[...this.moves.values()].flatMap((move) => {
+        const { client, hasSwitched } = move;
+        const queue = hasSwitched && client.isRunning && !client.closeReason && this.lostTo(move);
         return queue ? { ...client.describe(), why: toText(`queue '${queue.name}' is still there`) } : [];
       }),
       ...passed.map((client) => ({ ...client.describe(), why: "it speaks AMQP 1.0" })),

@@ -57,17 +57,18 @@ export class Marks {
     const roster = this.#roster;
     const [member, broker] = this.#find(mark) ?? [];
     if (!member || !broker) return null;
+    const address = formatAddress(broker.address);
     const known = this.#marks.get(broker);
     const isSame = known?.id === mark.id;
     const state = mark.state === "undrained" ? undefined : mark.state;
     if (!isSame || (broker.drain && (state !== "draining" || broker.drain === state))) {
       if (state !== broker.drain)
-        roster.journal.note("info", member.name, `broker ${formatAddress(broker.address)} is ${mark.state}`);
+        roster.journal.note("info", member.name, `broker ${address} is ${mark.state}`);
       this.#marks.set(broker, mark);
       broker.markDrain(state);
     }
     if (!order) return {};
-    return { answer: await new Promise((resolve) => roster.traffic.obeyDrain(order, resolve)) };
+    return { answer: await new Promise((resolve) => roster.traffic.obeyDrain(address, order, resolve)) };
   }
 
   #find({ address, mailboxes }: Mark): [Member, BrokerProbe] | undefined {
