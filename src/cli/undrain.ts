@@ -28,6 +28,10 @@ export function addUndrain(program: Command): void {
       });
       const what =
         vhost === undefined ? "is undrained" : `takes publishes of vhost ${JSON.stringify(vhost)} again`;
-      show(options, node, `Node ${name} ${what}, and is ${node.state}${node.reason && `: ${node.reason}`}.`);
+      const state =
+        node.state === "syncing"
+          ? "syncing. It takes publishes once `warren status` shows it up"
+          : `${node.state}${node.reason && `: ${node.reason}`}`;
+      show(options, node, `Node ${name} ${what}, and is ${state}.`);
     });
 }

@@ -266,7 +266,11 @@ export class Drainer {
         remedy: `wait, or stop all of its consumers and ${run("--move")}`,
       };
     if (isConsumed || unacked > 0) return { note: "left to its consumers", remedy: "wait, or add consumers" };
-    if (queue.exclusive) return { note: "only its own client can consume it", remedy: "close that client" };
+    if (queue.exclusive)
+      return {
+        note: "only its own client can consume it",
+        remedy: "wait for it, or close it and lose the messages",
+      };
     const known = groups.get(vhost)?.queues.get(name);
     if (isLeftToExpire(known, true)) return { note: "its messages expire within a minute", remedy: "wait" };
     if (isLeftToExpire(known, wanted.isTold("carriesDelays", vhost, this.#node))) {
