@@ -10,6 +10,7 @@ import { ChannelClosed, LoginRefused, withChannel } from "./rabbit/byte-channel.
 import { mayHoldMessages, totalMessages, TOTALS_LAG_MS } from "./rabbit/depths.ts";
 import { countQueues } from "./move/drain.ts";
 import { Management, ManagementError } from "./rabbit/management.ts";
+import { exchangeAll } from "./record/keeper.ts";
 import type { Member, Contact } from "./record/member.ts";
 import { successor } from "./operator.ts";
 import { parseRecord } from "./state/record.ts";
@@ -119,6 +120,7 @@ export async function release(roster: Roster, leaving: readonly Member[]): Promi
     await until(roster.clock, () => leaving.every(isConfirmed), CONFIRMS_TIMEOUT_MS);
     if (leaving.some(countsLate)) await sleep(roster.clock, TOTALS_LAG_MS);
     for (const member of leaving) await checkEmpty(roster, member);
+    await exchangeAll(leaving.flatMap(({ contact }) => (contact?.id ? contact : [])));
   } catch (error) {
     roster.report({ kind: "leaving", members: [] });
     throw error;

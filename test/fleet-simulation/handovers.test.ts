@@ -29,6 +29,7 @@ test.each([
   [257, "two queues of one group have older messages on different nodes"],
   [1068, "a consumer leaves with parked messages, as their queue is about to open"],
   [1377, "a node dies while its drain waits for another command"],
+  [1815, "a proxy serves again after a stall, and is not heard yet as a queue is shut"],
   [1827, "a proxy stalls as a queue is shut"],
   [1299, "a node is killed while a consumer holds a message that was carried to it"],
   [700236, "three proxies found a fleet at once, as a lone node gets a second"],

@@ -1,3 +1,4 @@
+import { connect } from "amqplib";
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { callApi } from "../admin/management.ts";
 import {
@@ -325,6 +326,40 @@ test("the drain of a vhost ends when that is deleted", async () => {
   await command(first, `a/drain?vhost=${vhost}`);
   await until(async () => (await drainOf(first, "a"))?.messages === 3);
   expect((await callApi(managementPort, "DELETE", `/vhosts/${vhost}`)).status).toBe(204);
+  await until(async () => (await drainOf(first, "a"))?.drained);
+  await command(first, "a/undrain");
+});
+
+test("a vhost whose split group cannot move does not hold up the next", async () => {
+  const [held, free] = [await newVhost(), await newVhost()].sort((x, y) => (x.vhost < y.vhost ? -1 : 1));
+  for (const { vhost, setup } of [held, free]) {
+    await setup.assertExchange("both", "direct");
+    for (const queue of ["idle", "side"]) {
+      await setup.assertQueue(queue);
+      await setup.bindQueue(queue, "both", queue);
+    }
+    await fill(setup, "idle", 5);
+    await command(first, `a/drain?vhost=${vhost}`);
+    await fill(setup, "idle", 5);
+  }
+  const outsider = await connect(`${b.url}/${held.vhost}`);
+  await (await outsider.createChannel()).consume("side", () => {});
+  for (const warren of [first, second])
+    await until(async () => /"side"/.test(await (await warren.get("/api/nodes")).text()));
+  await command(first, `a/drain?vhost=${held.vhost}&move=true`);
+  expect(await cli(first, "drain", "a", "--vhost", free.vhost, "--move")).toMatchObject(done);
+  expect(await free.ready(b, "idle")).toBe(10);
+  await outsider.close();
+  for (const { vhost } of [held, free]) await callApi(managementPort, "DELETE", `/vhosts/${vhost}`);
+  await command(first, "a/undrain");
+});
+
+test("a drain does not end while another proxy has only that node in its config", async () => {
+  const { vhost, drainOf } = await newVhost();
+  const lone = await startWarren({ nodes: [a], health });
+  await command(first, `a/drain?vhost=${vhost}`);
+  await expect.poll(async () => (await drainOf(first, "a"))?.problem).toMatch(/only this node in its config/);
+  await lone.stop();
   await until(async () => (await drainOf(first, "a"))?.drained);
   await command(first, "a/undrain");
 });

@@ -409,6 +409,32 @@ test("a removal of access that too few nodes hold is answered 503 however often 
   expect(await b.api("GET", "/permissions/%2F/narrowed")).toMatchObject({ read: "^x" });
 });
 
+test("a first topic permission is a removal of access", async () => {
+  await addUser(a, "limited", "secret");
+  const proxy = await startBehindRelays([a, b]);
+  proxy.to.b.refuse();
+  await proxy.untilState("b", "down");
+  const limit = () =>
+    proxy.api("PUT", "/topic-permissions/%2F/limited", { exchange: "amq.topic", write: "^x", read: "^x" });
+  for (const round of ["first", "repeated"])
+    expect(await said(limit()), round).toMatch(/^503 .*only 1 of 2 nodes/);
+  proxy.to.b.heal();
+  await allUp(proxy);
+  expect((await limit()).status).toBe(204);
+});
+
+test("a node takes over though it missed a write of which the home died with the only copy", async () => {
+  const proxy = await startBehindRelays([a, b]);
+  const { api, amqp } = proxy.to.a;
+  // The home fails as the comparison that would copy the write begins.
+  api.onSent = (chunk) =>
+    chunk.includes("PUT /api/global-parameters/motd") && api.refuseAt(Buffer.from("GET /api/bindings"), amqp);
+  expect((await proxy.api("PUT", "/global-parameters/motd", { value: "hello" })).status).toBe(503);
+  await until(async () => (await homeOf(proxy)) === "b");
+  await (await open(proxy.url)).channel.assertQueue("served");
+  await proxy.untilState("b", "up");
+});
+
 test("a new permission is no removal of access, also where its user and its vhost have one name", async () => {
   await a.api("PUT", "/vhosts/shop", {});
   await addUser(a, "shop", "secret");

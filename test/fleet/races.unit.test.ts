@@ -1,6 +1,10 @@
 /** Each line is one thing that a proxy learns, and what it then serves. A star marks the home. */
 
 import { expect, test } from "vitest";
+import { toItem } from "../../src/fleet/definitions/definitions.ts";
+import { NOTHING } from "../../src/fleet/definitions/reader.ts";
+import { letsInMore } from "../../src/fleet/state/homes.ts";
+import { ABSENT, digestOf } from "../../src/fleet/state/missed.ts";
 import { Transcript } from "./transcript.ts";
 
 test("the home fails, and is let back in only by a comparison", () => {
@@ -145,4 +149,33 @@ test("a node that is being drained serves when it is the only one left", () => {
       "p: b fails → a* up, b down",
     ]
   `);
+});
+
+test("a stand-in may have a user that the home lacked only if a proxy has written it since", () => {
+  const fleet = new Transcript(["a", "b"], ["p", "q"]);
+  const { p, q } = fleet.proxies;
+  const user = toItem("users", { name: "new", password_hash: "hash", tags: [] } as any)!;
+  const theirs = { ...NOTHING, users: new Map([[user.key, user]]) };
+  const readsHome = () =>
+    p.report({ kind: "definitions read", contact: p.contact("a"), definitions: NOTHING, ageMs: 0 });
+  const isBarred = () => letsInMore(p.state, p.contact("b"), theirs);
+  readsHome();
+  expect(isBarred()).toBe(true);
+
+  fleet.pass(100);
+  const change = {
+    kind: "definition",
+    of: "users",
+    key: user.key,
+    digest: digestOf(user),
+    over: [ABSENT],
+  } as const;
+  q.report({ kind: "changed", changes: [change], keys: [], lacking: [] });
+  p.hears(q);
+  expect(isBarred()).toBe(false);
+
+  // It has since been deleted directly on the home.
+  fleet.pass(100);
+  readsHome();
+  expect(isBarred()).toBe(true);
 });

@@ -161,6 +161,16 @@ describe("starting", () => {
     await expect(fleet.reload([toA.entry, toB.entry])).rejects.toThrow(/add them once it is up/);
   });
 
+  test("a node that was removed by a reload does not start the fleet by itself", async () => {
+    const { fleet, toA, toB } = await startPair(a, b);
+    await fleet.reload([toA.entry]);
+    await fleet.stop();
+    toA.refuse();
+    const again = await startFleet([toA.entry, toB.entry]);
+    await again.when(() => /every node that answers is stale/.test(again.reason()));
+    expect(again.home()).toBeUndefined();
+  });
+
   test("a stale node alone does not serve until it is promoted", async () => {
     const { fleet, toA, toB } = await startPair(a, b);
     toB.refuse();

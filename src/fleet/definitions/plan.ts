@@ -154,6 +154,11 @@ export function isAccess(kind: Kind): boolean {
   return kind === "vhosts" || kind === "users" || kind === "permissions" || kind === "topic_permissions";
 }
 
+/** A node that lacks one of these allows more, and not less. */
+export function restricts(kind: Kind): boolean {
+  return kind === "topic_permissions";
+}
+
 /** A node cannot stand in for the home while it differs in this. */
 export function matters(difference: Difference): boolean {
   if (difference.kind === "parameters") return isLimit(itemOf(difference).row);

@@ -13,6 +13,7 @@ import {
   TOTALS_LAG_MS,
   type QueueDepth,
 } from "../rabbit/depths.ts";
+import { settle } from "../record/fencing.ts";
 import { POLL_MS } from "../record/watch.ts";
 import type { Contact } from "../record/member.ts";
 import { stateOf } from "../state/shown.ts";
@@ -138,6 +139,8 @@ export class Drainer {
       due.some((vhost) => !contact.drains.get(vhost)?.drained),
     );
 
+    const lonePeer = drained.length > 0 ? await this.#whyLonePeerHolds() : undefined;
+
     const all = new Map<string | undefined, DrainProgress>();
     for (const vhost of drained) {
       const isIn = (name: string): boolean => (vhost ?? name) === name;
@@ -157,7 +160,9 @@ export class Drainer {
         ? undefined
         : ((await whyOutsidersHold(contact, isAwaited)) ?? late?.problem);
       const bypass =
-        feedProblem ?? (outside && `${outside}: point them at Warren or at another node, or run ${leave}`);
+        lonePeer ??
+        feedProblem ??
+        (outside && `${outside}: point them at Warren or at another node, or run ${leave}`);
       const holding = counted.filter(
         (queue) =>
           isIn(queue.vhost) &&
@@ -199,6 +204,17 @@ export class Drainer {
       });
     }
     return all;
+  }
+
+  /** A proxy with one node knows of no drain, so its clients may publish here at any time. */
+  async #whyLonePeerHolds(): Promise<string | undefined> {
+    const roster = this.#roster;
+    const isHere = (peer: string): boolean =>
+      !roster.registry.has(peer) && this.#contact.mailboxes.open.some((mailbox) => mailbox.knows(peer));
+    const isUnasked = (peer: string): boolean => isHere(peer) && !roster.lonePeers.has(peer);
+    if (roster.peers.present().some(isUnasked)) await settle(roster);
+    if (!roster.peersWithOneNode().some(isHere)) return undefined;
+    return "another proxy has only this node in its config: give it the same nodes, and send it SIGHUP";
   }
 
   /** The layout keeps no place for such a vhost, and nothing is published to it. */

@@ -86,6 +86,7 @@ export class Moves {
     this.recount = new Recount(site);
     this.sharing = new Sharing(peers, roster.traffic.steering, roster.clock, {
       home: () => roster.home && roster.tagOf(roster.home.member),
+      others: () => roster.registry.others(),
       changed: () => this.#changed(),
       store: (layout) => this.#store(layout),
       stopped: () => this.stopped(),

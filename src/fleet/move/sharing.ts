@@ -62,6 +62,8 @@ export interface Settling {
 
 export interface SharingOwner {
   home(): string | undefined;
+  /** The other proxies that may be serving, whether or not they are heard just now. */
+  others(): string[];
   changed(): void;
   /** Writes the layout to the nodes. */
   store(layout: SharedLayout): Promise<void>;
@@ -185,11 +187,12 @@ export class Sharing {
   }
 
   async #settling(asked: Question, withinMs: number): Promise<Settling> {
-    const present = this.#peers.present();
-    const { answers, heard } = await this.#askAll(asked, withinMs);
+    // One that has just come back from a stall has consumers before it has a mailbox.
+    const peers = asked.wait?.for === "shut" ? this.#owner.others() : this.#peers.present();
+    const { answers, heard } = await this.#askAll(asked, withinMs, peers);
     return {
       heard,
-      asked: present,
+      asked: peers,
       loose: answers.some(({ loose }) => loose),
       settled: heard && answers.every(({ settled }) => settled),
       queues: new Set(answers.flatMap(({ queues }) => queues.map(queueKey))),
@@ -197,9 +200,13 @@ export class Sharing {
     };
   }
 
-  async #askAll(asked: Question, withinMs: number): Promise<{ answers: Answer[]; heard: boolean }> {
+  async #askAll(
+    asked: Question,
+    withinMs: number,
+    peers?: readonly string[],
+  ): Promise<{ answers: Answer[]; heard: boolean }> {
     const [others, own] = await Promise.all([
-      this.#peers.ask(TOPIC, asked, withinMs + TRAVEL_MS),
+      this.#peers.ask(TOPIC, asked, withinMs + TRAVEL_MS, peers),
       this.#answer({ ...asked, layout: undefined, hold: undefined }),
     ]);
     const answers = [...others.answers.values()].flatMap((each) => answer.safeParse(each).data ?? []);

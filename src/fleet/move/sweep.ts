@@ -7,7 +7,7 @@ import type { Group, Groups } from "./groups.ts";
 import { failureOf, gateOf, placeOf } from "./layout.ts";
 import type { Report } from "./report.ts";
 import type { Term } from "./sharing.ts";
-import { type Site } from "./site.ts";
+import type { Site } from "./site.ts";
 import { isCarriable, type Transfers, wouldPushOut } from "./transfer.ts";
 import type { Wanted } from "./wanted.ts";
 
@@ -85,14 +85,14 @@ export class Sweeper {
       if (split.length === 0) continue;
       const from = shutOf(split[0]!);
       const returning = split.filter((group) => shutOf(group) === from);
-      await this.#transfers.run(term, wanted, {
+      const { gone, more } = await this.#transfers.run(term, wanted, {
         from,
         to: node,
         groups: returning,
         vhosts: [],
         carries: () => "gated",
       });
-      break;
+      if (gone.length > 0 || more) break;
     }
     return left.length > 0;
   }

@@ -138,6 +138,11 @@ export class Mailbox {
     return `${PEER_QUEUE_PREFIX}${this.#self}.${this.#endpoint.host.randomId()}.${this.#slot}`;
   }
 
+  /** Whether the peer was lately heard through this broker. */
+  knows(peer: string): boolean {
+    return this.#queues.has(peer);
+  }
+
   /** Ends this life politely. */
   async close(): Promise<void> {
     const open = this.#open;

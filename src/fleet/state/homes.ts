@@ -1,7 +1,8 @@
 /** Which nodes could be the home. */
 
-import { isAccess, plan } from "../definitions/plan.ts";
+import { isAccess, plan, restricts, type Step } from "../definitions/plan.ts";
 import type { Snapshot } from "../definitions/definitions.ts";
+import { digestOf, writtenKey } from "./missed.ts";
 import type { ContactState, MemberState } from "./node.ts";
 import { type FleetRecord, has, reconcile } from "./record.ts";
 import type { FleetState } from "./state.ts";
@@ -67,9 +68,12 @@ export function standIn(state: FleetState): ContactState | undefined {
 /** An edit made directly on the home is in no list, and a stand-in must not let in a user who was deleted so. */
 export function letsInMore(state: FleetState, { id, member }: ContactState, definitions: Snapshot): boolean {
   if (id === state.record!.home.node) return false;
-  return plan(state.homeDefinitions!, definitions, { login: member.config.username, diverged: false }).some(
-    ({ kind, node, action }) => isAccess(kind) && node && action !== "keep",
-  );
+  // What another proxy has written since this one last read the home is no such edit.
+  const isNewer = ({ kind, key, node }: Step): boolean =>
+    (state.written.all.get(writtenKey(kind, key, digestOf(node)))?.stamp ?? 0) > state.homeReadAtMs;
+  return plan(state.homeDefinitions!, definitions, { login: member.config.username, diverged: false })
+    .filter(({ kind, node, action }) => isAccess(kind) && (node || restricts(kind)) && action !== "keep")
+    .some((step) => !isNewer(step));
 }
 
 /** What keeps the nodes from serving, and what to do. */

@@ -3,7 +3,7 @@
 import type { Config } from "../../config/config.ts";
 import type { NodeMode } from "../../core/fleet-view.ts";
 import { UserError } from "../../support/errors.ts";
-import type { Snapshot } from "../definitions/definitions.ts";
+import type { Item, Snapshot } from "../definitions/definitions.ts";
 import type { Clock } from "../host.ts";
 import { type Presence, Registry } from "../peers/registry.ts";
 import { Shared, type Table } from "../peers/shared.ts";
@@ -73,6 +73,10 @@ export class FleetState<Member extends MemberState = MemberState> {
   lastView = "";
   /** As last read from any home. */
   homeDefinitions: Snapshot | undefined;
+  /** The time of day at which that read began. */
+  homeReadAtMs = 0;
+  /** What this proxy has written and some node still owes, by `writtenKey`. The home may die with the only other copy. */
+  readonly owedItems = new Map<string, Item>();
   /** Rises when the definitions may have changed. */
   changeCount = 0;
   /** The keys of declares that were made lately, whose repeats are no change. */
@@ -95,7 +99,7 @@ export class FleetState<Member extends MemberState = MemberState> {
   readonly deposed: Table<{ readonly epoch: number; readonly by?: string }>;
   /** For each former home, the epoch up to which its direct edits have been carried forward. */
   readonly carried: Table<number>;
-  /** The digests of what was lately written through a proxy. All are removals, which are forgotten in time. */
+  /** The digests of what was lately written or removed through a proxy. All are removals, which are forgotten in time. */
   readonly written: Table<never>;
   /** When old removals are next taken off the shared values. */
   forgetsAtMs: number;
@@ -216,8 +220,11 @@ export class FleetState<Member extends MemberState = MemberState> {
     if (own?.held) return own.why;
     const other = [...fences.live].find(([proxy, { value }]) => value!.held && registry.has(proxy));
     if (other) return `another proxy has fenced it: ${other[1].value!.why}`;
-    const isLone = (proxy: string): boolean => !registry.has(proxy) && this.lonePeers.has(proxy);
-    return peers.present().some(isLone) ? "another proxy has only one node in its config" : undefined;
+    return this.peersWithOneNode().length > 0 ? "another proxy has only one node in its config" : undefined;
+  }
+
+  peersWithOneNode(): string[] {
+    return this.peers.present().filter((proxy) => !this.registry.has(proxy) && this.lonePeers.has(proxy));
   }
 
   /** If not, this proxy was stalled, and others may have fenced or admitted a node without it. */

@@ -71,6 +71,7 @@ const NOTED = {
   "may hold": holdings.mayHold,
   "holdings stored": holdings.holdingsStored,
 
+  "items made": joining.itemsMade,
   changed: joining.changed,
   disagreed: joining.disagreed,
   replayed: joining.replayed,

@@ -2,7 +2,7 @@
 
 import { UserError } from "../../support/errors.ts";
 import { isProtected, type Item, type Kind, type Snapshot } from "../definitions/definitions.ts";
-import { isAccess } from "../definitions/plan.ts";
+import { isAccess, restricts } from "../definitions/plan.ts";
 import type { Contact, Member } from "../record/member.ts";
 import { ABSENT, digestOf, keyOfChange } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
@@ -82,11 +82,18 @@ function mayGrantMore(roster: Roster, member: Member, write: Write): boolean {
   return kinds
     .filter((kind) => isAccess(kind) && kind !== "vhosts")
     .some((kind) =>
-      [...was[kind].keys(), ...(seen?.[kind].keys() ?? []), ...owedKeys(kind)]
+      [
+        ...was[kind].keys(),
+        ...(restricts(kind) ? is[kind].keys() : []),
+        ...(seen?.[kind].keys() ?? []),
+        ...owedKeys(kind),
+      ]
         .filter((key) => isNamed(kind, key))
         .some((key) => {
           const wanted: Item | undefined = is[kind].get(key);
-          return formsOf(kind, key)?.some((form) => form !== ABSENT && form !== digestOf(wanted)) ?? true;
+          const isSafe = (form: string): boolean =>
+            form === digestOf(wanted) || (form === ABSENT && !restricts(kind));
+          return formsOf(kind, key)?.every(isSafe) !== true;
         }),
     );
 }

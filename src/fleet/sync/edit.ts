@@ -114,6 +114,8 @@ export async function beginEdit(roster: Roster, source: () => Contact, request: 
     const compared = roster.contacts().filter(({ member }) => !unsynced.includes(member));
     // With no difference there is nothing that a node could have missed.
     const made = differences.flatMap((difference) => changeOf(difference, is, request));
+    const items = differences.flatMap(({ kind, home: item }) => (item && !isTopology(kind) ? item : []));
+    if (items.length > 0) roster.report({ kind: "items made", items });
     if (differences.length > 0 || roster.source !== home) await tell(made, compared);
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
     if (!concernsAccess) return;

@@ -64,7 +64,7 @@ export class Joiner {
       end(synced);
     }
     roster.report({ kind: "synced", contact, trouble });
-    const isHeld = contact.stage === "attached" && contact.id && roster.whyHeld(contact.id);
+    const isHeld = roster.source && contact.stage === "attached" && contact.id && roster.whyHeld(contact.id);
     if (isHeld || (contact.stage === "admitted" && contact.doubtedSinceMs === undefined)) {
       this.#retryMs = FIRST_RETRY_MS;
       return IDLE_MS;

@@ -55,6 +55,8 @@ function whyWithout(state: FleetState, id: string, wasHeld = false): string | un
   if (!contact) return "that proxy cannot reach it";
   // A starting proxy has no clients yet.
   if (contact.stage === "detached") return home || wasHeld ? "its clients have no links to it" : undefined;
+  // Its own record must say so, or it could one day start the fleet without the changes that it has missed.
+  if (contact.member.leaving) return "it is being removed";
   if (contact.isSlow) return "it answers far later than the home";
   if (state.isDrained(contact.member)) return "no change waited for it while it was drained";
   // Under an alarm a broker runs what a link had sent, even one that is gone, once the alarm clears.

@@ -1,11 +1,11 @@
 /** A node's way from answering its probe to taking publishes, and back. */
 
 import { abridge } from "../../../support/text.ts";
-import type { Drift, Snapshot } from "../../definitions/definitions.ts";
+import type { Drift, Item, Snapshot } from "../../definitions/definitions.ts";
 import { isoTime } from "../../host.ts";
 import { type Began, isOutdated, whyFenced } from "../admission.ts";
 import { standIn } from "../homes.ts";
-import { type Change, deletesOf, writtenKey } from "../missed.ts";
+import { ABSENT, type Change, deletesOf, digestOf, keyOfChange, writtenKey } from "../missed.ts";
 import { hasJoined, moveHome } from "../record.ts";
 import type { FleetState } from "../state.ts";
 import { type About, advance, compare, keepWithHome, markStale, note, trust, wake } from "./basics.ts";
@@ -32,8 +32,9 @@ export function changed(
   for (const change of changes) followRemoval(state, change);
   const stamps = changes.map(() => shared.nextStamp());
   for (const [index, change] of changes.entries()) {
-    if (change.kind === "definition" && change.digest)
-      shared.merge([state.written.removal(writtenKey(change.of, change.key, change.digest), stamps[index])]);
+    if (change.kind !== "definition") continue;
+    const key = writtenKey(change.of, change.key, change.digest ?? ABSENT);
+    shared.merge([state.written.removal(key, stamps[index])]);
   }
   const rows = state.targets().flatMap((id) => {
     const fences = state.fencesOf(id);
@@ -43,6 +44,17 @@ export function changed(
     return owed.map((change, index) => fences.add(change, stamps[index]!)).filter((row) => row !== undefined);
   });
   if (rows.length > 0) state.effects.push({ kind: "announce", rows });
+}
+
+/** A write has made these on the home, and is about to be written down for the nodes that lack it. */
+export function itemsMade(state: FleetState, { items }: { items: readonly Item[] }): void {
+  const { owedItems } = state;
+  const tables = state.targets().map((id) => state.fencesOf(id).missed.live);
+  for (const [name, { kind: of, key }] of owedItems) {
+    const change = keyOfChange({ kind: "definition", of, key, digest: undefined, over: [] });
+    if (!tables.some((missed) => missed.has(change))) owedItems.delete(name);
+  }
+  for (const item of items) owedItems.set(writtenKey(item.kind, item.key, digestOf(item)), item);
 }
 
 function count(state: FleetState, keys: readonly string[]): void {

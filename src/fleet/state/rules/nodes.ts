@@ -59,6 +59,7 @@ export function definitionsRead(
       if (beganAtMs >= (held.obeyedAtMs ?? Infinity)) held.definitions ??= definitions;
     if (definitions !== state.homeDefinitions) state.changeCount++;
     state.homeDefinitions = definitions;
+    state.homeReadAtMs = state.clock.wallMs() - ageMs;
   }
   if (state.record && contact.id && contact.stage === "admitted" && !state.deposed.live.has(contact.id))
     contact.member.base = { definitions, epoch: state.record.home.epoch };
