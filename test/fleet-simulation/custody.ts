@@ -339,6 +339,8 @@ export class Custody implements Witness {
     const unseen = entry.all("fetched").filter(({ atMs }) => atMs > first.atMs && atMs < second.atMs);
     if (unseen.slice(0, -1).some(({ atMs }) => reach.wasStopped(reader.proxy, atMs, atMs)))
       return "the proxy that knew of the ack was stalled when it was first asked";
+    if (unseen.slice(-1).some(({ atMs }) => reach.sharedOnlyAlarms(reader.proxy, second.reader.proxy, atMs)))
+      return "the proxy that knew of the ack could be asked only through a node with an alarm";
     if (reach.lackedApi(second.reader.proxy, second.atMs)) return "its proxy could not list a node's shovels";
     if (this.wasCarriedAtFault(entry)) return "it was being carried at a fault";
     const [carried] = entry.all("fetched by a carry").filter(({ atMs }) => atMs > first.atMs);

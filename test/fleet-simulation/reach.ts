@@ -16,7 +16,7 @@ interface Moment {
   readonly reached: ReadonlyMap<Proxy, readonly Broker[]>;
   readonly running: readonly Proxy[];
   readonly withoutApi: readonly Proxy[];
-  readonly hasAlarm: boolean;
+  readonly alarmed: readonly Broker[];
 }
 
 export class Reach {
@@ -44,7 +44,7 @@ export class Reach {
       withoutApi: this.proxies.filter(({ paths }) =>
         [...paths.values()].some(({ amqp, api }) => amqp.state === "open" && api.state !== "open"),
       ),
-      hasAlarm: this.proxies[0].brokers.some(({ alarm }) => alarm),
+      alarmed: this.proxies[0].brokers.filter(({ alarm }) => alarm),
     });
   }
 
@@ -68,8 +68,8 @@ export class Reach {
   /** Whether some node was away, slow, blocked or unreachable for some proxy in that time, or had just been. */
   wasNodeTroubled(fromMs: number, toMs?: number) {
     return this.during(fromMs - RECOVERY_MS, toMs).some(
-      ({ reached, hasAlarm }) =>
-        hasAlarm || [...reached].some(([{ brokers }, some]) => some.length < brokers.length),
+      ({ reached, alarmed }) =>
+        alarmed.length > 0 || [...reached].some(([{ brokers }, some]) => some.length < brokers.length),
     );
   }
 
@@ -110,6 +110,13 @@ export class Reach {
         );
       return running.includes(one) && running.includes(other) && one.brokers.some(isShared);
     });
+  }
+
+  /** Whether every node that both then reached had an alarm, under which it takes no message from either. */
+  sharedOnlyAlarms(one: Proxy, other: Proxy, atMs: number) {
+    const [{ reached, alarmed }] = this.during(atMs, atMs);
+    const shared = reached.get(one)!.filter((broker) => reached.get(other)!.includes(broker));
+    return one !== other && shared.every((broker) => alarmed.includes(broker));
   }
 
   /** Whether it was then, or had just been, cut from a node's management API and not from its AMQP port. */
