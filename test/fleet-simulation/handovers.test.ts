@@ -28,6 +28,7 @@ test("40 seeds of a broker's drain lose nothing unseen, though a proxy or a brok
 test.each([
   [257, "two queues of one group have older messages on different nodes"],
   [1068, "a consumer leaves with parked messages, as their queue is about to open"],
+  [1193, "a binding joins two groups while the shut of one waits for a dead proxy"],
   [1377, "a node dies while its drain waits for another command"],
   [1815, "a proxy serves again after a stall, and is not heard yet as a queue is shut"],
   [1827, "a proxy stalls as a queue is shut"],

@@ -7,7 +7,7 @@ import { isOutsidersQueue } from "../layout.ts";
 
 /** How many rows are indexed before traffic gets the event loop back. A queue counts as several. */
 const SLICE_ROWS = 10_000;
-const QUEUE_ROWS = 4;
+const QUEUE_ROWS = 8;
 const FRAGILE_TTL_MS = 300_000;
 
 export interface QueueFacts {
@@ -66,6 +66,7 @@ export class Vhost {
     const hasLengthLimit = (setting("max-length") ?? setting("max-length-bytes")) !== undefined;
     const lowest = (key: string): number =>
       Math.min(...[argument(`x-${key}`), governed(key)].map(Number).filter((limit) => limit >= 0));
+    const deliveryLimit = lowest("delivery-limit");
     this.hasStreams ||= named === "stream";
     this.hasOutsidersQueues ||= isOutsidersQueue(name);
     this.queues.set(name, {
@@ -76,8 +77,8 @@ export class Vhost {
       autoDelete,
       isTemporary: !durable || exclusive || autoDelete,
       hasLengthLimit,
-      losesRequeued: lowest("message-ttl") <= FRAGILE_TTL_MS || lowest("delivery-limit") === 0,
-      deliveryLimit: lowest("delivery-limit"),
+      losesRequeued: lowest("message-ttl") <= FRAGILE_TTL_MS || deliveryLimit === 0,
+      deliveryLimit,
       expiresMs: Number(setting("expires")) || Infinity,
       deadLetterExchange: nameIn(setting("dead-letter-exchange")),
       deadLetterKey: nameIn(setting("dead-letter-routing-key")),

@@ -1,16 +1,18 @@
 /** The two ways in which publishes change nodes without overtaking what went before. */
 
-import type { Gate, Place, QueueName } from "../../core/layout.ts";
+import { type Gate, type Place, type QueueName, queueRoute } from "../../core/layout.ts";
 import { UserError } from "../../support/errors.ts";
 import { queueKey } from "../../support/queue-key.ts";
 import type { QueueDepth } from "../rabbit/depths.ts";
 import type { Carries, CatchUp } from "./carries.ts";
-import type { Group } from "./groups.ts";
+import type { Group, Groups } from "./groups.ts";
 import { editPlaces, isPartlyListed, type Scope, withGates, withoutGates } from "./layout.ts";
 import type { Edit, Term } from "./sharing.ts";
 import { hasBacklog, type Site } from "./site.ts";
 
 const SHUT_MS = 10_000;
+/** After one that took this long, as it does when a proxy has just died, the groups are read again. */
+const SLOW_SHUT_MS = 1000;
 /** Publishes pause for this long at most. Only a tail that keeps missing it gets longer. */
 const PAUSE_MS = 700;
 const TRIES_AT_ONE_PAUSE = 8;
@@ -58,7 +60,9 @@ export class Handovers {
     const switched: Edit = (layout) => editPlaces(layout, scopes, change);
     try {
       if (carried.length === 0) {
-        const { loose } = await this.#shut(term, queues, from, to);
+        const [groups, beganMs] = [await this.#site.groups(Infinity), this.#site.nowMs()];
+        const { loose, settled } = await this.#shut(term, queues, from, to);
+        if (settled && this.#site.nowMs() - beganMs > SLOW_SHUT_MS) await this.#checkGroups(queues, groups);
         await (loose ? this.#switchAfterPause(term, handover, switched) : term.commit(switched));
         return true;
       }
@@ -78,13 +82,24 @@ export class Handovers {
     }
   }
 
+  /** A queue that has joined one of the groups since is not shut, and its messages would be overtaken. */
+  async #checkGroups(queues: Handover["queues"], before: Groups): Promise<void> {
+    const now = await this.#site.groups(0);
+    const hasGrown = ({ vhost, name }: Handover["queues"][number]): boolean => {
+      const size = (groups: Groups): number =>
+        groups.get(vhost)?.byRoute.get(queueRoute(name!))?.routes.length ?? 0;
+      return name !== undefined && size(now) > size(before);
+    };
+    if (queues.some(hasGrown)) throw new UserError("a group grew during its handover, which begins again");
+  }
+
   async #shut(
     term: Term,
     queues: readonly (Handover["queues"][number] & Partial<Carried>)[],
     first: string,
     shut: string,
-  ): Promise<{ gates: Set<Gate>; loose: boolean }> {
-    if (queues.length === 0) return { gates: new Set(), loose: false };
+  ): Promise<{ gates: Set<Gate>; loose: boolean; settled: boolean }> {
+    if (queues.length === 0) return { gates: new Set(), loose: false, settled: true };
     const site = this.#site;
     const byVhost = new Map<string, Gate[]>();
     for (const { vhost, name: queue, isVacated } of queues)
@@ -107,7 +122,7 @@ export class Handovers {
         shut,
         `order may be lost: a proxy did not stop its consumers on node ${site.nameOf(shut)}`,
       );
-    return { gates, loose: end.loose };
+    return { gates, loose: end.loose, settled: end.settled };
   }
 
   /** A consumer that takes whatever comes has no backlog, so it is enough that the last messages arrive first. */
