@@ -51,6 +51,6 @@ test("a large topology is indexed over several ticks, and the last one answers u
   catalog.replace(topology("new"), 1);
   catalog.declared("/", { ...passiveDeclare("declared"), passive: false }, 2);
   expect(known()).toEqual(["old8999", "declared"]);
-  for (let ticks = 0; ticks < 3; ticks++) catalog.tick();
+  for (let ticks = 0; ticks < 4; ticks++) catalog.tick();
   expect(known()).toEqual(["new0", "declared"]);
 });

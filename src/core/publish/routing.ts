@@ -7,7 +7,7 @@ import { isOutsidersQueue } from "../layout.ts";
 
 /** How many rows are indexed before traffic gets the event loop back. A queue counts as several. */
 const SLICE_ROWS = 10_000;
-const QUEUE_ROWS = 8;
+const QUEUE_ROWS = 4;
 const FRAGILE_TTL_MS = 300_000;
 
 export interface QueueFacts {
@@ -109,7 +109,8 @@ export function vhostIn(vhosts: Map<string, Vhost>, name: string): Vhost {
 export function* indexInSlices(topology: Topology): Generator<void, Map<string, Vhost>> {
   const vhosts = new Map<string, Vhost>();
   const vhostOf = (row: { readonly vhost: string }): Vhost => vhostIn(vhosts, fromText(row.vhost));
-  let rows = 0;
+  // The first slice is short, since it shares its turn with the work that brought the topology.
+  let rows = 0.8 * SLICE_ROWS;
   const fillsSlice = (more: number): boolean => (rows = (rows + more) % SLICE_ROWS) < more;
   [topology.policies, topology.operatorPolicies].forEach((policies, index) => {
     for (const policy of policies) vhostOf(policy).policies[index]!.push(policy);
