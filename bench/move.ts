@@ -29,7 +29,9 @@ if (!(count >= WINDOW && directCount >= WINDOW)) {
 
 async function channelTo(url: string) {
   const connection = (await connect(url, { noDelay: true })).on("error", () => {});
-  return (await connection.createConfirmChannel()).on("error", () => {});
+  const channel = (await connection.createConfirmChannel()).on("error", () => {});
+  // A drain waits for every connection that bypasses Warren.
+  return Object.assign(channel, { hangUp: () => connection.close() });
 }
 
 function numbered(number: number) {
@@ -45,6 +47,7 @@ async function fill(url: string, queue: string, messages: number) {
     if (number % (5 * WINDOW) === 0) await channel.waitForConfirms();
   }
   await channel.waitForConfirms();
+  await channel.hangUp();
 }
 
 /** A consumer on one node that publishes to the other, and acks each message once it is confirmed. */
@@ -61,7 +64,9 @@ async function relay(fromUrl: string, toUrl: string, queue: string, messages: nu
       }),
     );
   });
-  return messages / ((performance.now() - began) / 1000);
+  const rate = messages / ((performance.now() - began) / 1000);
+  await Promise.all([from.hangUp(), to.hangUp()]);
+  return rate;
 }
 
 try {
