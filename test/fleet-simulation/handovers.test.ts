@@ -25,6 +25,10 @@ test("40 seeds of a broker's drain lose nothing unseen, though a proxy or a brok
     expect(tally.totals[key], key).toBeGreaterThan(0);
 });
 
+test("a broker's drain gives back a redelivery that is still being examined", async () => {
+  expect((await simulateBrokerDrain(1968, 60)).counts.messages).toBeGreaterThan(0);
+});
+
 test.each([
   [257, "two queues of one group have older messages on different nodes"],
   [1068, "a consumer leaves with parked messages, as their queue is about to open"],

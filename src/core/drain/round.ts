@@ -114,6 +114,9 @@ export class Round {
     const lanes = new Set(this.unseated.flatMap(({ channel }) => [...channel.lanes.values()]));
     for (const queue of this.queues) {
       const others = this.clients.filter((client) => client !== this.keepers.get(queue));
+      // One that is still being examined must not be ruled on after it has gone back.
+      for (const { deliveries } of others.flatMap(({ channels }) => [...channels]))
+        deliveries.suspects.withdraw((delivery) => delivery.queue === queue);
       for (const { delivery } of others.flatMap((client) => deliveriesOf(client, queue))) {
         lanes.add(delivery.lane);
         delivery.giveBack();
