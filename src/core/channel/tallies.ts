@@ -1,3 +1,4 @@
+import { queueKey } from "../../support/queue-key.ts";
 import {
   CACHE_ENTRIES,
   COUNT_FRESH_MS,
@@ -72,7 +73,7 @@ export class Tallies {
   private readonly byQueue = new Map<string, Tally>();
 
   of(vhost: string, queue: string): Tally {
-    const key = `${vhost.length} ${vhost}${queue}`;
+    const key = queueKey({ vhost, name: queue });
     let tally = this.byQueue.get(key);
     if (tally) return tally;
     if (this.byQueue.size >= CACHE_ENTRIES) this.byQueue.clear();
