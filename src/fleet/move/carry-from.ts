@@ -3,7 +3,7 @@
 import { EMPTY, encodeMethod, type Method } from "../../amqp/methods.ts";
 import { passiveDeclare } from "../../amqp/passive.ts";
 import { Fifo } from "../../support/fifo.ts";
-import { type ByteChannel, CHANNEL, type Command } from "../rabbit/byte-channel.ts";
+import { type ByteChannel, CHANNEL } from "../rabbit/byte-channel.ts";
 
 /** Shared among the queues. It bounds what a failure in mid-move can duplicate. */
 export const PREFETCH = 2000;
@@ -28,7 +28,9 @@ export interface CarriedQueue {
 
 export interface Fetched {
   readonly queue: CarriedQueue;
-  readonly delivery: Command<"basic.deliver">;
+  readonly deliveryTag: number;
+  /** Its bytes, if one more return to its queue would drop it. The others' are not kept. */
+  readonly spentBytes?: Buffer | undefined;
 }
 
 export type Counts = Method<"queue.declare-ok">;
@@ -101,8 +103,8 @@ export class CarryFrom {
   }
 
   ack(messages: readonly Fetched[], multiple: boolean): void {
-    const acks = (multiple ? messages.slice(-1) : messages).map(({ delivery }) =>
-      encodeMethod(CHANNEL, { name: "basic.ack", deliveryTag: delivery.method.deliveryTag, multiple }),
+    const acks = (multiple ? messages.slice(-1) : messages).map(({ deliveryTag }) =>
+      encodeMethod(CHANNEL, { name: "basic.ack", deliveryTag, multiple }),
     );
     this.#channel.write(Buffer.concat(acks));
   }

@@ -32,6 +32,8 @@ export interface CarryOwner {
 interface Sent {
   readonly message: Fetched;
   readonly sequence: number;
+  readonly sizeBytes: number;
+  readonly bodySize: number;
   isTaken?: boolean;
 }
 
@@ -105,20 +107,21 @@ export class CarryTo {
    * Goes out with the next `flush`. A publish that closes the channel takes the confirms of those before it along,
    * so one goes alone if it is of a kind that the node has not yet taken.
    */
-  async send(message: Fetched): Promise<void> {
-    const { queue, delivery } = message;
-    const isAlone = bodyBytes(delivery.bytes) > this.#largestTaken || hasUserId(delivery.bytes);
+  async send(message: Fetched, bytes: Buffer): Promise<void> {
+    const { queue } = message;
+    const bodySize = bodyBytes(bytes);
+    const isAlone = bodySize > this.#largestTaken || hasUserId(bytes);
     const mayGo = (): boolean =>
       isAlone ? this.isStill : !this.#isReopening && this.#sentBytes < UNCONFIRMED_BYTES;
     if (!mayGo()) await this.#flushUntil(mayGo);
     if (this.#stopped.has(queue)) return this.#owner.declined(message);
     const { from, stamper } = this.#owner;
     const how = { from, stamper, frameMax: this.channel.frameMax, vhostHash: this.#vhostHash };
-    this.#output.push(republished(delivery.bytes, { exchange: queue.exchange, mandatory: true }, how));
-    const sent = { message, sequence: ++this.#sequence };
+    this.#output.push(republished(bytes, { exchange: queue.exchange, mandatory: true }, how));
+    const sent = { message, sequence: ++this.#sequence, sizeBytes: bytes.length, bodySize };
     this.#sent.push(sent);
     this.#unconfirmed.set(sent.sequence, sent);
-    this.#sentBytes += delivery.bytes.length;
+    this.#sentBytes += bytes.length;
     this.published++;
     if (isAlone) await this.#flushUntil(mayGo);
   }
@@ -198,11 +201,11 @@ export class CarryTo {
   #settle(): void {
     const taken: Fetched[] = [];
     while (this.#sent.length > 0 && !this.#unconfirmed.has(this.#sent.peek()!.sequence)) {
-      const { message, isTaken } = this.#sent.shift()!;
-      this.#sentBytes -= message.delivery.bytes.length;
+      const { message, sizeBytes, bodySize, isTaken } = this.#sent.shift()!;
+      this.#sentBytes -= sizeBytes;
       if (isTaken) {
         taken.push(message);
-        this.#largestTaken = Math.max(this.#largestTaken, bodyBytes(message.delivery.bytes));
+        this.#largestTaken = Math.max(this.#largestTaken, bodySize);
       } else this.#owner.declined(message);
     }
     if (taken.length > 0) this.#owner.confirmed(taken);

@@ -7,7 +7,7 @@ import { fromText } from "../../amqp/text.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
 import { exchangeDelete } from "../definitions/methods.ts";
 import { MOVE_EXCHANGE_PREFIX } from "../own.ts";
-import type { ByteChannel, Command } from "../rabbit/byte-channel.ts";
+import type { ByteChannel } from "../rabbit/byte-channel.ts";
 import { hashId } from "../state/node.ts";
 import { type CarriedQueue, CarryFrom, type Counts, type Fetched, PREFETCH } from "./carry-from.ts";
 import { CarrySignal } from "./carry-signal.ts";
@@ -80,8 +80,7 @@ export class Carrier {
       },
       declined: (message) => {
         this.#hasDeclined = true;
-        if (deliveryCount(message.delivery.bytes) + 1 >= message.queue.deliveryLimit)
-          this.#spent.push(message);
+        if (message.spentBytes) this.#spent.push(message);
       },
       stopped: (queue, why, remedy) => {
         queue.stop ??= { why, remedy };
@@ -238,14 +237,14 @@ export class Carrier {
   /** Reads the old node, and only as fast as the new one confirms. */
   async #fetch(): Promise<void> {
     for (; !this.#hasEnded; this.#signal.changed()) {
-      for (const command of await this.#source.batch()) {
-        const { method, bytes } = command;
+      for (const { method, bytes } of await this.#source.batch()) {
         if (method.name === "channel.close-ok") this.#hasEnded = true;
         else if (method.name === "basic.deliver" || method.name === "basic.get-ok") {
           const queue = this.#from.queueOf(method);
           queue.fetched++;
           queue.mayExpire ||= hasExpiration(bytes);
-          await this.#to.send({ queue, delivery: command as Command<"basic.deliver"> });
+          const spentBytes = deliveryCount(bytes) + 1 >= queue.deliveryLimit ? bytes : undefined;
+          await this.#to.send({ queue, deliveryTag: method.deliveryTag, spentBytes }, bytes);
           if (this.#spent.length > 0) await this.#putBack();
         }
         this.#from.heard(method);
@@ -261,8 +260,8 @@ export class Carrier {
       this.#back = this.#publisher(this.load.from, { confirmed, declined: () => {}, stopped: () => {} });
       await this.#back.open(this.load.vhost);
     }
-    for (const { queue, delivery } of this.#spent.splice(0))
-      await this.#back!.send({ queue, delivery: { ...delivery, bytes: withoutUserId(delivery.bytes) } });
+    for (const message of this.#spent.splice(0))
+      await this.#back!.send(message, withoutUserId(message.spentBytes!));
     this.#back?.flush();
   }
 }
