@@ -60,9 +60,7 @@ export class Handovers {
     const switched: Edit = (layout) => editPlaces(layout, scopes, change);
     try {
       if (carried.length === 0) {
-        const [groups, beganMs] = [await this.#site.groups(Infinity), this.#site.nowMs()];
-        const { loose, settled } = await this.#shut(term, queues, from, to);
-        if (settled && this.#site.nowMs() - beganMs > SLOW_SHUT_MS) await this.#checkGroups(queues, groups);
+        const { loose } = await this.#shut(term, queues, from, to);
         await (loose ? this.#switchAfterPause(term, handover, switched) : term.commit(switched));
         return true;
       }
@@ -98,21 +96,22 @@ export class Handovers {
     queues: readonly (Handover["queues"][number] & Partial<Carried>)[],
     first: string,
     shut: string,
-  ): Promise<{ gates: Set<Gate>; loose: boolean; settled: boolean }> {
-    if (queues.length === 0) return { gates: new Set(), loose: false, settled: true };
+  ): Promise<{ gates: Set<Gate>; loose: boolean }> {
+    if (queues.length === 0) return { gates: new Set(), loose: false };
     const site = this.#site;
+    const groups = await site.groups(Infinity);
     const byVhost = new Map<string, Gate[]>();
     for (const { vhost, name: queue, isVacated } of queues)
       (byVhost.get(vhost) ?? byVhost.set(vhost, []).get(vhost)!).push({ queue, first, shut, isVacated });
     const gates = new Set([...byVhost.values()].flat());
     for (const gate of gates) this.busy.add(gate);
     const wait = { for: "shut" as const, vhosts: [], nodes: [], withinMs: SHUT_MS / 10 };
-    const deadlineMs = site.nowMs() + SHUT_MS;
+    const beganMs = site.nowMs();
     const edit: Edit = (layout) =>
       [...byVhost].reduce((sum, [vhost, some]) => withGates(sum, vhost, some), layout);
     const start = await term.commit(edit, wait);
     let end = start;
-    while (!end.settled && site.nowMs() < deadlineMs) {
+    while (!end.settled && site.nowMs() < beganMs + SHUT_MS) {
       await site.sleep(LOOK_AGAIN_MS);
       end = await term.settle(wait);
     }
@@ -122,7 +121,8 @@ export class Handovers {
         shut,
         `order may be lost: a proxy did not stop its consumers on node ${site.nameOf(shut)}`,
       );
-    return { gates, loose: end.loose, settled: end.settled };
+    if (end.settled && site.nowMs() - beganMs > SLOW_SHUT_MS) await this.#checkGroups(queues, groups);
+    return { gates, loose: end.loose };
   }
 
   /** A consumer that takes whatever comes has no backlog, so it is enough that the last messages arrive first. */
