@@ -179,3 +179,27 @@ test("a stand-in may have a user that the home lacked only if a proxy has writte
   readsHome();
   expect(isBarred()).toBe(true);
 });
+
+test("of a definition that a node owes, only the latest form is kept, and only until it has caught up", () => {
+  const { p } = new Transcript(["a", "b"]).proxies;
+  const write = (name: string, password_hash: string) => {
+    const user = toItem("users", { name, password_hash, tags: [] } as any)!;
+    const change = {
+      kind: "definition",
+      of: "users",
+      key: user.key,
+      digest: digestOf(user),
+      over: [],
+    } as const;
+    p.report({ kind: "items made", items: [user] });
+    p.report({ kind: "changed", changes: [change], keys: [], lacking: ["b"] });
+    return user;
+  };
+  write("app", "first");
+  const latest = write("app", "second");
+  expect([...p.state.owedItems.values()]).toEqual([latest]);
+
+  p.replays("b");
+  const other = write("other", "first");
+  expect([...p.state.owedItems.values()]).toEqual([other]);
+});

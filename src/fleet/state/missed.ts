@@ -75,9 +75,13 @@ export function methodOf({ frame }: { readonly frame: string }): TopologyMethod 
   return decodeMethod(Buffer.from(frame, "base64"), 0) as TopologyMethod;
 }
 
+export function keyOfDefinition(kind: Kind, key: string): string {
+  return JSON.stringify(["definition", kind, key]);
+}
+
 /** A change takes the place of an earlier one with its key. A declare and a delete each have their own. */
 export function keyOfChange(change: Change): string {
-  if (change.kind === "definition") return JSON.stringify(["definition", change.of, change.key]);
+  if (change.kind === "definition") return keyOfDefinition(change.of, change.key);
   if (change.kind === "deletion") {
     const { vhost, queue } = change;
     return JSON.stringify(queue === undefined ? ["vhost.delete", vhost] : ["queue.delete", vhost, queue]);

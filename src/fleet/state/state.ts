@@ -75,7 +75,7 @@ export class FleetState<Member extends MemberState = MemberState> {
   homeDefinitions: Snapshot | undefined;
   /** The time of day at which that read began. */
   homeReadAtMs = 0;
-  /** What this proxy has written and some node still owes, by `writtenKey`. The home may die with the only other copy. */
+  /** What this proxy last wrote and some node still owes, by `keyOfDefinition`. The home may die with the only other copy. */
   readonly owedItems = new Map<string, Item>();
   /** Rises when the definitions may have changed. */
   changeCount = 0;

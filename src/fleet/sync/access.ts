@@ -4,7 +4,7 @@ import { UserError } from "../../support/errors.ts";
 import { isProtected, type Item, type Kind, type Snapshot } from "../definitions/definitions.ts";
 import { isAccess, restricts } from "../definitions/plan.ts";
 import type { Contact, Member } from "../record/member.ts";
-import { ABSENT, digestOf, keyOfChange } from "../state/missed.ts";
+import { ABSENT, digestOf, keyOfDefinition } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 
 export interface Write {
@@ -63,9 +63,7 @@ function mayGrantMore(roster: Roster, member: Member, write: Write): boolean {
 
   /** The digests of the forms that it may hold, or undefined if there is no telling. */
   const formsOf = (kind: Kind, key: string): readonly string[] | undefined => {
-    const owed = missed.get(
-      keyOfChange({ kind: "definition", of: kind, key, digest: undefined, over: [] }),
-    )?.change;
+    const owed = missed.get(keyOfDefinition(kind, key))?.change;
     if (!isCompared && overflow.live.size > 0) return undefined;
     // Any proxy may be filling one that has come back, with any form that the home has had.
     const isReturning = member.isNew || (contact !== undefined && contact.stage !== "admitted");

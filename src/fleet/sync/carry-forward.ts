@@ -5,7 +5,7 @@ import { type Item, KINDS, labelOf } from "../definitions/definitions.ts";
 import { compare, type Difference, isLasting, isTopology, itemOf } from "../definitions/plan.ts";
 import type { Fences } from "../state/fences.ts";
 import type { Contact } from "../record/member.ts";
-import { digestOf, keyOfChange, objectsIn, writtenKey } from "../state/missed.ts";
+import { digestOf, keyOfChange, keyOfDefinition, objectsIn, writtenKey } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import { Sync } from "./sync.ts";
 
@@ -72,8 +72,7 @@ function touches({ missed }: Fences, sinceStamp: number, { kind, key, row }: Ite
     .map(([each]) => each);
   if (row.vhost !== undefined && keys.includes(keyOfChange({ kind: "deletion", vhost: fromText(row.vhost) })))
     return true;
-  if (!isTopology(kind))
-    return keys.includes(keyOfChange({ kind: "definition", of: kind, key, digest: undefined, over: [] }));
+  if (!isTopology(kind)) return keys.includes(keyOfDefinition(kind, key));
   const names = (kind === "bindings" ? [row.source, row.destination] : [row.name]).map(fromText);
   return keys.some((each) => {
     const named = objectsIn(each).filter(([, vhost]) => vhost === fromText(row.vhost));

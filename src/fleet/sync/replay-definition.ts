@@ -7,7 +7,7 @@ import { NOTHING } from "../definitions/reader.ts";
 import { ManagementError } from "../rabbit/management.ts";
 import type { Owed } from "../state/fences.ts";
 import type { Contact } from "../record/member.ts";
-import { type DefinitionChange, digestOf, writtenKey } from "../state/missed.ts";
+import { type DefinitionChange, digestOf, keyOfChange } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 
 /** Resolves to false while no node that answers has its content, and one that does not answer may. */
@@ -45,7 +45,7 @@ async function writeFor(roster: Roster, contact: Contact, { entry }: Owed): Prom
   const others = roster.contacts().filter((other) => other !== contact && roster.lease.answers(other));
   const copies = [
     home[change.of].get(change.key),
-    roster.owedItems.get(writtenKey(change.of, change.key, change.digest)),
+    roster.owedItems.get(keyOfChange(change)),
     ...(await Promise.all(others.map((other) => itemOn(other, change)))),
   ];
   const item = copies.find((copy) => digestOf(copy) === change.digest);

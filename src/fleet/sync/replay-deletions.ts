@@ -5,7 +5,7 @@ import { type Item, type Items, itemKey, SHAPES, type Snapshot } from "../defini
 import { path } from "../rabbit/management.ts";
 import type { Owed } from "../state/fences.ts";
 import type { Contact } from "../record/member.ts";
-import { keyOfChange } from "../state/missed.ts";
+import { keyOfDefinition } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import type { Sync } from "./sync.ts";
 
@@ -57,7 +57,7 @@ export async function replayDeletions(
 /** A request to the API could land late, so a vhost that has been made again is left for comparing to mend. */
 async function deleteIfEmpty(roster: Roster, contact: Contact, vhost: string): Promise<void> {
   const key = itemKey(vhost);
-  const made = keyOfChange({ kind: "definition", of: "vhosts", key, digest: undefined, over: [] });
+  const made = keyOfDefinition("vhosts", key);
   const onHome = await roster.source?.reader.reread("vhosts", SHAPES.vhosts.list).catch(() => undefined);
   if (onHome?.has(key) !== false || roster.fencesOf(contact.id!).missed.live.has(made)) return;
   const left = await contact.reader.reread("queues", SHAPES.queues.list);

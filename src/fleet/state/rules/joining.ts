@@ -5,7 +5,7 @@ import type { Drift, Item, Snapshot } from "../../definitions/definitions.ts";
 import { isoTime } from "../../host.ts";
 import { type Began, isOutdated, whyFenced } from "../admission.ts";
 import { standIn } from "../homes.ts";
-import { ABSENT, type Change, deletesOf, digestOf, keyOfChange, writtenKey } from "../missed.ts";
+import { ABSENT, type Change, deletesOf, keyOfDefinition, writtenKey } from "../missed.ts";
 import { hasJoined, moveHome } from "../record.ts";
 import type { FleetState } from "../state.ts";
 import { type About, advance, compare, keepWithHome, markStale, note, trust, wake } from "./basics.ts";
@@ -50,11 +50,8 @@ export function changed(
 export function itemsMade(state: FleetState, { items }: { items: readonly Item[] }): void {
   const { owedItems } = state;
   const tables = state.targets().map((id) => state.fencesOf(id).missed.live);
-  for (const [name, { kind: of, key }] of owedItems) {
-    const change = keyOfChange({ kind: "definition", of, key, digest: undefined, over: [] });
-    if (!tables.some((missed) => missed.has(change))) owedItems.delete(name);
-  }
-  for (const item of items) owedItems.set(writtenKey(item.kind, item.key, digestOf(item)), item);
+  for (const key of owedItems.keys()) if (!tables.some((missed) => missed.has(key))) owedItems.delete(key);
+  for (const item of items) owedItems.set(keyOfDefinition(item.kind, item.key), item);
 }
 
 function count(state: FleetState, keys: readonly string[]): void {
