@@ -9,7 +9,7 @@ import { plural } from "./dashboard/format.ts";
 import { drainsOf } from "./drain-facts.ts";
 import { type CountedNode, drainMark } from "./node-facts.ts";
 import type { ProxyRow } from "./proxies/proxies.ts";
-import { proxyTrouble } from "./proxy-facts.ts";
+import { proxyTrouble, REFUSED_CHANGE } from "./proxy-facts.ts";
 
 /** Worst first. Clients are served under `degraded` too, but something is broken. */
 export const SERVICES = ["not served", "degraded", "served"] as const;
@@ -39,6 +39,8 @@ export interface Facts {
   readonly ready: boolean;
   /** Why it is not ready. */
   readonly reason: string;
+  /** Its last reload or upgrade was refused. */
+  readonly refusedChange: boolean;
   readonly nodes: readonly CountedNode[];
   readonly proxies: readonly ProxyRow[];
   readonly drift: readonly NodeDrift[];
@@ -82,6 +84,7 @@ function* findingsOf(facts: Facts): Iterable<Finding> {
     };
   }
   for (const node of nodes) if (ready) yield* nodeFindings(node, nodes.length === 1);
+  if (facts.refusedChange) yield degraded(`this proxy ${REFUSED_CHANGE}`, "read its log");
   for (const row of proxies) {
     const trouble = row.retired || row.self ? undefined : proxyTrouble(row, proxies);
     if (trouble) yield degraded(`proxy ${row.name} ${trouble}`, "read that proxy's log");

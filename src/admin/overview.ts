@@ -38,6 +38,7 @@ export function factsOf(proxy: RunningProxy, proxies: readonly ProxyRow[]): Fact
     timeMs: Date.now(),
     ready: proxy.ready(),
     reason: reasonOf(proxy),
+    refusedChange: proxy.process.refusedChange,
     nodes: countedNodes(fleet).map((node) =>
       node.state === "up" && blocked.has(node.name) ? { ...node, state: "blocked" } : node,
     ),

@@ -56,8 +56,15 @@ test("it serves clients and its health, reloads on SIGHUP, and exits 0 on SIGTER
     warren.reload({ nodes: [node], ...change });
     expect((await logged("config not reloaded")).reason).toContain(reason);
   }
+  await expect
+    .poll(() => warren.status())
+    .toMatchObject({
+      code: 2,
+      stdout: expect.stringMatching(/^Degraded: .* refused its last reload or upgrade\. Read its log/),
+    });
   warren.reload({ nodes: [node], health: { holdFor: "1m" } });
   await logged("config reloaded");
+  await expect.poll(() => warren.status()).toMatchObject({ code: 0 });
   expect(await roundTrip(warren.url)).toBe("hello");
 
   expect(await warren.stop()).toEqual({ code: 0, signal: null });

@@ -74,6 +74,8 @@ const status = z.object({
   worker: z.number(),
   /** A later generation takes the new clients. */
   retired: z.boolean(),
+  /** Its last reload or upgrade was refused. */
+  refusedChange: z.boolean().optional(),
   version: z.string(),
   ready: z.boolean(),
   /** Why it is not ready. */

@@ -57,6 +57,7 @@ export class Reporter {
       generation,
       worker,
       retired: proxy.process.retired,
+      refusedChange: proxy.process.refusedChange,
       version: VERSION,
       ready: proxy.ready(),
       reason: reasonOf(proxy),

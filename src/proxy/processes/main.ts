@@ -40,6 +40,7 @@ export class MainProcess {
   /** Of the workers that have ended. */
   #totals: Promise<unknown[]> = Promise.resolve([]);
   readonly #changes = new Turns();
+  #isRefused = false;
   #stopping = false;
 
   constructor(options: MainOptions) {
@@ -86,9 +87,7 @@ export class MainProcess {
         });
       await Promise.all([...this.#members].filter((member) => member !== first).map(follow));
       this.#log.info({ file: source.file }, "config reloaded");
-    }).catch((error: unknown) =>
-      this.#log.error({ reason: messageOf(error) }, "config not reloaded; the one before stays in force"),
-    );
+    }).catch((error: unknown) => this.#refuse(error, "config not reloaded; the one before stays in force"));
   }
 
   upgrade(): Promise<void> {
@@ -115,9 +114,17 @@ export class MainProcess {
         });
       await Promise.all([...this.#members].filter((member) => !this.#current.includes(member)).map(follow));
       this.#log.info({ generation, workers: settings.workers }, "upgraded");
-    }).catch((error: unknown) =>
-      this.#log.error({ reason: messageOf(error) }, "not upgraded; everything stays as it was"),
-    );
+    }).catch((error: unknown) => this.#refuse(error, "not upgraded; everything stays as it was"));
+  }
+
+  #refuse(error: unknown, message: string): void {
+    this.#markRefused(true);
+    this.#log.error({ reason: messageOf(error) }, message);
+  }
+
+  #markRefused(isRefused: boolean): void {
+    this.#isRefused = isRefused;
+    for (const { calls } of this.#members) calls.markRefused(isRefused).catch(() => {});
   }
 
   /** It waits for no upgrade or reload. */
@@ -151,6 +158,7 @@ export class MainProcess {
     this.#source = source;
     this.#workers = workers;
     this.#log.level = logLevel;
+    this.#markRefused(false);
   }
 
   /** The first goes alone: it tells how many there are, and obtains any certificate that is missing. */
@@ -221,6 +229,7 @@ export class MainProcess {
       this.#logFor(member, "error", error, "a worker cannot start");
       return member.stop();
     });
+    this.#markRefused(this.#isRefused);
     return member;
   }
 

@@ -21,6 +21,8 @@ export interface ProxyProcess {
   readonly identity: ProcessIdentity;
   /** A later generation takes the new connections, and this process serves only the clients that it has. */
   readonly retired: boolean;
+  /** The last reload or upgrade was refused, so what runs is not what the operator meant. */
+  readonly refusedChange: boolean;
   /** The AMQP connections of the other processes, when this one was last given a connection. */
   readonly connectionsElsewhere: number;
   /** Gives `server` its share of the connections to `address`, until it is closed. Resolves to what was bound. */
@@ -35,6 +37,7 @@ export interface ProxyProcess {
 export const ONLY_PROCESS: ProxyProcess = {
   identity: { mainPid: process.pid, pid: process.pid, generation: 1, worker: 1 },
   retired: false,
+  refusedChange: false,
   connectionsElsewhere: 0,
   listen: (_port, server, address) => listen(server, address),
 };

@@ -46,6 +46,8 @@ export interface WorkerCalls {
   ): Promise<boolean>;
   /** Applies all of it, or rejects and applies none. */
   reload(source: ConfigSource): Promise<MainSettings>;
+  /** Whether the last reload or upgrade was refused. */
+  markRefused(isRefused: boolean): Promise<void>;
   /** No more connections follow. It ends when its clients have left, or at the deadline. */
   retire(settings: MainSettings): Promise<void>;
   /** It closes its clients with 320, and ends. */

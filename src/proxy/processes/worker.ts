@@ -35,6 +35,7 @@ export type StartService = (config: Config, log: Log, process: ProxyProcess) => 
 export class ProxyWorker implements WorkerCalls, ProxyProcess {
   identity!: ProcessIdentity;
   retired = false;
+  refusedChange = false;
   connectionsElsewhere = 0;
   /** Resolves once it has stopped, whoever asked for that. */
   readonly ended: Promise<void>;
@@ -122,6 +123,10 @@ export class ProxyWorker implements WorkerCalls, ProxyProcess {
     if (!this.#stopping) await proxy.reload(shareOf(config, this.#settings.workers));
     this.#log.level = config.logLevel;
     return (this.#settings = mainSettingsOf(config, this.#settings.workers));
+  }
+
+  async markRefused(isRefused: boolean): Promise<void> {
+    this.refusedChange = isRefused;
   }
 
   async retire({ upgradeTimeoutMs }: MainSettings): Promise<void> {
