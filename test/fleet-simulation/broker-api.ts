@@ -96,6 +96,10 @@ export function answer(broker: Broker, method: string, url: string, body: string
   if (method === "POST" && kind === "definitions") return take(broker, JSON.parse(body!));
   if (kind === "queues" && names[2] === "bindings")
     return found(LISTS.bindings(broker).filter(({ destination }) => destination === names[1]));
+  if (kind === "users" && names.length === 2)
+    return broker.disk.users.has(names[0])
+      ? found(LISTS[names[1]](broker).filter(({ user }) => user === names[0]))
+      : NOT_FOUND;
   const rows = LISTS[kind]?.(broker);
   if (kind === "queues" && query.includes("totals")) {
     for (const row of rows) {

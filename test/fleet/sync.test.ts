@@ -271,7 +271,7 @@ test("does not flap over topology that changes on the home first and on the node
   expect(await names(b, "/queues")).toEqual(["steady"]);
 });
 
-async function write(fleet: Fleet, method: "PUT" | "POST", path: string, body: object) {
+async function write(fleet: Fleet, method: "PUT" | "POST" | "DELETE", path: string, body?: object) {
   const edit = await fleet.edit({ method, segments: path.split("/").slice(1).map(decodeURIComponent) });
   await edit.management.call(method, path, { body });
   await edit.finish(true);
@@ -303,6 +303,28 @@ test("what a write makes is on the other node and known to the core when it ends
     queues: [{ name: "jobs" }],
     bindings: [{ source: "in/box", destination: "jobs" }],
   });
+});
+
+test("a deleted user, permission or policy is gone from the other node and the core when the write ends", async () => {
+  for (const user of ["leaver", "stayer"]) {
+    await a.api("PUT", `/users/${user}`, { password: "secret", tags: "" });
+    await a.api("PUT", `/permissions/%2F/${user}`, { configure: "", write: ".*", read: ".*" });
+    await a.api("PUT", `/topic-permissions/%2F/${user}`, { exchange: "amq.topic", write: "^a", read: "^a" });
+  }
+  await a.api("PUT", "/policies/%2F/cap", { pattern: "^jobs$", definition: { "max-length": 9 } });
+  let topology: Topology | undefined;
+  const fleet = await startFleet([a, b], { setTopology: (read) => void (topology = read) });
+  await fleet.allUp();
+  expect(await canLogIn(b.port, "leaver", "secret")).toBe(true);
+  const settled = fleet.views.length;
+  for (const path of ["/users/leaver", "/permissions/%2F/stayer", "/policies/%2F/cap"]) {
+    await write(fleet, "DELETE", path);
+    expect(await definitions(b), path).toEqual(await definitions(a));
+  }
+  for (const user of ["leaver", "stayer"]) expect(await canLogIn(b.port, user, "secret"), user).toBe(false);
+  expect(await b.api("GET", "/topic-permissions")).toMatchObject([{ user: "stayer" }]);
+  expect(fleet.views.length).toBe(settled);
+  expect(topology!.policies).toEqual([]);
 });
 
 test("a written policy does not reach a node ahead of one that hides it on the home", async () => {

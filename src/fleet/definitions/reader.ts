@@ -68,17 +68,22 @@ export class Reader {
     return latest.snapshot;
   }
 
-  /** A write has just made these. A read that is under way may lack them, so they are added again after it. */
-  learn(kind: Kind, items: Items): void {
-    const add = (): void => {
+  /** A write has just left these in the place of `before`. A read that is under way may be older, so it is mended too. */
+  learn(kind: Kind, items: Items, before: Items): void {
+    const mend = (): void => {
       const known = this.last[kind];
       const isKnown = [...items].every(([key, { content }]) => known.get(key)?.content === content);
-      if (isKnown || this.last === NOTHING) return;
-      this.last = { ...this.last, [kind]: new Map([...known, ...items]) };
+      const gone = [...before].filter(
+        ([key, { content }]) => !items.has(key) && known.get(key)?.content === content,
+      );
+      if ((isKnown && gone.length === 0) || this.last === NOTHING) return;
+      const now = new Map([...known, ...items]);
+      for (const [key] of gone) now.delete(key);
+      this.last = { ...this.last, [kind]: now };
       this.#onRead(this.last, this.#clock.nowMs() - this.#lastBeganAt);
     };
-    add();
-    this.#latest?.snapshot.then(add, () => {});
+    mend();
+    this.#latest?.snapshot.then(mend, () => {});
   }
 
   /** The node has refused a feature that its API did not list as denied. */

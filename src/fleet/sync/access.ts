@@ -1,7 +1,7 @@
 /** A proxy starts on half of the nodes, so more than half must have a removal of access before it is promised. */
 
 import { UserError } from "../../support/errors.ts";
-import { isProtected, type Item, type Kind, type Snapshot } from "../definitions/definitions.ts";
+import { isProtected, type Item, itemKey, type Kind, type Snapshot } from "../definitions/definitions.ts";
 import { isAccess, restricts } from "../definitions/plan.ts";
 import type { Contact, Member } from "../record/member.ts";
 import { ABSENT, digestOf, keyOfDefinition } from "../state/missed.ts";
@@ -14,7 +14,7 @@ export interface Write {
   /** The home's definitions, before it and after. */
   readonly was: Snapshot;
   readonly is: Snapshot;
-  /** These have only the one user or permission that it wrote. */
+  /** These have only what the path names: one permission, or one user and what goes with it. */
   readonly isScoped: boolean;
   /** What the nodes hold that have been compared with the home since. */
   readonly held: ReadonlyMap<Contact, Snapshot>;
@@ -53,10 +53,10 @@ function mayGrantMore(roster: Roster, member: Member, write: Write): boolean {
     isProtected(row) ? row.name : [],
   );
   const isNamed = (kind: Kind, key: string): boolean => {
-    if (isScoped) return is[kind].has(key);
     const parts = JSON.parse(key) as string[];
-    if (names.length > 0) return names.every((name) => parts.includes(name));
     const user = parts[kind === "users" ? 0 : 1]!;
+    if (isScoped) return names.length === 1 ? user === names[0] : key === itemKey(...names);
+    if (names.length > 0) return names.every((name) => parts.includes(name));
     const isChanged = was[kind].get(key)?.content !== is[kind].get(key)?.content;
     return isChanged || (user !== member.config.username && !leftAlone.includes(user));
   };

@@ -2,7 +2,7 @@
 
 import { fromText } from "../../amqp/text.ts";
 import { messageOf, UserError } from "../../support/errors.ts";
-import { isFeed, type Items, type Kind, KINDS, SHAPES, type Snapshot } from "../definitions/definitions.ts";
+import { isFeed, type Kind, KINDS, SHAPES, type Snapshot } from "../definitions/definitions.ts";
 import { bindingOf, declareOf, exchangeDelete } from "../definitions/methods.ts";
 import { compare, type Difference, isAccess, isLasting, isTopology, itemOf } from "../definitions/plan.ts";
 import type { Management } from "../rabbit/management.ts";
@@ -12,7 +12,7 @@ import { type Change, digestOf, methodChange } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import { checkAccess } from "./access.ts";
 import * as changes from "./changes.ts";
-import { copyToOthers, readScope, scopeOf } from "./copy.ts";
+import { copyToOthers, readLists, scopeOf } from "./copy.ts";
 import { completeRemoval, holdsReady, prepareRemoval, type Removal } from "./edit-removal.ts";
 import { flush } from "./flush.ts";
 import { readHome } from "./newcomer.ts";
@@ -66,7 +66,8 @@ export async function beginEdit(roster: Roster, source: () => Contact, request: 
   const removal = removalIn(request);
   const scope = scopeOf(request.method, request.segments);
   const atPath = Object.hasOwn(KINDS_AT, first) && !removal?.isPurge ? KINDS_AT[first]! : [];
-  const kinds = scope ? [scope.kind] : atPath;
+  const lists = scope ?? atPath.map((kind) => ({ kind, path: SHAPES[kind].list }));
+  const kinds = lists.map(({ kind }) => kind);
   // An operator policy's twin would keep its old limits in force.
   const renewTwins = async (): Promise<void> => {
     if (!["operator-policies", "parameters", "definitions"].includes(first)) return;
@@ -75,14 +76,7 @@ export async function beginEdit(roster: Roster, source: () => Contact, request: 
     });
   };
   if (roster.lone) return { management, finish: async (accepted) => (accepted ? renewTwins() : undefined) };
-  const read = async (contact: Contact = home): Promise<Snapshot> => {
-    if (scope) return readScope(contact, scope);
-    const { reader } = contact;
-    const lists = await Promise.all(
-      kinds.map(async (kind): Promise<[Kind, Items]> => [kind, await reader.reread(kind, SHAPES[kind].list)]),
-    );
-    return { ...reader.last, ...Object.fromEntries(lists) };
-  };
+  const read = (contact: Contact = home): Promise<Snapshot> => readLists(contact, lists);
   const was = await read();
   const others = removal ? await prepareRemoval(roster, home, removal) : [];
 
@@ -104,12 +98,12 @@ export async function beginEdit(roster: Roster, source: () => Contact, request: 
       read().catch((error: unknown) => {
         throw new UserError(`this write may be on the home alone, so repeat it: ${messageOf(error)}`);
       }),
-      accepted && scope ? copyToOthers(roster, home, scope) : undefined,
+      accepted && scope ? copyToOthers(roster, home, scope, was) : undefined,
     ]);
     if (accepted) await renewTwins();
     const differences = kinds.flatMap((kind) => compare(kind, is, was));
     const concernsAccess = kinds.some(isAccess);
-    if (copied) home.reader.learn(scope!.kind, is[scope!.kind]);
+    if (copied) for (const kind of kinds) home.reader.learn(kind, is[kind], was[kind]);
     const { unsynced, homeTrouble } = copied ?? (await flush(roster, home, concernsAccess));
     const compared = roster.contacts().filter(({ member }) => !unsynced.includes(member));
     // With no difference there is nothing that a node could have missed.
@@ -120,7 +114,8 @@ export async function beginEdit(roster: Roster, source: () => Contact, request: 
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
     if (!concernsAccess) return;
     // A new user or permission takes no access away.
-    if (!copied || was[scope!.kind].size > 0) await writeVersions(roster);
+    const isNew = copied && request.method === "PUT" && was[kinds[0]!].size === 0;
+    if (!isNew) await writeVersions(roster);
     const isAboutAll = first === "definitions" || names[0] === "bulk-delete";
     const named = isAboutAll ? [] : names.slice(0, first === "user-limits" ? 1 : undefined);
     // Another proxy may have mended a node since this one's comparison read it.
