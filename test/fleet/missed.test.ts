@@ -409,6 +409,70 @@ test("a removal of access that too few nodes hold is answered 503 however often 
   expect(await b.api("GET", "/permissions/%2F/narrowed")).toMatchObject({ read: "^x" });
 });
 
+test("the repeat of a revocation that had reached only the home outlasts that home", async () => {
+  for (const user of ["narrowed", "fired", "dismissed"]) await addUser(a, user, "secret");
+  const proxy = await startBehindRelays([a, b, c]);
+  await allUp(proxy);
+  proxy.to.b.api.refuse();
+  const narrow = { configure: "", write: "", read: "^x" };
+  await a.api("PUT", "/permissions/%2F/narrowed", narrow);
+  for (const user of ["fired", "dismissed"]) await a.api("DELETE", `/users/${user}`);
+  expect((await proxy.api("PUT", "/permissions/%2F/narrowed", narrow)).status).toBe(204);
+  expect((await proxy.api("DELETE", "/users/fired")).status).toBe(404);
+  expect((await proxy.api("POST", "/users/bulk-delete", { users: ["dismissed"] })).status).toBe(400);
+  proxy.to.a.refuse();
+  proxy.to.b.heal();
+  await until(async () => (await homeOf(proxy)) !== "a");
+  proxy.to.a.heal();
+  await allUp(proxy);
+  for (const node of [a, b, c]) {
+    expect(await node.api("GET", "/permissions/%2F/narrowed"), node.name).toMatchObject(narrow);
+    expect(await names(node, "/users"), node.name).toEqual(expect.not.arrayContaining(["fired"]));
+    expect(await names(node, "/users"), node.name).toEqual(expect.not.arrayContaining(["dismissed"]));
+  }
+});
+
+test.each(["made directly", "made directly, after a restart", "swapped"])(
+  "a node that catches up on policies never uncovers a hidden limit, with the ones above it %s",
+  async (how) => {
+    const policy = (pattern: string, priority: number, length: number) => ({
+      pattern,
+      priority,
+      definition: { "max-length": length },
+    });
+    await a.api("PUT", "/policies/%2F/low", policy("^q", 0, 1));
+    for (const [name, pattern] of [
+      ["one", "^q1"],
+      ["two", "^q2"],
+    ])
+      await a.api("PUT", `/policies/%2F/${name}`, policy(pattern, 5, 100));
+    const proxy = await startBehindRelays([a, b]);
+    const { channel } = await open(proxy.url);
+    for (const queue of ["q1", "q2"]) {
+      await channel.assertQueue(queue);
+      await fill(channel, queue, 20);
+    }
+    proxy.to.a.refuse();
+    await until(async () => (await homeOf(proxy)) === "b");
+    if (how.endsWith("restart")) await proxy.restart("ready");
+    const write = async (method: string, name: string, body?: object) =>
+      expect((await proxy.api(method, `/policies/%2F/${name}`, body)).ok).toBe(true);
+    if (how === "swapped") {
+      await write("PUT", "cover", policy("^q", 9, 100));
+      await write("PUT", "one", policy("^q2", 6, 200));
+      await write("PUT", "two", policy("^q1", 6, 300));
+      await write("DELETE", "cover");
+    } else {
+      await b.api("PUT", "/policies/%2F/new", policy("^q", 9, 200));
+      for (const name of ["one", "two"]) await write("DELETE", name);
+    }
+    proxy.to.a.heal();
+    await allUp(proxy);
+    expect(await names(a, "/policies")).toEqual(await names(b, "/policies"));
+    for (const queue of ["q1", "q2"]) expect(await depthOn(a, queue), queue).toBe(20);
+  },
+);
+
 test("a first topic permission is a removal of access", async () => {
   await addUser(a, "limited", "secret");
   const proxy = await startBehindRelays([a, b]);

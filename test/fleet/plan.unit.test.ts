@@ -9,8 +9,10 @@ import {
   type Snapshot,
   toItem,
 } from "../../src/fleet/definitions/definitions.ts";
+import { policyIn } from "../../src/fleet/definitions/dialects.ts";
 import { isLasting, itemOf, plan, type Step, unrelated } from "../../src/fleet/definitions/plan.ts";
 import { inSafeOrder } from "../../src/fleet/definitions/policy-order.ts";
+import { settingsOf } from "../../src/translation/policies.ts";
 
 fc.configureGlobal({ seed: 4, numRuns: 500 });
 
@@ -171,6 +173,54 @@ test("policies change in an order in which no queue has settings that are neithe
   expect(order([cap, keep], [])).toEqual(["cap", "keep"]);
   expect(order([cap, keep], [cap, { ...keep, pattern: "other" }, middle])).toEqual(["middle", "keep"]);
 });
+
+test.each(["policies", "parameters"] as const)(
+  "any change of %s has such an order, with stand-ins if need be",
+  (kind) => {
+    const queues = ["a", "b", "c"].map((name) => ({ vhost: "/", name, type: "classic", arguments: {} }));
+    const patterns = fc.array(fc.constantFrom("a", "b", "c", "a|b", "b|c", ".", undefined), {
+      minLength: 5,
+      maxLength: 5,
+    });
+    const priorities = fc.shuffledSubarray([0, 1, 2, 3, 4, 5, 6, 7, 8, 9], { minLength: 10 });
+    const nodeWith = (list: (string | undefined)[], ranks: number[]) => {
+      const rows = list.flatMap((pattern, at) => {
+        const value = {
+          pattern,
+          priority: ranks[at],
+          "apply-to": "all",
+          definition: { "max-length": ranks[at] },
+        };
+        const row = kind === "policies" ? value : { component: "operator_policy", value };
+        return pattern ? { vhost: "/", name: `p${at}`, ...row } : [];
+      });
+      return snapshot({ queues, [kind]: rows });
+    };
+    const lengths = (items: ReadonlyMap<string, Item>) =>
+      queues.map(
+        ({ name }) =>
+          settingsOf([[...items.values()].map((item) => policyIn(item)!)], "classic", name)["max-length"],
+      );
+    let standIns = 0;
+    fc.assert(
+      fc.property(patterns, patterns, priorities, (before, after, ranks) => {
+        const [node, home] = [nodeWith(before, ranks), nodeWith(after, ranks.slice(5))];
+        const [old, wanted] = [lengths(node[kind]), lengths(home[kind])];
+        const steps = plan(home, node, rules);
+        const ordered = inSafeOrder(steps, node);
+        const held = new Map(node[kind]);
+        for (const step of ordered) {
+          if (step.home) held.set(step.key, step.home);
+          else held.delete(step.key);
+          lengths(held).forEach((length, at) => expect([old[at], wanted[at]]).toContain(length));
+        }
+        expect(held).toEqual(home[kind]);
+        standIns += ordered.length - steps.length;
+      }),
+    );
+    expect(standIns).toBeGreaterThan(0);
+  },
+);
 
 test("what is reported holds no secret", () => {
   const { users, parameters, global_parameters } = snapshot({

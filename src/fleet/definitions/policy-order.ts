@@ -5,8 +5,10 @@
 
 import type { Policy } from "../../translation/dialect.ts";
 import { differingKey, settingsOf } from "../../translation/policies.ts";
-import { type Item, itemsIn, type Snapshot } from "./definitions.ts";
+import { type Item, itemsIn, type Snapshot, toItem } from "./definitions.ts";
 import { policyIn } from "./dialects.ts";
+
+const STAND_IN = "warren.stand-in.";
 
 /** One policy, or one operator policy, as the node has it and as it is to be. */
 export interface PolicyChange {
@@ -15,13 +17,14 @@ export interface PolicyChange {
 }
 
 const itemOf = ({ home, node }: PolicyChange): Item => (home ?? node)!;
+const priorityOf = (item: Item): number => policyIn(item)!.priority;
 
-/** Where no such order is found, the highest priority goes first, and removals last. */
+/** Where the changes have no such order among themselves, the result also makes and removes stand-ins. */
 export function inSafeOrder<Change extends PolicyChange>(
   changes: readonly Change[],
   node: Snapshot,
 ): Change[] {
-  const rank = (change: Change): number => (change.home ? -1 : 1) * policyIn(itemOf(change))!.priority;
+  const rank = (change: Change): number => (change.home ? -1 : 1) * priorityOf(itemOf(change));
   const sorted = changes.toSorted((a, b) => Number(!a.home) - Number(!b.home) || rank(a) - rank(b));
   return [...new Set(sorted.map((change) => itemOf(change).row.vhost))].flatMap((vhost) =>
     orderIn(
@@ -55,7 +58,39 @@ function orderIn<Change extends PolicyChange>(vhost: string, left: Change[], nod
   while (left.length > 0) {
     const isSafe = (change: Change): boolean =>
       settingsAfter([...made, change]).every((now, at) => ends.some((end) => !differingKey(now, end[at]!)));
-    made.push(...left.splice(Math.max(0, left.findIndex(isSafe)), 1));
+    const next = left.findIndex(isSafe);
+    if (next < 0) return [...made, ...withStandIns(left)];
+    made.push(...left.splice(next, 1));
   }
   return made;
+}
+
+/**
+ * New forms come from the highest priority down, and then old ones go from the lowest up, so none is uncovered. A
+ * policy cannot have two forms at once, so its new one has another name meanwhile.
+ */
+function withStandIns<Change extends PolicyChange>(changes: readonly Change[]): Change[] {
+  const only = (change: Change, side: "home" | "node", item: Item): Change => ({
+    ...change,
+    key: item.key,
+    home: undefined,
+    node: undefined,
+    [side]: item,
+  });
+  const standIns = changes.flatMap((change) => {
+    const { home, node } = change;
+    return home && node
+      ? { change, item: toItem(home.kind, { ...home.row, name: STAND_IN + home.row.name })! }
+      : [];
+  });
+  const coming = [
+    ...changes.filter(({ node }) => !node),
+    ...standIns.map(({ change, item }) => only(change, "home", item)),
+  ];
+  const going = changes.filter(({ node }) => node);
+  return [
+    ...coming.toSorted((a, b) => priorityOf(b.home!) - priorityOf(a.home!)),
+    ...going.toSorted((a, b) => priorityOf(a.node!) - priorityOf(b.node!)),
+    ...standIns.map(({ change, item }) => only(change, "node", item)),
+  ];
 }

@@ -42,11 +42,11 @@ export interface Missed {
 
 export const ABSENT = "";
 
-function componentOf({ of, key }: DefinitionChange): string | undefined {
+function componentOf({ of, key }: Pick<DefinitionChange, "of" | "key">): string | undefined {
   return of === "parameters" ? (JSON.parse(key) as string[])[1] : undefined;
 }
 
-export function isPolicy(change: DefinitionChange): boolean {
+export function isPolicy(change: Pick<DefinitionChange, "of" | "key">): boolean {
   return change.of === "policies" || componentOf(change) === "operator_policy";
 }
 

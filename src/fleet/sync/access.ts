@@ -1,37 +1,35 @@
 /** A proxy starts on half of the nodes, so more than half must have a removal of access before it is promised. */
 
 import { UserError } from "../../support/errors.ts";
-import { isProtected, type Item, itemKey, type Kind, type Snapshot } from "../definitions/definitions.ts";
+import { isProtected, type Item, type Kind, type Snapshot } from "../definitions/definitions.ts";
 import { isAccess, restricts } from "../definitions/plan.ts";
 import type { Contact, Member } from "../record/member.ts";
 import { ABSENT, digestOf, keyOfDefinition } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
-
-export interface Write {
-  readonly kinds: readonly Kind[];
-  /** The users and vhosts in its path. With none, it may concern any. */
-  readonly names: readonly string[];
-  /** The home's definitions, before it and after. */
-  readonly was: Snapshot;
-  readonly is: Snapshot;
-  /** These have only what the path names: one permission, or one user and what goes with it. */
-  readonly isScoped: boolean;
-  /** What the nodes hold that have been compared with the home since. */
-  readonly held: ReadonlyMap<Contact, Snapshot>;
-}
+import { isNamed, userIn, type Write } from "./write.ts";
 
 /**
  * Throws a UserError unless enough nodes hold the home's form of all that the write names, or nothing of it. What the
- * write changed on the home does not come into it, since the repeat of a write changes nothing there.
+ * write changed on the home does not come into it, since the repeat of a write changes nothing there. `held` is
+ * what the nodes hold that have been compared with the home since.
  */
-export function checkAccess(roster: Roster, home: Contact, write: Write): void {
+export function checkAccess(
+  roster: Roster,
+  home: Contact,
+  write: Write,
+  held: ReadonlyMap<Contact, Snapshot>,
+): void {
   // A node that lost its disk counts again as soon as it is being refilled.
   const isFirstJoin = (member: Member): boolean =>
     member.isNew && roster.record?.nodes.filter(({ tag }) => tag === roster.tagOf(member)).length === 1;
   const voters = roster.members.filter(
     (member) => !isFirstJoin(member) && roster.idOf(member) && !roster.has(member, "draining"),
   );
-  const lacking = voters.filter((member) => member.contact !== home && mayGrantMore(roster, member, write));
+  const lacking = voters.filter(
+    (member) =>
+      member.contact !== home &&
+      mayGrantMore(roster, member, write, member.contact && held.get(member.contact)),
+  );
   if (lacking.length === 0 || lacking.length * 2 < voters.length) return;
   const isOwnLogin = lacking.every(({ config }) => write.names.includes(config.username));
   throw new UserError(
@@ -42,21 +40,19 @@ export function checkAccess(roster: Roster, home: Contact, write: Write): void {
   );
 }
 
-function mayGrantMore(roster: Roster, member: Member, write: Write): boolean {
-  const { kinds, names, was, is, isScoped, held } = write;
+function mayGrantMore(roster: Roster, member: Member, write: Write, held: Snapshot | undefined): boolean {
+  const { kinds, names, was, is } = write;
   const { contact, base } = member;
-  const isCompared = contact !== undefined && held.has(contact);
-  const seen = isCompared ? held.get(contact) : base?.definitions;
+  const isCompared = held !== undefined;
+  const seen = held ?? base?.definitions;
   const { missed, overflow } = roster.fencesOf(roster.idOf(member)!);
   // Sync leaves these as each node has them, so they count only for a write that is about them.
   const leftAlone = [...(seen?.users.values() ?? [])].flatMap(({ row }) =>
     isProtected(row) ? row.name : [],
   );
-  const isNamed = (kind: Kind, key: string): boolean => {
-    const parts = JSON.parse(key) as string[];
-    const user = parts[kind === "users" ? 0 : 1]!;
-    if (isScoped) return names.length === 1 ? user === names[0] : key === itemKey(...names);
-    if (names.length > 0) return names.every((name) => parts.includes(name));
+  const counts = (kind: Kind, key: string): boolean => {
+    if (names.length > 0) return isNamed(write, kind, key);
+    const user = userIn(kind, key);
     const isChanged = was[kind].get(key)?.content !== is[kind].get(key)?.content;
     return isChanged || (user !== member.config.username && !leftAlone.includes(user));
   };
@@ -86,7 +82,7 @@ function mayGrantMore(roster: Roster, member: Member, write: Write): boolean {
         ...(seen?.[kind].keys() ?? []),
         ...owedKeys(kind),
       ]
-        .filter((key) => isNamed(kind, key))
+        .filter((key) => counts(kind, key))
         .some((key) => {
           const wanted: Item | undefined = is[kind].get(key);
           const isSafe = (form: string): boolean =>

@@ -11,6 +11,7 @@ import type { Contact } from "../record/member.ts";
 import { type Change, digestOf, methodChange } from "../state/missed.ts";
 import type { Roster } from "../record/roster.ts";
 import { checkAccess } from "./access.ts";
+import { knownOf, lacked, outdated } from "./arrears.ts";
 import * as changes from "./changes.ts";
 import { copyToOthers, readLists, scopeOf } from "./copy.ts";
 import { completeRemoval, holdsReady, prepareRemoval, type Removal } from "./edit-removal.ts";
@@ -94,6 +95,7 @@ export async function beginEdit(roster: Roster, source: () => Contact, request: 
       // Every node has now deleted the queue or is fenced, so the answer need not wait for them to be read again.
       if (queue !== undefined) return roster.contacts().forEach((contact) => contact.comparisons.want());
     }
+    const known = new Map(roster.members.map((member) => [member, knownOf(roster, member)]));
     const [is, copied] = await Promise.all([
       read().catch((error: unknown) => {
         throw new UserError(`this write may be on the home alone, so repeat it: ${messageOf(error)}`);
@@ -101,28 +103,35 @@ export async function beginEdit(roster: Roster, source: () => Contact, request: 
       accepted && scope ? copyToOthers(roster, home, scope, was) : undefined,
     ]);
     if (accepted) await renewTwins();
-    const differences = kinds.flatMap((kind) => compare(kind, is, was));
+    const isAboutAll = first === "definitions" || names[0] === "bulk-delete";
+    const named = isAboutAll ? [] : names.slice(0, first === "user-limits" ? 1 : undefined);
+    const write = { kinds, names: named, was, is, isScoped: scope !== undefined };
     const concernsAccess = kinds.some(isAccess);
     if (copied) for (const kind of kinds) home.reader.learn(kind, is[kind], was[kind]);
     const { unsynced, homeTrouble } = copied ?? (await flush(roster, home, concernsAccess));
     const compared = roster.contacts().filter(({ member }) => !unsynced.includes(member));
-    // With no difference there is nothing that a node could have missed.
-    const made = differences.flatMap((difference) => changeOf(difference, is, request));
+    const behind = homeTrouble ? [] : unsynced.flatMap((member) => known.get(member) ?? []);
+    const differences = [
+      ...kinds.flatMap((kind) => compare(kind, is, was)),
+      ...behind.flatMap((node) => lacked(node, write)),
+    ];
+    const made = [
+      ...differences.flatMap((difference) => changeOf(difference, is, request)),
+      ...behind.flatMap((node) => outdated(node, write)),
+    ];
     const items = differences.flatMap(({ kind, home: item }) => (item && !isTopology(kind) ? item : []));
     if (items.length > 0) roster.report({ kind: "items made", items });
-    if (differences.length > 0 || roster.source !== home) await tell(made, compared);
+    if (differences.length > 0 || behind.length > 0 || roster.source !== home) await tell(made, compared);
     if (homeTrouble) throw new UserError(`this write may be on the home alone, so repeat it: ${homeTrouble}`);
     if (!concernsAccess) return;
     // A new user or permission takes no access away.
     const isNew = copied && request.method === "PUT" && was[kinds[0]!].size === 0;
     if (!isNew) await writeVersions(roster);
-    const isAboutAll = first === "definitions" || names[0] === "bulk-delete";
-    const named = isAboutAll ? [] : names.slice(0, first === "user-limits" ? 1 : undefined);
     // Another proxy may have mended a node since this one's comparison read it.
     const held = new Map(copied?.held);
     const asked = compared.filter((contact) => contact !== home && !held.has(contact));
     await Promise.allSettled(asked.map(async (contact) => held.set(contact, await read(contact))));
-    checkAccess(roster, home, { kinds, names: named, was, is, held, isScoped: scope !== undefined });
+    checkAccess(roster, home, write, held);
   };
   const isFull = removal?.ifEmpty && (await holdsReady(others, removal));
   const refusal = isFull ? `queue '${removal.queue}' in vhost '${removal.vhost}' not empty` : undefined;
