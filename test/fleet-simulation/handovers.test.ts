@@ -34,6 +34,7 @@ test.each([
   [1068, "a consumer leaves with parked messages, as their queue is about to open"],
   [1193, "a binding joins two groups while the shut of one waits for a dead proxy"],
   [1377, "a node dies while its drain waits for another command"],
+  [1730, "a consumer has a whole prefetch held back as its queue turns out to be a quorum queue"],
   [1815, "a proxy serves again after a stall, and is not heard yet as a queue is shut"],
   [1827, "a proxy stalls as a queue is shut"],
   [1299, "a node is killed while a consumer holds a message that was carried to it"],

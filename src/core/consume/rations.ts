@@ -151,9 +151,12 @@ export class Rations {
   }
 }
 
-/** What a consumer's seats may still deliver, and what they have delivered that the client has yet to get. */
+/**
+ * What a consumer's seats may still deliver, and what they have delivered that the client has yet to get. What is held
+ * back claims nothing, since it waits for older messages that need the credit first.
+ */
 function promised(consumer: Consumer): number {
-  let count = consumer.parked.length + consumer.heldBack.length + consumer.detained;
+  let count = consumer.parked.length + consumer.detained;
   for (const { seat, ration } of consumer.places.values()) {
     if (!seat) continue;
     const share = consumer.isConverted ? Math.min(seat.share, ration) : seat.share;
