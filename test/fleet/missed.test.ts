@@ -419,7 +419,10 @@ test("the repeat of a revocation that had reached only the home outlasts that ho
   for (const user of ["fired", "dismissed"]) await a.api("DELETE", `/users/${user}`);
   expect((await proxy.api("PUT", "/permissions/%2F/narrowed", narrow)).status).toBe(204);
   expect((await proxy.api("DELETE", "/users/fired")).status).toBe(404);
-  expect((await proxy.api("POST", "/users/bulk-delete", { users: ["dismissed"] })).status).toBe(400);
+  // RabbitMQ 3 refuses this when a user is missing, and 4 does not.
+  expect([204, 400]).toContain(
+    (await proxy.api("POST", "/users/bulk-delete", { users: ["dismissed"] })).status,
+  );
   proxy.to.a.refuse();
   proxy.to.b.heal();
   await until(async () => (await homeOf(proxy)) !== "a");
