@@ -3,6 +3,7 @@ import { type ConfirmChannel, connect } from "amqplib";
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { endTest, newLedger, startFleet, startProxy } from "../fleet/harness.ts";
 import { nodeEntry, type Rabbit, runCli, startCluster, until } from "../support/index.ts";
+import { isStopped } from "../support/processes.ts";
 import { declareQuorumQueues } from "../support/quorum.ts";
 import { linksOf, namedClient, startBalancer, untilAllUsed, untilBalanced } from "./support.ts";
 
@@ -22,6 +23,11 @@ afterEach(async () => {
   for (const broker of brokers) broker.thaw();
   await endTest();
 });
+
+async function freeze(broker: Rabbit) {
+  broker.freeze();
+  await until(() => isStopped(broker.pid));
+}
 
 /** It ends with its server, since a close would wait for a confirm that may never come. */
 async function confirmChannel(url: string) {
@@ -45,7 +51,7 @@ test("proxies hear each other while any one broker is frozen, before either has 
       (await brokers[0].api<any[]>("GET", "/exchanges/%2F/warren.peers/bindings/source")).length === 6,
   );
   for (const broker of brokers) {
-    broker.freeze();
+    await freeze(broker);
     await until(isAnswered);
     expect(first.node("cluster").brokers.map(({ alive }) => alive)).toEqual([true, true, true]);
     broker.thaw();
@@ -79,7 +85,8 @@ test.each(["own", "balanced"])(
     for (const { channel, queue } of idle) await channel.checkQueue(queue);
     await ledger.flowing();
 
-    brokers[0].freeze();
+    // RabbitMQ may never confirm a channel's first publish if the leader sees it and then falls silent.
+    await freeze(brokers[0]);
     for (const each of idle)
       each.channel.sendToQueue(each.queue, FIRST, {}, (error) => (each.answer = error?.message ?? "ack"));
     const { client } = links.find(({ node }) => node === brokers[0].erlangName)!;
@@ -89,9 +96,10 @@ test.each(["own", "balanced"])(
     await ledger.flowing();
     // Now and then RabbitMQ leaves a queue with no leader for minutes, which a plain client shows.
     await until(async () => {
-      const waiting = new Set(idle.flatMap(({ queue, answer }) => (answer ? [] : queue)));
-      const haveLeaders = await Promise.all([...waiting].map(takesPublish));
-      return waiting.size < 2 && !haveLeaders.includes(true);
+      const waiting = idle.flatMap(({ queue, answer }) => (answer ? [] : queue));
+      const haveLeaders = await Promise.all([...new Set(waiting)].map(takesPublish));
+      if (haveLeaders.length < 2 && !haveLeaders.includes(true)) return true;
+      throw new Error(`channels wait for ${waiting.join()}; a plain client is served: ${haveLeaders.join()}`);
     });
     expect(new Set(idle.flatMap(({ answer }) => answer ?? []))).toEqual(new Set(["ack"]));
     expect((await warren.nodes())[0].state).toBe("up");

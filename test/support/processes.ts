@@ -13,9 +13,10 @@ export function isRunning(pid: number): boolean {
   return /^State:\s+[^ZX\s]/m.test(readProc(pid, "status"));
 }
 
-/** A busy process runs on for a moment after SIGSTOP. */
+/** A busy process runs on for a moment after SIGSTOP, and each of its threads stops in its own time. */
 export function isStopped(pid: number): boolean {
-  return /^State:\s+T/m.test(readProc(pid, "status"));
+  const threads = readdirSync(`/proc/${pid}/task`);
+  return threads.every((thread) => /^State:\s+T/m.test(readProc(pid, `task/${thread}/status`)));
 }
 
 /** The names of running processes with this text in their environment. RabbitMQ 4's are run by a loader. */

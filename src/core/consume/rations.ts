@@ -2,8 +2,9 @@
  * Divides a prefetch among the nodes, for consumers whose messages must not be parked.
  *
  * The invariant: the shares of all seats, and what the client still holds from seats that have gone, add up to
- * no more than the client allows. So whatever a node delivers, the client has credit for. A converted queue's seat
- * is the exception: it outlasts its ration until it is full, and what it delivers beyond that may be parked.
+ * no more than the client allows. So whatever a node delivers, the client has credit for. There are two exceptions. A
+ * converted queue's seat outlasts its ration until it is full, and what it delivers beyond that may be parked. What is
+ * held back for the sake of order counts against no share, and so may have to wait for credit.
  */
 
 import { BUSY_MS, LIVELY_MS, REFILL_MS, TICK_MS, TURN_MS } from "../limits.ts";
