@@ -20,7 +20,7 @@ import {
   REPLY_ADDRESS,
   type Step,
 } from "./program.ts";
-import { untilGone, wakeSuccessor } from "./quirks.ts";
+import { untilGone, untilQueuesRest, wakeSuccessor } from "./quirks.ts";
 import { type Received, Session } from "./session.ts";
 
 const CLIENTS = 2;
@@ -29,13 +29,15 @@ const AGREE_WITHIN_MS = 10_000;
 const ADDRESS = /amq\.rabbitmq\.reply-to\.[\w@+/=.-]+/;
 /** A race is rare, so more programs than this that end in one are a difference. Daring ones may besides. */
 const MOST_RACED = 0.2;
+const UNANSWERED = /^basic\.(publish|ack|nack|reject)$/;
 const BARRIER = { name: "channel.flow", active: true } as const;
 
 /**
  * What one RabbitMQ leaves to timing. `queues`: two queues deliver to one channel, in either order. `close`: a burst
  * closes a channel that is consuming, which may or may not get its last deliveries, and so gives back more or fewer.
+ * `requeue` is Warren's own: what a burst requeues can come after messages that are parked in the proxy.
  */
-type Race = "queues" | "close";
+type Race = "queues" | "close" | "requeue";
 
 /** One broker, or Warren, with the program's clients on it. */
 class Side {
@@ -213,7 +215,7 @@ class Side {
           const sharesCredit = view.sharesCredit && new Set(Object.values(view.queues ?? {})).size > 1;
           const queues = lines.map((line) => view.queues?.[consumerOf(line)] ?? consumerOf(line));
           if (race === "close") lines = lines.map(() => "");
-          else if (sharesCredit) lines = lines.map(tagOf);
+          else if (sharesCredit || race === "requeue") lines = lines.map(tagOf);
           else if (new Set(queues).size > 1) lines = [...lines.map(tagOf), ...byConsumer(lines)];
         }
         return lines.map((line) => `    ${key}: ${line}`);
@@ -293,7 +295,10 @@ export async function compare(
     transcript.push(
       `client ${client} channel ${channel}: ${chosen.map(({ method }) => show(method)).join("\n  and at once: ")}`,
     );
-    await both((side) => side.perform(client, channel, chosen).then(() => side.rest()));
+    await both((side) => side.perform(client, channel, chosen));
+    if (chosen.some(({ method }) => UNANSWERED.test(method.name)))
+      await untilQueuesRest(ports.broker, program.queues);
+    await both((side) => side.rest());
     if (!broker.sessions[client].open)
       await Promise.all([ports.broker, ...ports.nodes].map((port) => untilGone(port, `s${seed}.own`)));
     if (chosen.length > 1) bursts++;
@@ -301,10 +306,13 @@ export async function compare(
     const isSeveral = chosen.length > 1 || chosen[0].method.name === "tx.commit";
     const closedAtWork = isSeveral && wasConsuming && !broker.sessions[client].channels.has(channel);
     if (closedAtWork) for (const side of sides) side.hidesRedelivered = true;
+    const races: Race[] = [closedAtWork ? "close" : "queues"];
+    if (isSeveral && wasConsuming && chosen.some(({ method }) => "requeue" in method && method.requeue))
+      races.push("requeue");
     // No round trip proves that a queue has nothing more to send, so the slower side gets time to catch up.
     for (const deadlineMs = Date.now() + AGREE_WITHIN_MS; broker.text() !== warren.text(); await sleep(10)) {
-      const race = closedAtWork ? "close" : "queues";
-      if (broker.text(race) === warren.text(race)) throw new Raced(race);
+      const race = races.find((each) => broker.text(each) === warren.text(each));
+      if (race) throw new Raced(race);
       if (Date.now() > deadlineMs)
         throw new Error(`RabbitMQ sent\n${broker.text()}\nWarren sent\n${warren.text()}`);
       if (chosen.some(({ method }) => method.name === "basic.cancel"))
@@ -365,7 +373,7 @@ export async function compareSeeds(seeds: readonly number[], options: Options) {
   const ports = { broker: broker.port, warren: warren.port, nodes: nodes.map(({ port }) => port) };
   const totals = {
     programs: seeds.length,
-    raced: { queues: 0, close: 0 },
+    raced: { queues: 0, close: 0, requeue: 0 },
     bursts: 0,
     lines: 0,
     differences: [] as string[],
@@ -391,7 +399,7 @@ export async function compareSeeds(seeds: readonly number[], options: Options) {
     }
   };
   await Promise.all([work(), work(), work(), work()]);
-  const raced = totals.raced.queues + totals.raced.close;
+  const raced = totals.raced.queues + totals.raced.close + totals.raced.requeue;
   // A few seeds alone are too small a sample.
   if (raced > Math.max(3, seeds.length * (MOST_RACED + (options.daring ?? 0))))
     totals.differences.push(`${raced} of ${seeds.length} programs ended in a race`);

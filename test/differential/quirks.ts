@@ -1,4 +1,4 @@
-/** Gets RabbitMQ past two habits of its own, from connections that are no part of any program. */
+/** Gets RabbitMQ past three habits of its own, from connections that are no part of any program. */
 
 import { EMPTY } from "../../src/amqp/methods.ts";
 import { passiveDeclare } from "../../src/amqp/passive.ts";
@@ -15,8 +15,24 @@ async function aside(port: number, work: (session: Session) => Promise<unknown>)
 }
 
 async function inspect(session: Session, queue: string) {
-  await session.call(1, { name: "channel.open", outOfBand: "" });
+  if (!session.channels.has(1)) await session.call(1, { name: "channel.open", outOfBand: "" });
   return (await session.call(1, passiveDeclare(queue)))!.method;
+}
+
+/**
+ * A channel answers while its queues still have its publishes and acks in their mailboxes, and even a count overtakes
+ * those. But a count waits for the one that is being worked on, so a queue is asked until it gives the same answer twice.
+ */
+export function untilQueuesRest(port: number, queues: string[]) {
+  return aside(port, async (session) => {
+    for (const queue of queues) {
+      for (let last = -1; ;) {
+        const answer = await inspect(session, queue);
+        if (answer.name !== "queue.declare-ok" || answer.messageCount === last) break;
+        last = answer.messageCount;
+      }
+    }
+  });
 }
 
 /** RabbitMQ 4 answers a connection's close a moment before its exclusive queues have gone. */
