@@ -3,7 +3,7 @@ import { connect as connectTcp } from "node:net";
 import { connect, type ConsumeMessage } from "amqplib";
 import { beforeAll, expect, onTestFinished, test } from "vitest";
 import { type Rabbit, startNode, startWarren, until, type Warren } from "../support/index.ts";
-import { isStopped } from "../support/processes.ts";
+import { freeze } from "../support/processes.ts";
 
 let node: Rabbit;
 beforeAll(async () => {
@@ -61,9 +61,8 @@ test("confirms that are outstanding arrive before the close", async () => {
   const warren = await startWarren({ nodes: [node], shutdownTimeout: "60s", health: { downAfter: "60s" } });
   const { channel, closed } = await open(warren);
   await channel.assertQueue("confirms");
-  node.freeze();
   onTestFinished(() => node.thaw());
-  await until(() => isStopped(node.pid));
+  await freeze(node);
   for (let number = 0; number < 100; number++) channel.sendToQueue("confirms", Buffer.of(number));
   const confirmed = channel.waitForConfirms();
   await until(async () =>
@@ -113,9 +112,8 @@ test("it exits 0 within its deadline when neither its clients nor its node answe
   const { stream } = connection.connection as any;
   stream.removeAllListeners("readable").pause();
   onTestFinished(() => [silent, stream].forEach((socket) => socket.destroy()));
-  node.freeze();
   onTestFinished(() => node.thaw());
-  await until(() => isStopped(node.pid));
+  await freeze(node);
   channel.sendToQueue("stuck", Buffer.from("never confirmed"));
   await until(async () => (await (await warren.get("/metrics")).text()).includes("warren_publishes_total 2"));
 

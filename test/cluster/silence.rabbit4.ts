@@ -3,7 +3,7 @@ import { type ConfirmChannel, connect } from "amqplib";
 import { afterEach, beforeAll, expect, test } from "vitest";
 import { endTest, newLedger, startFleet, startProxy } from "../fleet/harness.ts";
 import { nodeEntry, type Rabbit, runCli, startCluster, until } from "../support/index.ts";
-import { isStopped } from "../support/processes.ts";
+import { freeze } from "../support/processes.ts";
 import { declareQuorumQueues } from "../support/quorum.ts";
 import { linksOf, namedClient, startBalancer, untilAllUsed, untilBalanced } from "./support.ts";
 
@@ -23,11 +23,6 @@ afterEach(async () => {
   for (const broker of brokers) broker.thaw();
   await endTest();
 });
-
-async function freeze(broker: Rabbit) {
-  broker.freeze();
-  await until(() => isStopped(broker.pid));
-}
 
 /** It ends with its server, since a close would wait for a confirm that may never come. */
 async function confirmChannel(url: string) {

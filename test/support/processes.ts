@@ -1,4 +1,6 @@
 import { readdirSync, readFileSync } from "node:fs";
+import type { Rabbit } from "../../src/dev/rabbit.ts";
+import { until } from "./until.ts";
 
 function readProc(pid: number | string, file: string) {
   try {
@@ -14,9 +16,11 @@ export function isRunning(pid: number): boolean {
 }
 
 /** A busy process runs on for a moment after SIGSTOP, and each of its threads stops in its own time. */
-export function isStopped(pid: number): boolean {
-  const threads = readdirSync(`/proc/${pid}/task`);
-  return threads.every((thread) => /^State:\s+T/m.test(readProc(pid, `task/${thread}/status`)));
+export async function freeze(broker: Rabbit) {
+  const { pid } = broker;
+  const isStopped = (thread: string) => /^State:\s+T/m.test(readProc(pid, `task/${thread}/status`));
+  broker.freeze();
+  await until(() => readdirSync(`/proc/${pid}/task`).every(isStopped));
 }
 
 /** The names of running processes with this text in their environment. RabbitMQ 4's are run by a loader. */
